@@ -1,0 +1,1 @@
+"""Dtypes, errors and index expressions. Private: the public names are exported by `pytile`."""

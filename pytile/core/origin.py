@@ -1,0 +1,38 @@
+"""The line of Python that an op, or a mistake, belongs to."""
+
+import os
+import sys
+from typing import NamedTuple, NoReturn
+
+from pytile.core.errors import SpecError
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Kernels are written in these layers' words, so a line inside them tells the author nothing.
+_MACHINERY = tuple(_PACKAGE + layer + os.sep for layer in ("core", "layout", "ir", "lang"))
+_LIBRARIES = ("contextlib", "functools", "numpy", "attr")
+
+
+class Origin(NamedTuple):
+    file: str
+    line: int
+    part: str = ""  # the epilogue op or other named part that was being traced
+
+    def __str__(self) -> str:
+        inside = self.file.startswith(_PACKAGE)
+        name = "pytile/" + self.file[len(_PACKAGE) :] if inside else os.path.basename(self.file)
+        return f"{name}:{self.line}" + (f" ({self.part})" if self.part else "")
+
+
+def here(part: str = "") -> Origin:
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_MACHINERY)
+        or str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+    ):
+        frame = frame.f_back
+    return Origin(frame.f_code.co_filename, frame.f_lineno, part)
+
+
+def refuse(reason: str) -> NoReturn:
+    """Raises a SpecError at the kernel author's line."""
+    raise SpecError(f"{here()}: {reason}")

@@ -1,0 +1,1 @@
+"""Where elements lie in memory (descriptors) and in registers (distributions). Exported through `pytile.lang`."""

@@ -1,0 +1,195 @@
+"""Which thread holds which element of a tile, and in which of its register slots.
+
+The warp number, the lane number and the slot number are each written in mixed radix, and every digit steps along one
+axis of the tile. For an 8 x 4 tile on two warps of four lanes:
+
+    warp = [Digit(2, axis 0, stride 2)]                              row    = 4 y0 + 2 warp + lane // 2
+    lane = [Digit(2, axis 0, stride 1), Digit(2, axis 1, stride 2)]  column = 2 (lane % 2) + y1
+    slot = [Digit(2, axis 0, stride 4), Digit(2, axis 1, stride 1)]  slot   = 2 y0 + y1
+
+A digit with no axis replicates: threads that differ only there hold the same elements.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from pytile.core.index import all_of
+from pytile.core.origin import refuse
+
+
+class Digit(NamedTuple):
+    size: int
+    axis: int | None = None
+    stride: int = 0
+
+
+def _canonical(digits: Iterable[Digit]) -> tuple[Digit, ...]:
+    """Joins neighbours that count on from each other, so that equal maps compare equal."""
+    joined: list[Digit] = []
+    for digit in digits:
+        if digit.size == 1:
+            continue
+        if joined and joined[-1].axis == digit.axis and joined[-1].stride == digit.size * digit.stride:
+            digit = digit._replace(size=joined.pop().size * digit.size)
+        joined.append(digit)
+    return tuple(joined)
+
+
+def _count(digits: Sequence[Digit]) -> int:
+    return math.prod(digit.size for digit in digits)
+
+
+def _split(number: Any, digits: Sequence[Digit]) -> list[tuple[Digit, Any]]:
+    return [(digit, number // _count(digits[at + 1 :]) % digit.size) for at, digit in enumerate(digits)]
+
+
+@attrs.frozen(cache_hash=True)
+class TileDistribution:
+    """Made by `make_tile_distribution` or `make_raked_distribution`."""
+
+    lengths: tuple[int, ...] = attrs.field(converter=tuple)
+    _warp: tuple[Digit, ...] = attrs.field(converter=_canonical)
+    _lane: tuple[Digit, ...] = attrs.field(converter=_canonical)
+    _slot: tuple[Digit, ...] = attrs.field(converter=_canonical)
+
+    @property
+    def warps(self) -> int:
+        return _count(self._warp)
+
+    @property
+    def lanes(self) -> int:
+        return _count(self._lane)
+
+    @property
+    def slots(self) -> int:
+        """Elements per thread."""
+        return _count(self._slot)
+
+    def coordinates(self, warp: Any, lane: Any, slot: Any) -> tuple[Any, ...]:
+        """The element in a thread's slot. Takes ints, arrays or traced indices."""
+        digits = _split(warp, self._warp) + _split(lane, self._lane) + _split(slot, self._slot)
+        return tuple(
+            sum(value * digit.stride for digit, value in digits if digit.axis == axis)
+            for axis in range(len(self.lengths))
+        )
+
+    def table(self) -> np.ndarray:
+        """All coordinates, indexed [warp, lane, slot, axis]."""
+        shape = (self.warps, self.lanes, self.slots)
+        return np.stack([np.broadcast_to(x, shape) for x in self.coordinates(*np.indices(shape, sparse=True))], -1)
+
+    def transposed(self) -> "TileDistribution":
+        """The same registers, with the axes named in reverse."""
+        last = len(self.lengths) - 1
+        return relabel(self, self.lengths[::-1], lambda d: d if d.axis is None else d._replace(axis=last - d.axis))
+
+
+def digits_of(distribution: TileDistribution) -> tuple[tuple[Digit, ...], ...]:
+    """The warp's, the lane's and the slot's digits."""
+    return distribution._warp, distribution._lane, distribution._slot
+
+
+def relabel(distribution: TileDistribution, lengths: Sequence[int], change: Any) -> TileDistribution:
+    warp, lane, slot = ([change(digit) for digit in digits] for digits in digits_of(distribution))
+    return TileDistribution(tuple(lengths), warp, lane, [digit for digit in slot if digit.axis is not None])
+
+
+def is_first_copy(distribution: TileDistribution, warp: Any, lane: Any) -> Any:
+    """True for one of each set of threads that hold the same elements."""
+    digits = _split(warp, distribution._warp) + _split(lane, distribution._lane)
+    return all_of(value == 0 for digit, value in digits if digit.axis is None)
+
+
+def slot_of(distribution: TileDistribution, coordinates: Sequence[Any]) -> Any:
+    """The slot of an element in whichever thread holds it."""
+    slot = 0
+    for size, axis, stride in distribution._slot:
+        slot = slot * size + (0 if axis is None else coordinates[axis] // stride % size)
+    return slot
+
+
+def sliced(distribution: TileDistribution, lengths: Sequence[int]) -> TileDistribution | None:
+    """The distribution of an aligned box of the tile, or None if only some threads hold a part of it."""
+    for _, axis, stride in distribution._slot:
+        if axis is not None and max(stride, lengths[axis]) % min(stride, lengths[axis]):
+            return None
+    if any(whole % part for whole, part in zip(distribution.lengths, lengths)):
+        return None
+    threads = distribution._warp + distribution._lane
+    if any(axis is not None and lengths[axis] % (size * stride) for size, axis, stride in threads):
+        return None
+    slot = [
+        Digit(math.gcd(size, max(1, lengths[axis] // stride)), axis, stride)
+        for size, axis, stride in distribution._slot
+        if axis is not None
+    ]
+    return TileDistribution(tuple(lengths), distribution._warp, distribution._lane, slot)
+
+
+def make_tile_distribution(
+    hs: Sequence[Sequence[int]],
+    ps: Sequence[Sequence[tuple[int, int]]],
+    ys: Sequence[tuple[int, int]],
+    rs: Sequence[int] = (),
+) -> TileDistribution:
+    """ck_tile's `tile_distribution_encoding`, with each factor named by a (major, minor) pair.
+
+    `hs[i]` factors axis i, most significant first, and `rs` are replication factors. Major 0 is `rs` and major i + 1
+    is `hs[i]`. `ps` is `[warp's factors, lane's factors]`, or just `[lane's]`; `ys` lists the slot's.
+    """
+    factors = {(0, minor): Digit(size) for minor, size in enumerate(rs)}
+    for axis, sizes in enumerate(hs):
+        factors |= {(axis + 1, at): Digit(size, axis, math.prod(sizes[at + 1 :])) for at, size in enumerate(sizes)}
+    if len(ps) not in (1, 2):
+        refuse(f"ps has {len(ps)} entries; give [warp's factors, lane's factors], or [lane's factors] for one warp.")
+    groups = [[(major, minor) for major, minor in group] for group in (*[()] * (2 - len(ps)), *ps, ys)]
+    used = [name for group in groups for name in group]
+    for name in {*used, *factors}:
+        if name not in factors:
+            refuse(
+                f"the factor {name} does not exist; major 0 is rs={list(rs)}, and major i + 1 is hs[i] of {list(hs)}."
+            )
+        if factors[name].size < 1 or (used.count(name) != 1 and factors[name].size != 1):
+            refuse(f"the factor {name} of size {factors[name].size} is used {used.count(name)} times; use each once.")
+    if any(major == 0 for major, _ in groups[2]):
+        refuse("ys names a replication factor; only ps can replicate.")
+    return TileDistribution(tuple(math.prod(sizes) for sizes in hs), *([factors[name] for name in g] for g in groups))
+
+
+def make_raked_distribution(
+    lengths: Sequence[int], warps: int, lanes: int, vector: int, pattern: str = "thread_raked"
+) -> TileDistribution:
+    """ck_tile's 2-D patterns: lanes run along the last axis in vectors of up to `vector` elements.
+
+    A thread's rows are adjacent ("thread_raked"), a warp's are ("warp_raked"), or the block advances together
+    ("block_raked"). Any size works: the vector narrows to keep threads busy, and threads left over hold copies.
+    """
+    orders = {"thread_raked": "wli", "warp_raked": "wil", "block_raked": "iwl"}
+    if pattern not in orders or len(lengths) != 2:
+        refuse(
+            f"a raked distribution needs two lengths and a pattern of {list(orders)}, not {lengths} and {pattern!r}."
+        )
+    rows, columns = lengths
+
+    def build(width: int) -> TileDistribution:
+        lanes_x = math.gcd(lanes, columns // width)
+        lanes_y = math.gcd(lanes // lanes_x, rows)
+        warps_y = math.gcd(warps, rows // lanes_y)
+        warps_x = math.gcd(warps // warps_y, columns // (width * lanes_x))
+        sizes = {"w": warps_y, "l": lanes_y, "i": rows // (warps_y * lanes_y)}
+        order = orders[pattern]
+        y = {name: Digit(sizes[name], 0, math.prod(sizes[n] for n in order[at + 1 :])) for at, name in enumerate(order)}
+        pitch = width * lanes_x * warps_x
+        return TileDistribution(
+            (rows, columns),
+            [Digit(warps // (warps_y * warps_x)), y["w"], Digit(warps_x, 1, width * lanes_x)],
+            [Digit(lanes // (lanes_x * lanes_y)), y["l"], Digit(lanes_x, 1, width)],
+            [y["i"], Digit(columns // pitch, 1, pitch), Digit(width, 1, 1)],
+        )
+
+    widths = [width for width in range(vector, 0, -1) if vector % width == 0 and columns % width == 0]
+    return min(map(build, widths), key=lambda distribution: distribution.slots)

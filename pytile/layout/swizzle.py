@@ -1,0 +1,99 @@
+"""LDS layouts that spread a tile's columns over the banks.
+
+With 16-byte pieces in 64-byte rows, Hopper's 64-byte swizzle puts piece `c` of row `r` at `c ^ (r // 2 % 4)`:
+
+    rows 0, 1    0 1 2 3
+    rows 2, 3    1 0 3 2
+    rows 4, 5    2 3 0 1
+    rows 6, 7    3 2 1 0
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from pytile.core.origin import refuse
+from pytile.layout.descriptor import (
+    TensorDescriptor,
+    make_naive_tensor_descriptor,
+    make_naive_tensor_descriptor_packed,
+    transform_tensor_descriptor,
+)
+from pytile.layout.transforms import (
+    Transform,
+    make_merge_transform,
+    make_pass_through_transform,
+    make_unmerge_transform,
+    make_xor_transform,
+)
+
+
+def make_xor_lds_descriptor(rows: int, columns: int, pack: int, layers: int = 1) -> TensorDescriptor:
+    """ck_tile's layout: `layers` rows share a line of LDS, whose pieces of `pack` elements are permuted by its number."""
+    lines, pieces = rows // layers, columns // pack
+    keep = make_pass_through_transform
+    memory = make_naive_tensor_descriptor((lines, pieces * layers, pack), (columns * layers, pack, 1))
+    permuted = transform_tensor_descriptor(
+        memory, [make_xor_transform((lines, pieces * layers)), keep(pack)], [(0, 1), (2,)], [(0, 1), (2,)]
+    )
+    split = transform_tensor_descriptor(
+        permuted,
+        [keep(lines), make_unmerge_transform((layers, pieces)), keep(pack)],
+        [(0,), (1,), (2,)],
+        [(0,), (1, 2), (3,)],
+    )
+    merges = [make_merge_transform((lines, layers)), make_merge_transform((pieces, pack))]
+    return transform_tensor_descriptor(split, merges, [(0, 1), (2, 3)], [(0,), (1,)])
+
+
+def swizzle_bytes(address: Any, span: int) -> Any:
+    """Where the hardware puts the byte at `address` under the swizzle of `span` bytes (16 is none)."""
+    return address ^ (address // 128 % (span // 16) * 16)
+
+
+@attrs.frozen(eq=False)
+class PanelSwizzle(Transform):
+    """What TMA writes and wgmma reads: the contiguous axis is cut into panels `span` bytes wide, one after another."""
+
+    contiguous: int  # which of the two upper axes
+    span: int
+    itemsize: int
+
+    @property
+    def width(self) -> int:
+        return self.span // self.itemsize
+
+    @property
+    def rows(self) -> int:
+        return self.upper_lengths[1 - self.contiguous]
+
+    def unswizzled(self, upper: Sequence[Any]) -> Any:
+        row, column = upper[1 - self.contiguous], upper[self.contiguous]
+        return (column // self.width * self.rows + row) * self.width + column % self.width
+
+    def lower(self, upper: Sequence[Any]) -> Sequence[Any]:
+        row, column = upper[1 - self.contiguous], upper[self.contiguous]
+        piece = 16 // self.itemsize
+        turn = row * self.span // 128 % (self.span // 16)
+        within = (column % self.width // piece ^ turn) * piece + column % piece
+        return ((column // self.width * self.rows + row) * self.width + within,)
+
+
+def make_panel_lds_descriptor(lengths: Sequence[int], itemsize: int, contiguous: int = 1) -> TensorDescriptor:
+    """A 2-D tile in the layout of bulk copies and wgmma, with the widest swizzle that divides its rows."""
+    span = math.gcd(128, lengths[contiguous] * itemsize)
+    if span < 16 or (span > 16 and lengths[1 - contiguous] % 8):
+        refuse(
+            f"a panel layout of {tuple(lengths)} needs rows that are multiples of 16 bytes, and a multiple of 8 of them."
+        )
+    size = math.prod(lengths)
+    swizzle = PanelSwizzle(tuple(lengths), (size,), contiguous, span, itemsize)
+    return transform_tensor_descriptor(make_naive_tensor_descriptor_packed((size,)), [swizzle], [(0,)], [(0, 1)])
+
+
+def panel_swizzle(descriptor: TensorDescriptor) -> PanelSwizzle | None:
+    """The swizzle of a descriptor that `make_panel_lds_descriptor` made."""
+    transforms = [link.transform for stage in descriptor._stages for link in stage]
+    return transforms[0] if len(transforms) == 1 and isinstance(transforms[0], PanelSwizzle) else None

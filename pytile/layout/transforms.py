@@ -1,0 +1,165 @@
+"""ck_tile's coordinate transforms. Each maps upper indices (the user's side) to lower ones (nearer memory).
+
+    upper   0  1  2  3  4  5  6  7        make_pad_transform(5, 2, 1)
+    lower  -2 -1  0  1  2  3  4  5
+    valid   .  .  x  x  x  x  x  .
+
+Indices may be ints, NumPy arrays or traced values.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from pytile.core.index import Index, all_of
+from pytile.core.origin import refuse
+
+
+@attrs.frozen(eq=False)
+class Transform:
+    upper_lengths: tuple[Any, ...] = attrs.field(converter=tuple)
+    # None where the transform does not say how long the dimension below it is.
+    lower_lengths: tuple[Any, ...] = attrs.field(converter=tuple)
+
+    def __attrs_post_init__(self) -> None:
+        if any(isinstance(length, int) and length < 0 for length in self.upper_lengths):
+            refuse(f"a transform has the lengths {self.upper_lengths}; none may be negative.")
+
+    def lower(self, upper: Sequence[Any]) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def valid(self, upper: Sequence[Any]) -> Any:
+        return True
+
+
+@attrs.frozen(eq=False)
+class Embed(Transform):
+    """`lower = offset + sum(upper * coefficient)`, which is also an unmerge, a slice and a freeze."""
+
+    coefficients: tuple[Any, ...] = attrs.field(converter=tuple)
+    offset: Any = 0
+
+    def lower(self, upper: Sequence[Any]) -> Sequence[Any]:
+        return (sum((u * c for u, c in zip(upper, self.coefficients)), self.offset),)
+
+
+@attrs.frozen(eq=False)
+class Merge(Transform):
+    """Row-major digits. Of one dimension it is a pass-through, and of none a replication."""
+
+    def lower(self, upper: Sequence[Any]) -> Sequence[Any]:
+        if not self.lower_lengths:
+            return ()
+        rest, digits = upper[0], []
+        for length in reversed(self.lower_lengths[1:]):
+            digits.append(rest % length)
+            rest = rest // length
+        return (rest, *reversed(digits))
+
+
+@attrs.frozen(eq=False)
+class Pad(Transform):
+    left: Any
+    tests_left: bool
+    tests_right: bool
+
+    def lower(self, upper: Sequence[Any]) -> Sequence[Any]:
+        return (upper[0] - self.left,)
+
+    def valid(self, upper: Sequence[Any]) -> Any:
+        inner = upper[0] - self.left
+        return all_of([inner >= 0] * self.tests_left + [inner < self.lower_lengths[0]] * self.tests_right)
+
+
+@attrs.frozen(eq=False)
+class Xor(Transform):
+    def lower(self, upper: Sequence[Any]) -> Sequence[Any]:
+        return upper[0], upper[1] ^ (upper[0] % self.upper_lengths[1])
+
+
+@attrs.frozen(eq=False)
+class Modulo(Transform):
+    def lower(self, upper: Sequence[Any]) -> Sequence[Any]:
+        return (upper[0] % self.lower_lengths[0],)
+
+
+def packed_strides(lengths: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(math.prod(lengths[axis + 1 :]) for axis in range(len(lengths)))
+
+
+def make_pass_through_transform(length: Index) -> Transform:
+    """Leaves a dimension as it is."""
+    return Merge((length,), (length,))
+
+
+def make_pad_transform(length: Index, left: Index, right: Index) -> Transform:
+    """Adds invalid coordinates at both ends."""
+    return Pad((left + length + right,), (length,), left, True, True)
+
+
+def make_left_pad_transform(length: Index, left: Index) -> Transform:
+    """Adds invalid coordinates in front."""
+    return Pad((left + length,), (length,), left, True, False)
+
+
+def make_right_pad_transform(length: Index, right: Index) -> Transform:
+    """Adds invalid coordinates behind."""
+    return Pad((length + right,), (length,), 0, False, True)
+
+
+def make_embed_transform(lengths: Sequence[Index], coefficients: Sequence[Index]) -> Transform:
+    """Several dimensions whose weighted sum is the lower index."""
+    if len(lengths) != len(coefficients):
+        refuse(f"an embed has {len(lengths)} lengths and {len(coefficients)} coefficients; give one of each per axis.")
+    return Embed(lengths, (None,), coefficients)
+
+
+def make_merge_transform(lengths: Sequence[Index]) -> Transform:
+    """One dimension that runs over several, the last fastest."""
+    return Merge((math.prod(lengths),), lengths)
+
+
+def make_unmerge_transform(lengths: Sequence[Index]) -> Transform:
+    """Splits one dimension into several, the last fastest."""
+    return Embed(lengths, (math.prod(lengths),), packed_strides(lengths))
+
+
+def make_freeze_transform(index: Index) -> Transform:
+    """Fixes a dimension at one index, and removes it."""
+    return Embed((), (None,), (), index)
+
+
+def make_slice_transform(length: Index, begin: Index, end: Index) -> Transform:
+    """Keeps `begin` up to, not including, `end`."""
+    if isinstance(length, int) and isinstance(begin, int) and isinstance(end, int) and not 0 <= begin <= end <= length:
+        refuse(f"the slice {begin}:{end} does not lie in a dimension of {length}; keep 0 <= begin <= end <= length.")
+    return Embed((end - begin,), (length,), (1,), begin)
+
+
+def make_offset_transform(length: Index, offset: Index) -> Transform:
+    """Shifts a dimension."""
+    return Embed((length,), (None,), (1,), offset)
+
+
+def make_replicate_transform(lengths: Sequence[Index]) -> Transform:
+    """New dimensions along which the data repeats."""
+    return Merge(lengths, ())
+
+
+def make_insert_transform(length: Index) -> Transform:
+    """One new dimension along which the data repeats."""
+    return Merge((length,), ())
+
+
+def make_xor_transform(lengths: Sequence[int]) -> Transform:
+    """Permutes each row's columns by the row's number, which spreads a column over the LDS banks."""
+    if len(lengths) != 2 or lengths[1] & (lengths[1] - 1):
+        refuse(f"an xor has the lengths {tuple(lengths)}; it needs two, the second a power of two, to stay in its row.")
+    return Xor(lengths, lengths)
+
+
+def make_modulo_transform(modulus: Index, length: Index) -> Transform:
+    """A dimension of `length` that wraps round one of `modulus`."""
+    return Modulo((length,), (modulus,))

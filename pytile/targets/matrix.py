@@ -1,0 +1,122 @@
+"""One record for each matrix instruction: its shape, its lane maps and its spelling."""
+
+import attrs
+
+from pytile.core.dtypes import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F16, F32, I8, DType, arithmetic_type
+from pytile.layout.distribution import Digit, TileDistribution
+
+
+@attrs.frozen(cache_hash=True)
+class MatrixInstruction:
+    """`c[m, n] += a[m, k] * b[n, k]` on one warp."""
+
+    family: str  # "mfma", "wmma", "mma", or "fma" for plain multiply-adds where no instruction has the type
+    name: str
+    dtype: DType
+    a: TileDistribution
+    b: TileDistribution
+    c: TileDistribution
+    operand_type: str = ""  # the element of the vectors that AMD's builtin takes
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.a.lengths[0], self.b.lengths[0], self.a.lengths[1]
+
+    @property
+    def accumulator(self) -> DType:
+        return arithmetic_type(self.dtype)
+
+
+def _warp_map(lengths: tuple[int, int], lane: list[Digit], slot: list[Digit]) -> TileDistribution:
+    return TileDistribution(lengths, (), lane, slot)
+
+
+def _mfma(name: str, dtype: DType, size: int, k: int, operand_type: str) -> MatrixInstruction:
+    groups = 64 // size
+    run = k // groups
+    operand = _warp_map((size, k), [Digit(groups, 1, run), Digit(size, 0, 1)], [Digit(run, 1, 1)])
+    rows = [Digit(size // (4 * groups), 0, 4 * groups), Digit(4, 0, 1)]
+    c = _warp_map((size, size), [Digit(groups, 0, 4), Digit(size, 1, 1)], rows)
+    return MatrixInstruction("mfma", name, dtype, operand, operand, c, operand_type)
+
+
+def _mfma_pair(name: str, dtype: DType, k: int, operand_type: str) -> tuple[MatrixInstruction, ...]:
+    """The 32 x 32 x k instruction and its 16 x 16 x 2k twin."""
+    shapes = ((32, k), (16, 2 * k))
+    return tuple(_mfma(name.format(f"{n}x{n}x{depth}"), dtype, n, depth, operand_type) for n, depth in shapes)
+
+
+def _mfma_float8(e4m3: DType, e5m2: DType) -> tuple[MatrixInstruction, ...]:
+    return _mfma_pair("mfma_f32_{}_fp8_fp8", e4m3, 16, "long") + _mfma_pair("mfma_f32_{}_bf8_bf8", e5m2, 16, "long")
+
+
+def _wmma_gfx11(name: str, dtype: DType, operand_type: str) -> MatrixInstruction:
+    operand = _warp_map((16, 16), [Digit(2), Digit(16, 0, 1)], [Digit(16, 1, 1)])
+    c = _warp_map((16, 16), [Digit(2, 0, 1), Digit(16, 1, 1)], [Digit(8, 0, 2)])
+    return MatrixInstruction("wmma", f"wmma_{name}_w32", dtype, operand, operand, c, operand_type)
+
+
+def _wmma_gfx12(name: str, dtype: DType, operand_type: str) -> MatrixInstruction:
+    run = 8 // dtype.itemsize
+    slot = [Digit(8 // run, 1, 2 * run), Digit(run, 1, 1)]
+    operand = _warp_map((16, 16), [Digit(2, 1, run), Digit(16, 0, 1)], slot)
+    c = _warp_map((16, 16), [Digit(2, 0, 8), Digit(16, 1, 1)], [Digit(8, 0, 1)])
+    return MatrixInstruction("wmma", f"wmma_{name}_w32_gfx12", dtype, operand, operand, c, operand_type)
+
+
+def warpgroup_accumulator(n: int) -> TileDistribution:
+    """One warp's 16 x n share of a wgmma's result. mma.sync's result is the case n = 8."""
+    return _warp_map((16, n), [Digit(8, 0, 1), Digit(4, 1, 2)], [Digit(n // 8, 1, 8), Digit(2, 0, 8), Digit(2, 1, 1)])
+
+
+PTX_TYPES = {F16: "f16", BF16: "bf16", I8: "s8", E4M3: "e4m3", E5M2: "e5m2"}
+
+
+def _mma(dtype: DType) -> MatrixInstruction:
+    run = 4 // dtype.itemsize
+    k, lane = 8 * run, [Digit(8, 0, 1), Digit(4, 1, run)]
+    a = _warp_map((16, k), lane, [Digit(2, 1, 4 * run), Digit(2, 0, 8), Digit(run, 1, 1)])
+    b = _warp_map((8, k), lane, [Digit(2, 1, 4 * run), Digit(run, 1, 1)])
+    operand, total = PTX_TYPES[dtype], "s32" if dtype == I8 else "f32"
+    name = f"mma.sync.aligned.m16n8k{k}.row.col.{total}.{operand}.{operand}.{total}"
+    return MatrixInstruction("mma", name, dtype, a, b, warpgroup_accumulator(8))
+
+
+# Each lane holds two whole rows of a and four of b, and multiplies them out by itself.
+_FMA = MatrixInstruction(
+    "fma",
+    "fma_f32_16x16x4",
+    F32,
+    _warp_map((16, 4), [Digit(8, 0, 1), Digit(4)], [Digit(2, 0, 8), Digit(4, 1, 1)]),
+    _warp_map((16, 4), [Digit(8), Digit(4, 0, 4)], [Digit(4, 0, 1), Digit(4, 1, 1)]),
+    _warp_map((16, 16), [Digit(8, 0, 1), Digit(4, 1, 4)], [Digit(2, 0, 8), Digit(4, 1, 1)]),
+)
+
+_CDNA = (
+    *_mfma_pair("mfma_f32_{}f16", F16, 8, "_Float16"),
+    *_mfma_pair("mfma_f32_{}bf16_1k", BF16, 8, "short"),
+    *_mfma_pair("mfma_f32_{}f32", F32, 2, "float"),
+)
+_CDNA3_INT8 = _mfma_pair("mfma_i32_{}_i8", I8, 16, "long")
+
+# Where several instructions fit a warp tile, the first listed is taken.
+CDNA2 = (*_CDNA, *_mfma_pair("mfma_i32_{}i8", I8, 8, "int"))
+CDNA3 = (*_CDNA, *_CDNA3_INT8, *_mfma_float8(E4M3_FNUZ, E5M2_FNUZ))
+CDNA4 = (
+    *_mfma_pair("mfma_f32_{}_f16", F16, 16, "_Float16"),
+    *_mfma_pair("mfma_f32_{}_bf16", BF16, 16, "__bf16"),
+    *_mfma_pair("mfma_i32_{}_i8", I8, 32, "int"),
+    *_CDNA,
+    *_CDNA3_INT8,
+    *_mfma_float8(E4M3, E5M2),
+)
+_WMMA = (("f32_16x16x16_f16", F16, "_Float16"), ("f32_16x16x16_bf16", BF16, "short"), ("i32_16x16x16_iu8", I8, "int"))
+RDNA3 = (*(_wmma_gfx11(*row) for row in _WMMA), _FMA)
+RDNA4 = (
+    *(_wmma_gfx12(*row) for row in _WMMA),
+    _wmma_gfx12("f32_16x16x16_fp8_fp8", E4M3, "int"),
+    _wmma_gfx12("f32_16x16x16_bf8_bf8", E5M2, "int"),
+    _FMA,
+)
+AMPERE = (_mma(F16), _mma(BF16), _mma(I8), _FMA)
+HOPPER = (*AMPERE, _mma(E4M3), _mma(E5M2))
