@@ -1,0 +1,198 @@
+"""NVIDIA GPUs, through the driver API and the primary context, which PyTorch uses too."""
+
+import contextlib
+import ctypes
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pytile.core.errors import DeviceError
+from pytile.runtime.driver import SPAWN_ADVICE, Device
+from pytile.targets import TARGETS
+
+_ADVICE = {
+    "CUDA_ERROR_NOT_INITIALIZED": SPAWN_ADVICE,
+    "CUDA_ERROR_NO_DEVICE": "No NVIDIA GPU is visible; check CUDA_VISIBLE_DEVICES.",
+    "CUDA_ERROR_NO_BINARY_FOR_GPU": "The kernel was compiled for another target; leave `target` out.",
+    "CUDA_ERROR_INVALID_IMAGE": "The driver may be older than NVRTC; update it.",
+}
+
+# The values of CUtensorMapDataType (a copy needs only the element's size), CUtensorMapSwizzle and their kin.
+_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_MAP_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
+_NO_INTERLEAVE, _L2_PROMOTION_128B, _FILL_ZEROS = 0, 2, 0
+_MAP_BYTES = 128
+_MapBuffer = ctypes.c_char * (2 * _MAP_BYTES)  # with room to align the map
+_UNIT_STEPS = struct.pack("5I", 1, 1, 1, 1, 1)
+# For each rank: lengths, strides and box. The strides are padded so that at rank 1 there is still an array.
+_MAP_ARRAYS = {
+    rank: tuple(struct.Struct(layout).pack for layout in (f"{rank}Q", f"{rank - 1}Q8x", f"{rank}I"))
+    for rank in range(1, 6)
+}
+
+
+class CudaDevice(Device):
+    def __init__(self, ordinal: int) -> None:
+        super().__init__(ordinal)
+        try:
+            self._library = ctypes.CDLL("libcuda.so.1")  # fails far sooner than importing the bindings does
+        except OSError as error:
+            raise DeviceError(f"There is no NVIDIA driver ({error}).") from None
+        try:
+            from cuda.bindings import driver
+
+            self._driver = driver
+            self._query("cuInit", 0)
+        except (ImportError, RuntimeError) as error:
+            raise DeviceError(f'{error}; run `pip install ".[cuda]"` in pytile\'s source directory.') from error
+        self._driver_started(self._query("cuDeviceGetCount"), "NVIDIA")
+        self._handle = self._query("cuDeviceGet", ordinal)
+        self._context = -1  # retained on first use: it takes device memory, and choosing a target needs none
+
+        def attribute(name: str) -> int:
+            which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return self._query("cuDeviceGetAttribute", which, self._handle)
+
+        self.name = self._query("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode().strip()
+        self.compute_units = attribute("MULTIPROCESSOR_COUNT")
+        self.lds_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        if major != 8 and (major, minor) != (9, 0):
+            raise DeviceError(f"{self.name} has compute capability {major}.{minor}, but pytile supports 8.x and 9.0.")
+        self.target = TARGETS[f"sm_{major}0"]
+
+    def launch(
+        self, function: Any, grid: tuple[int, int, int], threads: int, lds_bytes: int, stream: int, arguments: int
+    ) -> None:
+        if self._forked:
+            raise DeviceError(SPAWN_ADVICE)
+        driver = self._driver
+        x, y, z = grid
+        status, context = driver.cuCtxGetCurrent()
+        if status or int(context) != self._context:
+            with self._current():
+                (status,) = driver.cuLaunchKernel(function, x, y, z, threads, 1, 1, lds_bytes, stream, arguments, 0)
+        else:
+            (status,) = driver.cuLaunchKernel(function, x, y, z, threads, 1, 1, lds_bytes, stream, arguments, 0)
+        if status:
+            raise _failure(f"cuLaunchKernel({grid=}, {threads=}, {lds_bytes=}, {stream=:#x})", status)
+
+    def allocate(self, nbytes: int) -> int:
+        return int(self._call("cuMemAlloc", max(nbytes, 1), about=f"{nbytes} bytes"))  # the driver refuses 0
+
+    def to_device(self, device_address: int, host_address: int, nbytes: int) -> None:
+        if nbytes:
+            self._call("cuMemcpyHtoD", device_address, host_address, nbytes)
+            self.synchronize(0)  # a copy from pageable memory returns once it is staged
+
+    def to_host(self, host_address: int, device_address: int, nbytes: int) -> None:
+        if nbytes:
+            self._call("cuMemcpyDtoH", host_address, device_address, nbytes)
+
+    def synchronize(self, stream: int) -> None:
+        self._call("cuStreamSynchronize", stream)
+
+    def encode_tensor_map(
+        self,
+        address: int,
+        itemsize: int,
+        lengths: Sequence[int],
+        strides_bytes: Sequence[int],
+        box: Sequence[int],
+        swizzle_bytes: int,
+    ) -> bytes:
+        """The 128 bytes of a tiled TMA descriptor, through which loads out of bounds give zeros.
+
+        Sequences run innermost first, and the strides leave out the innermost. A swizzle of 16 bytes is none.
+        """
+        if self._forked:
+            raise DeviceError(SPAWN_ADVICE)
+        buffer = _MapBuffer()
+        offset = -ctypes.addressof(buffer) % _MAP_BYTES
+        try:
+            pack_lengths, pack_strides, pack_box = _MAP_ARRAYS[len(lengths)]
+            arguments = (
+                ctypes.byref(buffer, offset),
+                _MAP_TYPES[itemsize],
+                len(lengths),
+                ctypes.c_void_p(address),
+                pack_lengths(*lengths),
+                pack_strides(*strides_bytes),
+                pack_box(*box),
+                _UNIT_STEPS,
+                _NO_INTERLEAVE,
+                _MAP_SWIZZLES[swizzle_bytes],
+                _L2_PROMOTION_128B,
+                _FILL_ZEROS,
+            )
+        except (KeyError, struct.error):
+            status = self._driver.CUresult.CUDA_ERROR_INVALID_VALUE
+        else:
+            # Through ctypes, because the bindings want an object for each number and take several times as long.
+            status = self._library.cuTensorMapEncodeTiled(*arguments)
+            if status:  # it needs a context, and this thread may have none
+                with self._current():
+                    status = self._library.cuTensorMapEncodeTiled(*arguments)
+        if status:
+            raise _failure(
+                f"cuTensorMapEncodeTiled({address=:#x}, {itemsize=}, {lengths=}, {strides_bytes=}, {box=}, "
+                f"{swizzle_bytes=})",
+                self._driver.CUresult(status),
+                "TMA needs 1 to 5 axes, an address, strides and box rows that are multiples of 16 bytes, "
+                "box sides of 1 to 256, and box rows no wider than the swizzle.",
+            )
+        return buffer[offset : offset + _MAP_BYTES]  # type: ignore[return-value]
+
+    def _load_module(self, binary: bytes) -> Any:
+        return self._call("cuModuleLoadData", binary)
+
+    def _get_function(self, module: Any, name: str, lds_bytes: int) -> Any:
+        function = self._call("cuModuleGetFunction", module, name.encode(), about=name)
+        limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if lds_bytes > self._call("cuFuncGetAttribute", limit, function):  # never lowered: the handle is shared
+            self._call("cuFuncSetAttribute", function, limit, lds_bytes, about=f"{name}, {lds_bytes} bytes of LDS")
+        return function
+
+    def _free(self, address: int) -> None:
+        self._call("cuMemFree", address)
+
+    @contextlib.contextmanager
+    def _event(self) -> Iterator[Any]:
+        event = self._call("cuEventCreate", 0)
+        try:
+            yield event
+        finally:
+            self._driver.cuEventDestroy(event)  # unchecked, so that it cannot hide an earlier failure
+
+    def _record(self, event: Any, stream: int) -> None:
+        self._call("cuEventRecord", event, stream)
+
+    def _milliseconds(self, start: Any, end: Any) -> float:
+        self._call("cuEventSynchronize", end)
+        return self._call("cuEventElapsedTime", start, end)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        self._refuse_if_forked()
+        if self._context == -1:
+            self._context = int(self._query("cuDevicePrimaryCtxRetain", self._handle))
+        self._query("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            self._driver.cuCtxPopCurrent()
+
+    def _call(self, name: str, *arguments: object, about: str = "") -> Any:
+        with self._current():
+            return self._query(name, *arguments, about=about)
+
+    def _query(self, name: str, *arguments: object, about: str = "") -> Any:
+        """Calls the driver in whichever context is current."""
+        status, *results = getattr(self._driver, name)(*arguments)
+        if status:
+            raise _failure(f"{name}({about})" if about else name, status)
+        return results[0] if results else None
+
+
+def _failure(call: str, status: Any, advice: str = "") -> DeviceError:
+    return DeviceError(f"{call} failed with {status.name} ({int(status)}). {_ADVICE.get(status.name, advice)}".rstrip())

@@ -1,0 +1,123 @@
+"""What a GPU offers, whichever vendor's driver is behind it."""
+
+import abc
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from pytile.core.errors import DeviceError
+from pytile.targets import Target
+
+SPAWN_ADVICE = (
+    "A process that was forked after its parent used the GPU cannot use it; "
+    'start workers with multiprocessing.get_context("spawn").'
+)
+
+
+class Device(abc.ABC):
+    """One GPU. Addresses and streams are ints, and stream 0 is the default one.
+
+    Every method works from any thread, whichever device is current, and leaves the current device as it was.
+    """
+
+    name: str
+    ordinal: int
+    target: Target
+    compute_units: int
+    lds_bytes: int  # the most that one block may have
+
+    _started: ClassVar[bool] = False  # this process, or an ancestor, has started a driver
+    _forked: ClassVar[bool] = False  # it was an ancestor
+
+    def __init__(self, ordinal: int) -> None:
+        self._refuse_if_forked()
+        self.ordinal = ordinal
+        self._modules: dict[bytes, Any] = {}  # never unloaded, since a captured graph may launch from one at any time
+        self._loading = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"<Device {self.ordinal}: {self.name}, {self.target}>"
+
+    def load(self, binary: bytes, name: str, lds_bytes: int) -> Any:
+        """The handle of a kernel that will be launched with up to `lds_bytes` of dynamic LDS."""
+        self._refuse_if_forked()  # before the lock, which the parent may have held
+        if lds_bytes > self.lds_bytes:
+            raise DeviceError(
+                f"Kernel {name} needs {lds_bytes} bytes of LDS, but a block on {self.name} may have {self.lds_bytes}; "
+                "use a smaller block tile or fewer stages."
+            )
+        with self._loading:
+            if binary not in self._modules:
+                self._modules[binary] = self._load_module(binary)
+            return self._get_function(self._modules[binary], name, lds_bytes)
+
+    @abc.abstractmethod
+    def launch(
+        self, function: Any, grid: tuple[int, int, int], threads: int, lds_bytes: int, stream: int, arguments: int
+    ) -> None:
+        """Queues a kernel. `arguments` is the address of an array of pointers to values, copied before it returns."""
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> int: ...
+
+    def free(self, address: int) -> None:
+        """Does nothing in a forked child, whose finalizers would otherwise fail on memory that is the parent's."""
+        if not self._forked:
+            self._free(address)
+
+    @abc.abstractmethod
+    def to_device(self, device_address: int, host_address: int, nbytes: int) -> None:
+        """Returns once work on any stream would see the bytes."""
+
+    @abc.abstractmethod
+    def to_host(self, host_address: int, device_address: int, nbytes: int) -> None:
+        """Returns once the bytes have arrived. Waits for the default stream only, so synchronize any other first."""
+
+    @abc.abstractmethod
+    def synchronize(self, stream: int) -> None: ...
+
+    def time(self, call: Callable[[], object], stream: int) -> float:
+        """The seconds, by the device's clock, that the work which `call` queues on the stream takes."""
+        with self._event() as start, self._event() as end:
+            self._record(start, stream)
+            call()
+            self._record(end, stream)
+            return self._milliseconds(start, end) / 1000
+
+    @abc.abstractmethod
+    def _load_module(self, binary: bytes) -> Any: ...
+
+    @abc.abstractmethod
+    def _get_function(self, module: Any, name: str, lds_bytes: int) -> Any: ...
+
+    @abc.abstractmethod
+    def _free(self, address: int) -> None: ...
+
+    @abc.abstractmethod
+    def _event(self) -> contextlib.AbstractContextManager[Any]: ...
+
+    @abc.abstractmethod
+    def _record(self, event: Any, stream: int) -> None: ...
+
+    @abc.abstractmethod
+    def _milliseconds(self, start: Any, end: Any) -> float:
+        """Waits for `end`."""
+
+    def _refuse_if_forked(self) -> None:
+        if self._forked:
+            raise DeviceError(SPAWN_ADVICE)
+
+    def _driver_started(self, count: int, vendor: str) -> None:
+        """Notes that forked children can no longer use a GPU, and checks the ordinal against the driver's count."""
+        Device._started = True
+        if not 0 <= self.ordinal < count:
+            raise DeviceError(f"There is no {vendor} GPU {self.ordinal}: {count} are visible, numbered from 0.")
+
+
+def _after_fork() -> None:
+    Device._forked = Device._started
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,139 @@
+"""AMD GPUs, through hip-python 7 or 10."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pytile.core.errors import DeviceError
+from pytile.runtime.driver import SPAWN_ADVICE, Device
+from pytile.runtime.libraries import import_hip_python, loaded_library, package_dir, rocm_library
+from pytile.targets import TARGETS
+
+_RUNTIME = "libamdhip64.so"
+_ADVICE = {
+    "hipErrorNoDevice": "No AMD GPU is visible; check HIP_VISIBLE_DEVICES, and that you may open /dev/kfd.",
+    "hipErrorNoBinaryForGpu": "The kernel was compiled for another target; leave `target` out.",
+}
+
+
+class HipDevice(Device):
+    def __init__(self, ordinal: int) -> None:
+        super().__init__(ordinal)
+        library = _find_runtime()
+        if library is None:
+            raise DeviceError(f"There is no {_RUNTIME}; install ROCm, or set ROCM_PATH to its directory.")
+        try:
+            self._hip = import_hip_python("hip", library)
+            count = self._query("hipGetDeviceCount")
+        except ImportError as error:
+            raise DeviceError(f'{error}; run `pip install ".[hip]"` in pytile\'s source directory.') from error
+        except RuntimeError as error:
+            raise DeviceError(f"hip-python cannot use {library} ({error}); check ROCM_PATH.") from error
+        self._driver_started(count, "AMD")
+
+        try:
+            properties = self._query("hipGetDeviceProperties", ordinal)
+        except TypeError:  # version 7 fills in a record instead of returning one
+            properties = self._hip.hipDeviceProp_t()
+            self._query("hipGetDeviceProperties", properties, ordinal)
+        architecture = _text(properties.gcnArchName).partition(":")[0]
+        self.name = _text(properties.name) or architecture
+        self.compute_units = properties.multiProcessorCount
+        self.lds_bytes = properties.sharedMemPerBlock
+        if architecture not in TARGETS:
+            known = ", ".join(name for name, target in TARGETS.items() if target.vendor == "amd")
+            raise DeviceError(f"{self.name} is a {architecture}, but pytile supports {known}.")
+        self.target = TARGETS[architecture]
+
+    def launch(
+        self, function: Any, grid: tuple[int, int, int], threads: int, lds_bytes: int, stream: int, arguments: int
+    ) -> None:
+        if self._forked:
+            raise DeviceError(SPAWN_ADVICE)
+        launch = self._hip.hipModuleLaunchKernel
+        x, y, z = grid
+        status, ordinal = self._hip.hipGetDevice()
+        if status or ordinal != self.ordinal:
+            with self._current():
+                (status,) = launch(function, x, y, z, threads, 1, 1, lds_bytes, stream, arguments, None)
+        else:
+            (status,) = launch(function, x, y, z, threads, 1, 1, lds_bytes, stream, arguments, None)
+        if status:
+            raise self._failure(f"hipModuleLaunchKernel({grid=}, {threads=}, {lds_bytes=}, {stream=:#x})", status)
+
+    def allocate(self, nbytes: int) -> int:
+        return int(self._call("hipMalloc", max(nbytes, 1), about=f"{nbytes} bytes"))  # 0 would give no address
+
+    def to_device(self, device_address: int, host_address: int, nbytes: int) -> None:
+        if nbytes:
+            self._call("hipMemcpy", device_address, host_address, nbytes, self._hip.hipMemcpyKind.hipMemcpyHostToDevice)
+            self.synchronize(0)  # a copy from pageable memory may return once it is staged
+
+    def to_host(self, host_address: int, device_address: int, nbytes: int) -> None:
+        if nbytes:
+            self._call("hipMemcpy", host_address, device_address, nbytes, self._hip.hipMemcpyKind.hipMemcpyDeviceToHost)
+
+    def synchronize(self, stream: int) -> None:
+        self._call("hipStreamSynchronize", stream)
+
+    def _load_module(self, binary: bytes) -> Any:
+        return self._call("hipModuleLoadData", binary)
+
+    def _get_function(self, module: Any, name: str, lds_bytes: int) -> Any:
+        return self._call("hipModuleGetFunction", module, name.encode(), about=name)  # all of LDS needs no opt-in
+
+    def _free(self, address: int) -> None:
+        self._call("hipFree", address)
+
+    @contextlib.contextmanager
+    def _event(self) -> Iterator[Any]:
+        event = self._call("hipEventCreate")
+        try:
+            yield event
+        finally:
+            self._hip.hipEventDestroy(event)  # unchecked, so that it cannot hide an earlier failure
+
+    def _record(self, event: Any, stream: int) -> None:
+        self._call("hipEventRecord", event, stream)
+
+    def _milliseconds(self, start: Any, end: Any) -> float:
+        self._call("hipEventSynchronize", end)
+        return self._call("hipEventElapsedTime", start, end)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        self._refuse_if_forked()
+        previous = self._query("hipGetDevice")
+        self._query("hipSetDevice", self.ordinal)
+        try:
+            yield
+        finally:
+            self._hip.hipSetDevice(previous)
+
+    def _call(self, name: str, *arguments: object, about: str = "") -> Any:
+        with self._current():
+            return self._query(name, *arguments, about=about)
+
+    def _query(self, name: str, *arguments: object, about: str = "") -> Any:
+        """Calls the runtime on whichever device is current."""
+        status, *results = getattr(self._hip, name)(*arguments)
+        if status:
+            raise self._failure(f"{name}({about})" if about else name, status)
+        return results[0] if results else None
+
+    def _failure(self, call: str, status: Any) -> DeviceError:
+        self._hip.hipGetLastError()  # clears it, or PyTorch would report it as its next kernel's
+        return DeviceError(f"{call} failed with {status.name} ({int(status)}). {_ADVICE.get(status.name, '')}".rstrip())
+
+
+def _find_runtime() -> Path | None:
+    """Two runtimes in a process do not know each other's streams, so take the one that PyTorch has, or will load."""
+    torch = package_dir("torch")
+    bundled = next(torch.glob(f"lib/{_RUNTIME}*"), None) if torch else None
+    return loaded_library(_RUNTIME) or bundled or rocm_library(_RUNTIME)
+
+
+def _text(field: str | bytes) -> str:
+    """Version 7 gives bytes."""
+    return (field.decode(errors="replace") if isinstance(field, bytes) else field).partition("\0")[0]

@@ -1,0 +1,34 @@
+"""What AMD's compilers share: their flags, and the code object that they produce."""
+
+import re
+
+from pytile.core.errors import CompileError
+from pytile.runtime.toolchains import Resources
+from pytile.targets import Target
+
+_UINT_BYTES = {0xCC: 1, 0xCD: 2, 0xCE: 4, 0xCF: 8}  # by MessagePack tag; a tag below 0x80 is its own value
+
+
+def flags(target: Target) -> tuple[str, ...]:
+    # Without this a float atomic is a compare-and-swap loop. gfx90a keeps the loop: its native add is unconfirmed.
+    atomics = () if target.name == "gfx90a" else ("-munsafe-fp-atomics",)
+    return (f"--offload-arch={target.name}", "-O3", "-std=c++17", *atomics)
+
+
+def read_resources(code_object: bytes) -> Resources:
+    def largest(key: str) -> int:
+        """The metadata note is MessagePack, in which each kernel has this short string followed by an integer."""
+        values = []
+        for match in re.finditer(re.escape(bytes([0xA0 + len(key)]) + key.encode()), code_object):
+            tag, start = code_object[match.end()], match.end() + 1
+            values.append(int.from_bytes(code_object[start : start + _UINT_BYTES[tag]]) if tag in _UINT_BYTES else tag)
+        if not values:
+            raise CompileError(f'The code object has no {key}, so no kernel; declare one `extern "C" __global__`.')
+        return max(values)
+
+    return Resources(
+        registers=largest(".vgpr_count"),
+        # A value that is spilled to an accumulation register takes no scratch.
+        spills=max(largest(".private_segment_fixed_size"), 4 * largest(".vgpr_spill_count")),
+        lds_bytes=largest(".group_segment_fixed_size"),
+    )

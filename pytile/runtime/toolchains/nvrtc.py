@@ -1,0 +1,68 @@
+"""Compiles for NVIDIA with NVRTC, to a cubin."""
+
+import re
+from typing import Any
+
+import attrs
+
+from pytile.core.errors import CompileError
+from pytile.runtime.libraries import loaded_library
+from pytile.runtime.toolchains import Compiler, Output, Resources, UnavailableError, file_identity
+from pytile.targets import Target
+
+
+@attrs.frozen
+class Nvrtc(Compiler):
+    def compile(self, source: str, *, need_assembly: bool = False) -> Output:
+        from cuda.bindings import nvrtc
+
+        def call(name: str, *arguments: object) -> Any:
+            status, *results = getattr(nvrtc, name)(*arguments)
+            if status:
+                raise self._failure(f"{name} failed with {status.name}.")
+            return results[0] if results else None
+
+        def read(what: str) -> bytes:
+            buffer = bytearray(call(f"nvrtcGet{what}Size", program))
+            call(f"nvrtcGet{what}", program, buffer)
+            return bytes(buffer)
+
+        def read_text(what: str) -> str:
+            return read(what).rstrip(b"\0").decode(errors="replace")
+
+        program = call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(self.flags), [flag.encode() for flag in self.flags])
+            log = read_text("ProgramLog")
+            if status:
+                raise self._failure(log or status.name)
+            return Output(read("CUBIN"), read_text("PTX"), _read_resources(log), log)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+
+def find(target: Target) -> Compiler:
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UnavailableError(f'{cause}; run `pip install ".[cuda]"` in pytile\'s source directory') from error
+    architecture = f"{target.name}a" if target.has("wgmma") else target.name
+    flags = (f"--gpu-architecture={architecture}", "--std=c++17", "--ptxas-options=-v")
+    # NVRTC's own cache would duplicate pytile's, and the resources come from a log that only a real compile writes.
+    no_cache = ("--no-cache",) if (major, minor) >= (12, 9) else ()
+    library = loaded_library(f"libnvrtc.so.{major}")
+    return Nvrtc(f"nvrtc {major}.{minor}", file_identity(library) if library else "", flags + no_cache)
+
+
+def _read_resources(log: str) -> Resources:
+    def largest(pattern: str) -> int:
+        return max(map(int, re.findall(pattern, log)), default=0)
+
+    registers = largest(r"Used (\d+) registers")
+    if not registers:
+        raise CompileError(f'ptxas reports no kernel; declare one `extern "C" __global__`.\n{log}'.rstrip())
+    # Spilled values live in the stack frame.
+    return Resources(registers, largest(r"(\d+) bytes (?:stack frame|cumulative stack)"), largest(r"(\d+) bytes smem"))
