@@ -1,6 +1,6 @@
 """Validators and converters for the fields of specs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any
 
@@ -20,6 +20,11 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(plain(item) for item in value)
     return int(value) if is_int(value) else value
+
+
+def as_tuple(values: Iterable[Any]) -> tuple[Any, ...]:
+    """`tuple` as a converter, in a form that mypy can check."""
+    return tuple(values)
 
 
 def rule(accepts: Callable[[Any], bool], wanted: str) -> Validator:

@@ -65,7 +65,10 @@ def _float32_table(dtype: DType) -> np.ndarray:
 
 
 def convert(values: np.ndarray, dtype: DType, rounding: str = "nearest_even") -> np.ndarray:
-    """Rounds to nearest even. 8-bit floats and all integers saturate, and NaN becomes the integer 0."""
+    """Rounds to nearest even; only bfloat16 can truncate instead.
+
+    8-bit floats and all integers saturate, and NaN becomes the integer 0.
+    """
     source = values.dtype
     if source == dtype:
         return values
@@ -82,7 +85,7 @@ def convert(values: np.ndarray, dtype: DType, rounding: str = "nearest_even") ->
         if dtype in FLOAT8:
             largest = np.float32(ml_dtypes.finfo(dtype).max)
             return np.clip(values, -largest, largest).astype(dtype)
-        if rounding == "truncate":
+        if rounding == "truncate" and dtype == BF16:
             quieted = np.where(np.isnan(values), np.float32("nan"), values)
             return (quieted.view(np.uint32) >> 16).astype(np.uint16).view(dtype)
         return values.astype(dtype)

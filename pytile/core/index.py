@@ -31,7 +31,11 @@ Terms: TypeAlias = "tuple[tuple[Expr, int], ...]"
 
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
-_memoised = functools.lru_cache(maxsize=1 << 14)
+
+
+def _memoised(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Types are part of the key, or an int that hashes like an expression would be compared with it by `==`.
+    return functools.lru_cache(maxsize=1 << 14, typed=True)(function)
 
 
 class Truth(int):
@@ -41,10 +45,11 @@ class Truth(int):
         return Truth(not self)
 
     def __and__(self, other: Any) -> Any:
-        return Truth(int(self) & other) if isinstance(other, Truth | bool) else int(self) & other
+        # As a bool, so that a boolean array stays a mask and does not turn into indices.
+        return Truth(int(self) & int(other)) if isinstance(other, Truth | bool | np.bool_) else bool(self) & other
 
     def __or__(self, other: Any) -> Any:
-        return Truth(int(self) | other) if isinstance(other, Truth | bool) else int(self) | other
+        return Truth(int(self) | int(other)) if isinstance(other, Truth | bool | np.bool_) else bool(self) | other
 
     __rand__, __ror__ = __and__, __or__
 
@@ -57,7 +62,7 @@ def _binary(build: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             refuse(
                 f"the index {self} meets the float {other}; convert it first, with lang.cast_tile(index, 'float32')."
             )
-        return build(self, int(other)) if isinstance(other, Integral) else NotImplemented
+        return build(self, int(other)) if isinstance(other, (int, Integral, np.bool_)) else NotImplemented
 
     return method
 
@@ -126,7 +131,8 @@ class Var(Expr):
     def __init__(
         self, name: str, lo: int = -INT32_MAX - 1, hi: int = INT32_MAX, multiple: int = 1, age: float | None = None
     ) -> None:
-        self.name, self.lo, self.hi, self.multiple = name, lo, hi, multiple
+        self.name, self.multiple = name, int(multiple) or 1
+        self.lo, self.hi = _inwards(int(lo), int(hi), self.multiple)
         self.variables = frozenset((self,))
         self.order = (next(_serials) if age is None else age, name)
 
@@ -204,11 +210,16 @@ def linear(terms: Iterable[tuple[Expr, int]], constant: int = 0) -> Any:
 
 
 def _call(name: str, args: tuple[Index, ...], lo: int, hi: int, multiple: int = 1) -> Any:
+    lo, hi = _inwards(lo, hi, multiple or 1)
     if lo == hi:
         return lo
     key = (name, *((id(arg),) if isinstance(arg, Expr) else arg for arg in args))
     found = _interned.get(key)
     return _interned.setdefault(key, Call(name, args, lo, hi, multiple)) if found is None else found
+
+
+def _inwards(lo: int, hi: int, multiple: int) -> tuple[int, int]:
+    return lo + -lo % multiple, hi - hi % multiple
 
 
 def _span(terms: Iterable[tuple[Expr, int]], constant: int) -> tuple[int, int]:
@@ -235,19 +246,24 @@ def _multiply(a: Index, b: Index) -> Any:
     if same(b, 1):
         return a
     (left, c), (right, d) = terms_of(a), terms_of(b)
+    constant = c * d
     terms = [(term, k * d) for term, k in left] + [(term, k * c) for term, k in right]
     for (x, j), (y, k) in itertools.product(left, right):
         corners = [p * q for p in bounds(x) for q in bounds(y)]
         product = _call("*", _sorted(x, y), min(corners), max(corners), x.multiple * y.multiple)
-        terms += [(term, j * k) for term, _ in terms_of(product)[0]]
-    return linear(terms, c * d)
+        if isinstance(product, Expr):
+            terms.append((product, j * k))
+        else:
+            constant += product * j * k
+    return linear(terms, constant)
 
 
 def _coarse_part(x: Index, limit: int) -> Any:
     """`x` rounded down to a multiple of some divisor of `limit`, where that just drops terms; else `x`."""
     terms, constant = terms_of(x)
     grain = limit
-    for step in sorted({abs(k) * term.multiple for term, k in terms}, reverse=True):
+    steps = sorted({abs(k) * term.multiple for term, k in terms}, reverse=True)
+    for step in [limit, *steps] if limit else steps:
         grain = math.gcd(grain, step)
         lo, hi = _span(((term, k) for term, k in terms if term.multiple * k % grain), constant)
         if lo // grain == hi // grain:
@@ -274,10 +290,11 @@ def _divide(x: Any, d: Any) -> Any:
     if isinstance(d, Expr):
         if lo >= 0 and hi < d.lo:
             return 0
+        # (g a + r) // (g e) = g a // (g e), when 0 <= r < g and e > 0
+        if d.lo >= 0 and not same(coarse := _coarse_part(x, d.multiple), x):
+            return coarse // d
         largest = max(-lo, hi)
-        return _call(
-            "//", (_coarse_part(x, d.multiple) if d.lo >= 0 else x, d), 0 if min(lo, d.lo) >= 0 else -largest, largest
-        )
+        return _call("//", (x, d), 0 if min(lo, d.lo) >= 0 else -largest, largest)
     if d == 0:
         refuse(f"{x} is divided by zero.")
     if d < 0:
@@ -308,9 +325,10 @@ def _modulo(x: Any, d: Any) -> Any:
             return x - x // d * d
         if lo >= 0 and hi < d.lo:
             return x
-        coarse = _coarse_part(x, d.multiple)
-        grain = math.gcd(multiple_of(coarse), d.multiple)
-        return _call("%", (coarse, d), 0, d.hi - 1, grain) + (x - coarse)
+        # (g a + r) % (g e) = g a % (g e) + r, when 0 <= r < g and e > 0
+        if not same(coarse := _coarse_part(x, d.multiple), x):
+            return coarse % d + (x - coarse)
+        return _call("%", (x, d), 0, min(hi, d.hi - 1) if lo >= 0 else d.hi - 1, math.gcd(multiple_of(x), d.multiple))
     if d <= 0:
         return x - x // d * d
     if lo // d == hi // d:
@@ -390,6 +408,7 @@ def _extreme(name: str, a: Any, b: Any) -> Any:
     if not isinstance(a, Expr) and not isinstance(b, Expr):
         arrays = isinstance(a, np.ndarray) or isinstance(b, np.ndarray)
         return (np.minimum if pick is min else np.maximum)(a, b) if arrays else pick(a, b)
+    a, b = as_index(a, f"an operand of {name}"), as_index(b, f"an operand of {name}")
     lo, hi = bounds(a - b)
     if hi <= 0 or lo >= 0:
         return a if (hi <= 0) == (pick is min) else b
@@ -410,6 +429,8 @@ def select(condition: Any, a: Any, b: Any) -> Any:
         return np.where(condition, a, b)
     if not isinstance(condition, Expr):
         return a if condition else b
+    # Plain ints, since True and 1 are one key: whichever came first would be printed for both.
+    a, b = as_index(a, "a selected value"), as_index(b, "a selected value")
     if same(a, b):
         return a
     values = (*bounds(a), *bounds(b))
@@ -422,7 +443,8 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 
 def all_of(conditions: Iterable[Any]) -> Any:
-    return functools.reduce(operator.and_, conditions, Truth(1))
+    # A Truth goes on the left, where NumPy cannot take it for an int.
+    return functools.reduce(lambda a, b: b & a if isinstance(b, Truth) else a & b, conditions, Truth(1))
 
 
 # Each works alike on ints, NumPy arrays and expressions.
@@ -443,7 +465,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def substitute(x: Index, values: Mapping[Var, Index]) -> Any:
     """`x` with variables replaced, simplified again."""
-    done: dict[Expr, Any] = {var: values[var] for var in variables(x) if var in values}
+    done: dict[Expr, Any] = {var: as_index(values[var], var.name) for var in variables(x) if var in values}
     replaced = frozenset(done)
 
     def visit(node: Index) -> Any:
@@ -489,6 +511,6 @@ def evaluate(x: Index, values: Mapping[Var, Any]) -> Any:
 def as_index(value: Any, what: str) -> Any:
     if isinstance(value, Expr):
         return value
-    if isinstance(value, Integral | np.bool_):
+    if isinstance(value, (int, Integral, np.bool_)):
         return int(value)
     refuse(f"{what} must be an int or a traced index, not {type(value).__name__} ({value!r}).")

@@ -8,7 +8,7 @@ from pytile.core.errors import SpecError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Kernels are written in these layers' words, so a line inside them tells the author nothing.
-_MACHINERY = tuple(_PACKAGE + layer + os.sep for layer in ("core", "layout", "ir", "lang"))
+_MACHINERY = (*(_PACKAGE + layer + os.sep for layer in ("core", "layout", "ir", "lang")), "<attrs generated")
 _LIBRARIES = ("contextlib", "functools", "numpy", "attr")
 
 

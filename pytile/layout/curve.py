@@ -12,6 +12,7 @@ from pytile.core.checks import flag, is_int, plain, rule
 from pytile.core.errors import SpecError
 
 _positive = rule(lambda v: isinstance(v, tuple) and all(is_int(n) and n > 0 for n in v), "a tuple of positive ints")
+_axes = rule(lambda v: isinstance(v, tuple) and all(map(is_int, v)), "a tuple of axis numbers, slowest first")
 
 
 @attrs.frozen
@@ -19,13 +20,13 @@ class SpaceFillingCurve:
     """`order` lists the dimensions slowest first. With `snake`, every other run goes backwards."""
 
     lengths: tuple[int, ...] = attrs.field(converter=plain, validator=_positive)
-    order: tuple[int, ...] = attrs.field(converter=plain)
+    order: tuple[int, ...] = attrs.field(converter=plain, validator=_axes)
     scalars_per_access: tuple[int, ...] = attrs.field(converter=plain, validator=_positive)
     snake: bool = attrs.field(default=True, validator=flag)
 
     def __attrs_post_init__(self) -> None:
         axes = tuple(range(len(self.lengths)))
-        if not isinstance(self.order, tuple) or len(self.order) != len(axes) or set(self.order) != set(axes):
+        if tuple(sorted(self.order)) != axes:
             raise SpecError(f"SpaceFillingCurve: order={self.order} must be a permutation of {axes}.")
         steps = self.scalars_per_access
         if len(steps) != len(axes) or any(length % step for length, step in zip(self.lengths, steps)):

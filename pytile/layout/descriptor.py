@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from pytile.core.index import Index, Truth
+from pytile.core.index import Index, all_of
 from pytile.core.origin import refuse
 from pytile.layout.transforms import Merge, Transform, make_merge_transform, packed_strides
 
@@ -35,15 +35,15 @@ class TensorDescriptor:
         """The offset of an element, and whether every pad accepts it. Top lengths are not tested."""
         if len(coordinates) != len(self.lengths):
             refuse(f"{len(coordinates)} coordinates index a descriptor of {len(self.lengths)} dimensions.")
-        valid: Any = Truth(1)
+        tests = []
         for stage in reversed(self._stages):
             below: dict[int, Any] = {}
             for transform, lower, upper in stage:
                 above = [coordinates[axis] for axis in upper]
                 below.update(zip(lower, transform.lower(above)))
-                valid = valid & transform.valid(above)
+                tests.append(transform.valid(above))
             coordinates = [below[axis] for axis in range(len(below))]
-        return sum(index * stride for index, stride in zip(coordinates, self._base_strides)), valid
+        return sum(index * stride for index, stride in zip(coordinates, self._base_strides)), all_of(tests)
 
     def offset(self, *coordinates: Any) -> Any:
         return self.locate(coordinates)[0]

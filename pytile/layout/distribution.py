@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
+from pytile.core.checks import as_tuple, is_int
 from pytile.core.index import all_of
 from pytile.core.origin import refuse
 
@@ -51,7 +52,7 @@ def _split(number: Any, digits: Sequence[Digit]) -> list[tuple[Digit, Any]]:
 class TileDistribution:
     """Made by `make_tile_distribution` or `make_raked_distribution`."""
 
-    lengths: tuple[int, ...] = attrs.field(converter=tuple)
+    lengths: tuple[int, ...] = attrs.field(converter=as_tuple)
     _warp: tuple[Digit, ...] = attrs.field(converter=_canonical)
     _lane: tuple[Digit, ...] = attrs.field(converter=_canonical)
     _slot: tuple[Digit, ...] = attrs.field(converter=_canonical)
@@ -153,7 +154,9 @@ def make_tile_distribution(
             refuse(
                 f"the factor {name} does not exist; major 0 is rs={list(rs)}, and major i + 1 is hs[i] of {list(hs)}."
             )
-        if factors[name].size < 1 or (used.count(name) != 1 and factors[name].size != 1):
+        if factors[name].size < 1:
+            refuse(f"the factor {name} has size {factors[name].size}; each must be 1 or more.")
+        if used.count(name) != 1 and factors[name].size != 1:
             refuse(f"the factor {name} of size {factors[name].size} is used {used.count(name)} times; use each once.")
     if any(major == 0 for major, _ in groups[2]):
         refuse("ys names a replication factor; only ps can replicate.")
@@ -173,6 +176,8 @@ def make_raked_distribution(
         refuse(
             f"a raked distribution needs two lengths and a pattern of {list(orders)}, not {lengths} and {pattern!r}."
         )
+    if not all(is_int(size) and size > 0 for size in (*lengths, warps, lanes, vector)):
+        refuse(f"a raked distribution has {lengths=}, {warps=}, {lanes=} and {vector=}; each must be a positive int.")
     rows, columns = lengths
 
     def build(width: int) -> TileDistribution:

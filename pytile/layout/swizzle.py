@@ -31,7 +31,9 @@ from pytile.layout.transforms import (
 
 
 def make_xor_lds_descriptor(rows: int, columns: int, pack: int, layers: int = 1) -> TensorDescriptor:
-    """ck_tile's layout: `layers` rows share a line of LDS, whose pieces of `pack` elements are permuted by its number."""
+    """ck_tile's layout: `layers` rows share a line of LDS, whose number permutes its pieces of `pack` elements."""
+    if min(pack, layers) < 1 or rows % layers or columns % pack:
+        refuse(f"an xor layout of {rows} x {columns} needs {layers=} to divide its rows, and {pack=} its columns.")
     lines, pieces = rows // layers, columns // pack
     keep = make_pass_through_transform
     memory = make_naive_tensor_descriptor((lines, pieces * layers, pack), (columns * layers, pack, 1))
@@ -83,10 +85,13 @@ class PanelSwizzle(Transform):
 
 def make_panel_lds_descriptor(lengths: Sequence[int], itemsize: int, contiguous: int = 1) -> TensorDescriptor:
     """A 2-D tile in the layout of bulk copies and wgmma, with the widest swizzle that divides its rows."""
+    if len(lengths) != 2 or contiguous not in (0, 1):
+        refuse(f"a panel layout needs two lengths and a contiguous axis of 0 or 1, not {lengths} and {contiguous}.")
     span = math.gcd(128, lengths[contiguous] * itemsize)
     if span < 16 or (span > 16 and lengths[1 - contiguous] % 8):
         refuse(
-            f"a panel layout of {tuple(lengths)} needs rows that are multiples of 16 bytes, and a multiple of 8 of them."
+            f"a panel layout of {tuple(lengths)} has {lengths[1 - contiguous]} rows of "
+            f"{lengths[contiguous] * itemsize} bytes; it needs a multiple of 8 rows, each a multiple of 16 bytes."
         )
     size = math.prod(lengths)
     swizzle = PanelSwizzle(tuple(lengths), (size,), contiguous, span, itemsize)

@@ -13,15 +13,16 @@ from typing import Any
 
 import attrs
 
+from pytile.core.checks import as_tuple
 from pytile.core.index import Index, all_of
 from pytile.core.origin import refuse
 
 
 @attrs.frozen(eq=False)
 class Transform:
-    upper_lengths: tuple[Any, ...] = attrs.field(converter=tuple)
+    upper_lengths: tuple[Any, ...] = attrs.field(converter=as_tuple)
     # None where the transform does not say how long the dimension below it is.
-    lower_lengths: tuple[Any, ...] = attrs.field(converter=tuple)
+    lower_lengths: tuple[Any, ...] = attrs.field(converter=as_tuple)
 
     def __attrs_post_init__(self) -> None:
         if any(isinstance(length, int) and length < 0 for length in self.upper_lengths):
@@ -38,7 +39,7 @@ class Transform:
 class Embed(Transform):
     """`lower = offset + sum(upper * coefficient)`, which is also an unmerge, a slice and a freeze."""
 
-    coefficients: tuple[Any, ...] = attrs.field(converter=tuple)
+    coefficients: tuple[Any, ...] = attrs.field(converter=as_tuple)
     offset: Any = 0
 
     def lower(self, upper: Sequence[Any]) -> Sequence[Any]:

@@ -18,7 +18,7 @@ class Target:
     max_registers: int  # per thread
     _instructions: tuple[matrix.MatrixInstruction, ...]
     _banks: banks.BankRules
-    _features: frozenset[str] = attrs.field(converter=frozenset)
+    _features: frozenset[str]
     max_threads: int = 1024
 
     def has(self, feature: str) -> bool:
@@ -46,8 +46,9 @@ def registers_per_thread(target: Target, warps: int) -> int:
     return min(target.max_registers, target.register_file // (4 * -(-warps // 4) * target.warp_size) // 8 * 8)
 
 
-_CDNA = {"buffer", "async_copy"}
-_AMPERE = {"async_copy", "ldmatrix"}
+_RDNA3 = frozenset({"buffer"})
+_CDNA = frozenset({"buffer", "async_copy"})
+_AMPERE = frozenset({"async_copy", "ldmatrix"})
 _HOPPER = _AMPERE | {"stmatrix", "tma", "wgmma"}
 TARGETS = {
     target.name: target
@@ -55,9 +56,9 @@ TARGETS = {
         Target("gfx90a", "amd", 64, 65536, 104, 131072, 512, matrix.CDNA2, banks.CDNA2, _CDNA),
         Target("gfx942", "amd", 64, 65536, 304, 131072, 512, matrix.CDNA3, banks.CDNA3, _CDNA),
         Target("gfx950", "amd", 64, 163840, 256, 131072, 512, matrix.CDNA4, banks.CDNA4, _CDNA),
-        Target("gfx1100", "amd", 32, 65536, 48, 196608, 256, matrix.RDNA3, banks.RDNA, {"buffer"}),
+        Target("gfx1100", "amd", 32, 65536, 48, 196608, 256, matrix.RDNA3, banks.RDNA, _RDNA3),
         # Range checking of buffer loads is unconfirmed on gfx1201, so its masked loads branch instead.
-        Target("gfx1201", "amd", 32, 65536, 32, 196608, 256, matrix.RDNA4, banks.RDNA, set()),
+        Target("gfx1201", "amd", 32, 65536, 32, 196608, 256, matrix.RDNA4, banks.RDNA, frozenset()),
         Target("sm_80", "nvidia", 32, 163 * 1024, 108, 65536, 255, matrix.AMPERE, banks.NVIDIA, _AMPERE),
         Target("sm_90", "nvidia", 32, 227 * 1024, 132, 65536, 255, matrix.HOPPER, banks.NVIDIA, _HOPPER),
     )
