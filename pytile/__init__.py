@@ -1,3 +1,64 @@
-"""pytile."""
+"""AMD's ck_tile programming model in Python: compose a kernel, simulate it, and compile and launch it."""
+
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz
+
+from pytile import epilogue, lang, ops
+from pytile.core.errors import (
+    CompileError,
+    DeadlockError,
+    DeviceError,
+    OutOfBoundsError,
+    PytileError,
+    RaceError,
+    SimulationError,
+    SpecError,
+    UninitializedError,
+)
+from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner, GemmTile1DPartitioner, TilePartitioner
+from pytile.gemm.pipelines.base import GemmPipeline
+from pytile.gemm.pipelines.register_staged import GemmPipelineCompV3
+from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
+from pytile.gemm.shape import TileGemmShape, TileGemmTraits
+from pytile.gemm.work import GemmWork, WorkItem
+from pytile.kernel.plan import Plan
+from pytile.kernel.spec import KernelSpec
+from pytile.layout.curve import SpaceFillingCurve
+from pytile.runtime.arrays import TensorSpec
+from pytile.sim.options import SimulationOptions
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "CompileError",
+    "DeadlockError",
+    "DeviceError",
+    "GemmPipeline",
+    "GemmPipelineCompV3",
+    "GemmPipelineWarpSpecialized",
+    "GemmSpatiallyLocalTilePartitioner",
+    "GemmTile1DPartitioner",
+    "GemmWork",
+    "KernelSpec",
+    "OutOfBoundsError",
+    "Plan",
+    "PytileError",
+    "RaceError",
+    "SimulationError",
+    "SimulationOptions",
+    "SpaceFillingCurve",
+    "SpecError",
+    "TensorSpec",
+    "TileGemmShape",
+    "TileGemmTraits",
+    "TilePartitioner",
+    "UninitializedError",
+    "WorkItem",
+    "bfloat16",
+    "epilogue",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "lang",
+    "ops",
+]

@@ -62,10 +62,7 @@ class PanelSwizzle(Transform):
     contiguous: int  # which of the two upper axes
     span: int
     itemsize: int
-
-    @property
-    def width(self) -> int:
-        return self.span // self.itemsize
+    width: int  # of a panel, in elements
 
     @property
     def rows(self) -> int:
@@ -83,18 +80,26 @@ class PanelSwizzle(Transform):
         return ((column // self.width * self.rows + row) * self.width + within,)
 
 
+def panel_shape(lengths: Sequence[int], itemsize: int, contiguous: int) -> tuple[int, int]:
+    """The swizzle's span and a panel's width. A swizzle repeats every 8 rows, so other heights have none."""
+    if lengths[1 - contiguous] % 8:
+        return 16, math.gcd(256, lengths[contiguous]) if lengths[contiguous] > 256 else lengths[contiguous]
+    span = math.gcd(128, lengths[contiguous] * itemsize)
+    return span, span // itemsize
+
+
 def make_panel_lds_descriptor(lengths: Sequence[int], itemsize: int, contiguous: int = 1) -> TensorDescriptor:
     """A 2-D tile in the layout of bulk copies and wgmma, with the widest swizzle that divides its rows."""
     if len(lengths) != 2 or contiguous not in (0, 1):
         refuse(f"a panel layout needs two lengths and a contiguous axis of 0 or 1, not {lengths} and {contiguous}.")
-    span = math.gcd(128, lengths[contiguous] * itemsize)
-    if span < 16 or (span > 16 and lengths[1 - contiguous] % 8):
+    span, width = panel_shape(lengths, itemsize, contiguous)
+    if width * itemsize % 16:
         refuse(
             f"a panel layout of {tuple(lengths)} has {lengths[1 - contiguous]} rows of "
-            f"{lengths[contiguous] * itemsize} bytes; it needs a multiple of 8 rows, each a multiple of 16 bytes."
+            f"{lengths[contiguous] * itemsize} bytes; each must be a multiple of 16 bytes."
         )
     size = math.prod(lengths)
-    swizzle = PanelSwizzle(tuple(lengths), (size,), contiguous, span, itemsize)
+    swizzle = PanelSwizzle(tuple(lengths), (size,), contiguous, span, itemsize, width)
     return transform_tensor_descriptor(make_naive_tensor_descriptor_packed((size,)), [swizzle], [(0,)], [(0, 1)])
 
 

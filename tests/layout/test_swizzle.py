@@ -66,6 +66,10 @@ def test_a_traced_piece_is_provably_aligned_and_contiguous(descriptor):
     np.testing.assert_array_equal(evaluate(base, values), offsets(descriptor)[:, ::8])
 
 
+def test_a_height_that_is_no_multiple_of_8_is_not_swizzled():
+    assert (offsets(make_panel_lds_descriptor((12, 64), 2)).ravel() == range(12 * 64)).all()
+
+
 def test_other_layouts_are_not_taken_for_panels():
     assert panel_swizzle(make_xor_lds_descriptor(8, 64, 8)) is None
 
@@ -77,7 +81,6 @@ def test_other_layouts_are_not_taken_for_panels():
         (lambda: make_xor_lds_descriptor(32, 36, 8), "pack=8 its columns"),
         (lambda: make_xor_lds_descriptor(32, 24, 8), "a power of two"),
         (lambda: make_panel_lds_descriptor((8, 12), 2), "8 rows of 24 bytes"),
-        (lambda: make_panel_lds_descriptor((12, 64), 2), "12 rows of 128 bytes"),
         (lambda: make_panel_lds_descriptor((2, 8, 64), 2), "needs two lengths"),
     ],
 )

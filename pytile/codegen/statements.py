@@ -1,0 +1,343 @@
+"""Ops as C++ statements. This works out every value; `templates/ops.mako` only arranges them."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+
+from pytile.codegen.expressions import Expressions, c_type, is_packed, words
+from pytile.codegen.names import Names, comment
+from pytile.codegen.templates import fill
+from pytile.core.dtypes import BF16, F16, I8, I32
+from pytile.core.index import Index, same, substitute
+from pytile.ir import ops
+from pytile.ir.program import Launch
+from pytile.ir.values import (
+    Access,
+    LdsBuffer,
+    MatrixDescriptor,
+    Mbarrier,
+    Register,
+    Slot,
+    counted,
+    lane_variable,
+    slot_variable,
+    warp_variable,
+)
+from pytile.ir.walk import walk
+from pytile.targets import Target
+from pytile.targets.matrix import PTX_TYPES
+
+PRINTERS: dict[type, Callable[[Any, Any], str]] = {}
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
+
+
+def _prints(*kinds: type) -> Callable[[Any], Any]:
+    def register(method: Any) -> Any:
+        PRINTERS.update(dict.fromkeys(kinds, method))
+        return method
+
+    return register
+
+
+@attrs.frozen
+class _Team:
+    """The warps that run the ops being printed."""
+
+    warps: int
+    warp_name: str
+    number: Index  # among the `count` teams that run the same code
+    count: int
+    barrier: str
+
+
+class Statements(Expressions):
+    def __init__(self, launch: Launch, target: Target, wrappers: dict[str, str]) -> None:
+        super().__init__(Names())
+        self.launch, self.target, self.wrappers = launch, target, wrappers
+        self.buffers: dict[LdsBuffer, str] = {}
+        self.team = _Team(launch.warps, "warp", 0, 1, "pt_block_sync();")
+        self.named_barriers = 1  # number 0 is the whole block's
+        self.names.bound |= {lane_variable(target.warp_size): "lane", warp_variable(launch.warps): "warp"}
+        self.names.bound |= {variable: variable.name for variable in launch.block_ids}
+
+    def block(self, body: Iterable[ops.Op]) -> str:
+        text = "\n".join(filter(None, (PRINTERS[type(op)](self, op) for op in body)))
+        return "\n".join(f"  {line}" if line else "" for line in text.split("\n"))
+
+    def _each(self, count: int, statement: Callable[[Index], str]) -> str:
+        text = statement(counted(slot_variable(count)))
+        return text if count == 1 else fill("each", count=count, lines=[text])
+
+    def _lds(self, buffer: LdsBuffer, nbytes: Index) -> str:
+        name = self.buffers.setdefault(buffer, self.names.of(buffer, "lds"))
+        return name if same(nbytes, 0) else f"{name} + {self._grouped(nbytes)}"
+
+    def _address(self, access: Access) -> str:
+        memory = access.memory
+        nbytes = access.offset * memory.dtype.itemsize
+        if isinstance(memory, LdsBuffer):
+            return self._lds(memory, nbytes)
+        return f"{self.names.of(memory)}, {self.index(nbytes, memory.wide)}"
+
+    def _masked_address(self, access: Access) -> str:
+        return self._address(access) + ("" if same(access.mask, 1) else f", {self.index(access.mask)}")
+
+    def _space(self, access: Access) -> str:
+        """The ending of the helper that makes this access."""
+        memory = access.memory
+        if isinstance(memory, LdsBuffer):
+            return "lds" if access.form == "vector" else access.form
+        return "buffer" if self.target.has("buffer") and not (memory.wide or memory.reversed) else "global"
+
+    def _barrier_address(self, barrier: Mbarrier) -> str:
+        return self._lds(barrier.buffer, 8 * barrier.index)
+
+    @_prints(ops.Let)
+    def let(self, op: ops.Let) -> str:
+        return f"{'' if op.mutable else 'const '}int {self.names.of(op.variable)} = {self.index(op.value)};"
+
+    @_prints(ops.Assign)
+    def assign(self, op: ops.Assign) -> str:
+        return f"{self.names.of(op.variable)} = {self.index(op.value)};"
+
+    @_prints(ops.ReadIndex)
+    def read_index(self, op: ops.ReadIndex) -> str:
+        return f"const int {self.names.of(op.variable)} = {self.operand(op.source)};"
+
+    @_prints(ops.For)
+    def loop(self, op: ops.For) -> str:
+        limits = {name: self.index(getattr(op, name)) for name in ("start", "step")}
+        return fill(
+            "loop", name=self.names.of(op.variable), stop=self._grouped(op.stop), body=self.block(op.body), **limits
+        )
+
+    @_prints(ops.If)
+    def branch(self, op: ops.If) -> str:
+        return fill("branches", cases=[(self.index(op.condition), self.block(op.body))])
+
+    @_prints(ops.Roles)
+    def roles(self, op: Any) -> str:
+        ends = [role.first + role.warps * role.copies for role in op.body]
+        tests = ["" if end == self.team.warps else f"{self.team.warp_name} < {end}" for end in ends]
+        return fill("branches", cases=[(test, self.role(role)) for test, role in zip(tests, op.body)])
+
+    @_prints(ops.Role)
+    def role(self, op: ops.Role) -> str:
+        outer, outer_names = self.team, dict(self.names.bound)
+        number, count = outer.number * op.copies + counted(op.copy), outer.count * op.copies
+        barrier = "pt_warp_sync();"
+        if op.warps > 1 and any(isinstance(inner, ops.Barrier) and inner.scope == "role" for inner in walk(op.body)):
+            barrier = f"pt_team_sync({self.index(self.named_barriers + number)}, {op.warps * self.target.warp_size});"
+            self.named_barriers += count
+        self.team = _Team(op.warps, self.names.fresh(op.name, "warp"), number, count, barrier)
+        self.names.bound[warp_variable(op.warps)] = self.team.warp_name
+        entry = 65536 // (self.launch.warps * self.target.warp_size * self.launch.blocks_per_cu) // 8 * 8
+        text = fill(
+            "role",
+            op=op,
+            label=comment(op.name),
+            outer=outer.warp_name,
+            warp=self.team.warp_name,
+            copy=self.names.of(op.copy),
+            direction=op.registers and ("inc" if op.registers > entry else "dec"),
+            body=self.block(op.body),
+        )
+        self.team = outer
+        self.names.bound |= outer_names
+        return text
+
+    @_prints(ops.Declare)
+    def declare(self, op: ops.Declare) -> str:
+        dtype, slots = op.register.dtype, op.register.slots
+        note = f" = {{}};  // {slots} x {dtype.name}" if is_packed(dtype) else ";"
+        return f"{c_type(dtype)} {self.names.of(op.register)}[{words(dtype, slots)}]{note}"
+
+    @_prints(ops.Compute)
+    def compute(self, op: ops.Compute) -> str:
+        self.temporaries.update(op.temporaries)
+        step = op.steps[0]
+        result, source, slot = step.result.register, step.operands[0], slot_variable(op.count)
+        if is_packed(result.dtype) and isinstance(source, Slot):
+            name = self.names.of(result)
+            if step.function == "copy" and source.index is slot and source.register.slots == op.count:
+                whole = self.names.of(source.register)
+                return self._each(words(result.dtype, op.count), lambda i: f"{name}[{i}] = {whole}[{i}];")
+            if step.function == "cast" and result.dtype in (F16, BF16) and op.count % 2 == 0:
+
+                def pair(i: Index) -> str:
+                    halves = (Slot(source.register, substitute(source.index, {slot: 2 * i + half})) for half in (0, 1))
+                    return f"{name}[{i}] = pt_pack_{result.dtype.name}({', '.join(map(self.operand, halves))});"
+
+                return self._each(op.count // 2, pair)
+        lines = [self.step(step) for step in op.steps]
+        return "\n".join(lines) if op.count == 1 else fill("each", count=op.count, lines=lines)
+
+    @_prints(ops.Shuffle)
+    def shuffle(self, op: ops.Shuffle) -> str:
+        result, source = self.names.of(op.result), self.names.of(op.source)
+        count = words(op.source.dtype, op.source.slots)
+        return self._each(count, lambda i: f"{result}[{i}] = pt_shuffle({source}[{i}], lane ^ {op.lane_xor});")
+
+    @_prints(ops.Load)
+    def load(self, op: ops.Load) -> str:
+        access, tile = op.access, self.names.of(op.register)
+        value = f"pt_load_{self._space(access)}<{access.vector_bytes}>({self._masked_address(access)})"
+        return self._each(access.count, lambda i: f"pt_put({tile}, {i}, {value});")
+
+    @_prints(ops.Store)
+    def store(self, op: ops.Store) -> str:
+        access, tile = op.access, self.names.of(op.register)
+        where = self._masked_address(access)
+        if op.combine == "set":
+            call = f"pt_store_{self._space(access)}"
+            return self._each(access.count, lambda i: f"{call}(pt_take<{access.vector_bytes}>({tile}, {i}), {where});")
+        call = f"pt_{op.combine}" + (f"_{op.register.dtype.name}" if is_packed(op.register.dtype) else "")
+        return self._each(access.count, lambda i: f"{call}({self.operand(Slot(op.register, i))}, {where});")
+
+    @_prints(ops.AsyncCopy)
+    def async_copy(self, op: ops.AsyncCopy) -> str:
+        to = op.destination
+        if self.target.vendor == "amd":  # the instruction takes lane 0's address
+            to = attrs.evolve(to, offset=substitute(to.offset, {lane_variable(self.target.warp_size): 0}))
+        test = "" if same(to.mask, 1) else f"if ({self.index(to.mask)}) "
+        call = f"pt_async_copy<{to.vector_bytes}>({self._address(to)}, {self._masked_address(op.source)});"
+        return self._each(to.count, lambda i: test + call)
+
+    @_prints(ops.BulkLoad, ops.BulkStore)
+    def bulk_copy(self, op: ops.BulkLoad | ops.BulkStore) -> str:
+        rank = len(op.coordinates)
+        args = [self._lds(op.buffer, op.address), self.names.of(op.map), *map(self.index, op.coordinates)]
+        if isinstance(op, ops.BulkStore):
+            name = f"pt_bulk_store_{rank}d"
+            self.wrappers[name] = fill("bulk_store", name=name, rank=rank)
+        else:
+            name = f"pt_bulk_load_{rank}d" + f"_to_{op.multicast}_blocks" * (op.multicast > 1) + "_once" * op.streaming
+            self.wrappers[name] = fill("bulk_load", name=name, rank=rank, blocks=op.multicast, streaming=op.streaming)
+            args.append(self._barrier_address(op.barrier))
+        return f"{name}({', '.join(args)});"
+
+    def _fragment(self, register: Register, index: Index, slots: int) -> str:
+        return f"{self.names.of(register)} + {self.index(index * words(register.dtype, slots))}"
+
+    @_prints(ops.Mma)
+    def mma(self, op: ops.Mma) -> str:
+        instruction, (m, n, k) = op.instruction, op.repeats
+        name = "pt_" + instruction.name.replace(".sync.aligned", "").replace(".", "_")
+        dtype = instruction.dtype
+        element_bytes = {"_Float16": 2, "short": 2, "__bf16": 2, "long": 8}.get(instruction.operand_type, 4)
+        self.wrappers[name] = fill(
+            instruction.family,
+            name=name,
+            instruction=instruction,
+            total=c_type(instruction.accumulator),
+            part=c_type(dtype),
+            counts=(instruction.c.slots, words(dtype, instruction.a.slots), words(dtype, instruction.b.slots)),
+            elements=instruction.a.slots * dtype.itemsize // element_bytes,
+            signed=dtype == I8,
+        )
+
+        def call(i: Any) -> str:
+            step, row, column = i // (m * n), i // n % m, i % n
+            c = self._fragment(op.accumulator, row * n + column, instruction.c.slots)
+            a = self._fragment(op.a, row * k + step, instruction.a.slots)
+            return f"{name}({c}, {a}, {self._fragment(op.b, column * k + step, instruction.b.slots)});"
+
+        return self._each(m * n * k, call)
+
+    def _descriptor(self, matrix: MatrixDescriptor, number: int) -> str:
+        start = self.index((matrix.buffer.start + matrix.starts[number]) // 16)
+        return f"pt_descriptor<{matrix.leading}, {matrix.stride}, {_SWIZZLE_MODES[matrix.swizzle]}>(lds, {start})"
+
+    @_prints(ops.Wgmma)
+    def wgmma(self, op: ops.Wgmma) -> str:
+        dtype, a = op.b.buffer.dtype, op.a
+        flags = [a.transposed] if isinstance(a, MatrixDescriptor) else []
+        layout = "".join("t" if flag else "n" for flag in (*flags, op.b.transposed))
+        name = f"pt_wgmma_n{op.n}_{PTX_TYPES[dtype]}_{layout}"
+        extras = [1, 1] * (dtype != I8) + [*map(int, flags), int(op.b.transposed)] * (dtype.itemsize == 2)
+        self.wrappers[name] = fill(
+            "wgmma",
+            name=name,
+            shape=f"m64n{op.n}k{32 // dtype.itemsize}",
+            count=op.n // 2,
+            total=c_type(op.accumulator.dtype),
+            types=f"{'s32' if op.accumulator.dtype == I32 else 'f32'}.{PTX_TYPES[dtype]}.{PTX_TYPES[dtype]}",
+            in_registers=not flags,
+            extras=extras,
+        )
+        lines = []
+        for step in range(op.depth):
+            for band in range(op.bands):
+                number = band * op.depth + step
+                first = (
+                    self._descriptor(a, number)
+                    if isinstance(a, MatrixDescriptor)
+                    else self._fragment(a, number, 16 // dtype.itemsize)
+                )
+                total = self._fragment(op.accumulator, band, op.n // 2)
+                accumulate = "true" if step else self.index(op.accumulate)
+                lines.append(f"{name}({total}, {first}, {self._descriptor(op.b, step)}, {accumulate});")
+        return "\n".join(lines)
+
+    @_prints(ops.Barrier)
+    def barrier(self, op: ops.Barrier) -> str:
+        return self.team.barrier if op.scope == "role" else f"pt_{op.scope}_sync();"
+
+    @_prints(ops.Fence)
+    def fence(self, op: ops.Fence) -> str:
+        return f"pt_{op.kind}_fence();"
+
+    @_prints(ops.Commit)
+    def commit(self, op: ops.Commit) -> str:
+        return f"pt_{op.queue}_commit();"
+
+    @_prints(ops.WaitGroups)
+    def wait_groups(self, op: ops.WaitGroups) -> str:
+        pending = op.pending if self.target.vendor == "nvidia" else min(63, op.pending * self._least_copies_per_group())
+        pins = [self._each(r.slots, lambda i, r=r: f"pt_pin({self.names.of(r)}[{i}]);") for r in op.registers]  # type: ignore[misc]
+        return "\n".join([f"pt_{op.queue}_wait<{pending}>();", *pins])
+
+    def _least_copies_per_group(self) -> int:
+        """AMD waits by counting instructions. Counting too few only waits longer."""
+        sizes = []
+        for body in (self.launch.body, *(op.body for op in walk(self.launch.body) if isinstance(op, ops.Block))):
+            size = 0
+            for op in body:
+                if isinstance(op, ops.AsyncCopy) and same(op.destination.mask, 1):
+                    size += op.source.count
+                elif isinstance(op, ops.Commit):
+                    sizes.append(size)
+                if isinstance(op, ops.Commit | ops.Block):
+                    size = 0
+        return min(sizes, default=0)
+
+    @_prints(ops.InitBarriers)
+    def init_barriers(self, op: ops.InitBarriers) -> str:
+        count = math.prod(op.buffer.shape)
+        return self._each(count, lambda i: f"pt_barrier_init({self._lds(op.buffer, 8 * i)}, {op.arrivals});")
+
+    @_prints(ops.Arrive)
+    def arrive(self, op: ops.Arrive) -> str:
+        address = self._barrier_address(op.barrier)
+        if op.block is not None:
+            return f"pt_arrive_in_block({address}, {self.index(op.block)});"
+        return f"pt_arrive_expecting({address}, {op.expect_bytes});" if op.expect_bytes else f"pt_arrive({address});"
+
+    @_prints(ops.WaitPhase)
+    def wait_phase(self, op: ops.WaitPhase) -> str:
+        return f"pt_wait_phase({self._barrier_address(op.barrier)}, {self.index(op.parity)});"
+
+    @_prints(ops.Hint)
+    def hint(self, op: ops.Hint) -> str:
+        calls = [f"pt_{op.name}({', '.join(map(str, call))});" for call in op.calls]
+        return "\n".join(" ".join(calls[at : at + 3]) for at in range(0, len(calls), 3))
+
+    @_prints(ops.Comment)
+    def remark(self, op: ops.Comment) -> str:
+        return f"\n// {comment(op.text)}"
+
+    @_prints(ops.Probe, ops.Debug)
+    def nothing(self, op: ops.Op) -> str:
+        return ""

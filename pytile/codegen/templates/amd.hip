@@ -1,0 +1,152 @@
+#ifndef PT_KERNEL
+#define PT_KERNEL(threads, waves) __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(waves)))
+#define PT_DEVICE __attribute__((device, always_inline)) inline
+#define PT_LDS extern __attribute__((shared, aligned(16)))
+#define PT_IN_LDS __attribute__((address_space(3)))
+#endif
+
+using pt_address = char*;
+PT_LDS char pt_lds_bytes[];
+PT_DEVICE pt_address pt_lds() { return pt_lds_bytes; }
+PT_DEVICE unsigned pt_thread_id() { return __builtin_amdgcn_workitem_id_x(); }
+PT_DEVICE int pt_block_x() { return __builtin_amdgcn_workgroup_id_x(); }
+PT_DEVICE int pt_block_y() { return __builtin_amdgcn_workgroup_id_y(); }
+PT_DEVICE int pt_block_z() { return __builtin_amdgcn_workgroup_id_z(); }
+PT_DEVICE int pt_uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
+
+template <class T, int N> using pt_vector = T __attribute__((ext_vector_type(N)));
+
+template <class T> PT_DEVICE T pt_read(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+PT_DEVICE float pt_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+PT_DEVICE unsigned pt_bits(float x) { return __builtin_bit_cast(unsigned, x); }
+PT_DEVICE double pt_double(unsigned long long bits) { return __builtin_bit_cast(double, bits); }
+PT_DEVICE unsigned long long pt_bits64(double x) { return __builtin_bit_cast(unsigned long long, x); }
+
+PT_DEVICE float pt_from_float16(unsigned bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }
+
+PT_DEVICE unsigned pt_pack_float16(float low, float high) {
+  return __builtin_bit_cast(unsigned, pt_vector<_Float16, 2>{_Float16(low), _Float16(high)});
+}
+
+PT_DEVICE unsigned pt_round_bfloat16(float x) { return x != x ? 0x7fc00000u : pt_bits(x) + 0x7fff + (pt_bits(x) >> 16 & 1); }
+PT_DEVICE unsigned pt_pack_bfloat16(float low, float high) {
+  return pt_round_bfloat16(low) >> 16 | (pt_round_bfloat16(high) & 0xffff0000u);
+}
+
+PT_DEVICE float pt_float_max(float a, float b) { return a > b || a != a ? a : b; }
+
+PT_DEVICE float pt_float_min(float a, float b) { return a < b || a != a ? a : b; }
+
+PT_DEVICE float pt_floor(float x) { return __builtin_floorf(x); }
+PT_DEVICE double pt_floor(double x) { return __builtin_floor(x); }
+
+PT_DEVICE float pt_rint(float x) { return __builtin_rintf(x); }
+PT_DEVICE double pt_rint(double x) { return __builtin_rint(x); }
+
+PT_DEVICE float pt_sqrt(float x) { return __builtin_sqrtf(x); }
+PT_DEVICE double pt_sqrt(double x) { return __builtin_sqrt(x); }
+
+PT_DEVICE float pt_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+
+PT_DEVICE float pt_log2(float x) { return __builtin_log2f(x); }
+
+PT_DEVICE float pt_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
+// What one instruction moves.
+template <int BYTES> struct pt_chunk { pt_vector<unsigned, BYTES / 4> word; };
+template <> struct pt_chunk<2> { unsigned short word[1]; };
+template <> struct pt_chunk<1> { unsigned char word[1]; };
+
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_read_global(const char* from) {
+  typedef pt_chunk<BYTES> __attribute__((may_alias)) raw;
+  return *(const raw*)from;
+}
+
+template <int BYTES> PT_DEVICE void pt_write_global(char* to, pt_chunk<BYTES> chunk) {
+  typedef pt_chunk<BYTES> __attribute__((may_alias)) raw;
+  *(raw*)to = chunk;
+}
+
+PT_DEVICE unsigned pt_compare_and_swap(unsigned* word, unsigned expected, unsigned wanted) {
+  __hip_atomic_compare_exchange_strong(word, &expected, wanted, __ATOMIC_RELAXED, __ATOMIC_RELAXED, /* agent */ 4);
+  return expected;
+}
+
+template <class T> PT_DEVICE void pt_fetch_add(T* address, T x) { __hip_atomic_fetch_add(address, x, __ATOMIC_RELAXED, /* agent */ 4); }
+
+PT_DEVICE unsigned pt_read_lane(unsigned bits, int lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, bits); }
+
+// Shared helpers go here.
+
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_lds(pt_address from, bool inside = true) {
+  return pt_load_global<BYTES>(from, 0, inside);
+}
+
+template <int BYTES> PT_DEVICE void pt_store_lds(pt_chunk<BYTES> chunk, pt_address to, bool inside = true) {
+  pt_store_global(chunk, to, 0, inside);
+}
+
+// A buffer spans 1 GiB. Masked lanes point past it, where loads give 0 and stores are dropped, so nothing branches.
+PT_DEVICE auto pt_buffer(const char* tensor) { return __builtin_amdgcn_make_buffer_rsrc((char*)tensor, 0, 1 << 30, PT_BUFFER_FLAGS); }
+PT_DEVICE int pt_buffer_offset(int offset, bool inside) { return inside ? offset : 3 << 29; }
+
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer(const char* tensor, int offset, bool inside = true) {
+  const auto buffer = pt_buffer(tensor);
+  const int at = pt_buffer_offset(offset, inside);
+  pt_chunk<BYTES> chunk;
+  if constexpr (BYTES == 16) chunk.word = __builtin_amdgcn_raw_buffer_load_b128(buffer, at, 0, 0);
+  if constexpr (BYTES == 8) chunk.word = __builtin_amdgcn_raw_buffer_load_b64(buffer, at, 0, 0);
+  if constexpr (BYTES == 4) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b32(buffer, at, 0, 0);
+  if constexpr (BYTES == 2) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b16(buffer, at, 0, 0);
+  if constexpr (BYTES == 1) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b8(buffer, at, 0, 0);
+  return chunk;
+}
+
+template <int BYTES> PT_DEVICE void pt_store_buffer(pt_chunk<BYTES> chunk, char* tensor, int offset, bool inside = true) {
+  const auto buffer = pt_buffer(tensor);
+  const int at = pt_buffer_offset(offset, inside);
+  if constexpr (BYTES == 16) __builtin_amdgcn_raw_buffer_store_b128(chunk.word, buffer, at, 0, 0);
+  if constexpr (BYTES == 8) __builtin_amdgcn_raw_buffer_store_b64(chunk.word, buffer, at, 0, 0);
+  if constexpr (BYTES == 4) __builtin_amdgcn_raw_buffer_store_b32(chunk.word[0], buffer, at, 0, 0);
+  if constexpr (BYTES == 2) __builtin_amdgcn_raw_buffer_store_b16(chunk.word[0], buffer, at, 0, 0);
+  if constexpr (BYTES == 1) __builtin_amdgcn_raw_buffer_store_b8(chunk.word[0], buffer, at, 0, 0);
+}
+
+// hiprtc 6.3 lacks the builtin, so this names LLVM's intrinsic. Lane l's data lands at `to + l * BYTES`.
+#ifndef PT_BUFFER_TO_LDS
+__attribute__((device)) void pt_buffer_to_lds(pt_vector<int, 4>, PT_IN_LDS void*, int, int, int, int, int) __asm("llvm.amdgcn.raw.buffer.load.lds");
+#endif
+template <int BYTES> PT_DEVICE void pt_async_copy(pt_address to, const char* tensor, int offset, bool inside = true) {
+  const auto address = (unsigned long long)tensor;
+  const pt_vector<int, 4> buffer = {int(address), int(address >> 32), 1 << 30, PT_BUFFER_FLAGS};
+  pt_buffer_to_lds(buffer, (PT_IN_LDS void*)to, BYTES, pt_buffer_offset(offset, inside), 0, 0, 0);
+}
+
+// Copies finish in order, so a wait counts instructions and groups need no mark.
+PT_DEVICE void pt_copy_commit() { asm volatile("" ::: "memory"); }
+template <int PENDING> PT_DEVICE void pt_copy_wait() {
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_s_waitcnt(0x0f70 | (PENDING & 15) | PENDING >> 4 << 14);  // vmcnt alone
+  asm volatile("" ::: "memory");
+}
+
+PT_DEVICE void pt_block_sync() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+}
+
+PT_DEVICE void pt_warp_sync() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+#define pt_sched_barrier __builtin_amdgcn_sched_barrier
+#define pt_sched_group_barrier __builtin_amdgcn_sched_group_barrier
+#define pt_s_setprio __builtin_amdgcn_s_setprio

@@ -1,0 +1,194 @@
+#define PT_DEVICE __device__ __forceinline__
+
+using pt_address = unsigned;  // in LDS
+extern __shared__ __align__(1024) char pt_lds_bytes[];
+PT_DEVICE pt_address pt_lds() { return pt_address(__cvta_generic_to_shared(pt_lds_bytes)); }
+PT_DEVICE unsigned pt_thread_id() { return threadIdx.x; }
+PT_DEVICE int pt_block_x() { return blockIdx.x; }
+PT_DEVICE int pt_block_y() { return blockIdx.y; }
+PT_DEVICE int pt_block_z() { return blockIdx.z; }
+PT_DEVICE int pt_uniform(int x) { return __shfl_sync(~0u, x, 0); }  // shows the compiler that the lanes agree
+
+PT_DEVICE float pt_float(unsigned bits) { return __uint_as_float(bits); }
+PT_DEVICE unsigned pt_bits(float x) { return __float_as_uint(x); }
+PT_DEVICE double pt_double(unsigned long long bits) { return __longlong_as_double(bits); }
+PT_DEVICE unsigned long long pt_bits64(double x) { return __double_as_longlong(x); }
+
+PT_DEVICE float pt_from_float16(unsigned bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((unsigned short)bits));
+  return x;
+}
+
+PT_DEVICE unsigned pt_pack_float16(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+PT_DEVICE unsigned pt_pack_bfloat16(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+PT_DEVICE float pt_float_max(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+PT_DEVICE float pt_float_min(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+PT_DEVICE float pt_floor(float x) { return floorf(x); }
+PT_DEVICE double pt_floor(double x) { return floor(x); }
+
+PT_DEVICE float pt_rint(float x) { return rintf(x); }
+PT_DEVICE double pt_rint(double x) { return rint(x); }
+
+PT_DEVICE float pt_sqrt(float x) { return sqrtf(x); }
+PT_DEVICE double pt_sqrt(double x) { return sqrt(x); }
+
+PT_DEVICE float pt_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+PT_DEVICE float pt_log2(float x) {
+  asm("lg2.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+PT_DEVICE float pt_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// What one instruction moves.
+template <int BYTES> struct alignas(BYTES) pt_chunk { unsigned word[BYTES / 4]; };
+template <> struct pt_chunk<2> { unsigned short word[1]; };
+template <> struct pt_chunk<1> { unsigned char word[1]; };
+
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_read_global(const char* from) { return *(const pt_chunk<BYTES>*)from; }
+
+template <int BYTES> PT_DEVICE void pt_write_global(char* to, pt_chunk<BYTES> chunk) { *(pt_chunk<BYTES>*)to = chunk; }
+
+PT_DEVICE unsigned pt_compare_and_swap(unsigned* word, unsigned expected, unsigned wanted) { return atomicCAS(word, expected, wanted); }
+
+template <class T> PT_DEVICE void pt_fetch_add(T* address, T x) { atomicAdd(address, x); }
+
+PT_DEVICE unsigned pt_read_lane(unsigned bits, int lane) { return __shfl_sync(~0u, bits, lane); }
+
+// Shared helpers go here.
+
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_lds(pt_address from, bool inside = true) {
+  return pt_load_global<BYTES>((const char*)__cvta_shared_to_generic(from), 0, inside);
+}
+
+template <int BYTES> PT_DEVICE void pt_store_lds(pt_chunk<BYTES> chunk, pt_address to, bool inside = true) {
+  pt_store_global(chunk, (char*)__cvta_shared_to_generic(to), 0, inside);
+}
+
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_matrix(pt_address row) {
+  pt_chunk<BYTES> c;
+  if constexpr (BYTES == 16)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(c.word[0]), "=r"(c.word[1]), "=r"(c.word[2]), "=r"(c.word[3]) : "r"(row) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(c.word[0]), "=r"(c.word[1]) : "r"(row) : "memory");
+  return c;
+}
+
+template <int BYTES> PT_DEVICE void pt_store_matrix(pt_chunk<BYTES> c, pt_address row) {
+  if constexpr (BYTES == 16)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(row), "r"(c.word[0]), "r"(c.word[1]), "r"(c.word[2]), "r"(c.word[3]) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};"
+                 :: "r"(row), "r"(c.word[0]), "r"(c.word[1]) : "memory");
+}
+
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_transposed_matrix(pt_address row) {
+  pt_chunk<BYTES> c;
+  if constexpr (BYTES == 16)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(c.word[0]), "=r"(c.word[1]), "=r"(c.word[2]), "=r"(c.word[3]) : "r"(row) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(c.word[0]), "=r"(c.word[1]) : "r"(row) : "memory");
+  return c;
+}
+
+template <int BYTES> PT_DEVICE void pt_store_transposed_matrix(pt_chunk<BYTES> c, pt_address row) {
+  if constexpr (BYTES == 16)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(row), "r"(c.word[0]), "r"(c.word[1]), "r"(c.word[2]), "r"(c.word[3]) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+                 :: "r"(row), "r"(c.word[0]), "r"(c.word[1]) : "memory");
+}
+
+template <int BYTES> PT_DEVICE void pt_async_copy(pt_address to, const char* tensor, long long offset, bool inside = true) {
+  const char* from = inside ? tensor + offset : tensor;
+  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(inside * 16) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" :: "r"(to), "l"(from), "r"(inside * BYTES), "n"(BYTES) : "memory");
+}
+
+PT_DEVICE void pt_copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> PT_DEVICE void pt_copy_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+
+PT_DEVICE void pt_bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+template <int PENDING> PT_DEVICE void pt_bulk_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory"); }
+
+PT_DEVICE void pt_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> PT_DEVICE void pt_wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
+
+PT_DEVICE void pt_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+PT_DEVICE void pt_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Emits nothing; it keeps the compiler from moving a use of an accumulator across a wait.
+PT_DEVICE void pt_pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
+PT_DEVICE void pt_pin(int& x) { asm volatile("" : "+r"(x) :: "memory"); }
+
+// A wgmma operand that starts `units` x 16 bytes into LDS. LEADING and STRIDE are bytes.
+template <unsigned LEADING, unsigned STRIDE, unsigned SWIZZLE> PT_DEVICE unsigned long long pt_descriptor(pt_address lds, int units) {
+  return (unsigned long long)(SWIZZLE << 30 | STRIDE / 16) << 32 | ((LEADING / 16 << 16) + (lds & 0x3ffff) / 16 + units);
+}
+
+struct alignas(64) pt_tensor_map { unsigned long long opaque[16]; };
+
+PT_DEVICE void pt_warp_sync() { __syncwarp(); }
+
+PT_DEVICE void pt_block_sync() { __syncthreads(); }
+
+PT_DEVICE void pt_team_sync(int barrier, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
+
+PT_DEVICE void pt_cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+PT_DEVICE void pt_barrier_init(pt_address barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
+}
+
+PT_DEVICE void pt_arrive(pt_address barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory"); }
+
+PT_DEVICE void pt_arrive_expecting(pt_address barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+}
+
+// Saying .release.cluster here would cost a third of a GEMM's speed.
+PT_DEVICE void pt_arrive_in_block(pt_address barrier, int rank) {
+  asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+               :: "r"(barrier), "r"(rank) : "memory");
+}
+
+// No time limit: a trap in this loop makes ptxas 13.0 ignore setmaxnreg, and spill.
+PT_DEVICE void pt_wait_phase(pt_address barrier, int parity) {
+  unsigned done;
+  do asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                  : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+  while (!done);
+}

@@ -1,0 +1,154 @@
+#define pt_each(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
+
+PT_DEVICE int pt_div(unsigned a, unsigned b) { return a / b; }
+
+PT_DEVICE int pt_mod(unsigned a, unsigned b) { return a % b; }
+
+// Rounds down, as Python does. A divisor of 0 gives 0, as in NumPy.
+PT_DEVICE int pt_floor_div(int a, int b) { return b == 0 ? 0 : b == -1 ? int(0u - a) : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+PT_DEVICE float pt_floor_div(float a, float b) { return pt_floor(a / b); }
+PT_DEVICE double pt_floor_div(double a, double b) { return pt_floor(a / b); }
+
+PT_DEVICE int pt_floor_mod(int a, int b) { return b == 0 ? 0 : int(a - unsigned(pt_floor_div(a, b)) * b); }
+PT_DEVICE float pt_floor_mod(float a, float b) { return a - pt_floor_div(a, b) * b; }
+PT_DEVICE double pt_floor_mod(double a, double b) { return a - pt_floor_div(a, b) * b; }
+
+PT_DEVICE int pt_max(int a, int b) { return a > b ? a : b; }
+PT_DEVICE float pt_max(float a, float b) { return pt_float_max(a, b); }
+PT_DEVICE double pt_max(double a, double b) { return a > b || a != a ? a : b; }
+
+PT_DEVICE int pt_min(int a, int b) { return a < b ? a : b; }
+PT_DEVICE float pt_min(float a, float b) { return pt_float_min(a, b); }
+PT_DEVICE double pt_min(double a, double b) { return a < b || a != a ? a : b; }
+
+PT_DEVICE int pt_abs(int x) { return x < 0 ? int(0u - x) : x; }
+PT_DEVICE float pt_abs(float x) { return pt_float(pt_bits(x) & 0x7fffffffu); }
+PT_DEVICE double pt_abs(double x) { return x <= 0 ? 0 - x : x; }
+
+template <class T> PT_DEVICE int pt_to_int(T x) {
+  const T whole = pt_rint(x);
+  return x != x ? 0 : whole >= T(2147483648.0) ? 2147483647 : whole <= T(-2147483648.0) ? -2147483647 - 1 : int(whole);
+}
+
+PT_DEVICE float pt_from_bfloat16(unsigned bits) { return pt_float(bits << 16); }
+
+PT_DEVICE unsigned pt_truncate_bf16(float x) { return x != x ? 0x7fc0u : pt_bits(x) >> 16; }
+
+// An 8-bit float has MANTISSA bits, and LARGEST is the code of its largest finite value.
+template <int MANTISSA, int BIAS, unsigned LARGEST, bool FNUZ> PT_DEVICE float pt_from_float8(unsigned bits) {
+  const unsigned size = bits & 0x7f, sign = (bits & 0x80) << 24;
+  if (FNUZ ? bits == 0x80 : size > LARGEST) return pt_float(sign | (size == 0x7c && MANTISSA == 2 ? 0x7f800000u : 0x7fc00000u));
+  const float subnormal = float(size) * pt_float((128 - BIAS - MANTISSA) << 23);
+  return pt_float(sign | (size >> MANTISSA ? (size << (23 - MANTISSA)) + ((127 - BIAS) << 23) : pt_bits(subnormal)));
+}
+
+template <int MANTISSA, int BIAS, unsigned LARGEST, bool FNUZ> PT_DEVICE unsigned pt_to_float8(float x) {
+  constexpr int DROPPED = 23 - MANTISSA;
+  const unsigned size = pt_bits(x) & 0x7fffffffu, sign = pt_bits(x) >> 24 & 0x80;
+  if (size > 0x7f800000u) return FNUZ ? 0x80 : 0x7f;
+  // Adding a power of two whose last place is the smallest subnormal rounds to nearest even.
+  const float shift = pt_float((128 - BIAS + DROPPED) << 23);
+  const unsigned rounded = size + (1u << (DROPPED - 1)) - 1 + (size >> DROPPED & 1);
+  unsigned code = size < unsigned(128 - BIAS) << 23 ? pt_bits(pt_float(size) + shift) - pt_bits(shift)
+                                                    : (rounded >> DROPPED) - ((127 - BIAS) << MANTISSA);
+  code = code > LARGEST ? LARGEST : code;
+  return FNUZ && code == 0 ? 0 : sign | code;
+}
+
+// Elements narrower than a word lie several to a word of their tile.
+template <int BYTES> PT_DEVICE unsigned pt_get(const unsigned* tile, int i) {
+  return tile[i * BYTES / 4] >> i * BYTES % 4 * 8 & ((1u << 8 * BYTES) - 1);
+}
+
+template <int BYTES> PT_DEVICE void pt_set(unsigned* tile, int i, unsigned bits) {
+  const unsigned shift = i * BYTES % 4 * 8, mask = ((1u << 8 * BYTES) - 1) << shift;
+  tile[i * BYTES / 4] = (tile[i * BYTES / 4] & ~mask) | (bits << shift & mask);
+}
+
+PT_DEVICE unsigned pt_word(const unsigned* tile, int w) { return tile[w]; }
+PT_DEVICE unsigned pt_word(const int* tile, int w) { return tile[w]; }
+PT_DEVICE unsigned pt_word(const float* tile, int w) { return pt_bits(tile[w]); }
+PT_DEVICE unsigned pt_word(const double* tile, int w) { return pt_bits64(tile[w / 2]) >> w % 2 * 32; }
+
+PT_DEVICE void pt_set_word(unsigned* tile, int w, unsigned bits) { tile[w] = bits; }
+PT_DEVICE void pt_set_word(int* tile, int w, unsigned bits) { tile[w] = bits; }
+PT_DEVICE void pt_set_word(float* tile, int w, unsigned bits) { tile[w] = pt_float(bits); }
+PT_DEVICE void pt_set_word(double* tile, int w, unsigned long long bits) {  // the low word comes first
+  tile[w / 2] = pt_double(w % 2 ? pt_bits64(tile[w / 2]) | bits << 32 : bits);
+}
+
+// Makes a chunk the tile's i-th run of BYTES.
+template <int BYTES, class T> PT_DEVICE void pt_put(T* tile, int i, pt_chunk<BYTES> chunk) {
+  if constexpr (BYTES < 4) pt_set<BYTES>(tile, i, chunk.word[0]);
+  else pt_each(w, BYTES / 4) pt_set_word(tile, i * (BYTES / 4) + w, chunk.word[w]);
+}
+
+template <int BYTES, class T> PT_DEVICE pt_chunk<BYTES> pt_take(const T* tile, int i) {
+  pt_chunk<BYTES> chunk;
+  if constexpr (BYTES < 4) chunk.word[0] = pt_get<BYTES>(tile, i);
+  else pt_each(w, BYTES / 4) chunk.word[w] = pt_word(tile, i * (BYTES / 4) + w);
+  return chunk;
+}
+
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_global(const char* tensor, long long offset, bool inside = true) {
+  pt_chunk<BYTES> chunk = {};
+  if (inside) chunk = pt_read_global<BYTES>(tensor + offset);
+  return chunk;
+}
+
+template <int BYTES> PT_DEVICE void pt_store_global(pt_chunk<BYTES> chunk, char* tensor, long long offset, bool inside = true) {
+  if (inside) pt_write_global(tensor + offset, chunk);
+}
+
+// Applies `change` to the BYTES at `address`, atomically.
+template <int BYTES, class Change> PT_DEVICE void pt_atomic_update(char* address, Change change) {
+  const int within = (unsigned long long)address & 3;
+  unsigned* word = (unsigned*)(address - within);
+  for (unsigned seen = *(volatile unsigned*)word;;) {
+    unsigned wanted = seen;
+    if constexpr (BYTES == 4) wanted = change(seen);
+    else pt_set<BYTES>(&wanted, within / BYTES, change(pt_get<BYTES>(&seen, within / BYTES)));
+    const unsigned found = wanted == seen ? seen : pt_compare_and_swap(word, seen, wanted);
+    if (found == seen) return;
+    seen = found;
+  }
+}
+
+template <class T> PT_DEVICE void pt_atomic_add(T x, char* tensor, long long offset, bool inside = true) {
+  if (inside) pt_fetch_add((T*)(tensor + offset), x);
+}
+
+template <class T> PT_DEVICE void pt_atomic_max(T x, char* tensor, long long offset, bool inside = true) {
+  if (inside) pt_atomic_update<4>(tensor + offset, [=](unsigned old) {
+    T value;
+    pt_set_word(&value, 0, old);
+    value = pt_max(value, x);
+    return pt_word(&value, 0);
+  });
+}
+
+PT_DEVICE void pt_atomic_add_float16(unsigned bits, char* tensor, long long offset, bool inside = true) {
+  const float x = pt_from_float16(bits);
+  if (inside) pt_atomic_update<2>(tensor + offset, [=](unsigned old) { return pt_pack_float16(pt_from_float16(old) + x, 0); });
+}
+
+PT_DEVICE void pt_atomic_max_float16(unsigned bits, char* tensor, long long offset, bool inside = true) {
+  const float x = pt_from_float16(bits);
+  if (inside) pt_atomic_update<2>(tensor + offset, [=](unsigned old) { return pt_pack_float16(pt_max(pt_from_float16(old), x), 0); });
+}
+
+PT_DEVICE void pt_atomic_add_bfloat16(unsigned bits, char* tensor, long long offset, bool inside = true) {
+  const float x = pt_from_bfloat16(bits);
+  if (inside) pt_atomic_update<2>(tensor + offset, [=](unsigned old) { return pt_pack_bfloat16(pt_from_bfloat16(old) + x, 0); });
+}
+
+PT_DEVICE void pt_atomic_max_bfloat16(unsigned bits, char* tensor, long long offset, bool inside = true) {
+  const float x = pt_from_bfloat16(bits);
+  if (inside) pt_atomic_update<2>(tensor + offset, [=](unsigned old) { return pt_pack_bfloat16(pt_max(pt_from_bfloat16(old), x), 0); });
+}
+
+template <class T> PT_DEVICE T pt_shuffle(T value, int from_lane) {
+  T result;
+  pt_each(w, int(sizeof(T) / 4)) pt_set_word(&result, w, pt_read_lane(pt_word(&value, w), from_lane));
+  return result;
+}

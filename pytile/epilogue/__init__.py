@@ -1,0 +1,30 @@
+"""Epilogue ops. `a >> b` chains them, and the chain takes a GEMM's accumulator to memory."""
+
+from pytile.epilogue.chainer import EpilogueChainer, EpilogueOp
+from pytile.epilogue.context import EpilogueContext
+from pytile.epilogue.ops import (
+    CastAndStoreToLdsOp,
+    CShuffleEpilogue,
+    Default2DEpilogue,
+    ElementwiseOp,
+    LoadFromLdsOp,
+    MoveWindowsOp,
+    ScaleRowColOp,
+    ScaleScalarOp,
+    StoreOp,
+)
+
+__all__ = [
+    "CShuffleEpilogue",
+    "CastAndStoreToLdsOp",
+    "Default2DEpilogue",
+    "ElementwiseOp",
+    "EpilogueChainer",
+    "EpilogueContext",
+    "EpilogueOp",
+    "LoadFromLdsOp",
+    "MoveWindowsOp",
+    "ScaleRowColOp",
+    "ScaleScalarOp",
+    "StoreOp",
+]

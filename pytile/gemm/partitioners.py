@@ -1,0 +1,57 @@
+"""Which block computes which tile of the result.
+
+For 4 x 3 tiles, with each tile showing its block:
+
+    1-D        0  1  2      spatially local,      0  2  4
+               3  4  5      group_num=1, m01=2    1  3  5
+               6  7  8                            6  8 10
+               9 10 11                            7  9 11
+"""
+
+from typing import Any
+
+import attrs
+
+from pytile import lang
+from pytile.core.checks import at_least, plain
+from pytile.core.errors import SpecError
+
+
+class TilePartitioner:
+    """Subclass it and write `tile_index`, with operators and `lang.minimum`, `lang.maximum` and `lang.where`."""
+
+    def tile_index(self, block_id: Any, m_tiles: Any, n_tiles: Any) -> tuple[Any, Any]:
+        """A different (row, column) of tiles for each `block_id` below `m_tiles * n_tiles`; ints or traced values."""
+        raise SpecError(f"{type(self).__name__} has no tile_index(self, block_id, m_tiles, n_tiles); write one.")
+
+
+@attrs.frozen
+class GemmTile1DPartitioner(TilePartitioner):
+    """Row by row."""
+
+    def tile_index(self, block_id: Any, m_tiles: Any, n_tiles: Any) -> tuple[Any, Any]:
+        return block_id // n_tiles, block_id % n_tiles
+
+
+@attrs.frozen
+class GemmSpatiallyLocalTilePartitioner(TilePartitioner):
+    """Walks bands of `m01` tile rows column by column, so that blocks that run together share operands in cache.
+
+    It first undoes the round-robin dealing of blocks to `group_num` chiplets, each of which has its own L2.
+    """
+
+    group_num: int = attrs.field(default=8, converter=plain, validator=at_least(1))
+    m01: int = attrs.field(default=4, converter=plain, validator=at_least(1))
+
+    def tile_index(self, block_id: Any, m_tiles: Any, n_tiles: Any) -> tuple[Any, Any]:
+        tiles, chiplet = m_tiles * n_tiles, block_id % self.group_num
+        dealt = (
+            chiplet * (tiles // self.group_num)
+            + lang.minimum(chiplet, tiles % self.group_num)
+            + block_id // self.group_num
+        )
+        tile = lang.let("tile", lang.where((m_tiles == 1) | (n_tiles == 1), block_id, dealt))
+        top = lang.let("band_top", tile // (self.m01 * n_tiles) * self.m01)
+        within = lang.let("in_band", tile % (self.m01 * n_tiles))
+        height = lang.let("band_height", lang.maximum(1, lang.minimum(self.m01, m_tiles - top)))
+        return top + within % height, within // height

@@ -1,0 +1,46 @@
+"""A trace's result. The simulator and the runtime evaluate the same one."""
+
+from pytile.core.index import Index, Var
+from pytile.ir.ops import Op
+from pytile.ir.values import Scalar, Tensor, TensorMap, record
+from pytile.targets import Target
+
+Parameter = Tensor | TensorMap | Scalar | Var
+
+
+@record
+class Launch:
+    name: str
+    grid: tuple[Index, Index, Index]  # host expressions
+    block_ids: tuple[Var, ...]
+    warps: int
+    cluster: int  # blocks, along x
+    blocks_per_cu: int
+    lds_bytes: int
+    body: tuple[Op, ...]
+    parameters: tuple[Parameter, ...] = ()
+
+
+@record
+class Workspace:
+    tensor: Tensor
+    elements: Index
+
+
+@record
+class Limit:
+    """A host expression that may not pass `most`; `reason` has a {} for its value."""
+
+    value: Index
+    most: int
+    reason: str
+
+
+@record
+class Program:
+    target: Target
+    host_variables: frozenset[Var]  # sizes and strides
+    workspaces: tuple[Workspace, ...]
+    launches: tuple[Launch, ...]
+    limits: tuple[Limit, ...]
+    read_late: frozenset[tuple[str, str]]  # an input that is read after an output is written

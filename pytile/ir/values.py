@@ -1,0 +1,166 @@
+"""What ops work on: registers, memory, and the indices that every thread knows."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import attrs
+
+from pytile.core.dtypes import DType
+from pytile.core.index import Expr, Index, Var
+
+record = attrs.frozen(eq=False)
+
+
+@functools.cache
+def warp_variable(warps: int) -> Var:
+    """The warp's number within its role."""
+    return Var("warp", 0, warps - 1, age=-2)
+
+
+@functools.cache
+def lane_variable(lanes: int) -> Var:
+    return Var("lane", 0, lanes - 1, age=-1)
+
+
+@functools.cache
+def slot_variable(count: int) -> Var:
+    """Counts the elements, or vectors, that one op handles in each thread."""
+    return Var("i", 0, count - 1, age=math.inf)
+
+
+def is_warp_variable(variable: Var) -> bool:
+    return variable.order[0] == -2
+
+
+def is_slot_variable(variable: Var) -> bool:
+    return variable.order[0] == math.inf
+
+
+def is_per_thread(variable: Var) -> bool:
+    """Whether it is the number of a warp, a lane or a slot."""
+    return not 0 <= variable.order[0] < math.inf
+
+
+def counted(variable: Var) -> Index:
+    """The variable, or 0 if that is its only value."""
+    return variable if variable.hi else 0
+
+
+@record
+class Register:
+    """A mutable array of `slots` elements in every thread."""
+
+    name: str
+    dtype: DType
+    slots: int
+
+
+@record
+class Scalar:
+    """A number that is passed at launch."""
+
+    name: str
+    dtype: DType
+
+
+@record
+class Tensor:
+    """An array in global memory. Offsets count elements from the one whose coordinates are all 0."""
+
+    name: str
+    dtype: DType
+    role: str  # "input"; "output", whose every element is written; "update"; or "workspace"
+    alignment: int  # bytes
+    wide: bool = False  # byte offsets need 64 bits
+    reversed: bool = False  # some offsets are negative
+
+
+@record
+class LdsBuffer:
+    """A part of the block's LDS. Buffers whose lifetimes differ may overlap."""
+
+    name: str
+    dtype: DType
+    start: int  # bytes
+    nbytes: int
+    # Only so that reports can name an element: the logical shape, and the offsets of coordinates.
+    shape: tuple[int, ...]
+    offset_of: Callable[..., Any]
+
+    @property
+    def alignment(self) -> int:
+        return math.gcd(self.start, 1024)
+
+
+@record
+class TensorMap:
+    """What a bulk copy knows of a tensor. Axes run innermost first, in elements; the host evaluates them."""
+
+    tensor: Tensor
+    lengths: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    box: tuple[int, ...]
+    swizzle: int  # bytes; 16 is none
+
+
+class Node:
+    """A record that passes look inside."""
+
+    __slots__ = ()
+
+
+@record
+class Constant:
+    value: float
+    dtype: DType
+
+
+@record
+class Slot(Node):
+    """One element of a register in each thread. `index` depends on nothing but the op's slot variable."""
+
+    register: Register
+    index: Index
+
+
+Operand: TypeAlias = Slot | Scalar | Constant | Expr
+
+
+@record
+class Access(Node):
+    """Vector `i` of each thread is the `width` elements at `offset`, where `mask` holds.
+
+    In the "matrix" forms a lane's offset names a 16-byte row, and ldmatrix or stmatrix deals the rows to the lanes.
+    """
+
+    memory: Tensor | LdsBuffer
+    offset: Index
+    mask: Index
+    count: int
+    width: int = 1
+    form: str = "vector"  # or "matrix", or "transposed_matrix"
+    limit: str = ""  # why the vectors are no wider
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.width * self.memory.dtype.itemsize
+
+
+@record
+class Mbarrier(Node):
+    buffer: LdsBuffer
+    index: Index
+
+
+@record
+class MatrixDescriptor(Node):
+    """A wgmma operand in LDS. All fields are bytes, and `starts` has one address for each instruction."""
+
+    buffer: LdsBuffer
+    starts: tuple[Index, ...]
+    leading: int
+    stride: int
+    swizzle: int
+    transposed: bool

@@ -1,0 +1,65 @@
+"""Generic traversal, so that passes name only the ops they care about."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import attrs
+
+from pytile.core.index import Expr, Index, Var, substitute
+from pytile.ir.ops import Block, Op
+from pytile.ir.values import Node
+
+N = TypeVar("N", bound=Node)
+
+
+@functools.cache
+def _operand_fields(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in attrs.fields(kind) if field.name not in ("origin", "body"))
+
+
+def operands(node: Node) -> list[Any]:
+    """Everything that the op itself refers to; its body is left out."""
+    found: list[Any] = []
+
+    def visit(value: Any) -> None:
+        if isinstance(value, Node):
+            for name in _operand_fields(value.__class__):
+                visit(getattr(value, name))
+        elif type(value) is tuple:
+            for item in value:
+                visit(item)
+        else:
+            found.append(value)
+
+    visit(node)
+    return found
+
+
+def replace_variables(node: N, values: Mapping[Var, Index]) -> N:
+    def visit(value: Any) -> Any:
+        if isinstance(value, Expr):
+            return value if value.variables.isdisjoint(values) else substitute(value, values)
+        if type(value) is tuple:
+            items = tuple(map(visit, value))
+            return value if all(new is old for new, old in zip(items, value)) else items
+        if isinstance(value, Node):
+            fields = {name: getattr(value, name) for name in _operand_fields(value.__class__)}
+            changed = {name: new for name, old in fields.items() if (new := visit(old)) is not old}
+            return attrs.evolve(value, **changed) if changed else value  # type: ignore[misc]
+        return value
+
+    return visit(node) if values else node
+
+
+def walk(body: Iterable[Op]) -> Iterator[Op]:
+    for op in body:
+        yield op
+        if isinstance(op, Block):
+            yield from walk(op.body)
+
+
+def map_bodies(body: Iterable[Op], change: Callable[[list[Op]], Iterable[Op]]) -> tuple[Op, ...]:
+    """Applies `change` to every list of ops, innermost first."""
+    inner = [attrs.evolve(op, body=map_bodies(op.body, change)) if isinstance(op, Block) else op for op in body]
+    return tuple(change(inner))

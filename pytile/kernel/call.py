@@ -1,0 +1,178 @@
+"""Everything about a call that its signature settles, worked out once; and running it."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from pytile.core import dtypes
+from pytile.core.errors import DeviceError, SpecError
+from pytile.core.index import ceil_div, evaluate
+from pytile.kernel.arguments import Arguments, check_overlaps, common_place, layouts
+from pytile.kernel.binding import Binding
+from pytile.runtime import staging
+from pytile.runtime.arrays import Layout, Place, library_of, stream_number
+from pytile.runtime.device import Device, get_device
+from pytile.runtime.launch import Launcher, Packed
+
+if TYPE_CHECKING:
+    from pytile.kernel.plan import Plan
+    from pytile.sim.options import Request
+    from pytile.sim.report import Report
+
+_MOST_PACKED = 64
+
+
+def choose_mode(mode: str | None, place: Place) -> str:
+    chosen = os.environ.get("PYTILE_MODE") if mode is None else mode
+    if chosen == "sim" or (chosen == "gpu" and mode):
+        return chosen
+    if mode is not None or chosen:
+        given = f"mode={mode!r}" if mode is not None else f"PYTILE_MODE={chosen}"
+        raise SpecError(f"{given} is not a mode; use mode='gpu', mode='sim' or PYTILE_MODE=sim, or leave it out.")
+    return "gpu" if place else "sim"
+
+
+class Call:
+    def __init__(self, plan: "Plan", binding: Binding, signature: Any) -> None:
+        self.plan = plan
+        self.binding = attrs.evolve(binding, in_place=set(binding.in_place) - plan._program.read_late)
+        self.place = common_place(signature)
+        given = dict(layouts(signature))
+        self._stand_ins = [name for name, layout in given.items() if layout.library is None]
+        self._first = next(iter(given), "")
+        self._library = given[self._first].library if given else library_of(np.ndarray)
+        self._made = {
+            name: binding.views[name].layout._replace(place=self.place) for name in binding.results if name not in given
+        }
+        self._written = [name for name, view in binding.views.items() if view.role != "input"]
+        self._is_empty = all(0 in binding.views[name].layout.shape for name in self._written)
+        self._loaded: tuple[Device, Launcher, dict[str, int], int] | None = None
+        self._packed: dict[Any, list[Packed]] = {}
+        self.workspace_bytes = self._size_up(plan._compute_units)[2]
+
+    def _size_up(self, compute_units: int) -> tuple[Any, dict[str, int], int]:
+        """The host variables' values, where each workspace starts, and the bytes of them all."""
+        program = self.plan._program
+        values = self.plan._symbols.values(self.binding, compute_units)
+        found = [(limit, evaluate(limit.value, values)) for limit in program.limits if not self._is_empty]
+        if reasons := [limit.reason.format(value) for limit, value in found if value > limit.most]:
+            raise SpecError(*reasons)
+        starts, total = {}, 0
+        for space in program.workspaces:
+            starts[space.tensor.name] = total
+            total += ceil_div(evaluate(space.elements, values) * space.tensor.dtype.itemsize, 256) * 256
+        return values, starts, total
+
+    def _make_results(self, arguments: Arguments, stream: int | None) -> Any:
+        if self._stand_ins:
+            raise SpecError(f"{self._stand_ins[0]} is a TensorSpec, which holds no data; only `plan` takes one.")
+        assert self._library is not None
+        for name, layout in self._made.items():
+            like = arguments.arrays.get(self._first)
+            arguments.arrays[name], arguments.addresses[name] = self._library.empty(like, layout, stream)
+        results = [arguments.arrays[name] for name in self.binding.results]
+        return results if self.binding.returns_list else results[0] if len(results) == 1 else tuple(results)
+
+    def _arrays(self, arguments: Arguments) -> staging.Arrays:
+        return {name: (view.layout, arguments.addresses[name]) for name, view in self.binding.views.items()}
+
+    def _stream(self, stream: Any) -> int:
+        if stream is not None:
+            return stream_number(stream)
+        return self._library.current_stream(self.place) if self._library else 0
+
+    def check(self, arguments: Arguments, mode: str | None, stream: Any, workspace: Any) -> None:
+        """The refusals that depend on more than the signature."""
+        choose_mode(mode, self.place)
+        if stream is not None:
+            stream_number(stream)
+        supplied = None if workspace is None else self._check_workspace(workspace, self.workspace_bytes)
+        check_overlaps(self.binding, arguments.addresses, supplied)
+
+    def run(self, arguments: Arguments, mode: str | None, stream: Any, workspace: Any) -> Any:
+        if choose_mode(mode, self.place) == "sim":
+            return self.simulate(arguments, None, stream, workspace)[0]
+        device, launcher, starts, needed = self._loaded or self._load()
+        queue = self._stream(stream)
+        result = self._make_results(arguments, None if stream is None else queue)
+        if self._is_empty:
+            return result
+        addresses, numbers = arguments.addresses, arguments.numbers
+        supplied = None if workspace is None else self._check_workspace(workspace, needed)
+        if self.place is None:
+            check_overlaps(self.binding, addresses, supplied)
+            arrays = self._arrays(arguments)
+            with (
+                staging.device_memory(device, needed) as base,
+                staging.on_device(device, arrays, self._written, queue) as moved,
+            ):
+                launches = launcher.pack(moved | {name: base + start for name, start in starts.items()}, numbers)
+                for launch in launches:
+                    device.launch(*launch[:4], queue, launch.arguments)
+            return result
+        if needed:
+            assert self._library is not None
+            scratch = Layout((needed,), (1,), dtypes.U8, 16, self.place, True, self._library)
+            # Freed when this call returns, which is safe because the library reuses memory in stream order.
+            _alive, base = supplied or self._library.empty(arguments.arrays[self._first], scratch, queue)
+            addresses |= {name: base + start for name, start in starts.items()}
+        key = (*addresses.values(), *map(float.hex, numbers.values()))
+        packed = self._packed.get(key)
+        if packed is None:
+            if supplied or len(self._made) < len(self._written):  # a new result cannot overlap anything
+                check_overlaps(self.binding, addresses, supplied)
+            if len(self._packed) >= _MOST_PACKED:
+                self._packed.clear()
+            packed = self._packed[key] = launcher.pack(addresses, numbers)
+        for function, grid, threads, lds_bytes, pointers, _ in packed:
+            device.launch(function, grid, threads, lds_bytes, queue, pointers)
+        return result
+
+    def _load(self) -> tuple[Device, Launcher, dict[str, int], int]:
+        target = self.plan._program.target
+        device = get_device(*self.place) if self.place else get_device()
+        if device.target is not target and (target.name, device.target.name) != ("sm_80", "sm_90"):
+            raise DeviceError(
+                f"this kernel is for {target}, but {device.name} is {device.target}; leave `target` out, or pass mode='sim'."
+            )
+        values, starts, needed = self._size_up(device.compute_units)
+        functions = [] if self._is_empty else self.plan._functions(device)
+        self._loaded = device, Launcher(self.plan._program, device, functions, values), starts, needed
+        return self._loaded
+
+    def _check_workspace(self, workspace: Any, needed: int) -> tuple[Layout, int]:
+        library = library_of(type(workspace))
+        if library is not None:
+            layout, address = library.describe("workspace", workspace)
+            dense = layout.extent == (0, layout.dtype.itemsize * np.prod(layout.shape))
+            if dense and layout.extent[1] >= needed and layout[3:6] == (16, self.place, True):
+                return layout, address
+        raise SpecError(
+            f"workspace must be a contiguous, writable array of {needed} bytes or more (plan.workspace_bytes), aligned "
+            "to 16 and on the operands' device; or leave it out."
+        )
+
+    def simulate(
+        self, arguments: Arguments, request: "Request | None", stream: Any = None, workspace: Any = None
+    ) -> tuple[Any, "Report | None"]:
+        from pytile.sim.run import simulate  # slow to import, and a launch never needs it
+
+        values = self._size_up((request and request.options.compute_units) or self.plan._compute_units)[0]
+        self.check(arguments, "sim", stream, workspace)
+        result = self._make_results(arguments, None)
+        device = get_device(*self.place) if self.place else None
+        with staging.on_host(device, self._arrays(arguments), self._written, self._stream(stream)) as views:
+            tensors = {self.plan._symbols.tensors[name]: view for name, view in views.items()}
+            report = simulate(
+                self.plan._program,
+                self.plan.name,
+                values,
+                arguments.numbers,
+                tensors,
+                result,
+                list(self._made),
+                request,
+            )
+        return result, report

@@ -1,0 +1,143 @@
+"""A spec, traced for one kind of arguments."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from pytile.codegen import render
+from pytile.codegen.kernel import symbol
+from pytile.core.errors import SpecError
+from pytile.core.index import evaluate
+from pytile.ir.passes import lower
+from pytile.ir.printer import format_program
+from pytile.kernel.arguments import Arguments, common_place
+from pytile.kernel.binding import Binding
+from pytile.kernel.call import Call
+from pytile.kernel.kind import Symbols
+from pytile.lang.trace import ProgramTrace
+from pytile.runtime.arrays import Place
+from pytile.runtime.compilers import CompiledKernel, compile_source
+from pytile.runtime.device import Device
+from pytile.sim.options import Request, SimulationOptions
+from pytile.targets import get_target
+
+if TYPE_CHECKING:
+    from pytile.kernel.spec import KernelSpec
+    from pytile.sim.report import Report
+
+MOST_CALLS = 1024
+
+
+class Plan:
+    """Made by `spec.plan(...)`. It serves any sizes of its kind, never recompiles, and refuses another kind."""
+
+    def __init__(
+        self, spec: "KernelSpec", symbols: Symbols, binding: Binding, place: Place, compute_units: int
+    ) -> None:
+        assert spec.target is not None
+        self._spec, self._symbols, self._place, self._compute_units = spec, symbols, place, compute_units
+        trace = ProgramTrace(get_target(spec.target), symbols.variables)
+        spec._trace(trace, symbols)
+        self._program = lower(trace.finish())
+        self._name, self._binding = spec._name(binding), binding
+        self._calls: dict[Any, Call] = {}
+        self._loaded: dict[Device, list[Any]] = {}
+
+    def _for_sizes(self, binding: Binding) -> "Plan":
+        """The same kernel, describing another call's sizes."""
+        twin = object.__new__(Plan)
+        vars(twin).update(vars(self), _binding=binding, _calls={})
+        return twin
+
+    @property
+    def spec(self) -> Any:
+        """The spec with every choice filled in."""
+        return self._spec
+
+    @property
+    def name(self) -> str:
+        """The kernel's configuration, spelt out."""
+        return self._name
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The main launch's blocks along x, y and z, for the sizes that the plan was made with."""
+        values = self._symbols.values(self._binding, self._compute_units)
+        return tuple(int(evaluate(size, values)) for size in self._main_launch.grid)
+
+    @property
+    def block(self) -> int:
+        """The threads in a block of the main launch."""
+        return int(self._main_launch.warps * self._program.target.warp_size)
+
+    @property
+    def _main_launch(self) -> Any:
+        return max(self._program.launches, key=lambda launch: (launch.name == self._spec._symbol, launch.lds_bytes))
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The scratch memory that a call needs, for the sizes that the plan was made with."""
+        return Call(self, self._binding, ()).workspace_bytes
+
+    @property
+    def ir(self) -> str:
+        """The ops that are simulated and printed, as text for reading. Its form may change."""
+        return format_program(self._program)
+
+    @functools.cached_property
+    def source(self) -> str:
+        """Self-contained HIP."""
+        return render(self._program, self._spec._symbol)
+
+    def compile(self) -> CompiledKernel:
+        """Compiles the source for the plan's target, or fetches it from the cache. Needs no GPU."""
+        compiled = compile_source(self.source, self._program.target)
+        lds_bytes = max(launch.lds_bytes for launch in self._program.launches)
+        return attrs.evolve(compiled, resources=attrs.evolve(compiled.resources, lds_bytes=lds_bytes))
+
+    def _functions(self, device: Device) -> list[Any]:
+        if device not in self._loaded:
+            binary = compile_source(self.source, device.target).binary
+            self._loaded[device] = [
+                device.load(binary, symbol(launch), launch.lds_bytes) for launch in self._program.launches
+            ]
+        return self._loaded[device]
+
+    def _call(self, arguments: Arguments) -> Call:
+        call = self._calls.get(arguments.signature)
+        if call is None:
+            binding = self._spec._bind(dict(arguments.signature))
+            reasons, place = self._symbols.kind.mismatches(binding), common_place(arguments.signature)
+            if self._place and place != self._place:
+                reasons.append(
+                    f"the arrays are on {f'GPU {place[1]}' if place else 'the host'}, not GPU {self._place[1]}"
+                )
+            if reasons:
+                advice = "Call the spec, which picks a kernel for each kind, or make a plan for these arguments."
+                raise SpecError(
+                    *(f"this plan serves another kind of arguments: {reason}. {advice}" for reason in reasons)
+                )
+            if len(self._calls) >= MOST_CALLS:
+                self._calls.clear()
+            call = self._calls[arguments.signature] = Call(self, binding, arguments.signature)
+        return call
+
+    def __call__(
+        self, /, *args: Any, mode: str | None = None, stream: Any = None, workspace: Any = None, **kwargs: Any
+    ) -> Any:
+        """As calling the spec, with less to check."""
+        arguments = self._spec._arguments(args, kwargs)
+        return self._call(arguments).run(arguments, mode, stream, workspace)
+
+    def simulate(
+        self, /, *args: Any, blocks: Any = None, at: Any = None, options: SimulationOptions | None = None, **kwargs: Any
+    ) -> "Report":
+        """As the spec's `simulate`."""
+        arguments = self._spec._arguments(args, kwargs)
+        report = self._call(arguments).simulate(arguments, Request.of(blocks, at, options))[1]
+        assert report is not None
+        return report
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.name}>"

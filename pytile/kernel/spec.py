@@ -1,0 +1,200 @@
+"""The base of every operator."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import attrs
+import numpy as np
+
+from pytile.core.checks import one_of
+from pytile.core.errors import SpecError
+from pytile.kernel.arguments import Arguments, common_place, layouts
+from pytile.kernel.binding import Binding
+from pytile.kernel.call import Call
+from pytile.kernel.captures import Captures
+from pytile.kernel.kind import Kind, Symbols
+from pytile.kernel.plan import MOST_CALLS, Plan
+from pytile.lang.trace import ProgramTrace, reference_mode
+from pytile.lang.view import TensorView
+from pytile.runtime import staging
+from pytile.runtime.device import find_device, get_device
+from pytile.sim.options import Request, SimulationOptions
+from pytile.targets import DEFAULT_TARGET, TARGETS, Target
+
+if TYPE_CHECKING:
+    from pytile.sim.report import Report
+
+
+class _Memo:
+    """A spec's plans. A copy or a pickle of the spec starts without them."""
+
+    _unwatched = True
+
+    def __init__(self) -> None:
+        self.plans: dict[Any, Plan] = {}
+        self.calls: dict[Any, Call] = {}
+        self.captures: Captures | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Memo, ()
+
+
+def spec_repr(spec: Any) -> str:
+    """Only the fields that differ from their defaults, so that it reads as it was written."""
+    fields = [field for field in attrs.fields(type(spec)) if field.repr]
+    shown = [(f.alias, getattr(spec, f.name)) for f in fields if getattr(spec, f.name) is not f.default]
+    values = [f"{name}={str(value)!r}" if isinstance(value, np.dtype) else f"{name}={value!r}" for name, value in shown]
+    return f"{type(spec).__name__}({', '.join(values)})"
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class KernelSpec:
+    """A frozen description of a kernel. Fields that are left out are chosen for the target and the problem."""
+
+    target: str | None = attrs.field(default=None, validator=one_of(*TARGETS))
+    _memo: _Memo = attrs.field(factory=_Memo, init=False, eq=False, repr=False)
+
+    __repr__ = spec_repr
+
+    # ---- What an operator supplies ----
+
+    _operands: ClassVar[tuple[str, ...]]
+
+    @property
+    def _symbol(self) -> str:
+        """A short name, for the main launch."""
+        raise NotImplementedError
+
+    def _positional(self) -> tuple[str, ...]:
+        return self._operands
+
+    def _is_literal(self, name: str) -> bool:
+        return name.endswith("_shape")
+
+    def _bind(self, given: Mapping[str, Any]) -> Binding:
+        """Checks the described arguments, and says how the kernel sees them."""
+        raise NotImplementedError
+
+    def _resolve(self, binding: Binding, views: Mapping[str, TensorView], target: Target, compute_units: int) -> Self:
+        """The spec with every field filled in. The views have this call's sizes."""
+        return self.replace(target=target.name)
+
+    def _trace(self, program: ProgramTrace, symbols: Symbols) -> None:
+        raise NotImplementedError
+
+    def _name(self, binding: Binding) -> str:
+        return f"{self._symbol}_{self.target}"
+
+    def _reference(self, binding: Binding, values: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _alternatives(self) -> Iterator[dict[str, Any]]:
+        """Changes that might make a refused spec work, the smallest first."""
+        return iter(())
+
+    # ---- The public surface ----
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        known = [field.alias for field in attrs.fields(type(self)) if field.init]
+        if unknown := [name for name in changes if name not in known]:
+            raise SpecError(f"{type(self).__name__} has no field {unknown[0]!r}; its fields are {', '.join(known)}.")
+        return attrs.evolve(self, **changes)
+
+    def __call__(
+        self, /, *args: Any, mode: str | None = None, stream: Any = None, workspace: Any = None, **kwargs: Any
+    ) -> Any:
+        """Simulates host arrays and launches on device tensors; `mode="gpu"` or `"sim"` says otherwise."""
+        arguments = self._arguments(args, kwargs)
+        return self._call(arguments).run(arguments, mode, stream, workspace)
+
+    def simulate(
+        self, /, *args: Any, blocks: Any = None, at: Any = None, options: SimulationOptions | None = None, **kwargs: Any
+    ) -> "Report":
+        """Runs the simulator and reports on the run; only some `blocks`, or those that make the element `at`."""
+        arguments = self._arguments(args, kwargs)
+        report = self._call(arguments).simulate(arguments, Request.of(blocks, at, options))[1]
+        assert report is not None
+        return report
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """Traces the kernel for this kind of arguments, which may be arrays or `TensorSpec`s. Needs no GPU."""
+        call = self._call(self._arguments(args, kwargs))
+        return call.plan if call.plan._binding.views == call.binding.views else call.plan._for_sizes(call.binding)
+
+    def why_unsupported(self, /, *args: Any, **kwargs: Any) -> list[str]:
+        """The reasons why this call would be refused; empty if it would not."""
+        try:
+            options = [kwargs.pop(name, None) for name in ("mode", "stream", "workspace")]
+            arguments = self._arguments(args, kwargs)
+            self._call(arguments).check(arguments, *options)
+        except SpecError as error:
+            return error.reasons
+        return []
+
+    def reference(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The same mathematics in float64 NumPy, with no tiles and no rounding. It changes none of the arguments."""
+        arguments = self._arguments(args, kwargs)
+        binding, place = self._bind(dict(arguments.signature)), common_place(arguments.signature)
+        given = dict(layouts(arguments.signature))
+        if stand_ins := given.keys() - arguments.arrays.keys():
+            raise SpecError(f"{min(stand_ins)} is a TensorSpec, which holds no data; only `plan` takes one.")
+        arrays = {name: (layout, arguments.addresses[name]) for name, layout in given.items()}
+        stream = next((layout.library.current_stream(place) for layout in given.values() if layout.library), 0)
+        with (
+            staging.on_host(get_device(*place) if place else None, arrays, (), stream) as views,
+            np.errstate(all="ignore"),
+        ):
+            values = {name: view.astype(np.float64) for name, view in views.items()}
+            with reference_mode():
+                return self._reference(binding, values | {name: np.float64(x) for name, x in arguments.numbers.items()})
+
+    # ---- From arguments to a plan ----
+
+    def _arguments(self, args: Any, kwargs: Any) -> Arguments:
+        return Arguments(self._symbol, self._positional(), self._is_literal, args, kwargs)
+
+    def _call(self, arguments: Arguments) -> Call:
+        memo = self._memo
+        if memo.captures is not None and memo.captures.changed():
+            memo.plans, memo.calls, memo.captures = {}, {}, None
+        call = memo.calls.get(arguments.signature)
+        if call is None:
+            if len(memo.calls) >= MOST_CALLS:
+                memo.calls.clear()
+            binding = self._bind(dict(arguments.signature))
+            try:
+                call = self._new_call(binding, arguments.signature)
+            except SpecError as error:
+                raise self._with_advice(error, arguments.signature) from None
+            memo.calls[arguments.signature] = call
+        return call
+
+    def _new_call(self, binding: Binding, signature: Any) -> Call:
+        place, memo = common_place(signature), self._memo
+        device = get_device(*place) if place else None if self.target else find_device()
+        target = TARGETS[self.target] if self.target else device.target if device else DEFAULT_TARGET
+        compute_units = device.compute_units if device else target.compute_units
+        symbols = Symbols(Kind.of(binding))
+        resolved = self._resolve(binding, symbols.actual_views(binding), target, compute_units)
+        key = (symbols.kind, place, repr(resolved))
+        plan = memo.plans.get(key)
+        if plan is None:
+            plan = Plan(resolved, symbols, binding, place, compute_units)
+            memo.captures = Captures(self)
+            memo.plans[key] = plan
+        return Call(plan, binding, signature)
+
+    def _with_advice(self, error: SpecError, signature: Any) -> SpecError:
+        """Adds a nearby spec that has been seen to work."""
+        for changes in self._alternatives():
+            try:
+                other = self.replace(**changes)
+                chosen = other._new_call(other._bind(dict(signature)), signature).plan.spec
+            except SpecError:
+                continue
+            fix = ", ".join(f"{name}={getattr(chosen, name)!r}" for name in changes)
+            *others, last = error.reasons
+            error.args = (*others, f"{last} This works: spec.replace({fix})")
+            break
+        return error

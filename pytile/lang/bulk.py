@@ -1,0 +1,140 @@
+"""Hopper's bulk copies (TMA): one thread moves a whole box between global memory and LDS."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pytile.core.index import Index, multiple_of, same
+from pytile.core.origin import refuse
+from pytile.ir import ops
+from pytile.ir.values import LdsBuffer, Mbarrier, Tensor, TensorMap
+from pytile.lang.trace import emit, kernel, require
+from pytile.lang.view import TensorView
+from pytile.lang.window import TileWindow
+from pytile.layout.descriptor import strided_axes
+from pytile.layout.swizzle import PanelSwizzle, panel_shape, panel_swizzle
+
+MAX_BOX = 256
+
+
+class _MapAxis(NamedTuple):
+    length: Any
+    stride: Any
+    box: int
+    dimension: int  # of the view
+    inner: Any  # the dimension's coordinate is divided by this
+    wraps: bool  # and then reduced modulo `length`
+
+
+def contiguous_axis(view: TensorView) -> int | None:
+    """Which of the view's last two axes (0 or 1) has neighbours that are neighbours in memory, if it can be told."""
+    axes = strided_axes(view.descriptor)
+    return next((axis for axis in (1, 0) if axes and same(axes[axis - 2][-1].stride, 1)), None)
+
+
+def _map_axes(view: TensorView, lengths: Sequence[int]) -> list[_MapAxis] | str:
+    """The tensor map's axes for a 2-D box, innermost first; or why there can be none."""
+    memory, dimensions, contiguous = view._memory, strided_axes(view.descriptor), contiguous_axis(view)
+    if not isinstance(memory, Tensor) or dimensions is None or not same(view._start, 0):
+        return "its descriptor does more than merge strided axes of global memory"
+    if contiguous is None:
+        return "neither axis of the box has a stride of 1"
+    if memory.alignment % 16 or memory.reversed:
+        return "it does not start on a multiple of 16 bytes, or has a negative stride"
+    rank = len(dimensions)
+    axes = []
+    for dimension in (rank - 2 + contiguous, rank - 1 - contiguous, *reversed(range(rank - 2))):
+        left = lengths[dimension - rank] if dimension >= rank - 2 else 1
+        inner: Any = 1
+        for at, (length, stride) in reversed(list(enumerate(dimensions[dimension]))):
+            if at == 0 or multiple_of(length) % left == 0:
+                box = left
+            elif isinstance(length, int) and left % length == 0:
+                box = length
+            else:
+                return f"a box of {left} would straddle an inner axis of length {length}"
+            if not same(stride, 0):
+                axes.append(_MapAxis(length, stride, box, dimension, inner, at > 0))
+            elif box > 1:
+                return "it repeats along an axis of the box"
+            left, inner = left // box, inner * length
+    if any(multiple_of(axis.stride) * memory.dtype.itemsize % 16 for axis in axes[1:]):
+        return "a stride is not a multiple of 16 bytes"
+    if axes[0].box != lengths[contiguous] or axes[0].box * memory.dtype.itemsize % 16:
+        return f"the box's rows of {lengths[contiguous]} elements are not contiguous multiples of 16 bytes"
+    return axes if len(axes) <= 5 else f"it has {len(axes)} axes in memory, and a tensor map has at most 5"
+
+
+def _panel_box(lengths: Sequence[int], contiguous: int, width: int) -> list[int]:
+    rows = lengths[1 - contiguous]
+    rows = next(rows // n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= MAX_BOX)
+    return [rows, width] if contiguous else [width, rows]
+
+
+def why_no_bulk_copy(view: TensorView, lengths: Sequence[int]) -> str | None:
+    """Why aligned 2-D windows of these lengths cannot be bulk-copied to a panel layout; None if they can."""
+    contiguous = contiguous_axis(view)
+    if contiguous is not None:
+        lengths = _panel_box(lengths, contiguous, panel_shape(lengths, view.dtype.itemsize, contiguous)[1])
+    axes = _map_axes(view, lengths)
+    return axes if isinstance(axes, str) else None
+
+
+def _boxes(lds: TileWindow, tensor: TileWindow) -> list[tuple[LdsBuffer, Index, TensorMap, tuple[Index, ...]]]:
+    """One copy for each panel of the LDS window."""
+    require("tma", "a bulk copy")
+    swizzle: PanelSwizzle | None = panel_swizzle(lds.view.descriptor)
+    buffer, memory = lds.view._memory, tensor.view._memory
+    if (
+        swizzle is None
+        or not isinstance(buffer, LdsBuffer)
+        or (lds.lengths, lds.dtype) != (tensor.lengths, tensor.dtype)
+    ):
+        refuse(
+            f"a bulk copy needs windows of one shape and dtype, the LDS one in a panel layout; got {lds} and {tensor}."
+        )
+    if (
+        contiguous_axis(tensor.view) not in (None, swizzle.contiguous)
+        or lds.lengths[swizzle.contiguous] % swizzle.width
+    ):
+        refuse(f"{lds} must cover whole panels of {swizzle.width}, along the axis that is contiguous in {tensor.view}.")
+    box = _panel_box(lds.lengths, swizzle.contiguous, swizzle.width)
+    axes = _map_axes(tensor.view, box)
+    if isinstance(axes, str):
+        refuse(f"{tensor.view} cannot be bulk-copied: {axes}. Use load_tile and store_tile.")
+    assert isinstance(memory, Tensor)
+    lengths, strides, extents = list(zip(*axes))[:3]
+    key = (memory, repr((lengths, strides)), extents, swizzle.span)
+    tensor_map = kernel().tensor_maps.setdefault(key, TensorMap(memory, lengths, strides, extents, swizzle.span))
+    copies = []
+    for row in range(0, lds.lengths[0], box[0]):
+        for column in range(0, lds.lengths[1], box[1]):
+            start = tensor.at((row, column)).origin
+            if any(axis.wraps and multiple_of(start[axis.dimension] // axis.inner) % axis.box for axis in axes):
+                refuse(f"{tensor} has merged axes, so a bulk copy must start at a multiple of its box {box}.")
+            parts = [(axis, start[axis.dimension] // axis.inner) for axis in axes]
+            coordinates = tuple(index % axis.length if axis.wraps else index for axis, index in parts)
+            element = lds.view._start + swizzle.unswizzled(lds.at((row, column)).origin)
+            copies.append((buffer, element * lds.dtype.itemsize, tensor_map, coordinates))
+    return copies
+
+
+def bulk_load(
+    destination: TileWindow, source: TileWindow, barrier: Mbarrier, multicast: bool = False, streaming: bool = False
+) -> None:
+    """Starts a copy to LDS whose bytes count towards `barrier`. One thread issues it; outside the tensor it reads 0.
+
+    With `multicast` it lands, and signals, in every block of the cluster. `streaming` marks data that is read once.
+    """
+    for copy in _boxes(destination, source):
+        emit(ops.BulkLoad, *copy, barrier, kernel().cluster if multicast else 1, streaming)
+    source._history.append(("load", source.origin))
+
+
+def bulk_store(destination: TileWindow, source: TileWindow) -> None:
+    """Starts a copy out of LDS, in the queue "bulk". One thread issues it; elements outside the tensor are dropped."""
+    copies = _boxes(source, destination)
+    if copies[0][2].tensor.role == "input":
+        refuse(f"{destination.view} is an input, so it cannot be stored to; declare it as an output.")
+    for copy in copies:
+        emit(ops.BulkStore, *copy)
+    destination._history.append(("store", destination.origin))

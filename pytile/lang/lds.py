@@ -1,0 +1,66 @@
+"""Allocation of LDS, the block's shared memory."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from pytile.core import dtypes
+from pytile.core.checks import is_int
+from pytile.core.index import Index, ceil_div
+from pytile.core.origin import refuse
+from pytile.ir.values import LdsBuffer, counted
+from pytile.lang.trace import kernel
+from pytile.lang.view import TensorView
+from pytile.layout.descriptor import TensorDescriptor, make_naive_tensor_descriptor_packed
+from pytile.layout.swizzle import panel_swizzle
+
+
+def reserve(
+    name: str, dtype: dtypes.DType, nbytes: int, alignment: int, shape: tuple[int, ...], offset_of: Callable[..., Any]
+) -> LdsBuffer:
+    trace = kernel()
+    buffer = LdsBuffer(name, dtype, ceil_div(trace.lds_top, alignment) * alignment, nbytes, shape, offset_of)
+    trace.lds_top = buffer.start + nbytes
+    trace.lds_live.append(buffer)
+    if trace.lds_top > trace.lds_bytes:
+        trace.lds_peak = list(trace.lds_live)
+    return buffer
+
+
+def allocate_lds(
+    layout: TensorDescriptor | Sequence[int], dtype: Any, name: str = "lds", stages: int = 1
+) -> TensorView:
+    """A buffer with the given descriptor, or row-major with the given lengths. `view.stage(i)` picks one of `stages`."""
+    dtype = dtypes.element_type(dtype)
+    descriptor = layout if isinstance(layout, TensorDescriptor) else make_naive_tensor_descriptor_packed(layout)
+    sizes = (*descriptor.lengths, descriptor.element_space_size, stages)
+    if not all(is_int(size) and size > 0 for size in sizes):
+        refuse(f"an LDS buffer needs positive constant sizes, not {stages} stages of {descriptor.lengths}.")
+    swizzle = panel_swizzle(descriptor)
+    # A swizzle repeats every 8 rows, counted from address 0.
+    alignment = 8 * swizzle.span if swizzle else 16
+    pitch = ceil_div(descriptor.element_space_size * dtype.itemsize, alignment) * alignment // dtype.itemsize
+    teams = 1
+    team: Index = 0
+    for role in kernel().roles:
+        teams, team = teams * role.copies, team * role.copies + counted(role.copy)
+    copies = teams * stages
+    shape = descriptor.lengths if copies == 1 else (copies, *descriptor.lengths)
+
+    def offset_of(*coordinates: Any) -> Any:
+        copy, *within = (0, *coordinates) if copies == 1 else coordinates
+        return copy * pitch + descriptor.offset(*within)
+
+    buffer = reserve(name, dtype, copies * pitch * dtype.itemsize, alignment, shape, offset_of)
+    return TensorView(buffer, descriptor, team * stages * pitch, stage_size=pitch)
+
+
+@contextlib.contextmanager
+def lds_scope() -> Iterator[None]:
+    """LDS allocated inside is free for reuse afterwards. A barrier must still separate the two uses."""
+    trace = kernel()
+    top, live = trace.lds_top, list(trace.lds_live)
+    yield
+    # Another role may still be running, and must not be given these bytes.
+    if not trace.roles:
+        trace.lds_top, trace.lds_live = top, live

@@ -1,0 +1,77 @@
+"""A tensor view is memory seen through a descriptor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from pytile.core.dtypes import DType
+from pytile.core.index import Index, all_of
+from pytile.core.origin import refuse
+from pytile.ir.values import LdsBuffer, Tensor
+from pytile.layout.descriptor import TensorDescriptor, merge_dimensions, transform_tensor_descriptor
+from pytile.layout.transforms import Transform
+
+
+@attrs.frozen(eq=False, repr=False)
+class TensorView:
+    """A kernel's array argument, or a buffer from `allocate_lds`."""
+
+    _memory: Tensor | LdsBuffer
+    descriptor: TensorDescriptor
+    _start: Index = 0  # elements
+    _unchecked: frozenset[int] = frozenset()
+    _stage_size: int = 0  # elements
+
+    @property
+    def dtype(self) -> DType:
+        return self._memory.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.descriptor.lengths
+
+    def with_descriptor(self, descriptor: TensorDescriptor) -> "TensorView":
+        """The same memory, seen another way."""
+        return attrs.evolve(self, descriptor=descriptor, unchecked=frozenset())
+
+    def transform(
+        self, transforms: Sequence[Transform], lower_ids: Sequence[Sequence[int]], upper_ids: Sequence[Sequence[int]]
+    ) -> "TensorView":
+        """See `transform_tensor_descriptor`."""
+        return self.with_descriptor(transform_tensor_descriptor(self.descriptor, transforms, lower_ids, upper_ids))
+
+    def merge(self, *groups: Sequence[int]) -> "TensorView":
+        """One axis for each group of axes: `merge([1], [0])` transposes, and an empty group adds an axis of 1."""
+        return self.with_descriptor(merge_dimensions(self.descriptor, *groups))
+
+    def in_bounds(self, *axes: int) -> "TensorView":
+        """Promises that windows never pass the ends of these axes, which then need no mask."""
+        return attrs.evolve(self, unchecked=self._unchecked | {axis % len(self.shape) for axis in axes})
+
+    def stage(self, number: Index) -> "TensorView":
+        """One of the copies that `allocate_lds(stages=)` made."""
+        if not self._stage_size:
+            refuse(f"{self._memory.name} has no stages; they come from lang.allocate_lds(..., stages=n).")
+        return attrs.evolve(self, start=self._start + number * self._stage_size)
+
+    def __getitem__(self, key: Any) -> Any:
+        refuse(
+            f"{self._memory.name} lies in GPU memory and cannot be indexed; read a part of it with "
+            "lang.load_tile(lang.make_tile_window(view, lengths, origin))."
+        )
+
+    def __repr__(self) -> str:
+        return f"TensorView({self._memory.name}, shape={self.shape}, dtype={self.dtype})"
+
+
+def is_global(view: TensorView) -> bool:
+    return isinstance(view._memory, Tensor)
+
+
+def locate(view: TensorView, coordinates: Sequence[Any]) -> tuple[Any, Any]:
+    """An element's offset, and whether it exists. Only global memory is masked at the lengths."""
+    offset, valid = view.descriptor.locate(coordinates)
+    checked = [axis for axis in range(len(coordinates)) if is_global(view) and axis not in view._unchecked]
+    inside = all_of((coordinates[axis] >= 0) & (coordinates[axis] < view.shape[axis]) for axis in checked)
+    return view._start + offset, inside & valid

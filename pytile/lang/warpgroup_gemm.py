@@ -1,0 +1,98 @@
+"""`c[m, n] += a[m, k] * b[n, k]` by Hopper's wgmma, which reads its operands from LDS while the warps go on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pytile.core import dtypes
+from pytile.core.index import Index
+from pytile.core.origin import refuse
+from pytile.ir import ops
+from pytile.ir.values import LdsBuffer, MatrixDescriptor
+from pytile.lang.block_gemm import arranged
+from pytile.lang.control import warp_id
+from pytile.lang.tile import Tile, make_tile
+from pytile.lang.trace import emit, kernel, require
+from pytile.lang.window import TileWindow
+from pytile.layout.distribution import Digit, TileDistribution, digits_of
+from pytile.layout.swizzle import panel_swizzle
+from pytile.targets import instructions
+from pytile.targets.matrix import PTX_TYPES, warpgroup_accumulator
+
+
+def is_wgmma_width(n: int, dtype: dtypes.DType) -> bool:
+    return 0 < n <= 256 and n % (16 if dtype == dtypes.I8 and n > 32 else 8) == 0
+
+
+class WarpgroupGemm:
+    """The product of a `block_tile` of (m, n, k) on the current warps, which stack along m, 16 rows each."""
+
+    def __init__(self, block_tile: Sequence[int], dtype: Any) -> None:
+        require("wgmma", "lang.WarpgroupGemm")
+        self.dtype = dtypes.element_type(dtype)
+        if self.dtype not in PTX_TYPES:
+            refuse(f"wgmma takes {dtypes.names(PTX_TYPES)}, not {self.dtype}; use lang.BlockGemm.")
+        self._tile = m, n, k = tuple(block_tile)
+        self._warps, self._depth = kernel().warps, 32 // self.dtype.itemsize
+        first = sum(role.first for role in kernel().roles)
+        if self._warps % 4 or first % 4:
+            refuse(f"wgmma needs whole groups of 4 warps, not {self._warps} warps from warp {first} on.")
+        if m % (16 * self._warps) or k % self._depth or not is_wgmma_width(n, self.dtype):
+            refuse(
+                f"the block tile {self._tile} must have m a multiple of {16 * self._warps}, n a multiple of 8 (16 for "
+                f"int8) up to 256, and k a multiple of {self._depth}."
+            )
+        self._bands = m // (16 * self._warps)
+        warp, band = [Digit(self._warps, 0, 16)], Digit(self._bands, 0, 16 * self._warps)
+        _, lane, slot = digits_of(warpgroup_accumulator(n))
+        self.c_distribution = TileDistribution((m, n), warp, lane, [band, *slot])
+        _, lane, slot = digits_of(instructions(kernel().target, self.dtype)[0].a)
+        self.a_distribution = TileDistribution(
+            (m, k), warp, lane, [band, Digit(k // self._depth, 1, self._depth), *slot]
+        )
+
+    def accumulator(self, fill: Any = None) -> Tile:
+        """A fresh accumulator. It needs no `fill` if its first product has `accumulate=False`."""
+        return make_tile(self.c_distribution, dtypes.arithmetic_type(self.dtype), fill, "acc")
+
+    def _describe(self, name: str, window: TileWindow, rows: Sequence[Index], length: int) -> MatrixDescriptor:
+        swizzle = panel_swizzle(window.view.descriptor) if isinstance(window, TileWindow) else None
+        wanted = (length, self._tile[2])
+        if swizzle is None or swizzle.span < 32 or (window.lengths, window.dtype) != (wanted, self.dtype):
+            refuse(
+                f"the operand {name} is {window}, but wgmma needs a {wanted} window of {self.dtype} in a layout from "
+                "make_panel_lds_descriptor, with rows that are multiples of 32 bytes."
+            )
+        transposed = swizzle.contiguous == 0
+        if transposed and self.dtype.itemsize != 2:
+            refuse(f"wgmma reads {self.dtype} only when k is contiguous; lay {name} out with contiguous=1.")
+        buffer, (top, left) = window.view._memory, window.origin
+        assert isinstance(buffer, LdsBuffer)
+        corners = [(top + row, left + k) for row in rows for k in range(0, self._tile[2], self._depth)]
+        starts = tuple((window.view._start + swizzle.unswizzled(at)) * self.dtype.itemsize for at in corners)
+        return MatrixDescriptor(
+            buffer, starts, swizzle.rows * swizzle.span * transposed, 8 * swizzle.span, swizzle.span, transposed
+        )
+
+    def __call__(self, c: Tile, a: TileWindow | Tile, b: TileWindow, accumulate: Any = True) -> None:
+        """Starts one group in the queue "wgmma". Until `wait_group` has seen it, leave `c`, `a` and `b` alone."""
+        if getattr(c, "distribution", None) != self.c_distribution or c.dtype != dtypes.arithmetic_type(self.dtype):
+            refuse(f"the accumulator {c} is not this WarpgroupGemm's; start from its accumulator().")
+        m, n, k = self._tile
+        rows = [band * 16 * self._warps + warp_id() // 4 * 64 for band in range(self._bands)]
+        first = (
+            arranged(a, "a", self.a_distribution, self.dtype)._register
+            if isinstance(a, Tile)
+            else self._describe("a", a, rows, m)
+        )
+        emit(ops.Fence, "wgmma")
+        emit(
+            ops.Wgmma,
+            c._register,
+            first,
+            self._describe("b", b, [0], n),
+            n,
+            self._bands,
+            k // self._depth,
+            accumulate * 1,
+        )
+        emit(ops.Commit, "wgmma")

@@ -1,0 +1,226 @@
+"""Tile windows: boxes of a view that tiles are loaded from and stored to."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pytile.core import dtypes
+from pytile.core.checks import is_int
+from pytile.core.dtypes import BF16, BOOL, F16, F32, I32, U8
+from pytile.core.index import Index, as_index, same
+from pytile.core.origin import refuse
+from pytile.ir import ops
+from pytile.ir.passes.vectorize import widest
+from pytile.ir.values import Access, Tensor
+from pytile.lang.control import IndexVariable, lane_id, warp_id
+from pytile.lang.tile import Tile, arithmetic, cast_tile, index_tile, make_tile, own_coordinates, select
+from pytile.lang.trace import emit, kernel, require
+from pytile.lang.view import TensorView, is_global, locate
+from pytile.layout.distribution import TileDistribution, is_first_copy, make_raked_distribution, relabel
+
+UPDATES = ("add", "atomic_add", "atomic_max")
+
+
+class TileWindow:
+    """Made by `make_tile_window`."""
+
+    def __init__(
+        self, view: TensorView, lengths: tuple[int, ...], origin: Sequence[Index], distribution: TileDistribution | None
+    ) -> None:
+        self.view, self.lengths, self.distribution = view, lengths, distribution
+        self._origin = [IndexVariable(value, "origin") for value in origin]
+        # ("load", "store", "update" or "move", and the origin then), so that a chainer can tell what an op did.
+        self._history: list[tuple[str, tuple[Any, ...]]] = []
+
+    @property
+    def origin(self) -> tuple[Any, ...]:
+        return tuple(variable.get() for variable in self._origin)
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self.view.dtype
+
+    def at(self, step: Sequence[Index], lengths: Sequence[int] | None = None) -> "TileWindow":
+        """A new window, `step` away from this one. With other `lengths` it has no distribution."""
+        kept = self.distribution if lengths is None else None
+        return make_tile_window(self.view, self.lengths if lengths is None else lengths, _moved(self, step), kept)
+
+    def __repr__(self) -> str:
+        return f"TileWindow({self.view}, lengths={self.lengths})"
+
+
+class ArrayWindow:
+    """Stands in for a window in reference mode, where it covers a whole float64 array."""
+
+    distribution = None
+
+    def __init__(self, array: Any, dtype: dtypes.DType) -> None:
+        self.array, self.dtype, self.lengths = array, dtype, array.shape
+
+
+def _shifted(origin: Sequence[Any], step: Sequence[Any]) -> tuple[Any, ...]:
+    fixed = len(origin) - len(step)
+    return (*origin[:fixed], *(at + by for at, by in zip(origin[fixed:], step)))
+
+
+def _moved(window: TileWindow, step: Sequence[Index]) -> tuple[Any, ...]:
+    if not isinstance(step, Sequence) or len(step) not in (len(window.lengths), len(window._origin)):
+        refuse(f"the step {step} does not fit a window of lengths {window.lengths}; give one entry for each axis.")
+    return _shifted(window.origin, [as_index(by, "a window's step") for by in step])
+
+
+def make_tile_window(
+    view: TensorView,
+    lengths: Sequence[int],
+    origin: Sequence[Index] | None = None,
+    distribution: TileDistribution | None = None,
+) -> TileWindow:
+    """A box of constant `lengths` over the view's last axes. `origin` has an entry for every axis, and is 0 if left out."""
+    if not isinstance(view, TensorView):
+        refuse(f"a window needs an array argument or an LDS buffer, not a {type(view).__name__}.")
+    rank = len(view.shape)
+    origin = (0,) * rank if origin is None else origin
+    if not isinstance(lengths, Sequence) or not all(is_int(length) and length > 0 for length in lengths):
+        refuse(f"a window's lengths must be a tuple of positive constants, not {lengths}; loop over a run-time size.")
+    if not isinstance(origin, Sequence) or len(origin) != rank or not 0 < len(lengths) <= rank:
+        refuse(
+            f"{view} has {rank} axes, so it needs an origin of {rank} and at most {rank} lengths, not {origin} and {lengths}."
+        )
+    return TileWindow(view, tuple(map(int, lengths)), origin, distribution)
+
+
+def move_tile_window(window: Any, step: Sequence[Index]) -> None:
+    """Adds `step` to the window's origin, in place."""
+    if isinstance(window, ArrayWindow):
+        return
+    origin = _moved(window, step)
+    for variable, value, by in zip(window._origin[::-1], origin[::-1], step[::-1]):
+        if not same(by, 0):
+            variable.set(value)
+    window._history.append(("move", origin))
+
+
+def default_distribution(lengths: Sequence[int]) -> TileDistribution:
+    """Spreads a tile over the current warps, in vectors along its last axis."""
+    shape = (kernel().warps, kernel().target.warp_size, 8)
+    if len(lengths) == 1:
+        row = make_raked_distribution((1, *lengths), *shape)
+        return relabel(row, lengths, lambda digit: digit if digit.axis is None else digit._replace(axis=0))
+    if len(lengths) != 2:
+        refuse(f"a tile of {len(lengths)} axes has no default distribution; merge axes, or use make_tile_distribution.")
+    return make_raked_distribution(lengths, *shape, pattern="block_raked")
+
+
+def window_access(window: TileWindow, distribution: TileDistribution, use: str = "") -> Access:
+    if not isinstance(window, TileWindow):
+        refuse(f"this needs a window, not a {type(window).__name__}; make one with lang.make_tile_window.")
+    if distribution.lengths != window.lengths:
+        refuse(
+            f"a tile of shape {distribution.lengths} does not fit a window of lengths {window.lengths}; make them equal."
+        )
+    origin, memory = window.origin, window.view._memory
+    offset, mask = locate(window.view, _shifted(origin, own_coordinates(distribution)))
+    if use in ("store", "update"):
+        if isinstance(memory, Tensor) and memory.role == "input":
+            refuse(f"{memory.name} is an input, so it cannot be stored to; declare it as an output.")
+        mask = mask & is_first_copy(distribution, warp_id(), lane_id())
+    if use:
+        window._history.append((use, origin))
+    return Access(memory, offset, mask, distribution.slots)
+
+
+def _layout(window: Any, distribution: TileDistribution | None) -> TileDistribution:
+    if not isinstance(window, TileWindow):
+        refuse(f"this needs a window, not a {type(window).__name__}; make one with lang.make_tile_window.")
+    return distribution or window.distribution or default_distribution(window.lengths)
+
+
+def load_tile(window: Any, fill: Any = 0, distribution: TileDistribution | None = None) -> Any:
+    """Reads the window into registers. Elements outside the tensor read as `fill`."""
+    if isinstance(window, ArrayWindow):
+        return window.array.copy()
+    distribution = _layout(window, distribution)
+    access = window_access(window, distribution, "load")
+    tile = Tile(U8 if window.dtype == BOOL else window.dtype, distribution, access.memory.name)
+    emit(ops.Load, tile._register, access)
+    tile = cast_tile(tile, window.dtype)
+    if (isinstance(fill, int) and fill == 0) or same(access.mask, 1):
+        return tile
+    return select(index_tile(distribution, access.mask), tile, cast_tile(fill, window.dtype))
+
+
+def tile_coordinates(window: Any, distribution: TileDistribution | None = None) -> tuple[Any, ...]:
+    """For each axis of the window, an int32 tile of its elements' coordinates in the view."""
+    if isinstance(window, ArrayWindow):
+        return tuple(np.indices(window.lengths)[-2:])
+    distribution = _layout(window, distribution)
+    origin = window.origin[-len(window.lengths) :]
+    return tuple(index_tile(distribution, at) for at in _shifted(origin, own_coordinates(distribution)))
+
+
+def tile_mask(window: Any, distribution: TileDistribution | None = None) -> Any:
+    """A bool tile: which of the window's elements lie inside the tensor."""
+    if isinstance(window, ArrayWindow):
+        return np.ones(window.lengths, bool)
+    distribution = _layout(window, distribution)
+    return cast_tile(index_tile(distribution, window_access(window, distribution).mask), BOOL)
+
+
+def _spread(window: TileWindow, value: Any) -> Tile:
+    """The value as a tile of the window's shape and dtype."""
+    if not isinstance(value, Tile) or value.distribution is None:
+        value = make_tile(_layout(window, None), window.dtype, value)
+    tile: Tile = cast_tile(value, window.dtype)
+    return cast_tile(tile, U8) if window.dtype == BOOL else tile
+
+
+def store_tile(window: Any, tile: Any) -> None:
+    """Writes a tile, or one value throughout, converted to the window's dtype. Elements outside are dropped."""
+    if isinstance(window, ArrayWindow):
+        window.array[...] = cast_tile(tile, window.dtype)
+        return
+    _layout(window, getattr(tile, "distribution", None))
+    tile = _spread(window, tile)
+    emit(ops.Store, tile._register, window_access(window, tile.distribution, "store"))
+
+
+def update_tile(window: Any, tile: Any, op: str = "add") -> None:
+    """Combines a tile with what the window holds: "add" (not atomic), "atomic_add" or "atomic_max"."""
+    if op not in UPDATES:
+        refuse(f"update_tile has op={op!r}; choose from {', '.join(map(repr, UPDATES))}.")
+    if isinstance(window, ArrayWindow):
+        store_tile(window, np.maximum(window.array, tile) if op == "atomic_max" else window.array + tile)
+        return
+    distribution = _layout(window, getattr(tile, "distribution", None))
+    if op == "add":
+        old = Tile(window.dtype, distribution, "old")
+        emit(ops.Load, old._register, window_access(window, distribution, "update"))
+        total = _spread(window, arithmetic("add", old, tile))
+        emit(ops.Store, total._register, window_access(window, distribution, "update"))
+        return
+    if window.dtype not in (F32, I32, F16, BF16) or not is_global(window.view):
+        refuse(f"{op!r} needs global memory of float32, int32, float16 or bfloat16, not {window.view}.")
+    emit(ops.Store, _spread(window, tile)._register, window_access(window, distribution, "update"), op)
+
+
+def vector_width(window: TileWindow, distribution: TileDistribution | None = None) -> int:
+    """The elements that one instruction is sure to move, were the window loaded now."""
+    return widest(window_access(window, _layout(window, distribution)))[0].width
+
+
+def async_load_tile(destination: TileWindow, source: TileWindow, distribution: TileDistribution | None = None) -> None:
+    """Starts a copy from global memory straight to LDS. Follow it with `commit_group` and `wait_group("copy")`."""
+    require("async_copy", "lang.async_load_tile")
+    distribution = _layout(source, distribution)
+    if is_global(destination.view) or not is_global(source.view) or destination.dtype != source.dtype:
+        refuse(
+            f"async_load_tile copies from global memory to LDS of one dtype, not {source.view} to {destination.view}."
+        )
+    emit(ops.AsyncCopy, window_access(destination, distribution, "store"), window_access(source, distribution, "load"))
+
+
+def probe(label: str, tile: Tile, window: TileWindow) -> None:
+    """Lets the simulator snapshot the tile, as if it were stored to the window."""
+    assert tile.distribution is not None
+    emit(ops.Probe, label, tile._register, window_access(window, tile.distribution))

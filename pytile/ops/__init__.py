@@ -1,0 +1,5 @@
+"""Ready-made operators. Each is a `KernelSpec`."""
+
+from pytile.ops.gemm import Gemm
+
+__all__ = ["Gemm"]

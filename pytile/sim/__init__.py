@@ -1,0 +1,1 @@
+"""Executes the IR in NumPy, and checks it."""

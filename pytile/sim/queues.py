@@ -1,0 +1,57 @@
+"""Asynchronous operations that finish in groups: commit closes a group, and a wait sees the older ones finish."""
+
+from typing import TYPE_CHECKING
+
+import attrs
+import numpy as np
+
+from pytile.core.errors import RaceError
+from pytile.core.origin import Origin
+from pytile.ir.values import Register
+from pytile.sim.lds import Record
+
+if TYPE_CHECKING:
+    from pytile.sim.threads import Threads
+
+
+@attrs.define(eq=False)
+class Operation:
+    origin: Origin
+    records: list[Record]
+    groups: np.ndarray  # by agent: the group that it belongs to
+    unfinished: np.ndarray  # by agent
+
+    def check_finished(self, threads: "Threads", register: Register, origin: Origin) -> None:
+        if self.unfinished.any():
+            raise RaceError(
+                f"{origin}: {threads.who()} uses the tile {register.name!r} while the wgmma at {self.origin} may still "
+                "be working on it; call lang.wait_group('wgmma', 0, [tile]) first."
+            )
+        del threads.in_flight[register]
+
+
+class Queue:
+    """One for each block and kind of operation. Agents are numbered within the cluster."""
+
+    def __init__(self, agents: int) -> None:
+        self._committed = np.zeros(agents, np.int64)
+        self.operations: list[Operation] = []
+
+    def issue(self, agents: np.ndarray, origin: Origin, records: list[Record]) -> Operation:
+        unfinished = np.zeros(len(self._committed), bool)
+        unfinished[agents] = True
+        self.operations.append(Operation(origin, records, self._committed.copy(), unfinished))
+        return self.operations[-1]
+
+    def commit(self, agents: np.ndarray) -> None:
+        self._committed[agents] += 1
+
+    def wait(self, agents: np.ndarray, pending: int, now: np.ndarray) -> None:
+        """An access that a wait has seen finish counts as a plain one, made now by the waiting agent."""
+        closed = self._committed[agents] - pending
+        for operation in self.operations:
+            finished = agents[operation.unfinished[agents] & (operation.groups[agents] < closed)]
+            operation.unfinished[finished] = False
+            for record in operation.records:
+                record.times[finished] = now[finished]
+        self.operations = [operation for operation in self.operations if operation.unfinished.any()]
