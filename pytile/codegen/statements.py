@@ -115,7 +115,10 @@ class Statements(Expressions):
 
     @_prints(ops.If)
     def branch(self, op: ops.If) -> str:
-        return fill("branches", cases=[(self.index(op.condition), self.block(op.body))])
+        # Else the compiler may compute a whole tile either way, and select.
+        only_computes = all(isinstance(inner, ops.Compute | ops.Declare) for inner in op.body)
+        keep = '  asm volatile("");  // keeps the branch\n' * only_computes
+        return fill("branches", cases=[(self.index(op.condition), keep + self.block(op.body))])
 
     @_prints(ops.Roles)
     def roles(self, op: Any) -> str:

@@ -17,7 +17,6 @@ from pytile.ir.values import (
     Register,
     Slot,
     TensorMap,
-    record,
 )
 from pytile.layout.distribution import TileDistribution
 from pytile.targets.matrix import MatrixInstruction
@@ -31,12 +30,12 @@ FUNCTIONS = (
 )
 
 
-@record
+@attrs.frozen(eq=False)
 class Op(Node):
     origin: Origin = attrs.field(kw_only=True, default=Origin("", 0))
 
 
-@record
+@attrs.frozen(eq=False)
 class Block(Op):
     """An op with a scope of its own."""
 
@@ -46,14 +45,14 @@ class Block(Op):
 # ---- Indices and control ----
 
 
-@record
+@attrs.frozen(eq=False)
 class Let(Op):
     variable: Var
     value: Index
     mutable: bool = False
 
 
-@record
+@attrs.frozen(eq=False)
 class Assign(Op):
     """Expressions never name a mutable variable, only a `Let` that copied it."""
 
@@ -61,7 +60,7 @@ class Assign(Op):
     value: Index
 
 
-@record
+@attrs.frozen(eq=False)
 class ReadIndex(Op):
     """Makes an index of an int32 in a register."""
 
@@ -69,7 +68,7 @@ class ReadIndex(Op):
     source: Slot
 
 
-@record
+@attrs.frozen(eq=False)
 class For(Block):
     variable: Var
     start: Index
@@ -77,17 +76,17 @@ class For(Block):
     step: Index
 
 
-@record
+@attrs.frozen(eq=False)
 class If(Block):
     condition: Index
 
 
-@record
+@attrs.frozen(eq=False)
 class Roles(Block):
     """Its body is `Role`s, which run side by side."""
 
 
-@record
+@attrs.frozen(eq=False)
 class Role(Block):
     """`copies` teams of `warps` warps, from the enclosing role's warp `first` on, each run the body."""
 
@@ -102,12 +101,12 @@ class Role(Block):
 # ---- Registers ----
 
 
-@record
+@attrs.frozen(eq=False)
 class Declare(Op):
     register: Register
 
 
-@record
+@attrs.frozen(eq=False)
 class Step(Node):
     result: Slot
     function: str
@@ -115,7 +114,7 @@ class Step(Node):
     origin: Origin
 
 
-@record
+@attrs.frozen(eq=False)
 class Compute(Op):
     """Runs the steps for each value of the slot variable. `temporaries` are registers that live only here."""
 
@@ -124,7 +123,7 @@ class Compute(Op):
     temporaries: tuple[Register, ...] = ()
 
 
-@record
+@attrs.frozen(eq=False)
 class Shuffle(Op):
     """Each lane reads the register of the lane whose number differs from its own in the bits of `lane_xor`."""
 
@@ -136,7 +135,7 @@ class Shuffle(Op):
 # ---- Memory ----
 
 
-@record
+@attrs.frozen(eq=False)
 class Load(Op):
     """Masked elements read as zero."""
 
@@ -144,14 +143,14 @@ class Load(Op):
     access: Access
 
 
-@record
+@attrs.frozen(eq=False)
 class Store(Op):
     register: Register
     access: Access
     combine: str = "set"  # or "atomic_add", or "atomic_max"
 
 
-@record
+@attrs.frozen(eq=False)
 class AsyncCopy(Op):
     """Global memory straight to LDS, in the queue "copy". Masked elements become zeros."""
 
@@ -159,7 +158,7 @@ class AsyncCopy(Op):
     source: Access
 
 
-@record
+@attrs.frozen(eq=False)
 class BulkLoad(Op):
     """TMA copies a box to byte `address` of the buffer, in each of the first `multicast` blocks of the cluster."""
 
@@ -172,7 +171,7 @@ class BulkLoad(Op):
     streaming: bool = False  # the data is read once, so L2 should evict it first
 
 
-@record
+@attrs.frozen(eq=False)
 class BulkStore(Op):
     """TMA copies a box out of LDS, in the queue "bulk"."""
 
@@ -185,7 +184,7 @@ class BulkStore(Op):
 # ---- Matrix instructions ----
 
 
-@record
+@attrs.frozen(eq=False)
 class Mma(Op):
     """Slots hold the instruction's fragments in row-major order: a [m, k], b [n, k] and the accumulator [m, n]."""
 
@@ -196,7 +195,7 @@ class Mma(Op):
     repeats: tuple[int, int, int]  # along m, n and k
 
 
-@record
+@attrs.frozen(eq=False)
 class Wgmma(Op):
     """`bands` x `depth` instructions of 64 x `n`, in the queue "wgmma".
 
@@ -215,26 +214,26 @@ class Wgmma(Op):
 # ---- Synchronisation ----
 
 
-@record
+@attrs.frozen(eq=False)
 class Barrier(Op):
     scope: str  # "warp", "role" or "cluster"
 
 
-@record
+@attrs.frozen(eq=False)
 class Fence(Op):
     """ "proxy" orders LDS writes before TMA and wgmma; "wgmma" orders register accesses before wgmma."""
 
     kind: str
 
 
-@record
+@attrs.frozen(eq=False)
 class Commit(Op):
     """Closes a group of the queue's asynchronous operations."""
 
     queue: str
 
 
-@record
+@attrs.frozen(eq=False)
 class WaitGroups(Op):
     """Waits for all but the newest `pending` groups. `registers` are those that become usable."""
 
@@ -243,13 +242,13 @@ class WaitGroups(Op):
     registers: tuple[Register, ...] = ()
 
 
-@record
+@attrs.frozen(eq=False)
 class InitBarriers(Op):
     buffer: LdsBuffer
     arrivals: int
 
 
-@record
+@attrs.frozen(eq=False)
 class Arrive(Op):
     """Each active thread arrives once, in its own block or in `block` of the cluster."""
 
@@ -258,7 +257,7 @@ class Arrive(Op):
     block: "Index | None" = None
 
 
-@record
+@attrs.frozen(eq=False)
 class WaitPhase(Op):
     """Waits until the barrier's newest complete phase has this parity. A fresh barrier passes parity 1."""
 
@@ -269,7 +268,7 @@ class WaitPhase(Op):
 # ---- Without effect on results ----
 
 
-@record
+@attrs.frozen(eq=False)
 class Hint(Op):
     """Advice for AMD's instruction scheduler: "sched_barrier", "sched_group_barrier" or "s_setprio"."""
 
@@ -277,12 +276,12 @@ class Hint(Op):
     calls: tuple[tuple[int, ...], ...]
 
 
-@record
+@attrs.frozen(eq=False)
 class Comment(Op):
     text: str
 
 
-@record
+@attrs.frozen(eq=False)
 class Probe(Op):
     """A snapshot for the simulator: the register's elements belong where `access` points."""
 
@@ -291,7 +290,7 @@ class Probe(Op):
     access: Access
 
 
-@record
+@attrs.frozen(eq=False)
 class Debug(Op):
     """The simulator calls `function` with whole tiles (a register and its distribution) and indices."""
 

@@ -1,14 +1,16 @@
 """A trace's result. The simulator and the runtime evaluate the same one."""
 
+import attrs
+
 from pytile.core.index import Index, Var
 from pytile.ir.ops import Op
-from pytile.ir.values import Scalar, Tensor, TensorMap, record
+from pytile.ir.values import Scalar, Tensor, TensorMap
 from pytile.targets import Target
 
 Parameter = Tensor | TensorMap | Scalar | Var
 
 
-@record
+@attrs.frozen(eq=False)
 class Launch:
     name: str
     grid: tuple[Index, Index, Index]  # host expressions
@@ -21,13 +23,13 @@ class Launch:
     parameters: tuple[Parameter, ...] = ()
 
 
-@record
+@attrs.frozen(eq=False)
 class Workspace:
     tensor: Tensor
     elements: Index
 
 
-@record
+@attrs.frozen(eq=False)
 class Limit:
     """A host expression that may not pass `most`; `reason` has a {} for its value."""
 
@@ -36,7 +38,7 @@ class Limit:
     reason: str
 
 
-@record
+@attrs.frozen(eq=False)
 class Program:
     target: Target
     host_variables: frozenset[Var]  # sizes and strides

@@ -10,7 +10,6 @@ import attrs
 from pytile.core.dtypes import DType
 from pytile.core.index import Expr, Index, Var
 
-record = attrs.frozen(eq=False)
 
 
 @functools.cache
@@ -48,7 +47,7 @@ def counted(variable: Var) -> Index:
     return variable if variable.hi else 0
 
 
-@record
+@attrs.frozen(eq=False)
 class Register:
     """A mutable array of `slots` elements in every thread."""
 
@@ -57,7 +56,7 @@ class Register:
     slots: int
 
 
-@record
+@attrs.frozen(eq=False)
 class Scalar:
     """A number that is passed at launch."""
 
@@ -65,7 +64,7 @@ class Scalar:
     dtype: DType
 
 
-@record
+@attrs.frozen(eq=False)
 class Tensor:
     """An array in global memory. Offsets count elements from the one whose coordinates are all 0."""
 
@@ -77,7 +76,7 @@ class Tensor:
     reversed: bool = False  # some offsets are negative
 
 
-@record
+@attrs.frozen(eq=False)
 class LdsBuffer:
     """A part of the block's LDS. Buffers whose lifetimes differ may overlap."""
 
@@ -94,7 +93,7 @@ class LdsBuffer:
         return math.gcd(self.start, 1024)
 
 
-@record
+@attrs.frozen(eq=False)
 class TensorMap:
     """What a bulk copy knows of a tensor. Axes run innermost first, in elements; the host evaluates them."""
 
@@ -111,13 +110,13 @@ class Node:
     __slots__ = ()
 
 
-@record
+@attrs.frozen(eq=False)
 class Constant:
     value: float
     dtype: DType
 
 
-@record
+@attrs.frozen(eq=False)
 class Slot(Node):
     """One element of a register in each thread. `index` depends on nothing but the op's slot variable."""
 
@@ -128,7 +127,7 @@ class Slot(Node):
 Operand: TypeAlias = Slot | Scalar | Constant | Expr
 
 
-@record
+@attrs.frozen(eq=False)
 class Access(Node):
     """Vector `i` of each thread is the `width` elements at `offset`, where `mask` holds.
 
@@ -148,13 +147,13 @@ class Access(Node):
         return self.width * self.memory.dtype.itemsize
 
 
-@record
+@attrs.frozen(eq=False)
 class Mbarrier(Node):
     buffer: LdsBuffer
     index: Index
 
 
-@record
+@attrs.frozen(eq=False)
 class MatrixDescriptor(Node):
     """A wgmma operand in LDS. All fields are bytes, and `starts` has one address for each instruction."""
 

@@ -1,0 +1,54 @@
+"""Checks a result, and times it beside its peers."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+ROUNDS = 7
+ROUND_SECONDS = 0.03
+UNIT_ROUNDOFF = {torch.float32: 2.0**-24, torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8}
+
+
+@dataclasses.dataclass
+class Case:
+    name: str
+    ours: Callable[[], torch.Tensor]
+    peers: dict[str, Callable[[], object]]  # the fastest one counts
+    check: Callable[[torch.Tensor], bool]
+    group: str = ""  # cases of one group also get a mean of their own
+    beside: dict[str, Callable[[], object]] = dataclasses.field(default_factory=dict)  # shown, but not counted
+
+
+def within_tolerance(
+    result: torch.Tensor, expected: torch.Tensor, magnitude: torch.Tensor, slack: float = 2.0**-18
+) -> bool:
+    """`magnitude` is the sum of the products' sizes, times the epilogue's slope. A NaN fails."""
+    tiny = torch.finfo(result.dtype).smallest_normal * torch.finfo(result.dtype).eps
+    bound = UNIT_ROUNDOFF[result.dtype] * expected.abs() + slack * magnitude + tiny
+    return result.shape == expected.shape and bool(((result.double() - expected).abs() <= bound).all())
+
+
+def _times(call: Callable[[], object], count: int, flush: torch.Tensor) -> list[float]:
+    """Seconds by device events. Clearing a buffer first empties L2, and keeps the GPU busy while the host launches."""
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+    for start, end in events:
+        flush.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in events]
+
+
+def interleaved(calls: Sequence[Callable[[], object]], rounds: int = ROUNDS) -> list[list[float]]:
+    """Each call's median in each round. The card throttles as it warms, so the calls take turns, and turns at going first."""
+    flush = torch.empty(2**27, dtype=torch.int32, device="cuda")
+    counts = [max(5, int(ROUND_SECONDS / (min(_times(call, 3, flush)) + 2e-4))) for call in calls]
+    medians: list[list[float]] = [[] for _ in calls]
+    for number in range(rounds):
+        for turn in range(len(calls)):
+            at = (turn + number) % len(calls)
+            medians[at].append(statistics.median(_times(calls[at], counts[at], flush)))
+    return medians

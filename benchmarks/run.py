@@ -1,0 +1,54 @@
+"""Times pytile's default specs beside their peers, on a GPU, with PyTorch.
+
+Usage: python benchmarks/run.py [suite ...]
+
+A ratio is the peer's time over ours, so above 1 is a win: the median over the rounds, then their range.
+"""
+
+import statistics
+import sys
+from collections import defaultdict
+
+import torch
+from measure import interleaved
+from suites import SUITES
+
+
+def run_suite(name: str) -> bool:
+    ratios, right = defaultdict(list), True
+    print(f"\n{name}")
+    for case in SUITES[name]():
+        if not case.check(case.ours()):
+            print(f"  {case.name:44} WRONG RESULT")
+            right = False
+            continue
+        ours, *rest = interleaved([case.ours, *case.peers.values(), *case.beside.values()])
+        times = dict(zip([*case.peers, *case.beside], rest))
+        peer = min(case.peers, key=lambda key: statistics.median(times[key]))
+        by_round = [theirs / own for theirs, own in zip(times[peer], ours)]
+        ratio = statistics.median(by_round)
+        for group in filter(None, ("all", case.group)):
+            ratios[group].append(ratio)
+        others = ", ".join(f"{key} {statistics.median(seconds) * 1e6:.1f}" for key, seconds in times.items())
+        spread = f"({min(by_round):.2f}-{max(by_round):.2f})"
+        print(
+            f"  {case.name:44} {ratio:.2f} {spread}  us: pytile {statistics.median(ours) * 1e6:.1f}, {others}",
+            flush=True,
+        )
+    for group, values in ratios.items():
+        print(f"  geometric mean, {group}: {statistics.geometric_mean(values):.3f} (lowest {min(values):.2f})")
+    return right
+
+
+def main() -> int:
+    if not set(sys.argv[1:]) <= SUITES.keys() or not torch.cuda.is_available():
+        sys.exit(f"{__doc__}\nIt needs a GPU. The suites are {', '.join(SUITES)}.")
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
+    results = [run_suite(name) for name in sys.argv[1:] or SUITES]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
