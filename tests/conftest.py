@@ -5,6 +5,12 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pytile import CompileError
+from pytile.runtime.compilers import find_compiler
+from pytile.runtime.device import find_device
+from pytile.targets import get_target
+from tests.support import Where
+
 GOLDEN = Path(__file__).resolve().parents[2] / "shared" / "golden"
 
 settings.register_profile(
@@ -16,6 +22,21 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        device, feature = find_device(), mark.kwargs.get("needs")
+        if device is None:
+            pytest.skip("needs a GPU")
+        if feature and not device.target.has(feature):
+            pytest.skip(f"needs {feature}, which {device.target} lacks")
+
+
+@pytest.fixture
+def where(request):
+    """Set by `on`, `on_hopper` or `on_both_pipelines` of tests/support.py."""
+    return Where(request.param)
 
 
 @pytest.fixture(scope="session")
@@ -33,3 +54,16 @@ def temporary_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTILE_CACHE_DIR", str(folder))
         yield folder
+
+
+@pytest.fixture(scope="session")
+def compiles():
+    """Skips the test unless a compiler for the target is installed."""
+
+    def require(target):
+        try:
+            find_compiler(get_target(target))
+        except CompileError as error:
+            pytest.skip(str(error).splitlines()[0])
+
+    return require

@@ -1,0 +1,200 @@
+"""The tolerance rule, guarded arrays, and a runner that takes one test to the simulator and to the GPU."""
+
+import ast
+import math
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import pytile as pt
+from pytile.runtime.device import find_device
+
+F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
+SENTINEL = 0x7B  # as the bytes of any float type, a large finite number
+_MARGIN = 16  # elements; keeps a guarded array as aligned as a plain one
+
+# ---- The tolerance rule ----
+
+
+def f64(array):
+    if not isinstance(array, np.ndarray | np.generic):
+        array = array.double().cpu().numpy()
+    return np.asarray(array).astype(np.float64)
+
+
+def unit(dtype):
+    """The largest relative error of one rounding to nearest."""
+    return float(ml_dtypes.finfo(np.dtype(str(dtype).removeprefix("torch."))).eps) / 2
+
+
+def product(a, b):
+    """The exact product, and how far from it a sum in fp32 may be."""
+    a, b = f64(a), f64(b)
+    return a @ b, 2.0**-18 * (np.abs(a) @ np.abs(b))
+
+
+def excess(out, expected, slack):
+    """The worst error as a multiple of its bound, which is one rounding to out's type plus `slack`. NaN fails."""
+    assert tuple(out.shape) == np.shape(expected)
+    tiny = float(ml_dtypes.finfo(np.dtype(str(out.dtype).removeprefix("torch."))).smallest_subnormal)
+    ratios = np.abs(f64(out) - expected) / (unit(out.dtype) * np.abs(expected) + slack + tiny)
+    return float(np.max(np.where(np.isnan(ratios), np.inf, ratios), initial=0))
+
+
+def assert_close(out, expected, slack):
+    worst = excess(out, expected, slack)
+    assert worst <= 1, f"the worst element is {worst:.3g} times further off than the rule allows"
+
+
+def assert_product(out, a, b):
+    assert_close(out, *product(a, b))
+
+
+def fp32_steps(*terms):
+    """The slack for a few steps of fp32 arithmetic on these terms."""
+    return 2.0**-21 * sum(np.abs(f64(np.asarray(term))) for term in terms)
+
+
+def gelu(x):
+    """Its slope is 1.13 at most."""
+    return 0.5 * x * np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2))
+
+
+# ---- Arrays ----
+
+
+def _inside(shape, dtype, order, fill):
+    """A view with a margin on every side, whose rows (order "C") or columns ("F") are contiguous and aligned."""
+    if order == "F":
+        return _inside((*shape[:-2], shape[-1], shape[-2]), dtype, "C", fill).swapaxes(-1, -2)
+    outer = (*(n + 2 for n in shape[:-1]), (shape[-1] // _MARGIN + 3) * _MARGIN)
+    whole = np.empty(outer, dtype)
+    fill(whole)
+    return whole[(*(slice(1, n + 1) for n in shape[:-1]), slice(_MARGIN, _MARGIN + shape[-1]))]
+
+
+def normal(*shape, dtype=F16, seed=0):
+    """Contiguous standard normal values."""
+    return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)).astype(dtype)
+
+
+def among_nan(values, order="C"):
+    """A copy that is surrounded by NaN, so that a stray read spoils the result."""
+    array = _inside(values.shape, values.dtype, order, lambda whole: whole.fill(np.nan))
+    array[...] = values
+    return array
+
+
+def operands(m, n, k, dtype=F16, orders="CF", batch=()):
+    a, b = normal(*batch, m, k, dtype=dtype, seed=1), normal(*batch, k, n, dtype=dtype, seed=2)
+    return among_nan(a, orders[0]), among_nan(b, orders[1])
+
+
+def among_sentinels(*shape, dtype=F16, order="C"):
+    """An output that holds, and is surrounded by, sentinels."""
+    return _inside(shape, dtype, order, lambda whole: whole.view(np.uint8).fill(SENTINEL))
+
+
+def is_untouched(out):
+    """Whether the whole buffer that `among_sentinels` made still holds them."""
+    return bool(np.all(out.base.view(np.uint8) == SENTINEL))
+
+
+def assert_only_wrote(out):
+    kept = out.copy()
+    out[...] = np.full(out.itemsize, SENTINEL, np.uint8).view(out.dtype)[0]
+    assert is_untouched(out), "bytes outside the output have changed"
+    out[...] = kept
+
+
+# ---- Where a test runs ----
+
+
+class Where:
+    """Calls a spec in the simulator for one target, or on the GPU."""
+
+    def __init__(self, place):
+        self.is_gpu = place == "gpu"
+        self.target = find_device().target.name if self.is_gpu else place
+        self.mode = "gpu" if self.is_gpu else "sim"
+
+    def spec(self, spec):
+        """The spec for this target. Keep it, to reuse its plans."""
+        return spec if spec.target == self.target else spec.replace(target=self.target)
+
+    def __call__(self, spec, /, *args, **kwargs):
+        return self.spec(spec)(*args, mode=self.mode, **kwargs)
+
+    @property
+    def compute_units(self):
+        """Of `crowded`."""
+        return find_device().compute_units if self.is_gpu else 2
+
+    def crowded(self, spec, /, *args, **kwargs):
+        """Simulates a GPU so small that a persistent block takes several tiles of a small problem."""
+        if self.is_gpu:
+            return self(spec, *args, **kwargs)
+        return self.spec(spec).simulate(*args, options=pt.SimulationOptions(compute_units=2), **kwargs).output
+
+    def check(self, spec, a, b, order="C", dtype=None):
+        """Requires the plain product, and no other byte written."""
+        out = among_sentinels(*product(a, b)[0].shape, dtype=dtype or a.dtype, order=order)
+        assert self(spec, a, b, out=out) is out
+        assert_product(out, a, b)
+        assert_only_wrote(out)
+
+
+def places(*targets, needs=None):
+    """Each target in the simulator, then the GPU if it has the feature that the test needs."""
+    return [*targets, pytest.param("gpu", marks=pytest.mark.gpu(needs=needs))]
+
+
+def on(*targets):
+    return pytest.mark.parametrize("where", places(*targets), indirect=True)
+
+
+on_hopper = pytest.mark.parametrize("where", places("sm_90", needs="wgmma"), indirect=True)
+
+COMP_V3 = pt.ops.Gemm(shape=pt.TileGemmShape((64, 64, 32), (2, 2, 1), (32, 32, 16)), pipeline=pt.GemmPipelineCompV3())
+WARP_SPECIALIZED = pt.ops.Gemm(
+    shape=pt.TileGemmShape((64, 128, 64), (4, 1, 1), (16, 128, 16)),
+    pipeline=pt.GemmPipelineWarpSpecialized(stages=3, cluster=1, pingpong=False),
+)
+# Gives a test `where`, and as `gemm` a spec with small tiles.
+on_both_pipelines = pytest.mark.parametrize(
+    ("where", "gemm"),
+    [
+        pytest.param("gfx942", COMP_V3, id="CompV3-gfx942"),
+        pytest.param("sm_90", WARP_SPECIALIZED, id="WarpSpecialized-sm_90"),
+        pytest.param("gpu", COMP_V3, id="CompV3-gpu", marks=pytest.mark.gpu),
+        pytest.param("gpu", WARP_SPECIALIZED, id="WarpSpecialized-gpu", marks=pytest.mark.gpu(needs="wgmma")),
+    ],
+    indirect=["where"],
+)
+
+# ---- Refusals ----
+
+
+def refusal(spec, match, /, *args, **kwargs):
+    """Requires a SpecError that `why_unsupported` foretells, with no argument changed. Returns its text."""
+    arrays = [value for value in (*args, *kwargs.values()) if isinstance(value, np.ndarray)]
+    before = [array.tobytes() for array in arrays]
+    with pytest.raises(pt.SpecError, match=match) as caught:
+        spec(*args, **kwargs)
+    assert spec.why_unsupported(*args, **kwargs) == caught.value.reasons
+    assert [array.tobytes() for array in arrays] == before
+    return str(caught.value)
+
+
+def advised(text, start, **names):
+    """Evaluates, as it is written, the longest expression that begins where `start` matches the text."""
+    line = text[re.search(start, text).start() :].partition("\n")[0]
+    for end in range(len(line), 0, -1):
+        try:
+            ast.parse(line[:end], mode="eval")
+        except SyntaxError:
+            continue
+        return eval(line[:end], vars(pt) | {"ep": pt.epilogue} | names)
+    raise AssertionError(f"no expression in {line!r}")
