@@ -10,7 +10,7 @@ from pytile.codegen.expressions import Expressions, c_type, is_packed, words
 from pytile.codegen.names import Names, comment
 from pytile.codegen.templates import fill
 from pytile.core.dtypes import BF16, F16, I8, I32
-from pytile.core.index import Index, same, substitute
+from pytile.core.index import Index, bounds, linear, same, substitute, terms_of
 from pytile.ir import ops
 from pytile.ir.program import Launch
 from pytile.ir.values import (
@@ -83,6 +83,17 @@ class Statements(Expressions):
 
     def _masked_address(self, access: Access) -> str:
         return self._address(access) + ("" if same(access.mask, 1) else f", {self.index(access.mask)}")
+
+    def _place(self, access: Access) -> str:
+        """A buffer instruction adds a scalar offset for nothing. Masked lanes may not have one: it could wrap round."""
+        if self._space(access) == "buffer" and same(access.mask, 1):
+            terms, _ = terms_of(access.offset)
+            lane, slot = lane_variable(self.target.warp_size), slot_variable(access.count)
+            own = linear(pair for pair in terms if lane in pair[0].variables or slot not in pair[0].variables)
+            shared = (access.offset - own) * access.memory.dtype.itemsize
+            if bounds(own)[0] >= 0 and bounds(shared)[0] >= 0:
+                return f"{self._address(attrs.evolve(access, offset=own))}, true, {self.index(shared)}"
+        return self._masked_address(access)
 
     def _space(self, access: Access) -> str:
         """The ending of the helper that makes this access."""
@@ -186,7 +197,7 @@ class Statements(Expressions):
     @_prints(ops.Load)
     def load(self, op: ops.Load) -> str:
         access, tile = op.access, self.names.of(op.register)
-        value = f"pt_load_{self._space(access)}<{access.vector_bytes}>({self._masked_address(access)})"
+        value = f"pt_load_{self._space(access)}<{access.vector_bytes}>({self._place(access)})"
         return self._each(access.count, lambda i: f"pt_put({tile}, {i}, {value});")
 
     @_prints(ops.Store)
@@ -194,6 +205,7 @@ class Statements(Expressions):
         access, tile = op.access, self.names.of(op.register)
         where = self._masked_address(access)
         if op.combine == "set":
+            where = self._place(access)
             call = f"pt_store_{self._space(access)}"
             return self._each(access.count, lambda i: f"{call}(pt_take<{access.vector_bytes}>({tile}, {i}), {where});")
         call = f"pt_{op.combine}" + (f"_{op.register.dtype.name}" if is_packed(op.register.dtype) else "")

@@ -11,7 +11,6 @@ from pytile.core.dtypes import DType
 from pytile.core.index import Expr, Index, Var
 
 
-
 @functools.cache
 def warp_variable(warps: int) -> Var:
     """The warp's number within its role."""

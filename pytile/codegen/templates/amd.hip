@@ -95,26 +95,26 @@ template <int BYTES> PT_DEVICE void pt_store_lds(pt_chunk<BYTES> chunk, pt_addre
 PT_DEVICE auto pt_buffer(const char* tensor) { return __builtin_amdgcn_make_buffer_rsrc((char*)tensor, 0, 1 << 30, PT_BUFFER_FLAGS); }
 PT_DEVICE int pt_buffer_offset(int offset, bool inside) { return inside ? offset : 3 << 29; }
 
-template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer(const char* tensor, int offset, bool inside = true) {
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer(const char* tensor, int offset, bool inside = true, int shared = 0) {
   const auto buffer = pt_buffer(tensor);
   const int at = pt_buffer_offset(offset, inside);
   pt_chunk<BYTES> chunk;
-  if constexpr (BYTES == 16) chunk.word = __builtin_amdgcn_raw_buffer_load_b128(buffer, at, 0, 0);
-  if constexpr (BYTES == 8) chunk.word = __builtin_amdgcn_raw_buffer_load_b64(buffer, at, 0, 0);
-  if constexpr (BYTES == 4) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b32(buffer, at, 0, 0);
-  if constexpr (BYTES == 2) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b16(buffer, at, 0, 0);
-  if constexpr (BYTES == 1) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b8(buffer, at, 0, 0);
+  if constexpr (BYTES == 16) chunk.word = __builtin_amdgcn_raw_buffer_load_b128(buffer, at, shared, 0);
+  if constexpr (BYTES == 8) chunk.word = __builtin_amdgcn_raw_buffer_load_b64(buffer, at, shared, 0);
+  if constexpr (BYTES == 4) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b32(buffer, at, shared, 0);
+  if constexpr (BYTES == 2) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b16(buffer, at, shared, 0);
+  if constexpr (BYTES == 1) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b8(buffer, at, shared, 0);
   return chunk;
 }
 
-template <int BYTES> PT_DEVICE void pt_store_buffer(pt_chunk<BYTES> chunk, char* tensor, int offset, bool inside = true) {
+template <int BYTES> PT_DEVICE void pt_store_buffer(pt_chunk<BYTES> chunk, char* tensor, int offset, bool inside = true, int shared = 0) {
   const auto buffer = pt_buffer(tensor);
   const int at = pt_buffer_offset(offset, inside);
-  if constexpr (BYTES == 16) __builtin_amdgcn_raw_buffer_store_b128(chunk.word, buffer, at, 0, 0);
-  if constexpr (BYTES == 8) __builtin_amdgcn_raw_buffer_store_b64(chunk.word, buffer, at, 0, 0);
-  if constexpr (BYTES == 4) __builtin_amdgcn_raw_buffer_store_b32(chunk.word[0], buffer, at, 0, 0);
-  if constexpr (BYTES == 2) __builtin_amdgcn_raw_buffer_store_b16(chunk.word[0], buffer, at, 0, 0);
-  if constexpr (BYTES == 1) __builtin_amdgcn_raw_buffer_store_b8(chunk.word[0], buffer, at, 0, 0);
+  if constexpr (BYTES == 16) __builtin_amdgcn_raw_buffer_store_b128(chunk.word, buffer, at, shared, 0);
+  if constexpr (BYTES == 8) __builtin_amdgcn_raw_buffer_store_b64(chunk.word, buffer, at, shared, 0);
+  if constexpr (BYTES == 4) __builtin_amdgcn_raw_buffer_store_b32(chunk.word[0], buffer, at, shared, 0);
+  if constexpr (BYTES == 2) __builtin_amdgcn_raw_buffer_store_b16(chunk.word[0], buffer, at, shared, 0);
+  if constexpr (BYTES == 1) __builtin_amdgcn_raw_buffer_store_b8(chunk.word[0], buffer, at, shared, 0);
 }
 
 // hiprtc 6.3 lacks the builtin, so this names LLVM's intrinsic. Lane l's data lands at `to + l * BYTES`.

@@ -1,24 +1,24 @@
 <%def name="mfma(name, instruction, total, part, counts, elements, signed)">
 PT_DEVICE void ${name}(${total}* c, const ${part}* a, const ${part}* b) {
   using operand = ${f"pt_vector<{instruction.operand_type}, {elements}>" if elements > 1 else instruction.operand_type};
-  pt_vector<${total}, ${counts[0]}> sum;
-  pt_each(i, ${counts[0]}) sum[i] = c[i];
+  // As one vector, the sum stays in its place in the registers from step to step.
+  typedef pt_vector<${total}, ${counts[0]}> __attribute__((may_alias, aligned(4))) sums;
+  sums& sum = *(sums*)c;
   sum = __builtin_amdgcn_${instruction.name}(pt_read<operand>(a), pt_read<operand>(b), sum, 0, 0, 0);
-  pt_each(i, ${counts[0]}) c[i] = sum[i];
 }
 </%def>
 
 <%def name="wmma(name, instruction, total, part, counts, elements, signed)">
 PT_DEVICE void ${name}(${total}* c, const ${part}* a, const ${part}* b) {
   using operand = pt_vector<${instruction.operand_type}, ${elements}>;
-  pt_vector<${total}, ${counts[0]}> sum;
-  pt_each(i, ${counts[0]}) sum[i] = c[i];
+  // As one vector, the sum stays in its place in the registers from step to step.
+  typedef pt_vector<${total}, ${counts[0]}> __attribute__((may_alias, aligned(4))) sums;
+  sums& sum = *(sums*)c;
 % if signed:
   sum = __builtin_amdgcn_${instruction.name}(true, pt_read<operand>(a), true, pt_read<operand>(b), sum, false);
 % else:
   sum = __builtin_amdgcn_${instruction.name}(pt_read<operand>(a), pt_read<operand>(b), sum);
 % endif
-  pt_each(i, ${counts[0]}) c[i] = sum[i];
 }
 </%def>
 
