@@ -43,7 +43,7 @@ def _times(call: Callable[[], object], count: int, flush: torch.Tensor) -> list[
 
 
 def interleaved(calls: Sequence[Callable[[], object]], rounds: int = ROUNDS) -> list[list[float]]:
-    """Each call's median in each round. The card throttles as it warms, so the calls take turns, and turns at going first."""
+    """Each call's median in each round. The card throttles as it warms, so the calls take turns at going first."""
     flush = torch.empty(2**27, dtype=torch.int32, device="cuda")
     counts = [max(5, int(ROUND_SECONDS / (min(_times(call, 3, flush)) + 2e-4))) for call in calls]
     medians: list[list[float]] = [[] for _ in calls]

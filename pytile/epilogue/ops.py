@@ -28,7 +28,8 @@ class ScaleScalarOp(EpilogueOp):
     def __init__(self, *names: str) -> None:
         if not names or not all(isinstance(name, str) for name in names):
             raise SpecError(
-                f"ScaleScalarOp got {names}; name its scalars, as in ScaleScalarOp('alpha'), and pass alpha= in the call."
+                f"ScaleScalarOp got {names}; name its scalars, as in ScaleScalarOp('alpha'), and pass alpha= in the "
+                "call."
             )
         object.__setattr__(self, "names", names)
 
@@ -57,6 +58,10 @@ class ScaleRowColOp(EpilogueOp):
         ctx.tile = lang.cast_tile(ctx.tile, dtypes.F32) * ctx.read(self.row) * ctx.read(self.col)
 
 
+def _optional_type(value: Any) -> Any:
+    return None if value is None else dtypes.element_type(value)
+
+
 @attrs.frozen
 class CastAndStoreToLdsOp(EpilogueOp):
     """A barrier, then rounds the slice to the LDS type and writes it there.
@@ -64,9 +69,7 @@ class CastAndStoreToLdsOp(EpilogueOp):
     The type is by default the result's, or the accumulator's for an 8-bit result.
     """
 
-    dtype: Any = attrs.field(
-        default=None, converter=lambda value: value if value is None else dtypes.element_type(value)
-    )
+    dtype: Any = attrs.field(default=None, converter=_optional_type)
     rounding: str = attrs.field(default="nearest_even", validator=one_of(*dtypes.ROUNDINGS))
 
     def __call__(self, ctx: EpilogueContext) -> None:

@@ -189,7 +189,7 @@ def completed(spec: Any, candidate: Candidate, problem: Problem, target: Target)
     shape, pipeline = candidate
     specialized = isinstance(pipeline, GemmPipelineWarpSpecialized)
     pads = {f"pad_{axis}": size % part != 0 for axis, size, part in zip("mnk", problem.sizes[1:], shape.block_tile)}
-    chosen = pads | {"transpose_c": False, "persistent": specialized, "blocks_per_cu": 1}
+    chosen: dict[str, Any] = pads | {"transpose_c": False, "persistent": specialized, "blocks_per_cu": 1}
     given = {name: value for name, value in attrs.asdict(spec.traits or TileGemmTraits()).items() if value is not None}
     chiplets = 8 if target.name in ("gfx942", "gfx950") else 1
     return {

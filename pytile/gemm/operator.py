@@ -105,7 +105,8 @@ class GemmOperator(KernelSpec):
                 name == "out" and keyword.use in ("output", "update")
             ):
                 raise SpecError(
-                    f"the epilogue uses the name {name!r}, which {type(self).__name__} reserves; rename it, say to 'my_{name}_value'."
+                    f"the epilogue uses the name {name!r}, which {type(self).__name__} reserves; rename it, say to "
+                    f"'my_{name}_value'."
                 )
 
     # ---- What an operator supplies ----
@@ -229,7 +230,8 @@ class GemmOperator(KernelSpec):
             if view.dtype not in operand_types(target) and (name in self._operands or view.dtype in FLOAT8):
                 eight = [dtype for dtype in operand_types(target) if dtype in FLOAT8] or [F16]
                 raise SpecError(
-                    f"{name} is {view.dtype}, which {target} lacks; convert its values to {' or '.join(map(str, eight))}."
+                    f"{name} is {view.dtype}, which {target} lacks; convert its values to "
+                    f"{' or '.join(map(str, eight))}."
                 )
         problem = max(
             self._problems(views, binding.scalars, binding.constants, set()),

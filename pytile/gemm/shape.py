@@ -37,8 +37,8 @@ class TileGemmShape:
         spans = [count * part for count, part in zip(warps, warp_tile)]
         nearest = tuple(max(1, round(size / span)) * span for size, span in zip(self.block_tile, spans))
         reasons = [
-            f"TileGemmShape: the block tile's {axis} of {size} is not a multiple of {count} warps x {part} = {count * part}; "
-            f"use block_tile={nearest}."
+            f"TileGemmShape: the block tile's {axis} of {size} is not a multiple of {count} warps x {part} = "
+            f"{count * part}; use block_tile={nearest}."
             for axis, size, count, part in zip("MNK", self.block_tile, warps, warp_tile)
             if size % (count * part)
         ]

@@ -24,7 +24,7 @@ class Problem:
     @property
     def sizes(self) -> tuple[Any, Any, Any, Any]:
         """The batch, M, N and K."""
-        return (*self.e.out.shape, self.a.shape[2])  # type: ignore[return-value]
+        return (*self.e.out.shape, self.a.shape[2])
 
 
 @attrs.frozen(eq=False)

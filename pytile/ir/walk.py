@@ -1,6 +1,5 @@
 """Generic traversal, so that passes name only the ops they care about."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -13,9 +12,14 @@ from pytile.ir.values import Node
 N = TypeVar("N", bound=Node)
 
 
-@functools.cache
-def _operand_fields(kind: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in attrs.fields(kind) if field.name not in ("origin", "body"))
+_FIELDS: dict[type, tuple[str, ...]] = {}
+
+
+def _operand_fields(node: Any) -> tuple[str, ...]:
+    kind = type(node)
+    if kind not in _FIELDS:
+        _FIELDS[kind] = tuple(field.name for field in attrs.fields(kind) if field.name not in ("origin", "body"))
+    return _FIELDS[kind]
 
 
 def operands(node: Node) -> list[Any]:
@@ -24,7 +28,7 @@ def operands(node: Node) -> list[Any]:
 
     def visit(value: Any) -> None:
         if isinstance(value, Node):
-            for name in _operand_fields(value.__class__):
+            for name in _operand_fields(value):
                 visit(getattr(value, name))
         elif type(value) is tuple:
             for item in value:
@@ -44,7 +48,7 @@ def replace_variables(node: N, values: Mapping[Var, Index]) -> N:
             items = tuple(map(visit, value))
             return value if all(new is old for new, old in zip(items, value)) else items
         if isinstance(value, Node):
-            fields = {name: getattr(value, name) for name in _operand_fields(value.__class__)}
+            fields = {name: getattr(value, name) for name in _operand_fields(value)}
             changed = {name: new for name, old in fields.items() if (new := visit(old)) is not old}
             return attrs.evolve(value, **changed) if changed else value  # type: ignore[misc]
         return value

@@ -14,6 +14,7 @@ from pytile.kernel.binding import NUMBER, Binding
 from pytile.runtime.arrays import Layout, Place, TensorSpec, array_at, library_of, spec_layout
 
 _FLOAT32_LIMIT = float.fromhex("0x1.ffffffp127")  # from here on, float32 rounds to infinity
+_MOST_OVERLAP_WORK: Any = 100_000
 
 
 class Literal(NamedTuple):
@@ -47,7 +48,7 @@ class Arguments:
         )
 
     def _describe(self, name: str, value: Any, is_literal: Callable[[str], bool]) -> Any:
-        if (library := library_of(type(value))) is not None:
+        if (library := library_of(value.__class__)) is not None:
             self.arrays[name] = value
             layout, self.addresses[name] = library.describe(name, value)
             return layout
@@ -109,7 +110,7 @@ def check_overlaps(binding: Binding, addresses: Mapping[str, int], workspace: tu
                 if alike and one.layout.dtype.itemsize == other.layout.dtype.itemsize:
                     continue
             try:  # only addresses are compared, so this is safe for device memory too
-                overlaps = np.shares_memory(array_at(*arrays[name]), array_at(*arrays[output]), max_work=100_000)
+                overlaps = np.shares_memory(array_at(*arrays[name]), array_at(*arrays[output]), _MOST_OVERLAP_WORK)
             except np.exceptions.TooHardError:
                 overlaps = True
             if overlaps:

@@ -135,7 +135,8 @@ class Call:
         device = get_device(*self.place) if self.place else get_device()
         if device.target is not target and (target.name, device.target.name) != ("sm_80", "sm_90"):
             raise DeviceError(
-                f"this kernel is for {target}, but {device.name} is {device.target}; leave `target` out, or pass mode='sim'."
+                f"this kernel is for {target}, but {device.name} is {device.target}; leave `target` out, or pass "
+                "mode='sim'."
             )
         values, starts, needed = self._size_up(device.compute_units)
         functions = [] if self._is_empty else self.plan._functions(device)
@@ -143,7 +144,7 @@ class Call:
         return self._loaded
 
     def _check_workspace(self, workspace: Any, needed: int) -> tuple[Layout, int]:
-        library = library_of(type(workspace))
+        library = library_of(workspace.__class__)
         if library is not None:
             layout, address = library.describe("workspace", workspace)
             dense = layout.extent == (0, layout.dtype.itemsize * np.prod(layout.shape))

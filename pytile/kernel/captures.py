@@ -4,6 +4,7 @@ It follows globals, closure cells, defaults, attributes and containers from the 
 only. Where that cannot settle the matter, the spec is traced again at every call.
 """
 
+import builtins
 import enum
 import functools
 import operator
@@ -18,48 +19,13 @@ import numpy as np
 _MISSING = object()
 _MOST_WATCHED = 2000
 _IMMUTABLE = (
-    type(None),
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    range,
-    slice,
-    np.generic,
-    np.dtype,
-    np.ufunc,
-    enum.Enum,
-)
-_DESCRIPTORS = (
-    types.MemberDescriptorType,
-    types.GetSetDescriptorType,
-    types.WrapperDescriptorType,
-    types.MethodDescriptorType,
+    *(type(None), bool, int, float, complex, str, bytes, range, slice),
+    *(np.generic, np.dtype, np.ufunc, enum.Enum),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
 )
 _PURE_PACKAGES = {
-    "pytile",
-    "numpy",
-    "ml_dtypes",
-    "attr",
-    "attrs",
-    "math",
-    "operator",
-    "functools",
-    "itertools",
-    "builtins",
-}
-_PURE_PACKAGES |= {
-    "abc",
-    "collections",
-    "contextlib",
-    "dataclasses",
-    "enum",
-    "typing",
-    "_operator",
-    "_functools",
-    "_abc",
+    *("pytile", "numpy", "ml_dtypes", "attr", "attrs", "math", "operator", "functools", "itertools", "builtins"),
+    *("abc", "collections", "contextlib", "dataclasses", "enum", "typing", "_operator", "_functools", "_abc"),
 }
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -125,7 +91,7 @@ class Captures:
         self._queue += self._readers[-1][1]
 
     def _follow(self, value: Any) -> None:
-        if value is _MISSING or isinstance(value, _IMMUTABLE + _DESCRIPTORS) or id(value) in self._seen:
+        if value is _MISSING or isinstance(value, _IMMUTABLE) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, tuple | frozenset):
@@ -173,7 +139,7 @@ class Captures:
         self._queue += [
             sys.modules[name] for name in code.co_names if name in sys.modules and name not in function.__globals__
         ]
-        for name in names & (function.__globals__.keys() | function.__builtins__.keys()):  # type: ignore[attr-defined]
+        for name in names & (function.__globals__.keys() | vars(builtins).keys()):
             self._watch_entry(function.__globals__, name)
         self._opaque |= bool({"open", "input", "globals", "eval"} & set(code.co_names))
         cells = function.__closure__ or ()

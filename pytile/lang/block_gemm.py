@@ -57,7 +57,8 @@ class BlockGemm:
         warps = (*block_warps[:2], 1)
         if any(size % (count * part) for size, count, part in zip(block_tile, warps, warp_tile)):
             refuse(
-                f"the block tile {tuple(block_tile)} is no multiple of {warps} warps x the warp tile {tuple(warp_tile)}."
+                f"the block tile {tuple(block_tile)} is no multiple of {warps} warps x the warp tile "
+                f"{tuple(warp_tile)}."
             )
         self._instruction, self._transposed = instruction, transpose_c
         # The axes of c that the instruction's own rows and columns run along.

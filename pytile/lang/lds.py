@@ -30,7 +30,7 @@ def reserve(
 def allocate_lds(
     layout: TensorDescriptor | Sequence[int], dtype: Any, name: str = "lds", stages: int = 1
 ) -> TensorView:
-    """A buffer with the given descriptor, or row-major with the given lengths. `view.stage(i)` picks one of `stages`."""
+    """A buffer with this descriptor, or row-major with these lengths. `view.stage(i)` picks one of `stages`."""
     dtype = dtypes.element_type(dtype)
     descriptor = layout if isinstance(layout, TensorDescriptor) else make_naive_tensor_descriptor_packed(layout)
     sizes = (*descriptor.lengths, descriptor.element_space_size, stages)

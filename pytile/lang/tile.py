@@ -9,7 +9,7 @@ import numpy as np
 
 from pytile.core import dtypes
 from pytile.core.dtypes import BF16, BOOL, F32, F64, I32, DType, arithmetic_type
-from pytile.core.index import INT32_MAX, Expr, Index, Var, evaluate, variables
+from pytile.core.index import INT32_MAX, Expr, Index, Var, evaluate
 from pytile.core.origin import here, refuse
 from pytile.ir import ops
 from pytile.ir.values import Constant, Operand, Register, Scalar, Slot, counted, slot_variable
@@ -42,7 +42,8 @@ class Tile:
             if (distribution.warps, distribution.lanes) != have:
                 refuse(
                     f"the distribution is for {distribution.warps} warps of {distribution.lanes} lanes, but "
-                    f"{have[0]} warps of {have[1]} run here; build it from lang.num_warps() and lang.target().warp_size."
+                    f"{have[0]} warps of {have[1]} run here; build it from lang.num_warps() and "
+                    "lang.target().warp_size."
                 )
         self.distribution = distribution
         self._register = Register(name, dtype, distribution.slots if distribution else 1)
@@ -206,7 +207,7 @@ def type_of(value: Any) -> DType:
             "function, and pass it to the call as a keyword."
         )
     kind = np.asarray(value).dtype if isinstance(value, Real | np.generic | np.ndarray) else None
-    if isinstance(value, Expr) or isinstance(value, Integral) or (kind is not None and kind.kind in "biu"):
+    if isinstance(value, Expr | Integral) or (kind is not None and kind.kind in "biu"):
         return BOOL if kind == BOOL else I32
     if kind is None or not dtypes.is_float(kind):
         refuse(
@@ -293,7 +294,7 @@ def scalar_tile(scalar: Scalar) -> Tile:
 
 def index_tile(distribution: TileDistribution, value: Index) -> Tile:
     """An int32 tile of an index that may depend on `own_coordinates`."""
-    return _step(Tile(I32, distribution, "index"), "copy", [value if variables(value) else Constant(int(value), I32)])
+    return _step(Tile(I32, distribution, "index"), "copy", [value if isinstance(value, Expr) else Constant(value, I32)])
 
 
 def to_index(scalar: Any, name: str = "index") -> Any:
@@ -316,7 +317,7 @@ def slice_tile(tile: Tile, start: Sequence[int], lengths: Sequence[int]) -> Tile
     """A copy of the box at `start`, of which every thread must hold an equal share."""
     fits = tile.distribution is not None and len(start) == len(lengths) == len(tile.shape)
     distribution = sliced(tile.distribution, lengths) if tile.distribution and fits else None
-    result = distribution and gather_slots(tile, distribution, start, "slice")
+    result = gather_slots(tile, distribution, start, "slice") if distribution else None
     if result is None:
         refuse(
             f"the box of {tuple(lengths)} at {tuple(start)} is not spread evenly over the threads that hold this "

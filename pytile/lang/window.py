@@ -76,7 +76,7 @@ def make_tile_window(
     origin: Sequence[Index] | None = None,
     distribution: TileDistribution | None = None,
 ) -> TileWindow:
-    """A box of constant `lengths` over the view's last axes. `origin` has an entry for every axis, and is 0 if left out."""
+    """A box of constant `lengths` over the view's last axes. `origin` has an entry for every axis, or is 0."""
     if not isinstance(view, TensorView):
         refuse(f"a window needs an array argument or an LDS buffer, not a {type(view).__name__}.")
     rank = len(view.shape)
@@ -85,7 +85,8 @@ def make_tile_window(
         refuse(f"a window's lengths must be a tuple of positive constants, not {lengths}; loop over a run-time size.")
     if not isinstance(origin, Sequence) or len(origin) != rank or not 0 < len(lengths) <= rank:
         refuse(
-            f"{view} has {rank} axes, so it needs an origin of {rank} and at most {rank} lengths, not {origin} and {lengths}."
+            f"{view} has {rank} axes, so it needs an origin of {rank} and at most {rank} lengths, not {origin} and "
+            f"{lengths}."
         )
     return TileWindow(view, tuple(map(int, lengths)), origin, distribution)
 
@@ -117,7 +118,8 @@ def window_access(window: TileWindow, distribution: TileDistribution, use: str =
         refuse(f"this needs a window, not a {type(window).__name__}; make one with lang.make_tile_window.")
     if distribution.lengths != window.lengths:
         refuse(
-            f"a tile of shape {distribution.lengths} does not fit a window of lengths {window.lengths}; make them equal."
+            f"a tile of shape {distribution.lengths} does not fit a window of lengths {window.lengths}; make them "
+            "equal."
         )
     origin, memory = window.origin, window.view._memory
     offset, mask = locate(window.view, _shifted(origin, own_coordinates(distribution)))

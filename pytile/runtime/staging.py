@@ -45,7 +45,7 @@ def device_memory(device: Device, nbytes: int) -> Iterator[int]:
 def on_device(device: Device, arrays: Arrays, written: Collection[str], stream: int) -> Iterator[dict[str, int]]:
     """Yields the addresses of device copies of host arrays. Afterwards only the written arrays' own elements change."""
     with contextlib.ExitStack() as stack:
-        shifts = {}
+        shifts: dict[str, int] = {}
         for start, stop, names in _regions(arrays):
             base = stack.enter_context(device_memory(device, stop - start + _ALIGNMENT))
             shift = base + (start - base) % _ALIGNMENT - start
@@ -72,7 +72,8 @@ def on_host(
         yield {name: array_at(*array) for name, array in arrays.items()}
         return
     device.synchronize(stream)
-    copies, views = [], {}
+    copies = []
+    views: dict[str, np.ndarray] = {}
     for start, stop, names in _regions(arrays):
         copy = _host_buffer(start, stop - start)
         if stop > start:

@@ -90,14 +90,14 @@ class Block:
         for name, queue in self.queues.items():
             if queue.operations and name != "copy":
                 raise RaceError(
-                    f"{queue.operations[0].origin}: {self} ends while this may still be reading its LDS; commit it, and "
-                    f"call lang.wait_group({name!r}) before the end."
+                    f"{queue.operations[0].origin}: {self} ends while this may still be reading its LDS; commit it, "
+                    f"and call lang.wait_group({name!r}) before the end."
                 )
         for barrier in self.mbarriers.values():
             if barrier.remote and self.clocks.known[self.agents, barrier.column].max() < barrier.remote[0]:
                 raise RaceError(
-                    f"{barrier.remote[1]}: another block signals {barrier.name} of {self}, which may have ended by then; "
-                    "let it wait for that phase, or call lang.cluster_sync(), before the end."
+                    f"{barrier.remote[1]}: another block signals {barrier.name} of {self}, which may have ended by "
+                    "then; let it wait for that phase, or call lang.cluster_sync(), before the end."
                 )
 
     def __str__(self) -> str:

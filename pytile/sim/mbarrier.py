@@ -65,8 +65,8 @@ class Mbarrier:
             if (self._gathering[waiters] < times).any():
                 raise RaceError(
                     f"{origin}: {threads.who()} completes phase {self.completed} of {self.name} while the wait for the "
-                    f"phase before, at {waited_at}, is unordered; a late waiter would miss its phase and hang. Let every "
-                    "waiter arrive, or call lang.warp_sync() before one lane does so for its warp."
+                    f"phase before, at {waited_at}, is unordered; a late waiter would miss its phase and hang. Let "
+                    "every waiter arrive, or call lang.warp_sync() before one lane does so for its warp."
                 )
         self.completed += 1
         self.missing, self._waits = self.arrivals, []
@@ -80,9 +80,9 @@ class Mbarrier:
         agents = self._agents(threads, active, origin)
         if self.clocks.known[agents, self.column].min() < self.completed - 1:
             raise RaceError(
-                f"{origin}: {threads.who()} waits for phase {self.completed - 1} of {self.name}, but nothing orders the "
-                f"wait after phase {self.completed - 2}, and a parity cannot tell phases that are two apart. Check the "
-                "phase number, and let teams that share a ring take lang.Turns."
+                f"{origin}: {threads.who()} waits for phase {self.completed - 1} of {self.name}, but nothing orders "
+                f"the wait after phase {self.completed - 2}, and a parity cannot tell phases that are two apart. Check "
+                "the phase number, and let teams that share a ring take lang.Turns."
             )
         self.clocks.acquire(agents, self._message)
         self._waits.append((agents, self.clocks.now[agents], origin))

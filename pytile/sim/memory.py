@@ -48,7 +48,8 @@ class GlobalMemory:
         self.zero = sum(
             -stride // itemsize * (n - 1) for stride, n in zip(array.strides, array.shape) if stride < 0 < n
         )
-        lowest = array[(*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), ...)]
+        self._upwards: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), ...)
+        lowest = array[self._upwards]
         self.flat = np.lib.stride_tricks.as_strided(lowest.view(f"u{itemsize}"), (self.span,), (itemsize,))
         self.address = lowest.ctypes.data
         reach = [1 + sum(step * (n - 1) for step, n in self._steps[at + 1 :]) for at in range(len(steps))]
@@ -88,7 +89,7 @@ class GlobalMemory:
         """Views values that are listed in memory order with the array's own shape."""
         order = sorted(range(self.array.ndim), key=lambda axis: -abs(self.array.strides[axis]))
         shaped = ranked.reshape([self.array.shape[axis] for axis in order]).transpose(np.argsort(order))
-        return shaped[(*(slice(None, None, -1 if stride < 0 else 1) for stride in self.array.strides), ...)]
+        return shaped[self._upwards]
 
     def offset_of(self, coordinates: tuple[int, ...]) -> int:
         return sum(index * stride for index, stride in zip(coordinates, self.array.strides)) // self.array.itemsize
@@ -161,8 +162,8 @@ class GlobalMemory:
         matches = np.flatnonzero(past.base + past.offsets == touch.base + touch.offsets[at])
         warp, lane = divmod(int(past.threads[matches[-1 if last else 0]]), past.lanes)
         return RaceError(
-            f"{self._describe(touch, at)}, which {past.block_name}, {past.warp_word} {warp}, lane {lane} also {past.kind} "
-            f"at {past.origin}; {advice}."
+            f"{self._describe(touch, at)}, which {past.block_name}, {past.warp_word} {warp}, lane {lane} also "
+            f"{past.kind} at {past.origin}; {advice}."
         )
 
     def check_all_written(self) -> None:
@@ -172,6 +173,6 @@ class GlobalMemory:
         first = [int(index) for index in np.unravel_index(missed.argmax(), missed.shape)]
         last_store = next((f"{past.origin}: " for past in self._past[:0:-1] if past.kind == "writes"), "")
         raise UninitializedError(
-            f"{last_store}{int(missed.sum())} of the {missed.size} elements of {self.name} are never written, the first "
-            f"being {self.name}{first}; check the grid, the partitioner and the windows' moves."
+            f"{last_store}{int(missed.sum())} of the {missed.size} elements of {self.name} are never written, the "
+            f"first being {self.name}{first}; check the grid, the partitioner and the windows' moves."
         )

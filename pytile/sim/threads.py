@@ -29,7 +29,7 @@ class Active:
         self.whole_warps = bool((by_warp.any(1) == by_warp.all(1)).all())
         self.warps = int(by_warp.any(1).sum())
 
-        def agents(others: np.ndarray) -> np.ndarray:
+        def agents(others: Any) -> np.ndarray:
             return np.flatnonzero(np.stack([by_warp[:, 0], others], 1)) + 2 * first_warp
 
         self.agents, self.whole_agents = agents(by_warp[:, 1:].any(1)), agents(by_warp[:, 1:].all(1))

@@ -1,4 +1,4 @@
-"""Hopper's fast way out: a producer prefetches the epilogue's inputs by TMA, and each warp stores its own rows by TMA."""
+"""Hopper's fast way out, by TMA: a producer prefetches the epilogue's inputs, and each warp stores its own rows."""
 
 import contextlib
 import math
@@ -31,7 +31,7 @@ def slice_of(shape: TileGemmShape) -> tuple[int, int]:
 
 @attrs.frozen
 class BulkStoreOp(ep.EpilogueOp):
-    """Rounds the slice into LDS and lets TMA store it. Each warp has `buffers` boxes of its own, so none waits for another."""
+    """Rounds the slice into LDS for TMA to store. Each warp has its own `buffers` boxes, so none waits for another."""
 
     buffers: int
 
@@ -80,7 +80,7 @@ class _Input:
 
     @property
     def pitch(self) -> int:
-        return lang.ceil_div(self.nbytes, 128) * 128  # type: ignore[no-any-return]
+        return lang.ceil_div(self.nbytes, 128) * 128
 
 
 def prefetchable(result: ChainArguments, lengths: tuple[int, int]) -> dict[str, _Input]:

@@ -82,7 +82,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def _why_unsupported(self, shape: TileGemmShape, problem: Problem, target: Target, transpose_c: bool) -> list[str]:
         if not target.has("wgmma"):
             return [f"GemmPipelineWarpSpecialized needs TMA and wgmma, which sm_90 has and {target} lacks."]
-        dtype, (m, n, k) = problem.a.dtype, shape.block_tile
+        dtype, (m, n, _) = problem.a.dtype, shape.block_tile
         if dtype not in PTX_TYPES:
             return [f"wgmma takes {dtypes.names(PTX_TYPES)}, and the operands are {dtype}."]
         reasons, depth = [], 32 // dtype.itemsize
@@ -92,8 +92,8 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             )
         if shape.warp_tile != (WARP_ROWS, n, depth) or not is_wgmma_width(n, dtype):
             reasons.append(
-                f"warp_tile={shape.warp_tile} must be wgmma's (16, N, {depth}), with N the block tile's {n}, a multiple "
-                "of 8 (16 for int8) up to 256."
+                f"warp_tile={shape.warp_tile} must be wgmma's (16, N, {depth}), with N the block tile's {n}, a "
+                "multiple of 8 (16 for int8) up to 256."
             )
         if lds_axis(problem.b) == 0 and n % (16 * self._cluster):
             reasons.append(
@@ -111,8 +111,8 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         needed, allowed = m * n // (32 * shape.num_warps), self._registers(shape, any(gathered))[1]
         if needed + _SPARE_REGISTERS > allowed:
             reasons.append(
-                f"the accumulator needs {m} x {n} / {32 * shape.num_warps} threads = {needed} registers in each thread, "
-                f"and a consumer has {allowed}, less {_SPARE_REGISTERS} for the rest."
+                f"the accumulator needs {m} x {n} / {32 * shape.num_warps} threads = {needed} registers in each "
+                f"thread, and a consumer has {allowed}, less {_SPARE_REGISTERS} for the rest."
             )
         return reasons
 

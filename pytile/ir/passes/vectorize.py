@@ -88,9 +88,10 @@ def _lane_dependent(body: tuple[ops.Op, ...], lane: Var) -> set[Var]:
 
     def visit(block: Iterable[ops.Op], divergent: bool) -> None:
         for op in block:
-            if isinstance(op, ops.Let | ops.Assign | ops.ReadIndex | ops.For):
-                if isinstance(op, ops.ReadIndex) or _uses(op, found) or (divergent and isinstance(op, ops.Assign)):
-                    found.add(op.variable)
+            if isinstance(op, ops.Let | ops.Assign | ops.ReadIndex | ops.For) and (
+                isinstance(op, ops.ReadIndex) or _uses(op, found) or (divergent and isinstance(op, ops.Assign))
+            ):
+                found.add(op.variable)
             if isinstance(op, ops.Block):
                 visit(op.body, divergent or _uses(op, found))
 

@@ -42,7 +42,7 @@ def _set(op: ops.Let | ops.Assign, machine: Machine) -> Action:
 @executes(ops.ReadIndex)
 def _read_index(op: ops.ReadIndex, machine: Machine) -> Action:
     def run(threads: Threads) -> None:
-        column = threads.read(op.source.register, op.origin)[:, [op.source.index]]
+        column = threads.read(op.source.register, op.origin)[:, [int(op.source.index)]]
         threads.values[op.variable] = _simplest(column, threads)
 
     return run

@@ -22,7 +22,7 @@ from pytile.targets.matrix import warpgroup_accumulator
 
 @functools.lru_cache(maxsize=256)
 def _fragments(fragment: TileDistribution, down: int, across: int) -> tuple[np.ndarray, np.ndarray]:
-    """For a matrix of `down` x `across` fragments: the element in each of a warp's slots, and a slot for each element."""
+    """For `down` x `across` fragments: the element in each of a warp's slots, and a slot for each element."""
     height, width = fragment.lengths
     row, column = np.moveaxis(fragment.table()[0], -1, 0)[:, :, None, None, :]
     rows, columns = row + height * np.arange(down)[:, None, None], column + width * np.arange(across)[:, None]

@@ -70,8 +70,8 @@ class LdsPort:
             fault = f"outside its {buffer.nbytes} bytes" if outside[at] else f"not a multiple of {alignment}"
             raise OutOfBoundsError(
                 f"{origin}: {threads.who(int(at[0]))} {'writes' if self.writes else 'reads'} byte "
-                f"{addresses[at] - buffer.start} of {buffer.name} (shape {buffer.shape}), which is {fault}; LDS windows "
-                "are not masked, so check the window's origin and lengths."
+                f"{addresses[at] - buffer.start} of {buffer.name} (shape {buffer.shape}), which is {fault}; LDS "
+                "windows are not masked, so check the window's origin and lengths."
             )
         if access.form != "vector":
             addresses, grain = _deal_matrices(addresses, access)
@@ -92,7 +92,7 @@ class LdsPort:
 
     def _touch(self, threads: Threads) -> tuple[_LdsPattern, np.ndarray, Record | None]:
         found, lds = self._patterns(threads), threads.block.lds
-        record = found.footprint and lds.access(found.footprint, self.op.origin, threads.block)
+        record = lds.access(found.footprint, self.op.origin, threads.block) if found.footprint else None
         self._tally(found.pattern, 0)
         return found, lds.bytes.view(f"V{found.grain}"), record
 
