@@ -20,6 +20,8 @@ from pytile.gemm.pipelines.register_staged import GemmPipelineCompV3
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.work import GemmWork, WorkItem
+from pytile.kernel.benchmark import Timing, benchmark
+from pytile.kernel.decorator import Const, InOut, Out, kernel
 from pytile.kernel.plan import Plan
 from pytile.kernel.spec import KernelSpec
 from pytile.layout.curve import SpaceFillingCurve
@@ -30,6 +32,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CompileError",
+    "Const",
     "DeadlockError",
     "DeviceError",
     "GemmPipeline",
@@ -38,7 +41,9 @@ __all__ = [
     "GemmSpatiallyLocalTilePartitioner",
     "GemmTile1DPartitioner",
     "GemmWork",
+    "InOut",
     "KernelSpec",
+    "Out",
     "OutOfBoundsError",
     "Plan",
     "PytileError",
@@ -51,14 +56,17 @@ __all__ = [
     "TileGemmShape",
     "TileGemmTraits",
     "TilePartitioner",
+    "Timing",
     "UninitializedError",
     "WorkItem",
+    "benchmark",
     "bfloat16",
     "epilogue",
     "float8_e4m3fn",
     "float8_e4m3fnuz",
     "float8_e5m2",
     "float8_e5m2fnuz",
+    "kernel",
     "lang",
     "ops",
 ]

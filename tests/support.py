@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pytile as pt
+from pytile import lang
 from pytile.runtime.device import find_device
 
 F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
@@ -173,6 +174,18 @@ on_both_pipelines = pytest.mark.parametrize(
     ],
     indirect=["where"],
 )
+
+
+@pt.kernel(grid=lambda x: lang.ceil_div(x.shape[0], 256), warps=1)
+def _map(x, out: pt.Out, function: pt.Const):
+    source, result = (lang.make_tile_window(view, (256,), (256 * lang.block_id(),)) for view in (x, out))
+    lang.store_tile(result, function(lang.load_tile(source)))
+
+
+def elementwise(where, function, x, dtype=None):
+    """Runs a traced function on the elements of a vector."""
+    return where(_map, x, np.empty(len(x), dtype or x.dtype), function)
+
 
 # ---- Refusals ----
 

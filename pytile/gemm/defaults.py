@@ -117,7 +117,9 @@ def _register_staged_cycles(
         or depth * itemsize % 16
     )
     spills = (
-        accumulator + operands * (1.6 if awkward else 1) + 56 > allowed or (m + n) * k * itemsize > target.lds_bytes
+        accumulator > 128
+        or accumulator + operands * (1.6 if awkward else 1) + 56 > allowed
+        or (m + n) * k * itemsize > target.lds_bytes
     )
     waves = lang.ceil_div(batch * lang.ceil_div(rows, m) * lang.ceil_div(columns, n), units)
     multiply = m * n * k * itemsize / 4096 * 4 / min(4, shape.num_warps)
@@ -195,7 +197,7 @@ def completed(spec: Any, candidate: Candidate, problem: Problem, target: Target)
     return {
         "shape": shape,
         "pipeline": pipeline._resolved(shape, problem, spec.epilogue, target),
-        "partitioner": spec.partitioner or GemmSpatiallyLocalTilePartitioner(chiplets, 4 if chiplets > 1 else 8),
+        "partitioner": spec.partitioner or GemmSpatiallyLocalTilePartitioner(chiplets, 4),
         "traits": TileGemmTraits(**chosen | given),
         "split_k": spec.split_k or 1,
         "target": target.name,

@@ -23,6 +23,8 @@ from pytile.ir.values import Scalar
 from pytile.kernel.binding import (
     NUMBER,
     Binding,
+    Layout,
+    TensorSpec,
     View,
     broadcast_strides,
     check_keywords,
@@ -30,13 +32,13 @@ from pytile.kernel.binding import (
     is_reserved,
     need_array,
     own_strides,
+    spec_layout,
 )
 from pytile.kernel.kind import Symbols
 from pytile.kernel.spec import KernelSpec
 from pytile.lang.trace import ProgramTrace
 from pytile.lang.view import TensorView
 from pytile.lang.window import ArrayWindow
-from pytile.runtime.arrays import Layout, TensorSpec, spec_layout
 from pytile.targets import Target, operand_types
 
 OPERAND_TYPES = (F32, F16, BF16, *FLOAT8, I8)
@@ -100,14 +102,14 @@ class GemmOperator(KernelSpec):
     out_dtype: Any = attrs.field(default=None, converter=_as_result_type)
 
     def __attrs_post_init__(self) -> None:
-        for name, keyword in keywords(self._chain).items():
-            if (is_reserved(name) or name in self._operands) and not (
-                name == "out" and keyword.use in ("output", "update")
-            ):
+        for name, use, _ in (keyword for op in self._chain.ops for keyword in op._keywords()):
+            is_result = name == "out" and use in ("output", "update")
+            if isinstance(name, str) and (is_reserved(name) or name in self._operands) and not is_result:
                 raise SpecError(
                     f"the epilogue uses the name {name!r}, which {type(self).__name__} reserves; rename it, say to "
                     f"'my_{name}_value'."
                 )
+        keywords(self._chain)
 
     # ---- What an operator supplies ----
 
@@ -308,6 +310,5 @@ def as_broadcast(layout: Layout, geometry: Geometry, use: str) -> Layout:
 def _spelt(part: Any, prefix: str) -> str:
     name = type(part).__name__.removeprefix(prefix).removesuffix("Partitioner").removesuffix("Tile")
     fields = attrs.asdict(part, recurse=False) if attrs.has(type(part)) else {}
-    return "_".join(
-        [name, *(key if value is True else f"{key}{value}" for key, value in fields.items() if value is not False)]
-    )
+    words = [key if value is True else f"{key}_{value}" for key, value in fields.items() if value is not False]
+    return "_".join([name, *words])

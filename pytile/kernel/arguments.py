@@ -23,6 +23,9 @@ class Literal(NamedTuple):
     value: Any
     spelling: str  # tells 1 from 1.0, and 0.0 from -0.0
 
+    def __repr__(self) -> str:
+        return self.spelling
+
 
 class Arguments:
     """An array in a list is named as `ds[0]` is."""

@@ -8,7 +8,9 @@ import attrs
 
 from pytile.core import dtypes
 from pytile.core.errors import SpecError
-from pytile.runtime.arrays import Layout
+from pytile.runtime.arrays import Layout as Layout
+from pytile.runtime.arrays import TensorSpec as TensorSpec
+from pytile.runtime.arrays import spec_layout as spec_layout
 
 NUMBER = "a number"  # describes an argument that is a run-time scalar
 RESERVED = ("out", "mode", "stream", "workspace", "options", "blocks", "at")
@@ -33,6 +35,7 @@ class Binding:
     constants: Hashable = ()  # whatever else the trace depends on
     in_place: Collection[tuple[str, str]] = ()  # an input and an output that may be the very same view
     returns_list: bool = False
+    signed: Sequence[str] = ()  # the sizes that are a caller's integers, and may be negative
     details: Any = None  # for the operator itself
 
     def __attrs_post_init__(self) -> None:

@@ -1,6 +1,8 @@
 """Everything about a call that its signature settles, worked out once; and running it."""
 
+import contextlib
 import os
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -65,7 +67,7 @@ class Call:
             total += ceil_div(evaluate(space.elements, values) * space.tensor.dtype.itemsize, 256) * 256
         return values, starts, total
 
-    def _make_results(self, arguments: Arguments, stream: int | None) -> Any:
+    def make_results(self, arguments: Arguments, stream: int | None) -> Any:
         if self._stand_ins:
             raise SpecError(f"{self._stand_ins[0]} is a TensorSpec, which holds no data; only `plan` takes one.")
         assert self._library is not None
@@ -78,7 +80,7 @@ class Call:
     def _arrays(self, arguments: Arguments) -> staging.Arrays:
         return {name: (view.layout, arguments.addresses[name]) for name, view in self.binding.views.items()}
 
-    def _stream(self, stream: Any) -> int:
+    def stream(self, stream: Any) -> int:
         if stream is not None:
             return stream_number(stream)
         return self._library.current_stream(self.place) if self._library else 0
@@ -95,22 +97,16 @@ class Call:
         if choose_mode(mode, self.place) == "sim":
             return self.simulate(arguments, None, stream, workspace)[0]
         device, launcher, starts, needed = self._loaded or self._load()
-        queue = self._stream(stream)
-        result = self._make_results(arguments, None if stream is None else queue)
+        queue = self.stream(stream)
+        result = self.make_results(arguments, None if stream is None else queue)
         if self._is_empty:
             return result
         addresses, numbers = arguments.addresses, arguments.numbers
         supplied = None if workspace is None else self._check_workspace(workspace, needed)
         if self.place is None:
             check_overlaps(self.binding, addresses, supplied)
-            arrays = self._arrays(arguments)
-            with (
-                staging.device_memory(device, needed) as base,
-                staging.on_device(device, arrays, self._written, queue) as moved,
-            ):
-                launches = launcher.pack(moved | {name: base + start for name, start in starts.items()}, numbers)
-                for launch in launches:
-                    device.launch(*launch[:4], queue, launch.arguments)
+            with self.on_device(arguments, self._written, queue) as launch:
+                launch()
             return result
         if needed:
             assert self._library is not None
@@ -129,6 +125,22 @@ class Call:
         for function, grid, threads, lds_bytes, pointers, _ in packed:
             device.launch(function, grid, threads, lds_bytes, queue, pointers)
         return result
+
+    @contextlib.contextmanager
+    def on_device(self, arguments: Arguments, copied_back: Collection[str], queue: int) -> Iterator[Callable[[], None]]:
+        """Copies host arrays to the GPU, and yields a function that launches on the copies."""
+        device, launcher, starts, needed = self._loaded or self._load()
+        with (
+            staging.device_memory(device, needed) as base,
+            staging.on_device(device, self._arrays(arguments), copied_back, queue) as moved,
+        ):
+            packed = launcher.pack(moved | {name: base + start for name, start in starts.items()}, arguments.numbers)
+
+            def launch() -> None:
+                for function, grid, threads, lds_bytes, pointers, _ in packed:
+                    device.launch(function, grid, threads, lds_bytes, queue, pointers)
+
+            yield launch
 
     def _load(self) -> tuple[Device, Launcher, dict[str, int], int]:
         target = self.plan._program.target
@@ -162,9 +174,9 @@ class Call:
 
         values = self._size_up((request and request.options.compute_units) or self.plan._compute_units)[0]
         self.check(arguments, "sim", stream, workspace)
-        result = self._make_results(arguments, None)
+        result = self.make_results(arguments, None)
         device = get_device(*self.place) if self.place else None
-        with staging.on_host(device, self._arrays(arguments), self._written, self._stream(stream)) as views:
+        with staging.on_host(device, self._arrays(arguments), self._written, self.stream(stream)) as views:
             tensors = {self.plan._symbols.tensors[name]: view for name, view in views.items()}
             report = simulate(
                 self.plan._program,

@@ -78,6 +78,7 @@ class Kind:
     multiples: tuple[tuple[str, int], ...]  # for each size, a number that divides it
     scalars: tuple[str, ...]
     constants: Hashable
+    signed: tuple[str, ...]
 
     @staticmethod
     def of(binding: Binding) -> "Kind":
@@ -88,7 +89,7 @@ class Kind:
                 if isinstance(axis, str) and stride.fixed == 1:
                     vector = math.gcd(binding.sizes[axis], view.alignment // view.dtype.itemsize)
                     multiples[axis] = max(multiples[axis], vector)
-        return Kind(views, tuple(multiples.items()), tuple(binding.scalars), binding.constants)
+        return Kind(views, tuple(multiples.items()), tuple(binding.scalars), binding.constants, tuple(binding.signed))
 
     def mismatches(self, binding: Binding) -> list[str]:
         own = {view.name: view for view in self.views}
@@ -98,7 +99,7 @@ class Kind:
                 f"not {list(own)} and {list(self.scalars)}"
             ]
         found = [f"{name} {reason}" for name, view in binding.views.items() for reason in own[name].mismatches(view)]
-        if not found and binding.constants != self.constants:
+        if not found and (binding.constants, tuple(binding.signed)) != (self.constants, self.signed):
             found.append(f"the constants are {binding.constants}, not {self.constants}")
         sizes = [] if found else [(name, binding.sizes[name], multiple) for name, multiple in self.multiples]
         return found + [
@@ -112,7 +113,9 @@ class Symbols:
     def __init__(self, kind: Kind) -> None:
         self.kind = kind
         self.compute_units = Var("compute_units", 1, 1 << 16)
-        self.sizes = {name: Var(name, 0, MAX_SIZE, multiple) for name, multiple in kind.multiples}
+        self.sizes = {
+            name: Var(name, -MAX_SIZE * (name in kind.signed), MAX_SIZE, multiple) for name, multiple in kind.multiples
+        }
         self._strides: dict[str, list[Index]] = {}
         self.tensors = {v.name: Tensor(v.name, v.dtype, v.role, v.alignment, v.wide, v.reversed) for v in kind.views}
         for view in kind.views:

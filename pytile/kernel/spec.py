@@ -181,8 +181,8 @@ class KernelSpec:
         plan = memo.plans.get(key)
         if plan is None:
             plan = Plan(resolved, symbols, binding, place, compute_units)
-            memo.captures = Captures(self)
             memo.plans[key] = plan
+            memo.captures = Captures((self, *(kind.constants for kind, _, _ in memo.plans)))
         return Call(plan, binding, signature)
 
     def _with_advice(self, error: SpecError, signature: Any) -> SpecError:

@@ -155,6 +155,11 @@ class ProgramTrace:
             raise SpecError(
                 f"{name}: the grid is {tuple(grid)}; give one to three sizes, made from the arguments' sizes."
             )
+        if cluster > 1:
+            if not target.has("tma"):
+                raise SpecError(f"{name}: cluster={cluster} needs sm_90, and the target is {target}; use cluster=1.")
+            reason = f"{name}: clusters of {cluster} leave {{}} of the grid's blocks over; round the grid up."
+            self.limits.append(Limit(x % cluster, 0, reason))
         # AMD counts a grid in threads, with 32 bits.
         widest = INT32_MAX if target.vendor == "nvidia" else (2**32 - 1) // threads
         ids = []
@@ -163,6 +168,7 @@ class ProgramTrace:
             self.limits.append(
                 Limit(size, most, f"{name}: the grid has {{}} blocks along {axis}, over {most}. {advice}")
             )
+            self.limits.append(Limit(-size, 0, f"{name}: the grid has -{{}} blocks along {axis}; give 0 or more."))
             ids.append(Var(f"block_{axis}", 0, max(1, min(most, bounds(size)[1])) - 1))
         trace = KernelTrace(target, (x, y, z), tuple(ids), warps, cluster)
         with _setting(_kernel, trace), _setting(_in_reference, False):

@@ -8,9 +8,8 @@ import numpy as np
 
 from pytile.core.errors import SpecError
 from pytile.gemm.operator import GemmOperator, Geometry
-from pytile.kernel.binding import Binding, View, broadcast_strides
+from pytile.kernel.binding import Binding, Layout, TensorSpec, View, broadcast_strides
 from pytile.lang import TensorView
-from pytile.runtime.arrays import Layout, TensorSpec
 
 
 @attrs.frozen(kw_only=True, repr=False)

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The GPU's bindings, where its vendor's tools are installed.
+GPU := $(if $(shell command -v nvidia-smi),cuda,$(if $(shell command -v rocminfo),hip))
+comma := ,
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.demo
+	$(VENV)/bin/python examples/01_fused_gemm.py
+
+test: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -q -n auto
+
+lint: $(VENV)/.lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+EXTRAS_demo := clang$(if $(GPU),$(comma)$(GPU))
+EXTRAS_test := $(EXTRAS_demo),plot,test
+EXTRAS_lint := lint
+
+$(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install -q -e ".[$(EXTRAS_$*)]"
+	touch $@
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,58 @@
+"""Times a kernel by the GPU's own clock."""
+
+import contextlib
+import functools
+import statistics
+from typing import Any
+
+import attrs
+
+from pytile.core.errors import SpecError
+from pytile.kernel.plan import Plan
+from pytile.kernel.spec import KernelSpec
+from pytile.runtime.device import get_device
+
+_ROUNDS = 9
+_ROUND_SECONDS = 0.01
+_MOST_LAUNCHES = 200  # in a round
+
+
+@attrs.frozen
+class Timing:
+    """Seconds for one call: the median of several rounds, and their extremes."""
+
+    seconds: float
+    fastest: float
+    slowest: float
+    device: str
+
+    def __str__(self) -> str:
+        return f"{self.seconds * 1e6:.1f} us ({self.fastest * 1e6:.1f} to {self.slowest * 1e6:.1f}) on {self.device}"
+
+
+def benchmark(kernel: KernelSpec | Plan, /, *args: Any, stream: Any = None, **kwargs: Any) -> Timing:
+    """Times `kernel(*args, **kwargs)` with device events, over calls that follow each other with a warm cache.
+
+    Host arrays are copied to the GPU once, outside the timing, and are left as they were. Device tensors are written
+    by every call.
+    """
+    if not isinstance(kernel, KernelSpec | Plan):
+        raise SpecError(f"benchmark got {kernel!r}; pass a spec or a plan, then its arguments.")
+    arguments = (kernel.spec if isinstance(kernel, Plan) else kernel)._arguments(args, kwargs)
+    call = kernel._call(arguments)
+    call.check(arguments, "gpu", stream, None)
+    device, queue = get_device(*call.place or ()), call.stream(stream)
+    with contextlib.ExitStack() as stack:
+        if call.place:
+            launch: Any = functools.partial(kernel, *args, mode="gpu", stream=stream, **kwargs)
+        else:
+            call.make_results(arguments, None)
+            launch = stack.enter_context(call.on_device(arguments, (), queue))
+
+        def each(count: int) -> float:
+            return device.time(lambda: [launch() is None for _ in range(count)], queue) / count
+
+        each(1)
+        count = max(1, min(_MOST_LAUNCHES, int(_ROUND_SECONDS / max(each(2), 1e-7))))
+        rounds = [each(count) for _ in range(_ROUNDS)]
+    return Timing(statistics.median(rounds), min(rounds), max(rounds), device.name)

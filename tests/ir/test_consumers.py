@@ -1,0 +1,20 @@
+"""The simulator and the code generator take the same ops, so that what is checked is what runs."""
+
+import pytile.sim.execute  # noqa: F401
+from pytile.codegen.expressions import _SPELLINGS
+from pytile.codegen.statements import PRINTERS
+from pytile.ir import ops
+from pytile.sim.execute.registers import FUNCTIONS
+from pytile.sim.machine import EXECUTORS
+
+
+def test_every_op_is_printed():
+    assert set(PRINTERS) == set(ops.OPS)
+
+
+def test_every_op_with_an_effect_is_simulated():
+    assert set(ops.OPS) - set(EXECUTORS) == {ops.Comment, ops.Hint, ops.Role}  # `Roles` runs its own
+
+
+def test_every_function_is_printed_and_simulated():
+    assert {*_SPELLINGS, "cast"} == {*FUNCTIONS, "cast", "truncate"} == set(ops.FUNCTIONS)
