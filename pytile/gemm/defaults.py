@@ -54,10 +54,10 @@ def _register_staged(spec: Any, problem: Problem, target: Target) -> Iterator[Ca
 def _warp_specialized(spec: Any, problem: Problem) -> Iterator[Candidate]:
     given, pipeline = spec.shape, spec.pipeline or GemmPipelineWarpSpecialized()
     depth = 32 // problem.a.dtype.itemsize
-    tiles = [(m, n, 4 * depth) for m in (128, 256, 64) for n in (256, 192, 128, 64)]
+    tiles = [(m, n, 4 * depth) for m in (128, 256, 64) for n in (256, 224, 192, 160, 128, 96, 64)]
     for tile in [given.block_tile] if given else tiles:
         for warps, pingpong in (
-            ((8, False), (4, True), (4, False)) if not (given and given.block_warps) else ((0, False), (0, True))
+            ((8, False), (4, False), (4, True)) if not (given and given.block_warps) else ((0, False), (0, True))
         ):
             arrangement = (given and given.block_warps) or (warps, 1, 1)
             warp_tile = (given and given.warp_tile) or (16, tile[1], depth)
@@ -128,22 +128,33 @@ def _register_staged_cycles(
     return float(max(1, waves) * (lang.ceil_div(depth, k) * step + m * n / 16 + 1000) * (100 if spills else 1))
 
 
+def _soft_maximum(*terms: float, power: int) -> float:
+    """Work that overlaps costs a little more than its longest part."""
+    return float(sum(term**power for term in terms) ** (1 / power))
+
+
 def _warp_specialized_cycles(candidate: Any, problem: Problem, units: int, fused: bool) -> float:
+    """The constants are fitted to an H100's times for 40 tilings of 22 problems."""
     shape, pipeline = candidate
     (m, n, k), (batch, rows, columns, depth) = shape.block_tile, problem.sizes
     itemsize, cluster = problem.a.dtype.itemsize, pipeline.cluster
-    clusters = batch * lang.ceil_div(rows, m * cluster) * lang.ceil_div(columns, n)
-    waves = max(1, lang.ceil_div(clusters, max(1, units // cluster)))
-    busy = min(units, max(1, clusters) * cluster)
-    multiply = m * n * k * itemsize / 8192
-    # wgmma reads B once for every 64 rows, and LDS gives 128 bytes a cycle.
-    from_lds = (m + n * m / 64) * k * itemsize / 128
-    from_l2 = (m + n / cluster) * k * itemsize / min(64, 5000 / busy)
-    step = max(multiply, from_lds, from_l2) + 0.1 * (from_lds + from_l2) + 20 * (shape.num_warps == 4)
-    main, epilogue = lang.ceil_div(depth, k) * step, m * n * (1.2 if fused else 0.3) / shape.num_warps + 500
-    crowded = m * n // (32 * shape.num_warps) > 128
-    total = waves * max(main, (main + epilogue) / 2) + epilogue if pipeline.pingpong else waves * (main + epilogue)
-    return float(total * (1.1 if crowded else 1) + 600 * (cluster > 1))
+    clusters = max(1, batch * lang.ceil_div(rows, m * cluster) * lang.ceil_div(columns, n))
+    waves, lines = lang.ceil_div(clusters, max(1, units // cluster)), k * itemsize / 128
+    # wgmma reads B once for every 64 rows, and TMA's writes take LDS cycles too.
+    in_lds = 1.16 * (m + n * m / 64) + 0.76 * (m + n)
+    # Rows that straddle cache lines cost L2 over twice as much.
+    from_l2 = (min(m, rows) + n / cluster) * (2.5 if depth * itemsize % 128 else 1) * clusters * cluster / waves / 67
+    step = _soft_maximum(m * n / 64, in_lds, from_l2, power=6) * lines + 40 * (cluster > 1)
+    main, epilogue = lang.ceil_div(depth, k) * step, m * n * (2.85 if fused else 0.22) / shape.num_warps
+    total = waves * (main + epilogue)
+    if pipeline.pingpong and waves > 1:
+        total = (waves - 1) * max(main, (main + epilogue) / 2) + main + 0.66 * epilogue
+    operands = batch * (rows + columns) * depth * itemsize
+    if cluster == 1 and operands > 80e6 and min(rows, columns) > 1024:  # past L2, multicast saves memory's power too
+        total *= 1.08
+    from_memory = (operands + batch * rows * columns * problem.e.out.dtype.itemsize * (1 + 2 * fused)) / 1400
+    spills = fused and m * n // (32 * shape.num_warps) > 128
+    return (_soft_maximum(total, from_memory, power=4) + 1200 * (cluster > 1)) * (100 if spills else 1)
 
 
 def _candidates(spec: Any, problem: Problem, target: Target) -> list[Candidate]:
