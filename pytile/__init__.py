@@ -27,6 +27,7 @@ from pytile.kernel.spec import KernelSpec
 from pytile.layout.curve import SpaceFillingCurve
 from pytile.runtime.arrays import TensorSpec
 from pytile.sim.options import SimulationOptions
+from pytile.sim.report import Report
 
 __version__ = "0.1.0"
 
@@ -48,6 +49,7 @@ __all__ = [
     "Plan",
     "PytileError",
     "RaceError",
+    "Report",
     "SimulationError",
     "SimulationOptions",
     "SpaceFillingCurve",

@@ -163,6 +163,22 @@ WARP_SPECIALIZED = pt.ops.Gemm(
     shape=pt.TileGemmShape((64, 128, 64), (4, 1, 1), (16, 128, 16)),
     pipeline=pt.GemmPipelineWarpSpecialized(stages=3, cluster=1, pingpong=False),
 )
+_VARIANTS = {
+    pt.GemmPipelineWarpSpecialized: [
+        {"stages": 2, "cluster": 1, "pingpong": False},
+        {"stages": 3, "cluster": 2, "pingpong": False},
+        {"stages": 2, "cluster": 1, "pingpong": True},
+    ],
+}
+
+
+def pipelines():
+    """Every pipeline that pytile exports, in each variant that has a schedule of its own."""
+    exported = [getattr(pt, name) for name in pt.__all__ if name != "GemmPipeline"]
+    kinds = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, pt.GemmPipeline)]
+    return [kind(**fields) for kind in kinds for fields in _VARIANTS.get(kind, [{}])]
+
+
 # Gives a test `where`, and as `gemm` a spec with small tiles.
 on_both_pipelines = pytest.mark.parametrize(
     ("where", "gemm"),

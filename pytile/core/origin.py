@@ -7,7 +7,8 @@ from typing import NamedTuple, NoReturn
 from pytile.core.errors import SpecError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# Kernels are written in these layers' words, so a line inside them tells the author nothing.
+# Kernels are written in these layers' words, so a line inside them tells the author nothing. A module of a
+# later layer says the same of itself with `_IS_MACHINERY = True`.
 _MACHINERY = (*(_PACKAGE + layer + os.sep for layer in ("core", "layout", "ir", "lang")), "<attrs generated")
 _LIBRARIES = ("contextlib", "functools", "numpy", "attr")
 
@@ -27,6 +28,7 @@ def here(part: str = "") -> Origin:
     frame = sys._getframe(1)
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_MACHINERY)
+        or frame.f_globals.get("_IS_MACHINERY")
         or str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
     ):
         frame = frame.f_back

@@ -14,6 +14,8 @@ from pytile.lang.tile import scalar_tile
 from pytile.lang.window import ArrayWindow
 from pytile.layout.curve import SpaceFillingCurve
 
+_IS_MACHINERY = True
+
 
 def _padded(lengths: tuple[int, ...], dtype: DType, contiguous: int) -> lang.TensorDescriptor:
     """16 more bytes in each row move the next row's start to other banks."""
@@ -45,7 +47,7 @@ class EpilogueContext:
         self._lds_dtype = self._default_lds_dtype
         self._lds: dict[Any, Any] = {}
         self._lds_windows: list[Any] = []  # handed out for this slice
-        self._waits_in_lds = False
+        self._waits_in_lds = self._lds_is_idle = self._is_only_tile = False
 
     def _start(self, access: int, tile: Any) -> None:
         self.access, self.working_tile, self.out_tile = access, tile, None
@@ -114,7 +116,7 @@ class EpilogueContext:
         return self._lds_window()
 
     def _lds_window(self) -> Any:
-        out, dtype = self.out_window, self._lds_dtype
+        out, dtype, self._lds_is_idle = self.out_window, self._lds_dtype, False
         if isinstance(out, ArrayWindow):
             return self._lds.setdefault(dtype, ArrayWindow(np.full(out.lengths, np.nan), dtype))
         contiguous = 0 if lang.contiguous_axis(out.view) == 0 else 1

@@ -75,7 +75,8 @@ class CastAndStoreToLdsOp(EpilogueOp):
     def __call__(self, ctx: EpilogueContext) -> None:
         ctx._lds_dtype = ctx._default_lds_dtype if self.dtype is None else self.dtype
         rounded = lang.cast_tile(ctx.tile, ctx._lds_dtype, self.rounding)
-        lang.block_sync_lds()  # the main loop, or the slice before, may still be reading these bytes
+        if not ctx._lds_is_idle:
+            lang.block_sync_lds()  # the main loop, or the slice before, may still be reading these bytes
         lang.store_tile(ctx.lds_write_window, rounded)
         ctx.working_tile, ctx.out_tile, ctx._waits_in_lds = rounded, None, True
 

@@ -36,6 +36,16 @@ class ChainArguments:
     read_late: set[tuple[str, str]]
 
 
+@attrs.frozen
+class Handover:
+    """What a pipeline tells the chain, beside the accumulator."""
+
+    lengths: tuple[int, int] | None = None  # of a slice
+    feed: Feed | None = None
+    lds_is_idle: bool = False  # no thread can still be using the chain's LDS, so its first write needs no barrier
+    is_only_tile: bool = False  # of this block
+
+
 def slice_lengths(distribution: lang.TileDistribution, contiguous: int) -> tuple[int, int]:
     """The smallest slice that all threads share, grown until its rows in memory and its share per thread are long."""
     warp, lane, _ = digits_of(distribution)
@@ -99,17 +109,17 @@ def run_chain(
     arguments: ChainArguments,
     accumulator: lang.Tile,
     origin: tuple[Any, ...],
-    lengths: tuple[int, int] | None = None,
-    feed: Feed | None = None,
+    handover: Handover,
 ) -> None:
-    """`origin` is the accumulator's place in the result, and `lengths` a slice's."""
+    """`origin` is the accumulator's place in the result."""
     assert accumulator.distribution is not None
     contiguous = 0 if lang.contiguous_axis(arguments.out) == 0 else 1
-    lengths = lengths or slice_lengths(accumulator.distribution, contiguous)
+    lengths, feed = handover.lengths or slice_lengths(accumulator.distribution, contiguous), handover.feed
     curve = slice_curve(accumulator.shape, lengths)
     aux = {name: lang.make_tile_window(view, lengths, origin) for name, view in arguments.arrays.items()}
     out = lang.make_tile_window(arguments.out, lengths, origin)
     ctx = EpilogueContext(out, aux, arguments.numbers, accumulator.dtype, curve)
+    ctx._lds_is_idle, ctx._is_only_tile = handover.lds_is_idle, handover.is_only_tile
     for access in range(curve.num_access):
         start = curve.index(access)
         corner = (*origin[:-2], origin[-2] + start[0], origin[-1] + start[1])

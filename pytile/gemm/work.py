@@ -8,7 +8,7 @@ import attrs
 from pytile import lang
 from pytile.core.index import Index
 from pytile.epilogue.chainer import EpilogueChainer
-from pytile.epilogue.runner import ChainArguments, Feed, run_chain
+from pytile.epilogue.runner import ChainArguments, Handover, run_chain
 from pytile.gemm.schedule import Schedule
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 
@@ -73,11 +73,9 @@ class GemmWork:
 
     def finish(self, item: WorkItem, accumulator: lang.Tile) -> None:
         """Runs the epilogue. It may take LDS, so leave the main loop's `lang.lds_scope()` first."""
-        self._finish(item, accumulator)
+        self._finish(item, accumulator, Handover())
 
-    def _finish(
-        self, item: WorkItem, accumulator: lang.Tile, lengths: tuple[int, int] | None = None, feed: Feed | None = None
-    ) -> None:
+    def _finish(self, item: WorkItem, accumulator: lang.Tile, handover: Handover) -> None:
         self._finished = True
         with lang.lds_scope():
-            run_chain(self._chain, self._result, accumulator, item.origin, lengths, feed)
+            run_chain(self._chain, self._result, accumulator, item.origin, handover)

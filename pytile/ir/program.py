@@ -20,6 +20,7 @@ class Launch:
     blocks_per_cu: int
     lds_bytes: int
     body: tuple[Op, ...]
+    auxiliary: bool = False  # it only prepares for, or finishes, another launch's work
     parameters: tuple[Parameter, ...] = ()
 
 
@@ -46,3 +47,7 @@ class Program:
     launches: tuple[Launch, ...]
     limits: tuple[Limit, ...]
     read_late: frozenset[tuple[str, str]]  # an input that is read after an output is written
+
+    @property
+    def main(self) -> Launch:
+        return next(launch for launch in self.launches if not launch.auxiliary)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pytile.kernel.plan import Plan
     from pytile.sim.options import Request
     from pytile.sim.report import Report
+    from pytile.sim.run import Simulation
 
 _MOST_PACKED = 64
 
@@ -95,7 +96,7 @@ class Call:
 
     def run(self, arguments: Arguments, mode: str | None, stream: Any, workspace: Any) -> Any:
         if choose_mode(mode, self.place) == "sim":
-            return self.simulate(arguments, None, stream, workspace)[0]
+            return self._simulate(arguments, None, stream, workspace)[0]
         device, launcher, starts, needed = self._loaded or self._load()
         queue = self.stream(stream)
         result = self.make_results(arguments, None if stream is None else queue)
@@ -167,10 +168,16 @@ class Call:
             "to 16 and on the operands' device; or leave it out."
         )
 
-    def simulate(
+    def report(self, arguments: Arguments, request: "Request") -> "Report":
+        from pytile.sim.summary import summarize
+
+        result, simulation = self._simulate(arguments, request)
+        return summarize(simulation, self.plan.name, result)
+
+    def _simulate(
         self, arguments: Arguments, request: "Request | None", stream: Any = None, workspace: Any = None
-    ) -> tuple[Any, "Report | None"]:
-        from pytile.sim.run import simulate  # slow to import, and a launch never needs it
+    ) -> tuple[Any, "Simulation"]:
+        from pytile.sim.run import Simulation  # slow to import, and a launch never needs it
 
         values = self._size_up((request and request.options.compute_units) or self.plan._compute_units)[0]
         self.check(arguments, "sim", stream, workspace)
@@ -178,14 +185,7 @@ class Call:
         device = get_device(*self.place) if self.place else None
         with staging.on_host(device, self._arrays(arguments), self._written, self.stream(stream)) as views:
             tensors = {self.plan._symbols.tensors[name]: view for name, view in views.items()}
-            report = simulate(
-                self.plan._program,
-                self.plan.name,
-                values,
-                arguments.numbers,
-                tensors,
-                result,
-                list(self._made),
-                request,
-            )
-        return result, report
+            simulation = Simulation(self.plan._program, values, arguments.numbers, tensors, request)
+            if not self._is_empty:
+                simulation.run(self.binding.results, fresh=self._made)
+        return result, simulation

@@ -64,16 +64,12 @@ class Plan:
     def grid(self) -> tuple[int, ...]:
         """The main launch's blocks along x, y and z, for the sizes that the plan was made with."""
         values = self._symbols.values(self._binding, self._compute_units)
-        return tuple(int(evaluate(size, values)) for size in self._main_launch.grid)
+        return tuple(int(evaluate(size, values)) for size in self._program.main.grid)
 
     @property
     def block(self) -> int:
         """The threads in a block of the main launch."""
-        return int(self._main_launch.warps * self._program.target.warp_size)
-
-    @property
-    def _main_launch(self) -> Any:
-        return max(self._program.launches, key=lambda launch: (launch.name == self._spec._symbol, launch.lds_bytes))
+        return int(self._program.main.warps * self._program.target.warp_size)
 
     @property
     def workspace_bytes(self) -> int:
@@ -135,9 +131,7 @@ class Plan:
     ) -> "Report":
         """As the spec's `simulate`."""
         arguments = self._spec._arguments(args, kwargs)
-        report = self._call(arguments).simulate(arguments, Request.of(blocks, at, options))[1]
-        assert report is not None
-        return report
+        return self._call(arguments).report(arguments, Request.of(blocks, at, options))
 
     def __repr__(self) -> str:
         return f"<Plan {self.name}>"

@@ -113,9 +113,7 @@ class KernelSpec:
     ) -> "Report":
         """Runs the simulator and reports on the run; only some `blocks`, or those that make the element `at`."""
         arguments = self._arguments(args, kwargs)
-        report = self._call(arguments).simulate(arguments, Request.of(blocks, at, options))[1]
-        assert report is not None
-        return report
+        return self._call(arguments).report(arguments, Request.of(blocks, at, options))
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Traces the kernel for this kind of arguments, which may be arrays or `TensorSpec`s. Needs no GPU."""

@@ -1,6 +1,7 @@
 """The tile language, in which kernels, pipelines and epilogue ops are written. Its submodules are private."""
 
 from pytile.core.index import ceil_div
+from pytile.lang.async_copy import async_load_tile
 from pytile.lang.block_gemm import BlockGemm
 from pytile.lang.bulk import bulk_load, bulk_store, contiguous_axis, why_no_bulk_copy
 from pytile.lang.control import (
@@ -71,7 +72,6 @@ from pytile.lang.view import TensorView
 from pytile.lang.warpgroup_gemm import WarpgroupGemm
 from pytile.lang.window import (
     TileWindow,
-    async_load_tile,
     default_distribution,
     load_tile,
     make_tile_window,

@@ -142,5 +142,6 @@ class Turns:
         before = round + self._teams - 1
         self._barriers.wait(before % self._teams, before // self._teams + 1)
         yield
+        warp_sync()  # lane 0 speaks for the others, so they must have passed their wait
         with when(lane_id() == 0):
             self._barriers.arrive(round % self._teams)

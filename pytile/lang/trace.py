@@ -141,6 +141,7 @@ class ProgramTrace:
         warps: int,
         cluster: int = 1,
         blocks_per_cu: int = 1,
+        auxiliary: bool = False,
     ) -> Iterator[None]:
         target = self.target
         threads = warps * target.warp_size
@@ -182,7 +183,9 @@ class ProgramTrace:
             )
         lds_bytes = math.ceil(trace.lds_bytes / 16) * 16
         body = tuple(trace.scopes[0].body)
-        self.launches.append(Launch(name, (x, y, z), tuple(ids), warps, cluster, blocks_per_cu, lds_bytes, body))
+        self.launches.append(
+            Launch(name, (x, y, z), tuple(ids), warps, cluster, blocks_per_cu, lds_bytes, body, auxiliary)
+        )
 
     def finish(self) -> Program:
         return Program(

@@ -15,7 +15,7 @@ from pytile.ir.passes.vectorize import widest
 from pytile.ir.values import Access, Tensor
 from pytile.lang.control import IndexVariable, lane_id, warp_id
 from pytile.lang.tile import Tile, arithmetic, cast_tile, index_tile, make_tile, own_coordinates, select
-from pytile.lang.trace import emit, kernel, require
+from pytile.lang.trace import emit, kernel
 from pytile.lang.view import TensorView, is_global, locate
 from pytile.layout.distribution import TileDistribution, is_first_copy, make_raked_distribution, relabel
 
@@ -59,7 +59,7 @@ class ArrayWindow:
         self.array, self.dtype, self.lengths = array, dtype, array.shape
 
 
-def _shifted(origin: Sequence[Any], step: Sequence[Any]) -> tuple[Any, ...]:
+def shifted(origin: Sequence[Any], step: Sequence[Any]) -> tuple[Any, ...]:
     fixed = len(origin) - len(step)
     return (*origin[:fixed], *(at + by for at, by in zip(origin[fixed:], step)))
 
@@ -67,7 +67,7 @@ def _shifted(origin: Sequence[Any], step: Sequence[Any]) -> tuple[Any, ...]:
 def _moved(window: TileWindow, step: Sequence[Index]) -> tuple[Any, ...]:
     if not isinstance(step, Sequence) or len(step) not in (len(window.lengths), len(window._origin)):
         refuse(f"the step {step} does not fit a window of lengths {window.lengths}; give one entry for each axis.")
-    return _shifted(window.origin, [as_index(by, "a window's step") for by in step])
+    return shifted(window.origin, [as_index(by, "a window's step") for by in step])
 
 
 def make_tile_window(
@@ -122,7 +122,7 @@ def window_access(window: TileWindow, distribution: TileDistribution, use: str =
             "equal."
         )
     origin, memory = window.origin, window.view._memory
-    offset, mask = locate(window.view, _shifted(origin, own_coordinates(distribution)))
+    offset, mask = locate(window.view, shifted(origin, own_coordinates(distribution)))
     if use in ("store", "update"):
         if isinstance(memory, Tensor) and memory.role == "input":
             refuse(f"{memory.name} is an input, so it cannot be stored to; declare it as an output.")
@@ -132,7 +132,7 @@ def window_access(window: TileWindow, distribution: TileDistribution, use: str =
     return Access(memory, offset, mask, distribution.slots)
 
 
-def _layout(window: Any, distribution: TileDistribution | None) -> TileDistribution:
+def chosen_distribution(window: Any, distribution: TileDistribution | None) -> TileDistribution:
     if not isinstance(window, TileWindow):
         refuse(f"this needs a window, not a {type(window).__name__}; make one with lang.make_tile_window.")
     return distribution or window.distribution or default_distribution(window.lengths)
@@ -142,7 +142,7 @@ def load_tile(window: Any, fill: Any = 0, distribution: TileDistribution | None 
     """Reads the window into registers. Elements outside the tensor read as `fill`."""
     if isinstance(window, ArrayWindow):
         return window.array.copy()
-    distribution = _layout(window, distribution)
+    distribution = chosen_distribution(window, distribution)
     access = window_access(window, distribution, "load")
     tile = Tile(U8 if window.dtype == BOOL else window.dtype, distribution, access.memory.name)
     emit(ops.Load, tile._register, access)
@@ -156,23 +156,23 @@ def tile_coordinates(window: Any, distribution: TileDistribution | None = None) 
     """For each axis of the window, an int32 tile of its elements' coordinates in the view."""
     if isinstance(window, ArrayWindow):
         return tuple(np.indices(window.lengths)[-2:])
-    distribution = _layout(window, distribution)
+    distribution = chosen_distribution(window, distribution)
     origin = window.origin[-len(window.lengths) :]
-    return tuple(index_tile(distribution, at) for at in _shifted(origin, own_coordinates(distribution)))
+    return tuple(index_tile(distribution, at) for at in shifted(origin, own_coordinates(distribution)))
 
 
 def tile_mask(window: Any, distribution: TileDistribution | None = None) -> Any:
     """A bool tile: which of the window's elements lie inside the tensor."""
     if isinstance(window, ArrayWindow):
         return np.ones(window.lengths, bool)
-    distribution = _layout(window, distribution)
+    distribution = chosen_distribution(window, distribution)
     return cast_tile(index_tile(distribution, window_access(window, distribution).mask), BOOL)
 
 
 def _spread(window: TileWindow, value: Any) -> Tile:
     """The value as a tile of the window's shape and dtype."""
     if not isinstance(value, Tile) or value.distribution is None:
-        value = make_tile(_layout(window, None), window.dtype, value)
+        value = make_tile(chosen_distribution(window, None), window.dtype, value)
     tile: Tile = cast_tile(value, window.dtype)
     return cast_tile(tile, U8) if window.dtype == BOOL else tile
 
@@ -182,7 +182,7 @@ def store_tile(window: Any, tile: Any) -> None:
     if isinstance(window, ArrayWindow):
         window.array[...] = cast_tile(tile, window.dtype)
         return
-    _layout(window, getattr(tile, "distribution", None))
+    chosen_distribution(window, getattr(tile, "distribution", None))
     tile = _spread(window, tile)
     emit(ops.Store, tile._register, window_access(window, tile.distribution, "store"))
 
@@ -194,7 +194,7 @@ def update_tile(window: Any, tile: Any, op: str = "add") -> None:
     if isinstance(window, ArrayWindow):
         store_tile(window, np.maximum(window.array, tile) if op == "atomic_max" else window.array + tile)
         return
-    distribution = _layout(window, getattr(tile, "distribution", None))
+    distribution = chosen_distribution(window, getattr(tile, "distribution", None))
     if op == "add":
         old = Tile(window.dtype, distribution, "old")
         emit(ops.Load, old._register, window_access(window, distribution, "update"))
@@ -208,18 +208,7 @@ def update_tile(window: Any, tile: Any, op: str = "add") -> None:
 
 def vector_width(window: TileWindow, distribution: TileDistribution | None = None) -> int:
     """The elements that one instruction is sure to move, were the window loaded now."""
-    return widest(window_access(window, _layout(window, distribution)))[0].width
-
-
-def async_load_tile(destination: TileWindow, source: TileWindow, distribution: TileDistribution | None = None) -> None:
-    """Starts a copy from global memory straight to LDS. Follow it with `commit_group` and `wait_group("copy")`."""
-    require("async_copy", "lang.async_load_tile")
-    distribution = _layout(source, distribution)
-    if is_global(destination.view) or not is_global(source.view) or destination.dtype != source.dtype:
-        refuse(
-            f"async_load_tile copies from global memory to LDS of one dtype, not {source.view} to {destination.view}."
-        )
-    emit(ops.AsyncCopy, window_access(destination, distribution, "store"), window_access(source, distribution, "load"))
+    return widest(window_access(window, chosen_distribution(window, distribution)))[0].width
 
 
 def probe(label: str, tile: Tile, window: TileWindow) -> None:

@@ -37,7 +37,7 @@ class CudaDevice(Device):
         try:
             self._library = ctypes.CDLL("libcuda.so.1")  # fails far sooner than importing the bindings does
         except OSError as error:
-            raise DeviceError(f"There is no NVIDIA driver ({error}).") from None
+            raise DeviceError(f"There is no NVIDIA driver ({error}); install one if there is an NVIDIA GPU.") from None
         try:
             from cuda.bindings import driver
 

@@ -56,7 +56,9 @@ class Lds:
                         if unfenced.any():
                             raise self._race(footprint, origin, block, earlier, int(unfenced.argmax()), fence=True)
                 if unordered.any():
-                    raise self._race(footprint, origin, block, earlier, int(unordered.argmax()))
+                    # A pair from two warps is the better witness: its cure also mends a race within a warp.
+                    worst = (unordered * (1 + (mine // 2 != theirs // 2))).argmax()
+                    raise self._race(footprint, origin, block, earlier, int(worst))
         if footprint not in self._settled:
             self._settle(footprint, origin, block)
         times = np.full_like(clocks.now, NEVER) if footprint.engine else clocks.now.copy()

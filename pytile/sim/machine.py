@@ -140,7 +140,7 @@ class Machine:
                     raise SimulationError(f"{op.origin}: {threads.who()} divides an index by zero.") from None
                 if blocking is not None:
                     yield from blocking
-                if observer.watches_ops:
+                if observer.keeps_timeline:
                     observer.after(op, threads)
 
         return run

@@ -3,136 +3,63 @@
 import functools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import attrs
-import numpy as np
 
 from pytile.ir import ops
 from pytile.ir.values import Access, LdsBuffer
 from pytile.sim.memory import GlobalMemory
+from pytile.sim.report import Event, Sighting
+from pytile.sim.snapshots import Piece, Snapshots
+from pytile.sim.tally import Pattern, Tally
 from pytile.sim.threads import Threads
-from pytile.targets import Target, bank_rules
+from pytile.targets import Target
 
-SECTOR_BYTES = 32
-
-
-class Pattern:
-    """One execution's offsets, as [thread, vector], counted from a base that it does not know."""
-
-    def __init__(self, offsets: np.ndarray, used: np.ndarray, width: int, first_thread: int) -> None:
-        self.offsets, self.used, self.width, self.first_thread = offsets, used, width, first_thread
-        self.partly = None if used.all() else used
-        live = offsets[used]
-        self.is_empty = not live.size
-        self.lowest = int(live.min()) if live.size else 0
-        self.reach = int(live.max()) + width - self.lowest if live.size else 0
-        self.in_step = not ((live - self.lowest) % width).any()
-        self.vectors = np.where(used, (offsets - self.lowest) // width, 0)
-
-    @functools.cached_property
-    def elements(self) -> tuple[np.ndarray, np.ndarray]:
-        """The offset of every element that is touched, and its thread."""
-        offsets = (self.offsets[self.used][:, None] + np.arange(self.width)).ravel()
-        return offsets, np.repeat(np.nonzero(self.used)[0] + self.first_thread, self.width)
+_MOST_EVENTS = 2000
 
 
-def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sorts each row, and marks the first of each value; -1 stands for nothing."""
-    values = np.sort(values)
-    return values, (np.diff(values, prepend=-1) != 0)
-
-
-@attrs.define
-class Tally:
-    """Totals for one op. `units` are LDS cycles or 32-byte sectors, and `least_units` what they would ideally be."""
-
-    op: ops.Op
-    access: Access | None
-    writes: bool
-    instructions: int = 0
-    nbytes: int = 0
-    units: int = 0
-    least_units: int = 0
-    _seen: Counter[tuple[Pattern, int]] = attrs.Factory(Counter)
-
-    def add_up(self, target: Target) -> None:
-        assert self.access is not None or not self._seen
-        for (pattern, phase), times in self._seen.items():
-            assert self.access is not None
-            by_warp = (-1, target.warp_size, self.access.count)
-            used = pattern.used.reshape(by_warp).transpose(0, 2, 1)  # [warp, instruction, lane]
-            offsets = pattern.offsets.reshape(by_warp).transpose(0, 2, 1)
-            measure = self._bank_cycles if isinstance(self.access.memory, LdsBuffer) else self._sectors
-            units, least = measure(
-                self.access, offsets, used, target, phase - pattern.lowest * self.access.memory.dtype.itemsize
-            )
-            self.instructions += times * int(used.any(-1).sum())
-            self.nbytes += times * int(used.sum()) * self.access.vector_bytes
-            self.units += times * units
-            self.least_units += times * least
-        self._seen.clear()
-
-    def _bank_cycles(self, access: Access, offsets: Any, used: Any, target: Target, shift: int) -> tuple[int, int]:
-        rules, nbytes = bank_rules(target), access.vector_bytes if access.form == "vector" else 16
-        groups = np.array(rules.groups(target.warp_size, nbytes, self.writes))
-        groups = groups if access.form == "vector" else groups[: access.vector_bytes // 4]
-        words = (offsets * access.memory.dtype.itemsize // 4)[..., None] + np.arange(max(1, nbytes // 4))
-        words = np.where(used[..., None], words, -1)[:, :, groups]
-        words, first = _distinct(words.reshape(-1, groups.shape[1] * words.shape[-1]))
-        loads = np.zeros((len(words), rules.banks), np.int64)
-        np.add.at(loads, (np.nonzero(first)[0], words[first] % rules.banks), 1)
-        return int(loads.max(1).sum()), int(loads.any(1).sum())
-
-    def _sectors(self, access: Access, offsets: Any, used: Any, target: Target, shift: int) -> tuple[int, int]:
-        addresses = np.where(used, offsets * access.memory.dtype.itemsize + shift, -1)
-        wanted = _distinct(addresses)[1].sum(-1) * access.vector_bytes
-        return int(_distinct(addresses // SECTOR_BYTES)[1].sum()), int((-(-wanted // SECTOR_BYTES)).sum())
-
-
-class Piece(NamedTuple):
-    """A part of a snapshot."""
-
-    block: str
-    register: str
-    memory: GlobalMemory
-    pattern: Pattern
-    base: int
-    values: np.ndarray
+def _activity(op: ops.Op) -> tuple[str, str] | None:
+    """What a timeline calls the op, and what it works on."""
+    if isinstance(op, ops.Load | ops.Store):
+        space = "LDS" if isinstance(op.access.memory, LdsBuffer) else "global"
+        return f"{space} {'read' if isinstance(op, ops.Load) else 'write'}", op.access.memory.name
+    if isinstance(op, ops.AsyncCopy):
+        return "copy to LDS", op.source.memory.name
+    if isinstance(op, ops.BulkLoad | ops.BulkStore):
+        return "copy to LDS" if isinstance(op, ops.BulkLoad) else "copy from LDS", op.map.tensor.name
+    if isinstance(op, ops.Mma | ops.Wgmma):
+        return "multiply", ""
+    if isinstance(op, ops.Barrier) and op.scope != "warp":
+        return "barrier", ""
+    if isinstance(op, ops.WaitGroups):
+        return "wait", op.queue
+    if isinstance(op, ops.WaitPhase):
+        return "wait", op.barrier.buffer.name
+    return None
 
 
 class Observer:
-    """With `explains` off it keeps nothing, which is how a plain call runs."""
+    """With `explains` off it keeps nothing."""
 
-    SNAPSHOT_BYTES = 96 << 20
-
-    def __init__(self, target: Target, explains: bool) -> None:
+    def __init__(self, target: Target, explains: bool = False) -> None:
         self.target, self.explains = target, explains
-        self.takes_snapshots = explains
-        self.watches_ops = False
         self.tallies: list[Tally] = []
         self.matrix_instructions: Counter[str] = Counter()
-        self.pieces: dict[str, list[Piece]] = {}
-        self.snapshots_dropped = False
-        self._snapshot_bytes = 0
-        self._last_values: np.ndarray | None = None
+        self.snapshots = Snapshots()
+        self.keeps_timeline = False
+        self.timeline: list[Event] = []
+        self.followed: tuple[GlobalMemory, int] | None = None  # the element that `at=` names, by its offset
+        self.sightings: list[Sighting] = []
 
     def after(self, op: ops.Op, threads: Threads) -> None:
-        """Called after every op, while `watches_ops` is set."""
+        activity = _activity(op)
+        if activity and threads.block is threads.block.cluster.blocks[0]:
+            self.timeline.append(Event(threads.name, *activity, str(op.origin)))
+            self.keeps_timeline = len(self.timeline) < _MOST_EVENTS
 
     def tally(self, op: ops.Op, access: Access, writes: bool) -> Callable[[Pattern, int], None]:
         if not self.explains:
             return lambda pattern, address: None
-        tally = Tally(op, access, writes)
-        self.tallies.append(tally)
-        seen = tally._seen
-
-        def count(pattern: Pattern, address: int) -> None:
-            seen[pattern, address % SECTOR_BYTES] += 1
-            if len(seen) > 256:
-                tally.add_up(self.target)
-
-        return count
+        self.tallies.append(Tally(op, access, writes))
+        return functools.partial(self.tallies[-1].count, self.target)
 
     def tally_bulk(self, op: ops.BulkLoad | ops.BulkStore) -> Callable[[int], None]:
         tally = Tally(op, None, isinstance(op, ops.BulkStore))
@@ -148,13 +75,11 @@ class Observer:
         self.matrix_instructions[name] += count
 
     def snapshot(self, op: ops.Probe, threads: Threads, memory: GlobalMemory, pattern: Pattern, base: int) -> None:
-        if self.snapshots_dropped:
-            return
-        values = threads.peek(op.register, op.origin)
-        self._snapshot_bytes += values.nbytes * (values is not self._last_values)
-        self._last_values = values
-        self.pieces.setdefault(op.label, []).append(
-            Piece(str(threads.block), op.register.name, memory, pattern, base, values)
+        self.snapshots._add(op.label, Piece(memory, pattern, base, threads.peek(op.register, op.origin)))
+
+    def sight(self, label: str, op: ops.Store | ops.Probe, threads: Threads, thread: int, slot: int) -> None:
+        warp, lane = divmod(thread, threads.block.lanes)
+        value = threads.peek(op.register, op.origin)[thread, slot].item()
+        self.sightings.append(
+            Sighting(label, threads.block.ids, threads.first_warp + warp, lane, op.register.name, slot, value)
         )
-        if self._snapshot_bytes > self.SNAPSHOT_BYTES:
-            self.snapshots_dropped, self.pieces = True, {}

@@ -54,7 +54,7 @@ def test_a_tensor_spec_holds_no_data():
 def test_without_a_gpu_a_launch_says_what_to_install():
     out = among_sentinels(8, 8)
     for launch in (lambda *args: Gemm()(*args, out=out, mode="gpu"), lambda *args: pt.benchmark(Gemm(), *args)):
-        with pytest.raises(pt.DeviceError, match="install"):
+        with pytest.raises(pt.DeviceError, match=r"(?s)needs none.*install"):
             launch(*operands(8, 8, 8))
     assert is_untouched(out)
 

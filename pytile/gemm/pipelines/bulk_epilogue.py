@@ -43,10 +43,12 @@ class BulkStoreOp(ep.EpilogueOp):
             ctx._lds["boxes"] = lang.allocate_lds(layout, out.dtype, "e", warps * self.buffers)
         own = lang.make_tile_window(ctx._lds["boxes"].stage(ctx.access % self.buffers * warps + lang.warp_id()), box)
         rounded = lang.cast_tile(ctx.tile, out.dtype)
-        with lang.when(lang.lane_id() == 0):
+        if ctx.access >= self.buffers or not ctx._is_only_tile:
             # A tile's first slice follows the last one's last, which had this box unless the boxes went round evenly.
-            lang.wait_group("bulk", 0 if ctx.access == 0 and ctx.num_access % self.buffers else self.buffers - 1)
-        lang.warp_sync()
+            uneven = ctx.access == 0 and ctx.num_access % self.buffers
+            with lang.when(lang.lane_id() == 0):
+                lang.wait_group("bulk", 0 if uneven else self.buffers - 1)
+            lang.warp_sync()
         _, lane, slot = digits_of(rounded.distribution)
         rows = view_as(
             rounded,
@@ -59,7 +61,8 @@ class BulkStoreOp(ep.EpilogueOp):
         lang.warp_sync()
         with lang.when(lang.lane_id() == 0):
             lang.bulk_store(out.at((lang.warp_id() * WARP_ROWS, 0), box), own)
-            lang.commit_group("bulk")
+            if ctx.access + 1 == ctx.num_access or ctx.num_access > self.buffers or not ctx._is_only_tile:
+                lang.commit_group("bulk")
         out._history.append(("store", out.origin))
         ctx.tile = rounded
 
@@ -103,7 +106,8 @@ def prefetchable(result: ChainArguments, lengths: tuple[int, int]) -> dict[str, 
 class InputRing:
     """The slices of the epilogue's inputs, in the order in which the consumers take them."""
 
-    def __init__(self, inputs: dict[str, _Input], shape: TileGemmShape) -> None:
+    def __init__(self, inputs: dict[str, _Input], shape: TileGemmShape, many_tiles: bool) -> None:
+        self._many_tiles = many_tiles
         self._inputs, self._curve = inputs, slice_curve(shape.block_tile[:2], slice_of(shape))
         self._lds = {}
         for name, wanted in sorted(inputs.items(), key=lambda pair: -pair[1].nbytes):
@@ -120,7 +124,7 @@ class InputRing:
             row, forwards = access // across, access % across
             column = lang.where(row % 2 == 0, forwards, across - 1 - forwards)
             height, width = self._curve.scalars_per_access
-            slot = self._ring.acquire(use)
+            slot = self._ring.acquire(use) if self._many_tiles or count > SLOTS else use
             full = self._ring.commit(use, sum(wanted.nbytes for wanted in self._inputs.values()))
             for name, wanted in self._inputs.items():
                 source = lang.make_tile_window(
@@ -139,5 +143,6 @@ class InputRing:
                 self._lds[name].stage(slot).transform(steps, [[0], [1]], [[0], [1]]), lengths
             )
         yield windows
-        lang.warp_sync()
-        self._ring.release(use)
+        if self._many_tiles or access + SLOTS < self._curve.num_access:
+            lang.warp_sync()
+            self._ring.release(use)

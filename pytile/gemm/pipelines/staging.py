@@ -10,6 +10,8 @@ from pytile.lang.tile import gather_slots
 from pytile.layout.distribution import TileDistribution, digits_of
 from pytile.targets import bank_rules
 
+_IS_MACHINERY = True
+
 
 def copy_distribution(
     lengths: tuple[int, ...], dtype: DType, contiguous: int, pattern: str = "block_raked"

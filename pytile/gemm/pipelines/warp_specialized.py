@@ -14,6 +14,7 @@ from pytile.core import dtypes
 from pytile.core.checks import at_least, flag, one_of, plain
 from pytile.core.index import Index
 from pytile.epilogue.ops import elementwise_ops
+from pytile.epilogue.runner import Handover
 from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.pipelines.bulk_epilogue import SLOTS, WARP_ROWS, BulkStoreOp, InputRing, prefetchable, slice_of
 from pytile.gemm.pipelines.staging import copy_distribution, with_fastest
@@ -170,7 +171,7 @@ class _Kernel:
         ]
         # A gathering producer has no warp to spare for the epilogue's inputs.
         inputs = {} if any(self.gathered) else prefetchable(work._result, slice_of(work.shape))
-        self.inputs = InputRing(inputs, work.shape) if inputs else None
+        self.inputs = InputRing(inputs, work.shape, work.has_many_items) if inputs else None
         writers = 32 * _PRODUCER_WARPS * any(self.gathered) + (not all(self.gathered))
         warps, teams = work.shape.num_warps, pipeline._teams
         self.ring = lang.Ring("ab", pipeline.stages, writers, warps, pipeline._cluster)
@@ -254,7 +255,9 @@ class _Kernel:
                 accumulator = self._multiply(gemm, item, first)
                 feed = functools.partial(self.inputs.consume, item.round) if self.inputs else None
                 with self.finishing.take(item.round) if self.finishing else contextlib.nullcontext():
-                    self.work._finish(item, accumulator, slice_of(self.shape), feed)
+                    only = not self.work.has_many_items
+                    idle = only or self.finishing is not None
+                    self.work._finish(item, accumulator, Handover(slice_of(self.shape), feed, idle, only))
             uses.set(first + item.steps)
         if any(isinstance(op, BulkStoreOp) for op in self.work._chain.ops):
             lang.comment("LDS must outlive the stores that read it.")
@@ -272,8 +275,9 @@ class _Kernel:
                 with lang.when(step > 0):
                     self.ring.release(lang.maximum(first + step - 1, 0))
         lang.wait_group("wgmma", 0, [accumulator])
-        with lang.when(item.steps > 0):
-            self.ring.release(lang.maximum(first + item.steps - 1, 0))
+        if self.work.has_many_items or self.pipeline._cluster > 1:
+            with lang.when(item.steps > 0):
+                self.ring.release(lang.maximum(first + item.steps - 1, 0))
         with lang.when(item.steps == 0):
             accumulator.assign(0)
         return accumulator

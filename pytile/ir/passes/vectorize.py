@@ -15,7 +15,7 @@ import attrs
 from pytile.core.errors import SpecError
 from pytile.core.index import Index, Var, multiple_of, same, substitute, variables
 from pytile.ir import ops
-from pytile.ir.values import Access, LdsBuffer, counted, lane_variable, slot_variable
+from pytile.ir.values import Access, LdsBuffer, Tensor, counted, lane_variable, slot_variable
 from pytile.ir.walk import operands
 from pytile.targets import Target
 
@@ -105,9 +105,19 @@ def _uses(op: ops.Op, wanted: set[Var]) -> bool:
     return any(not wanted.isdisjoint(getattr(value, "variables", ())) for value in operands(op))
 
 
+def async_copy_sizes(target: Target) -> tuple[int, ...]:
+    """The bytes that a lane can copy straight to LDS."""
+    return (16, 8, 4) if target.vendor == "nvidia" else (16, 4) if target.name == "gfx950" else (4,)
+
+
 def _vectorize_copy(op: ops.AsyncCopy, target: Target) -> ops.AsyncCopy:
-    sizes = (16, 8, 4) if target.vendor == "nvidia" else (16, 4) if target.name == "gfx950" else (4,)
-    for size in sizes:
+    memory = op.source.memory
+    if target.vendor == "amd" and isinstance(memory, Tensor) and (memory.wide or memory.reversed):
+        raise SpecError(
+            f"{op.origin}: {target}'s asynchronous copies reach only 1 GiB forwards, and {memory.name} spans more or "
+            "has a negative stride. Copy with load_tile and store_tile, as GemmPipelineCompV3 does."
+        )
+    for size in async_copy_sizes(target):
         destination, source = widest(op.destination, op.source, most_bytes=size)
         if source.vector_bytes != size:
             continue

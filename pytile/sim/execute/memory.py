@@ -15,8 +15,9 @@ from pytile.sim.footprint import Footprint, element_name
 from pytile.sim.lds import Record
 from pytile.sim.machine import Action, Machine, executes
 from pytile.sim.memory import GlobalMemory, Touch
-from pytile.sim.observer import Pattern
+from pytile.sim.observer import Observer
 from pytile.sim.tables import Patterns, split
+from pytile.sim.tally import Pattern
 from pytile.sim.threads import Threads
 
 
@@ -96,6 +97,13 @@ class LdsPort:
         self._tally(found.pattern, 0)
         return found, lds.bytes.view(f"V{found.grain}"), record
 
+    def element_places(self, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
+        """For each thread and slot: the element's byte address, and whether it is touched."""
+        found = self._patterns(threads)
+        within = np.arange(0, found.grain, self.buffer.dtype.itemsize)
+        places = (found.pieces[..., None] * found.grain + within).reshape(threads.size, -1)
+        return places, np.ones(places.shape, bool) if found.used is None else found.used.repeat(len(within), 1)
+
     def load(self, threads: Threads) -> np.ndarray:
         found, pieces, _ = self._touch(threads)
         return _zeroed(pieces.take(found.pieces), found.used).view(self.buffer.dtype)
@@ -140,6 +148,12 @@ class GlobalPort:
             return _pattern(threads, self.access, pattern.offsets + base, pattern.used), 0
         return pattern, base
 
+    def element_places(self, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
+        """For each thread and slot: the element's offset, and whether it is touched."""
+        pattern, base = self.locate(threads)
+        places = (base + pattern.offsets[..., None] + np.arange(pattern.width)).reshape(threads.size, -1)
+        return places, pattern.used.repeat(pattern.width, 1)
+
     def _touch(self, threads: Threads) -> tuple[Pattern, np.ndarray]:
         """Checks the access, and returns the aligned vectors from the pattern's lowest on."""
         pattern, base = self.locate(threads)
@@ -157,7 +171,8 @@ class GlobalPort:
                 f"bytes at {memory.element_name(base + int(pattern.offsets.flat[at]))}, a misaligned address; an index "
                 "is not the multiple that it was promised to be."
             )
-        self._tally(pattern, memory.address + lowest * memory.array.itemsize)
+        # A GPU's allocations start on a sector, and the host's may not.
+        self._tally(pattern, memory.address % 16 + lowest * memory.array.itemsize)
         return pattern, vectors[(lowest - skip) // width :]
 
     def load(self, threads: Threads) -> np.ndarray:
@@ -193,21 +208,29 @@ def _load(op: ops.Load, machine: Machine) -> Action:
     return run
 
 
+def _follow(op: ops.Store | ops.Probe, label: str, port: GlobalPort, threads: Threads, observer: Observer) -> None:
+    """Notes which register holds the element that `at=` names, if one here does."""
+    if observer.followed and observer.followed[0] is port.memory:
+        places, used = port.element_places(threads)
+        for thread, slot in np.argwhere(used & (places == observer.followed[1]))[:1].tolist():
+            observer.sight(label, op, threads, thread, slot)
+
+
 @executes(ops.Store)
 def _store(op: ops.Store, machine: Machine) -> Action:
-    if op.combine != "set":
-        atomic, function = (
-            GlobalPort(op, op.access, machine, "updates"),
-            np.add if op.combine == "atomic_add" else np.maximum,
-        )
-        return lambda threads: atomic.update(threads, threads.read(op.register, op.origin), function)
-    in_lds = isinstance(op.access.memory, LdsBuffer)
-    port = LdsPort(op, op.access, machine, True) if in_lds else GlobalPort(op, op.access, machine, "writes")
+    in_lds, kind = isinstance(op.access.memory, LdsBuffer), "writes" if op.combine == "set" else "updates"
+    port = LdsPort(op, op.access, machine, True) if in_lds else GlobalPort(op, op.access, machine, kind)
 
     def run(threads: Threads) -> None:
         if op.access.form != "vector":
             require_whole_warps(threads, op, "stmatrix")
-        port.store(threads, threads.read(op.register, op.origin))
+        values = threads.read(op.register, op.origin)
+        if isinstance(port, GlobalPort):
+            _follow(op, "stored", port, threads, machine.observer)
+        if isinstance(port, GlobalPort) and op.combine != "set":
+            port.update(threads, values, np.add if op.combine == "atomic_add" else np.maximum)
+        else:
+            port.store(threads, values)
 
     return run
 
@@ -228,7 +251,12 @@ def _async_copy(op: ops.AsyncCopy, machine: Machine) -> Action:
 
 @executes(ops.Probe)
 def _probe(op: ops.Probe, machine: Machine) -> Action:
-    if not machine.observer.takes_snapshots:
+    if not machine.observer.explains:
         return lambda threads: None
     port = GlobalPort(op, op.access, machine, "")
-    return lambda threads: machine.observer.snapshot(op, threads, port.memory, *port.locate(threads))
+
+    def run(threads: Threads) -> None:
+        _follow(op, op.label, port, threads, machine.observer)
+        machine.observer.snapshot(op, threads, port.memory, *port.locate(threads))
+
+    return run

@@ -37,13 +37,17 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _reader(operand: Operand, step: ops.Step, machine: Machine) -> Callable[[Threads], np.ndarray]:
+def slots_of(operand: Slot, machine: Machine) -> np.ndarray:
+    return np.reshape(evaluate(operand.index, machine.values), -1)
+
+
+def reader(operand: Operand, step: ops.Step, machine: Machine) -> Callable[[Threads], np.ndarray]:
     if isinstance(operand, Constant | Scalar):
         number = operand.value if isinstance(operand, Constant) else machine.scalars[operand.name]
         constant = np.full((1, 1), number).astype(operand.dtype)
         return lambda threads: constant
     if isinstance(operand, Slot):
-        slots = np.reshape(evaluate(operand.index, machine.values), -1)
+        slots = slots_of(operand, machine)
         in_a_row = (np.diff(slots) == 1).all()
         columns = slice(slots[0], slots[-1] + 1) if in_a_row else slots
         return lambda threads: threads.read(operand.register, step.origin)[:, columns]
@@ -60,7 +64,7 @@ def _function(step: ops.Step) -> Callable[..., Any]:
 
 @executes(ops.Compute)
 def _compute(op: ops.Compute, machine: Machine) -> Action:
-    steps = [(step, _function(step), [_reader(x, step, machine) for x in step.operands]) for step in op.steps]
+    steps = [(step, _function(step), [reader(x, step, machine) for x in step.operands]) for step in op.steps]
 
     def run(threads: Threads) -> None:
         shape = (threads.size, op.count)

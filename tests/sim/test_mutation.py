@@ -1,0 +1,89 @@
+"""Each barrier, wait and fence of each pipeline and chain is needed, and the simulator misses none of them.
+
+Pipelines are found among pytile's exports, so a new one is tested without being listed.
+"""
+
+import itertools
+
+import attrs
+import pytest
+
+import pytile as pt
+from pytile import epilogue as ep
+from pytile.ir import ops
+from pytile.ir.walk import map_bodies, walk
+from pytile.ops import Gemm
+from tests.support import assert_close, f64, fp32_steps, normal, pipelines, product, unit
+
+SYNCHRONISATION = (ops.Barrier, ops.Fence, ops.Commit, ops.WaitGroups, ops.WaitPhase, ops.Arrive)
+CHAINS = {
+    "plain": None,
+    "function": lambda c, d: c + d,
+    "CShuffle": ep.CShuffleEpilogue(lambda c, d: c + d),
+    "Default2D": ep.Default2DEpilogue(lambda c, d: c + d),
+}
+SHAPES = [pt.TileGemmShape((128, 128, 32), (2, 2, 1), (32, 32, 16)), pt.TileGemmShape((64, 128, 32), (4, 1, 1))]
+OPTIONS = pt.SimulationOptions(compute_units=1)
+
+
+def specs(pipeline, chain, persistent):
+    traits = pt.TileGemmTraits(pad_m=True, pad_n=True, pad_k=True, persistent=persistent)
+    for target, shape in itertools.product(["gfx942", "sm_90"], SHAPES):
+        yield Gemm(shape=shape, pipeline=pipeline, epilogue=chain, traits=traits, target=target)
+
+
+def problems(chain, persistent, aligned):
+    """A synchronisation may matter only for some numbers of K tiles, or from a block's third tile on."""
+    for steps in (7, 6, 1, 2, 3, 4, 5, 0):
+        m, n, k = 128, 128 * (3 if persistent else 1), 32 * steps
+        a = normal(m, 256)[:, :k] if aligned else normal(m, 257)[:, 1 : k + 1]
+        yield a, normal(n, 256, seed=1)[:, :k].T, {"d": normal(m, n, seed=2)} if chain else {}
+
+
+def without(program, victim):
+    def delete(body):
+        return [op for op in body if op is not victim]
+
+    return attrs.evolve(
+        program, launches=tuple(attrs.evolve(x, body=map_bodies(x.body, delete)) for x in program.launches)
+    )
+
+
+def is_caught(plan, cases):
+    try:
+        for a, b, keywords in cases:
+            plan.simulate(a, b, options=OPTIONS, **keywords)
+    except pt.SimulationError:
+        return True
+    return False
+
+
+def survivors(spec, cases):
+    plan = spec.plan(*cases[0][:2], **cases[0][2])
+    for a, b, keywords in cases:
+        (c, slack), d = product(a, b), f64(keywords.get("d", a[:1, :0].sum()))
+        result = plan.simulate(a, b, options=OPTIONS, **keywords).output
+        assert_close(result, c + d, slack + unit(a.dtype) * abs(c) + fp32_steps(c, d))
+    whole = plan._program
+    victims = [op for launch in whole.launches for op in walk(launch.body) if isinstance(op, SYNCHRONISATION)]
+    assert victims
+    for number, victim in enumerate(victims):
+        plan._program = without(whole, victim)
+        if not is_caught(plan, cases):
+            yield f"{number}: {victim.origin}: {type(victim).__name__}"
+
+
+def combinations():
+    for pipeline, chain, persistent in itertools.product(pipelines(), CHAINS, (False, True)):
+        if persistent or not getattr(pipeline, "pingpong", False):
+            yield pytest.param(pipeline, chain, persistent, True, id=f"{pipeline}-{chain}-{persistent=}")
+    yield pytest.param(pt.GemmPipelineWarpSpecialized(stages=2, cluster=1), "plain", True, False, id="gathered")
+
+
+@pytest.mark.parametrize(("pipeline", "chain", "persistent", "aligned"), list(combinations()))
+def test_every_deletion_is_caught(pipeline, chain, persistent, aligned):
+    cases = list(problems(CHAINS[chain], persistent, aligned))
+    a, b, keywords = cases[0]
+    spec = next(x for x in specs(pipeline, CHAINS[chain], persistent) if not x.why_unsupported(a, b, **keywords))
+    needless = list(survivors(spec, cases))
+    assert not needless, "\n".join(needless)
