@@ -11,6 +11,7 @@ import pytest
 import pytile as pt
 from pytile import lang
 from pytile.runtime.device import find_device
+from tests.amd_host.device import host_device
 
 F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
 SENTINEL = 0x7B  # as the bytes of any float type, a large finite number
@@ -114,19 +115,29 @@ def assert_only_wrote(out):
 
 
 class Where:
-    """Calls a spec in the simulator for one target, or on the GPU."""
+    """Calls a spec in the simulator ("gfx942"), as AMD source compiled for the CPU ("host:gfx942"), or on the "gpu"."""
 
     def __init__(self, place):
-        self.is_gpu = place == "gpu"
-        self.target = find_device().target.name if self.is_gpu else place
-        self.mode = "gpu" if self.is_gpu else "sim"
+        self.is_gpu, self.is_host = place == "gpu", place.startswith("host:")
+        self.target = find_device().target.name if self.is_gpu else place.removeprefix("host:")
+        self.mode = "gpu" if self.is_gpu or self.is_host else "sim"
+        self._host = host_device(self.target) if self.is_host else None
+        self._copies = {}
 
     def spec(self, spec):
         """The spec for this target. Keep it, to reuse its plans."""
         return spec if spec.target == self.target else spec.replace(target=self.target)
 
     def __call__(self, spec, /, *args, **kwargs):
+        if self.is_host:
+            return self._on_host(self._host, spec, args, kwargs)
         return self.spec(spec)(*args, mode=self.mode, **kwargs)
+
+    def _on_host(self, device, spec, args, kwargs):
+        """A spec remembers the device that it ran on, so each device gets a copy."""
+        _, copy = self._copies.setdefault((device, id(spec)), (spec, spec.replace(target=self.target)))
+        with device.installed():
+            return copy(*args, mode="gpu", **kwargs)
 
     @property
     def compute_units(self):
@@ -137,6 +148,8 @@ class Where:
         """Simulates a GPU so small that a persistent block takes several tiles of a small problem."""
         if self.is_gpu:
             return self(spec, *args, **kwargs)
+        if self.is_host:
+            return self._on_host(host_device(self.target, 2), spec, args, kwargs)
         return self.spec(spec).simulate(*args, options=pt.SimulationOptions(compute_units=2), **kwargs).output
 
     def check(self, spec, a, b, order="C", dtype=None):
@@ -148,7 +161,7 @@ class Where:
 
 
 def places(*targets, needs=None):
-    """Each target in the simulator, then the GPU if it has the feature that the test needs."""
+    """Each target in the simulator (or as "host:gfx942", on the CPU), then the GPU if it has the feature that the test needs."""
     return [*targets, pytest.param("gpu", marks=pytest.mark.gpu(needs=needs))]
 
 
