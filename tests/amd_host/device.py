@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import threading
 import time
 from types import SimpleNamespace
@@ -105,7 +104,6 @@ class HostDevice(Device):
         return 1000 * (end[0] - start[0])
 
 
-@functools.cache
 def host_device(target, compute_units=None):
     """Skips the test if nothing can compile for the host."""
     build.require_compiler()
