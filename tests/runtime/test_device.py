@@ -13,6 +13,7 @@ import pytest
 
 from pytile.core.errors import DeviceError
 from pytile.runtime.device import get_device
+from tests.amd_host.build import require_compiler
 
 HERE = Path(__file__).parent
 LIBRARIES = {"amd": "libamdhip64.so", "nvidia": "libcuda.so.1"}
@@ -46,10 +47,21 @@ def stand_in(tmp_path_factory):
     return environment
 
 
+def run_cases(name, environment):
+    arguments = "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", HERE / "stand_in" / name
+    return python(*arguments, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **environment)
+
+
 @pytest.mark.parametrize("vendor", LIBRARIES)
 def test_driver_cases(stand_in, vendor):
-    arguments = "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", HERE / "stand_in" / "cases.py"
-    assert " passed" in python(*arguments, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **stand_in(vendor))
+    assert " passed" in run_cases("cases.py", stand_in(vendor))
+
+
+def test_a_gemm_goes_the_whole_way_through_hip_python(stand_in, compiles):
+    compiles("gfx942")
+    require_compiler()
+    summary = run_cases("gemm_cases.py", stand_in("amd"))
+    assert " passed" in summary and " skipped" not in summary
 
 
 @pytest.mark.parametrize("vendor", LIBRARIES)

@@ -1,7 +1,9 @@
 // Stands in for both libamdhip64 and libcuda, so that the real Python bindings can be driven with no GPU.
-// Device memory is host memory, and the one kernel runs at once. Devices 0 and 1 are supported; device 2 is too old.
+// Device memory is host memory, and kernels run at once. Devices 0 and 1 are supported; device 2 is too old.
+// The kernel "ramp" is built in. Those of a real AMD code object go to `run_kernel`, which a test supplies.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <elf.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,6 +16,11 @@ enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_CONTEXT = 201,
 // What the tests read.
 int64_t live_allocations, live_events, modules_loaded, synchronizations, synchronized_stream, last_error;
 int64_t launched[7];  // grid, threads, LDS bytes, stream, device
+char* allocations[256][2];  // the start and end of each, or nulls
+
+// What the tests set.
+int (*run_kernel)(const char* name, void** arguments);
+int64_t most_allocations = 256;
 
 static __thread int current = -1;  // HIP takes -1 for device 0, and CUDA for no context
 static __thread int pushed[8], depth;
@@ -21,26 +28,44 @@ static float clock_ms;
 int64_t current_device(void) { return current; }
 void make_current(int device) { current = device; }
 
-typedef struct { int device, lds_limit; } Module;  // it doubles as its one function
+typedef struct { int device, lds_limit; char *image, *name; size_t size; } Module;  // it doubles as a function
 typedef struct { int32_t first, step, unused; } Ramp;  // 12 bytes after an int32: packing by size would misplace it
 
 static int fail(int status) { return last_error = status; }
 static int count(int* n) { *n = getenv("STAND_IN_NO_GPU") ? 0 : 3; return *n ? OK : fail(NO_DEVICE); }
 static int allocate(void** p, size_t n) {
-  if (n > 1 << 30) return fail(OUT_OF_MEMORY);
-  *p = malloc(n), live_allocations++;
+  if (n > 1 << 30 || live_allocations >= most_allocations) return fail(OUT_OF_MEMORY);
+  int slot = 0;
+  while (allocations[slot][0]) slot++;
+  *p = allocations[slot][0] = memset(malloc(n), 0xff, n), allocations[slot][1] = (char*)*p + n, live_allocations++;
   return OK;
 }
-static int release(void* p) { free(p), live_allocations--; return OK; }
+static int release(void* p) {
+  for (int slot = 0; slot < 256; slot++) {
+    if (allocations[slot][0] != p) continue;
+    free(p), allocations[slot][0] = allocations[slot][1] = NULL, live_allocations--;
+    return OK;
+  }
+  return fail(INVALID_VALUE);
+}
 static int synchronize(void* stream) { synchronizations++, synchronized_stream = (int64_t)stream; return OK; }
 static int load(Module** m, const void* image, int device, int lds_limit) {
   if (memcmp(image, "\177ELF", 4)) return fail(NO_BINARY);
-  *m = malloc(sizeof **m), **m = (Module){device, lds_limit}, modules_loaded++;
+  const Elf64_Ehdr* header = image;
+  const int real = header->e_ident[EI_CLASS] == ELFCLASS64;
+  if (real && (header->e_flags & 0xff) != (device ? /* gfx1100 */ 0x41 : /* gfx942 */ 0x4c)) return fail(NO_BINARY);
+  const size_t size = real ? header->e_shoff + header->e_shnum * header->e_shentsize : 0;
+  *m = malloc(sizeof **m), **m = (Module){device, lds_limit, memcpy(malloc(size), image, size), NULL, size};
+  modules_loaded++;
   return OK;
 }
 static int get_function(Module** f, Module* m, const char* name) {
   *f = m;
-  return strcmp(name, "ramp") ? fail(NOT_FOUND) : OK;
+  if (!m->size) return strcmp(name, "ramp") ? fail(NOT_FOUND) : OK;
+  char descriptor[256];
+  if (!memmem(m->image, m->size, descriptor, snprintf(descriptor, 256, "%s.kd", name))) return fail(NOT_FOUND);
+  *f = malloc(sizeof **f), **f = *m, (*f)->name = strdup(name);
+  return OK;
 }
 // ramp(double* out, int32 n, Ramp ramp, int64 offset, float scale), which takes 2 ms.
 static int launch(Module* f, int device, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned lds,
@@ -48,6 +73,7 @@ static int launch(Module* f, int device, unsigned x, unsigned y, unsigned z, uns
   if (f->device != device) return fail(INVALID_HANDLE);
   if (extra || threads > 1024 || lds > (unsigned)f->lds_limit) return fail(INVALID_VALUE);
   memcpy(launched, (int64_t[]){x, y, z, threads, lds, (int64_t)stream, device}, sizeof launched);
+  if (f->name) return clock_ms += 2, (last_error = run_kernel(f->name, arguments));
   Ramp ramp = *(Ramp*)arguments[2];
   for (int i = 0; i < *(int32_t*)arguments[1]; i++)
     (*(double**)arguments[0])[i] = *(int64_t*)arguments[3] + (double)*(float*)arguments[4] * (ramp.first + i * ramp.step);
