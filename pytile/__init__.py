@@ -14,9 +14,21 @@ from pytile.core.errors import (
     SpecError,
     UninitializedError,
 )
-from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner, GemmTile1DPartitioner, TilePartitioner
+from pytile.gemm.partitioners import (
+    GemmSpatiallyLocalTilePartitioner,
+    GemmTile1DPartitioner,
+    GemmTile2DPartitioner,
+    StreamKTilePartitioner,
+    TilePartitioner,
+)
 from pytile.gemm.pipelines.base import GemmPipeline
-from pytile.gemm.pipelines.register_staged import GemmPipelineCompV3
+from pytile.gemm.pipelines.single_role import (
+    GemmPipelineAsync,
+    GemmPipelineCompV3,
+    GemmPipelineCompV4,
+    GemmPipelineMem,
+    GemmPipelineV1,
+)
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.work import GemmWork, WorkItem
@@ -37,10 +49,15 @@ __all__ = [
     "DeadlockError",
     "DeviceError",
     "GemmPipeline",
+    "GemmPipelineAsync",
     "GemmPipelineCompV3",
+    "GemmPipelineCompV4",
+    "GemmPipelineMem",
+    "GemmPipelineV1",
     "GemmPipelineWarpSpecialized",
     "GemmSpatiallyLocalTilePartitioner",
     "GemmTile1DPartitioner",
+    "GemmTile2DPartitioner",
     "GemmWork",
     "InOut",
     "KernelSpec",
@@ -54,6 +71,7 @@ __all__ = [
     "SimulationOptions",
     "SpaceFillingCurve",
     "SpecError",
+    "StreamKTilePartitioner",
     "TensorSpec",
     "TileGemmShape",
     "TileGemmTraits",

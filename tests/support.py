@@ -94,6 +94,14 @@ def operands(m, n, k, dtype=F16, orders="CF", batch=()):
     return among_nan(a, orders[0]), among_nan(b, orders[1])
 
 
+def operands_of(dtype, m, n, k, orders="CF"):
+    """As `operands`, but int8 fills its range."""
+    if dtype != np.int8:
+        return operands(m, n, k, dtype, orders)
+    rng = np.random.default_rng([m, n, k])
+    return [np.asarray(rng.integers(-128, 128, shape, np.int8), order=o) for shape, o in zip([(m, k), (k, n)], orders)]
+
+
 def among_sentinels(*shape, dtype=F16, order="C"):
     """An output that holds, and is surrounded by, sentinels."""
     return _inside(shape, dtype, order, lambda whole: whole.view(np.uint8).fill(SENTINEL))
@@ -152,6 +160,10 @@ class Where:
             return self._on_host(host_device(self.target, 2), spec, args, kwargs)
         return self.spec(spec).simulate(*args, options=pt.SimulationOptions(compute_units=2), **kwargs).output
 
+    def coarseness(self, dtype):
+        """How many times the rule's slack a sum may need. Hopper's wgmma keeps fewer bits of fp8 products."""
+        return 256 if self.is_gpu and self.target == "sm_90" and dtype.itemsize == 1 else 1
+
     def check(self, spec, a, b, order="C", dtype=None):
         """Requires the plain product, and no other byte written."""
         out = among_sentinels(*product(a, b)[0].shape, dtype=dtype or a.dtype, order=order)
@@ -161,7 +173,7 @@ class Where:
 
 
 def places(*targets, needs=None):
-    """Each target in the simulator (or as "host:gfx942", on the CPU), then the GPU if it has the feature that the test needs."""
+    """Each place as `Where` spells it, then the GPU if it has the feature that the test needs."""
     return [*targets, pytest.param("gpu", marks=pytest.mark.gpu(needs=needs))]
 
 
@@ -177,6 +189,8 @@ WARP_SPECIALIZED = pt.ops.Gemm(
     pipeline=pt.GemmPipelineWarpSpecialized(stages=3, cluster=1, pingpong=False),
 )
 _VARIANTS = {
+    pt.GemmPipelineMem: [{"scheduler": "intrawave"}, {"scheduler": "interwave"}],
+    pt.GemmPipelineAsync: [{"stages": 2}, {"stages": 3}],
     pt.GemmPipelineWarpSpecialized: [
         {"stages": 2, "cluster": 1, "pingpong": False},
         {"stages": 3, "cluster": 2, "pingpong": False},
@@ -190,6 +204,22 @@ def pipelines():
     exported = [getattr(pt, name) for name in pt.__all__ if name != "GemmPipeline"]
     kinds = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, pt.GemmPipeline)]
     return [kind(**fields) for kind in kinds for fields in _VARIANTS.get(kind, [{}])]
+
+
+def small_spec(pipeline):
+    is_specialized = isinstance(pipeline, pt.GemmPipelineWarpSpecialized)
+    return (WARP_SPECIALIZED if is_specialized else COMP_V3).replace(pipeline=pipeline)
+
+
+def on_every_pipeline(*targets):
+    """Gives a test `where`, and as `gemm` a spec with small tiles. Hopper's pipeline runs on sm_90 instead."""
+    rows = []
+    for pipeline in pipelines():
+        needs = {pt.GemmPipelineWarpSpecialized: "wgmma", pt.GemmPipelineAsync: "async_copy"}.get(type(pipeline))
+        for place in ["sm_90"] if needs == "wgmma" else targets:
+            rows.append(pytest.param(place, small_spec(pipeline), id=f"{pipeline}-{place}"))
+        rows.append(pytest.param("gpu", small_spec(pipeline), id=f"{pipeline}-gpu", marks=pytest.mark.gpu(needs=needs)))
+    return pytest.mark.parametrize(("where", "gemm"), rows, indirect=["where"])
 
 
 # Gives a test `where`, and as `gemm` a spec with small tiles.

@@ -115,7 +115,15 @@ class Statements(Expressions):
 
     @_prints(ops.ReadIndex)
     def read_index(self, op: ops.ReadIndex) -> str:
-        return f"const int {self.names.of(op.variable)} = {self.operand(op.source)};"
+        value = self.operand(op.source)
+        is_scalar = op.uniform and self.target.vendor == "amd"  # which keeps loops and addresses off the vector unit
+        return f"const int {self.names.of(op.variable)} = {f'pt_uniform({value})' if is_scalar else value};"
+
+    @_prints(ops.Choose)
+    def choose(self, op: ops.Choose) -> str:
+        name, (first, *others) = self.names.of(op.tensor, "ptr"), map(self.names.of, op.tensor.among)
+        cases = [f"if ({self.index(op.index)} == {at}) {name} = {other};" for at, other in enumerate(others, 1)]
+        return "\n".join([f"auto {name} = {first};", *cases])
 
     @_prints(ops.For)
     def loop(self, op: ops.For) -> str:
@@ -346,6 +354,8 @@ class Statements(Expressions):
 
     @_prints(ops.Hint)
     def hint(self, op: ops.Hint) -> str:
+        if op.name == "s_barrier":
+            return "__builtin_amdgcn_s_barrier();"
         calls = [f"pt_{op.name}({', '.join(map(str, call))});" for call in op.calls]
         return "\n".join(" ".join(calls[at : at + 3]) for at in range(0, len(calls), 3))
 

@@ -13,6 +13,7 @@ from pytile.epilogue.ops import (
     ScaleScalarOp,
     StoreOp,
 )
+from pytile.epilogue.reduce import ReduceOp
 
 __all__ = [
     "CShuffleEpilogue",
@@ -24,6 +25,7 @@ __all__ = [
     "EpilogueOp",
     "LoadFromLdsOp",
     "MoveWindowsOp",
+    "ReduceOp",
     "ScaleRowColOp",
     "ScaleScalarOp",
     "StoreOp",

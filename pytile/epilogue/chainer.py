@@ -15,6 +15,8 @@ class Keyword(NamedTuple):
     name: str
     use: str  # "input", "inputs" (a list), "scalar", "row" or "column" (vectors), "output" or "update"
     optional: bool = False
+    reduces: bool = False  # it is an output that lacks the result's `axis`, or all its axes if that is None
+    axis: Any = None
 
 
 class EpilogueOp:
@@ -87,6 +89,8 @@ def keywords(chain: EpilogueChainer) -> dict[str, Keyword]:
             uses = {other.use, keyword.use}
             if len(uses) > 1 and uses not in ({"input", "scalar"}, {"output", "update"}):
                 raise SpecError(f"{keyword.name!r} is both {' and '.join(sorted(uses))} in the chain; rename one use.")
+            if keyword.name in found and (keyword.reduces or other.reduces):
+                raise SpecError(f"{keyword.name!r} takes a reduction and has another use in the chain; rename one.")
             use = "scalar" if "scalar" in uses else other.use
-            found[keyword.name] = Keyword(keyword.name, use, keyword.optional and other.optional)
+            found[keyword.name] = keyword._replace(use=use, optional=keyword.optional and other.optional)
     return found

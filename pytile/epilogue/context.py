@@ -10,7 +10,7 @@ from pytile.core import dtypes
 from pytile.core.dtypes import F32, F64, DType
 from pytile.core.origin import refuse
 from pytile.ir.values import Scalar
-from pytile.lang.tile import scalar_tile
+from pytile.lang.tile import scalar_tile, type_of
 from pytile.lang.window import ArrayWindow
 from pytile.layout.curve import SpaceFillingCurve
 
@@ -43,6 +43,7 @@ class EpilogueContext:
         self.working_tile: Any = None
         self.out_tile: Any = None
         self._numbers = numbers
+        self._reductions: Mapping[str, Any] = {}
         self._default_lds_dtype: DType = accumulator_dtype if out_window.dtype.itemsize == 1 else out_window.dtype
         self._lds_dtype = self._default_lds_dtype
         self._lds: dict[Any, Any] = {}
@@ -71,12 +72,24 @@ class EpilogueContext:
 
     @tile.setter
     def tile(self, value: Any) -> None:
+        setattr(self, "working_tile" if self.out_tile is None else "out_tile", self._spread(value))
+
+    def _spread(self, value: Any) -> Any:
+        """The value with the shape of `tile`."""
         old = self.tile
         if isinstance(old, np.ndarray):
-            value = np.broadcast_to(np.asarray(value, F64), old.shape).copy()
-        elif getattr(value, "shape", None) != old.shape:
-            value = lang.make_tile(old.distribution, getattr(value, "dtype", np.result_type(value, F32)), value)
-        setattr(self, "working_tile" if self.out_tile is None else "out_tile", value)
+            return np.broadcast_to(np.asarray(value, F64), old.shape).copy()
+        if getattr(value, "shape", None) != old.shape:
+            return lang.make_tile(
+                old.distribution, value.dtype if isinstance(value, lang.Tile) else type_of(value), value
+            )
+        return value
+
+    def _place(self) -> tuple[Any, Any]:
+        """The result's window, noting that it was used where it stands, and the distribution of `tile`."""
+        if not isinstance(self.out_window, ArrayWindow):
+            self.out_window._history.append(("look", self.out_window.origin))
+        return self.out_window, getattr(self.tile, "distribution", None)
 
     def __contains__(self, name: str) -> bool:
         """Whether the call was given this keyword."""
@@ -98,12 +111,12 @@ class EpilogueContext:
     @property
     def coordinates(self) -> tuple[Any, ...]:
         """The row and the column in the GEMM's result of each element of `tile`, as int32 tiles."""
-        return lang.tile_coordinates(self.out_window, getattr(self.tile, "distribution", None))
+        return lang.tile_coordinates(*self._place())
 
     @property
     def valid(self) -> Any:
         """Which elements of `tile` lie inside the result. The others hold padding."""
-        return lang.tile_mask(self.out_window, getattr(self.tile, "distribution", None))
+        return lang.tile_mask(*self._place())
 
     @property
     def lds_write_window(self) -> Any:

@@ -34,6 +34,7 @@ class ChainArguments:
     numbers: Mapping[str, Scalar]
     # Filled while tracing: inputs that are read after an output was stored, and so may not be that output.
     read_late: set[tuple[str, str]]
+    reductions: Mapping[str, Any] = attrs.Factory(dict)
 
 
 @attrs.frozen
@@ -120,6 +121,7 @@ def run_chain(
     out = lang.make_tile_window(arguments.out, lengths, origin)
     ctx = EpilogueContext(out, aux, arguments.numbers, accumulator.dtype, curve)
     ctx._lds_is_idle, ctx._is_only_tile = handover.lds_is_idle, handover.is_only_tile
+    ctx._reductions = arguments.reductions
     for access in range(curve.num_access):
         start = curve.index(access)
         corner = (*origin[:-2], origin[-2] + start[0], origin[-1] + start[1])

@@ -1,7 +1,8 @@
 """The base of the operators that come down to the universal GEMM kernel."""
 
+import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import attrs
 import numpy as np
@@ -12,13 +13,14 @@ from pytile.core.checks import at_least, instance_of, plain
 from pytile.core.dtypes import BF16, F16, F32, FLOAT8, I8, I32, DType
 from pytile.core.errors import SpecError
 from pytile.epilogue.chainer import Keyword, keywords
+from pytile.epilogue.reduce import Reduction
 from pytile.epilogue.runner import ChainArguments, evaluate_chain
 from pytile.gemm import defaults
 from pytile.gemm.partitioners import TilePartitioner
 from pytile.gemm.pipelines.base import GemmPipeline
+from pytile.gemm.problem import Problem
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.universal import trace_gemm
-from pytile.gemm.work import Problem
 from pytile.ir.values import Scalar
 from pytile.kernel.binding import (
     NUMBER,
@@ -102,9 +104,13 @@ class GemmOperator(KernelSpec):
     out_dtype: Any = attrs.field(default=None, converter=_as_result_type)
 
     def __attrs_post_init__(self) -> None:
-        for name, use, _ in (keyword for op in self._chain.ops for keyword in op._keywords()):
+        for name, use, *_ in (keyword for op in self._chain.ops for keyword in op._keywords()):
             is_result = name == "out" and use in ("output", "update")
-            if isinstance(name, str) and (is_reserved(name) or name in self._operands) and not is_result:
+            if (
+                isinstance(name, str)
+                and (is_reserved(name) or name in (*self._operands, *self._own_keywords))
+                and not is_result
+            ):
                 raise SpecError(
                     f"the epilogue uses the name {name!r}, which {type(self).__name__} reserves; rename it, say to "
                     f"'my_{name}_value'."
@@ -126,8 +132,7 @@ class GemmOperator(KernelSpec):
         """The float64 result before the epilogue."""
         raise NotImplementedError
 
-    def _extra_keywords(self) -> tuple[str, ...]:
-        return ()
+    _own_keywords: ClassVar[tuple[str, ...]] = ()  # that `_geometry` reads
 
     # ---- Arguments ----
 
@@ -135,6 +140,10 @@ class GemmOperator(KernelSpec):
     def _chain(self) -> ep.EpilogueChainer:
         """A chain with the epilogue's meaning and keywords."""
         return self.epilogue if isinstance(self.epilogue, ep.EpilogueChainer) else ep.Default2DEpilogue(self.epilogue)
+
+    @property
+    def _reduced(self) -> list[str]:
+        return [name for name, keyword in keywords(self._chain).items() if keyword.reduces]
 
     def _operand_layouts(self, given: Mapping[str, Any]) -> list[Layout]:
         layouts = [given[name] for name in self._operands]
@@ -155,8 +164,8 @@ class GemmOperator(KernelSpec):
     def _bind(self, given: Mapping[str, Any]) -> Binding:
         wanted = keywords(self._chain)
         required = [name for name, keyword in wanted.items() if not keyword.optional and name != "out"]
-        optional = ["out", *(name for name, keyword in wanted.items() if keyword.optional)]
-        check_keywords(type(self).__name__, given, [*self._operands, *self._extra_keywords(), *required], optional)
+        optional = ["out", *self._own_keywords, *(name for name, keyword in wanted.items() if keyword.optional)]
+        check_keywords(type(self).__name__, given, [*self._operands, *required], optional)
         first, second = self._operand_layouts(given)
         geometry = self._geometry(first, second, given)
         views, scalars = dict(geometry.operands), []
@@ -180,7 +189,8 @@ class GemmOperator(KernelSpec):
                 else:
                     views[name] = self._bind_array(geometry, name, need_array(name, item), keyword)
         written = [name for name, view in views.items() if view.role != "input"]
-        in_place = [(name, output) for name in views if name not in (*self._operands, *written) for output in written]
+        inputs = [name for name in views if name not in (*geometry.operands, *written)]
+        in_place = [(name, output) for name in inputs for output in written if output not in self._reduced]
         return Binding(geometry.sizes, views, ["out"], scalars, geometry.constants, in_place, details=geometry)
 
     def _bind_result(self, geometry: Geometry, operands: DType, out: Any, is_updated: bool) -> View:
@@ -198,6 +208,8 @@ class GemmOperator(KernelSpec):
 
     def _bind_array(self, geometry: Geometry, name: str, layout: Layout, keyword: Keyword) -> View:
         shape = geometry.result.shape
+        if keyword.reduces:
+            return geometry.view(layout, _reduction_strides(name, layout, shape, keyword.axis), keyword.use)
         if keyword.use in ("output", "update"):
             check_output(name, layout, shape)
             return geometry.view(layout, own_strides(layout), keyword.use)
@@ -211,43 +223,34 @@ class GemmOperator(KernelSpec):
 
     # ---- Defaults and tracing ----
 
-    def _problems(
-        self, views: Mapping[str, TensorView], scalars: Sequence[str], constants: Any, read_late: Any
-    ) -> list[Problem]:
-        numbers = {name: Scalar(name, F32) for name in scalars}
-        others = {
-            name: view for name, view in views.items() if name not in (*self._operands, *self._extra_keywords(), "out")
-        }
-        return [
-            Problem(
-                a,
-                b,
-                ChainArguments(like_e(views["out"]), {n: like_e(v) for n, v in others.items()}, numbers, read_late),
-            )
-            for a, b, like_e in self._matrices(views, constants)
-        ]
+    def _problems(self, views: Mapping[str, TensorView], kind: Any, program: ProgramTrace | None) -> list[Problem]:
+        """`kind` has the scalars and constants. Without a program, the problems are only looked at."""
+        numbers, reduced = {name: Scalar(name, F32) for name in kind.scalars}, self._reduced
+        others = [name for name in views if name not in (*self._operands, *self._own_keywords, "out", *reduced)]
+        matrices, problems = list(self._matrices(views, kind.constants)), []
+        for a, b, like_e in matrices:
+            joined_by = program if len(matrices) == 1 else None
+            reductions = {name: Reduction(name, like_e(views[name]), joined_by) for name in reduced}
+            arrays = {name: like_e(views[name]) for name in others}
+            problems.append(Problem(a, b, ChainArguments(like_e(views["out"]), arrays, numbers, set(), reductions)))
+        return problems
 
     def _resolve(self, binding: Binding, views: Mapping[str, TensorView], target: Target, compute_units: int) -> Self:
         for name, view in views.items():
-            if view.dtype not in operand_types(target) and (name in self._operands or view.dtype in FLOAT8):
+            is_operand = name.partition("[")[0] in self._operands
+            if view.dtype not in operand_types(target) and (is_operand or view.dtype in FLOAT8):
                 eight = [dtype for dtype in operand_types(target) if dtype in FLOAT8] or [F16]
                 raise SpecError(
                     f"{name} is {view.dtype}, which {target} lacks; convert its values to "
                     f"{' or '.join(map(str, eight))}."
                 )
-        problem = max(
-            self._problems(views, binding.scalars, binding.constants, set()),
-            key=lambda p: np.prod(p.sizes, dtype=float),
-        )
-        best = defaults.ranked(self, problem, target, compute_units)[0]
-        return self.replace(**defaults.completed(self, best, problem, target), out_dtype=views["out"].dtype)
+        problems = self._problems(views, binding, None)
+        return self.replace(**defaults.choose(self, problems, target, compute_units))
 
     def _trace(self, program: ProgramTrace, symbols: Symbols) -> None:
-        kind = symbols.kind
-        for number, problem in enumerate(
-            self._problems(symbols.views, kind.scalars, kind.constants, program.read_late)
-        ):
+        for number, problem in enumerate(self._problems(symbols.views, symbols.kind, program)):
             trace_gemm(program, self, problem, symbols.compute_units, self._symbol + (f"_{number}" if number else ""))
+            program.read_late |= problem.e.read_late
 
     def _alternatives(self) -> Iterator[dict[str, Any]]:
         given = [
@@ -255,9 +258,8 @@ class GemmOperator(KernelSpec):
             for name in ("traits", "split_k", "partitioner", "shape", "pipeline")
             if getattr(self, name) is not None
         ]
-        yield from ({name: None} for name in given)
-        if len(given) > 1:
-            yield dict.fromkeys(given)
+        for count in range(1, len(given) + 1):
+            yield from map(dict.fromkeys, itertools.combinations(given, count))
 
     def _name(self, binding: Binding) -> str:
         assert self.shape is not None and self.traits is not None
@@ -279,7 +281,7 @@ class GemmOperator(KernelSpec):
         for position in geometry.hidden:
             seen.insert(position, 1)
         for name, view in binding.views.items():
-            if name in geometry.operands:
+            if name in geometry.operands or name in self._reduced:
                 continue
             if view.role == "input":
                 array = values[name].reshape(
@@ -292,6 +294,25 @@ class GemmOperator(KernelSpec):
         product = np.reshape(self._product(values, binding), seen)
         evaluate_chain(self._chain, product, accumulator, windows, {name: values[name] for name in binding.scalars})
         return windows["out"].array.reshape(shape)
+
+
+def _reduction_strides(name: str, layout: Layout, shape: Sequence[int], axis: Any) -> list[int | None]:
+    """The output may keep the reduced axes, with length 1, or leave them out."""
+    listed = range(len(shape)) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    if not all(-len(shape) <= at < len(shape) for at in listed):
+        raise SpecError(f"ReduceOp(to={name!r}) has axis={axis}, but the result has the shape {tuple(shape)}.")
+    axes = {at % len(shape) for at in listed}
+    kept = [at for at in range(len(shape)) if at not in axes]
+    if len(layout.shape) == len(shape):
+        kept = list(range(len(shape)))
+    elif not kept and layout.shape == (1,):
+        layout = layout._replace(shape=(), strides=())
+    wanted = tuple(1 if at in axes else shape[at] for at in kept)
+    if layout.shape != wanted:
+        raise SpecError(f"{name} has the shape {layout.shape}, but the reduction has {wanted}; pass one of that shape.")
+    check_output(name, layout, wanted)
+    strides = dict(zip(kept, own_strides(layout)))
+    return [0 if at in axes else strides[at] for at in range(len(shape))]
 
 
 def as_broadcast(layout: Layout, geometry: Geometry, use: str) -> Layout:

@@ -55,3 +55,19 @@ class GemmSpatiallyLocalTilePartitioner(TilePartitioner):
         within = lang.let("in_band", tile % (self.m01 * n_tiles))
         height = lang.let("band_height", lang.maximum(1, lang.minimum(self.m01, m_tiles - top)))
         return top + within % height, within // height
+
+
+@attrs.frozen
+class GemmTile2DPartitioner(TilePartitioner):
+    """A grid of tile rows by tile columns, so blocks go column by column. It holds 65535 columns at most."""
+
+    def tile_index(self, block_id: Any, m_tiles: Any, n_tiles: Any) -> tuple[Any, Any]:
+        return block_id % m_tiles, block_id // m_tiles
+
+
+@attrs.frozen
+class StreamKTilePartitioner(GemmTile1DPartitioner):
+    """Persistent blocks take whole tiles for as long as all have one, and share the last tiles' K steps evenly.
+
+    A tile that several blocks worked on is summed, in K order, by a second launch, which then runs the epilogue.
+    """

@@ -16,6 +16,7 @@ from pytile.ir.values import (
     Operand,
     Register,
     Slot,
+    Tensor,
     TensorMap,
 )
 from pytile.layout.distribution import TileDistribution
@@ -66,6 +67,15 @@ class ReadIndex(Op):
 
     variable: Var
     source: Slot
+    uniform: bool = False  # the lanes of a warp are known to agree
+
+
+@attrs.frozen(eq=False)
+class Choose(Op):
+    """Makes `tensor` the one of its `among` that `index` numbers. All threads must agree."""
+
+    tensor: Tensor
+    index: Index
 
 
 @attrs.frozen(eq=False)
@@ -270,7 +280,7 @@ class WaitPhase(Op):
 
 @attrs.frozen(eq=False)
 class Hint(Op):
-    """Advice for AMD's instruction scheduler: "sched_barrier", "sched_group_barrier" or "s_setprio"."""
+    """Advice for AMD's schedulers. Its "s_barrier" only keeps waves in step, and orders no memory."""
 
     name: str
     calls: tuple[tuple[int, ...], ...]

@@ -73,6 +73,7 @@ class Tensor:
     alignment: int  # bytes
     wide: bool = False  # byte offsets need 64 bits
     reversed: bool = False  # some offsets are negative
+    among: "tuple[Tensor, ...]" = ()  # if it stands for whichever of these a `Choose` picks
 
 
 @attrs.frozen(eq=False)

@@ -70,7 +70,7 @@ def parameters(launch: Launch, host_variables: frozenset[Var]) -> tuple[Paramete
     for op in walk(launch.body):
         for value in [] if isinstance(op, ops.Probe | ops.Debug) else operands(op):
             if isinstance(value, Tensor | TensorMap | Scalar):
-                found[value] = None
+                found.update(dict.fromkeys(getattr(value, "among", ()) or [value]))
             elif isinstance(value, Expr):
                 found.update(dict.fromkeys(value.variables & host_variables))
     kinds = (TensorMap, Tensor, Scalar, Var)

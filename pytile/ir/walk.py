@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import attrs
 
 from pytile.core.index import Expr, Index, Var, substitute
-from pytile.ir.ops import Block, Op
-from pytile.ir.values import Node
+from pytile.ir.ops import Block, Compute, Declare, Load, Op
+from pytile.ir.values import Node, Register
 
 N = TypeVar("N", bound=Node)
 
@@ -67,3 +67,18 @@ def map_bodies(body: Iterable[Op], change: Callable[[list[Op]], Iterable[Op]]) -
     """Applies `change` to every list of ops, innermost first."""
     inner = [attrs.evolve(op, body=map_bodies(op.body, change)) if isinstance(op, Block) else op for op in body]
     return tuple(change(inner))
+
+
+def written(op: Op) -> set[Any]:
+    """The variables and registers that the op itself gives a value."""
+    if isinstance(op, Compute):
+        return {step.result.register for step in op.steps}
+    names = ("variable", "result", "accumulator", *(["register"] if isinstance(op, Load | Declare) else []))
+    return {getattr(op, name) for name in names if hasattr(op, name)}
+
+
+def mentioned(op: Op) -> set[Any]:
+    """The variables and registers that the op itself names."""
+    found = operands(op)
+    registers: set[Any] = {value for value in found if isinstance(value, Register)}
+    return registers.union(*(value.variables for value in found if isinstance(value, Expr)))

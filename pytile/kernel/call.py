@@ -93,6 +93,8 @@ class Call:
             stream_number(stream)
         supplied = None if workspace is None else self._check_workspace(workspace, self.workspace_bytes)
         check_overlaps(self.binding, arguments.addresses, supplied)
+        if self.place is None and not self._stand_ins:
+            self.plan.spec._check_values(arguments.arrays)
 
     def run(self, arguments: Arguments, mode: str | None, stream: Any, workspace: Any) -> Any:
         if choose_mode(mode, self.place) == "sim":
@@ -105,13 +107,13 @@ class Call:
         addresses, numbers = arguments.addresses, arguments.numbers
         supplied = None if workspace is None else self._check_workspace(workspace, needed)
         if self.place is None:
-            check_overlaps(self.binding, addresses, supplied)
+            self.check(arguments, mode, stream, workspace)
             with self.on_device(arguments, self._written, queue) as launch:
                 launch()
             return result
-        if needed:
+        if starts:
             assert self._library is not None
-            scratch = Layout((needed,), (1,), dtypes.U8, 16, self.place, True, self._library)
+            scratch = Layout((max(needed, 1),), (1,), dtypes.U8, 16, self.place, True, self._library)
             # Freed when this call returns, which is safe because the library reuses memory in stream order.
             _alive, base = supplied or self._library.empty(arguments.arrays[self._first], scratch, queue)
             addresses |= {name: base + start for name, start in starts.items()}

@@ -75,6 +75,9 @@ class KernelSpec:
         """Checks the described arguments, and says how the kernel sees them."""
         raise NotImplementedError
 
+    def _check_values(self, arrays: Mapping[str, Any]) -> None:
+        """Refuses arrays by their contents. It is called only for host arrays, since a launch never synchronises."""
+
     def _resolve(self, binding: Binding, views: Mapping[str, TensorView], target: Target, compute_units: int) -> Self:
         """The spec with every field filled in. The views have this call's sizes."""
         return self.replace(target=target.name)

@@ -20,6 +20,7 @@ from pytile.lang.control import (
     warp_id,
     when,
 )
+from pytile.lang.exchange import redistribute, reduce
 from pytile.lang.lds import allocate_lds, lds_scope
 from pytile.lang.math import (
     abs,
@@ -187,6 +188,8 @@ __all__ = [
     "power",
     "range",
     "reciprocal",
+    "redistribute",
+    "reduce",
     "relu",
     "rint",
     "role",

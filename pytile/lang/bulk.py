@@ -36,6 +36,8 @@ def _map_axes(view: TensorView, lengths: Sequence[int]) -> list[_MapAxis] | str:
     memory, dimensions, contiguous = view._memory, strided_axes(view.descriptor), contiguous_axis(view)
     if not isinstance(memory, Tensor) or dimensions is None or not same(view._start, 0):
         return "its descriptor does more than merge strided axes of global memory"
+    if memory.among:
+        return "it is one of a list of arrays"
     if contiguous is None:
         return "neither axis of the box has a stride of 1"
     if memory.alignment % 16 or memory.reversed:

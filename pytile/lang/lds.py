@@ -11,8 +11,9 @@ from pytile.core.origin import refuse
 from pytile.ir.values import LdsBuffer, counted
 from pytile.lang.trace import kernel
 from pytile.lang.view import TensorView
-from pytile.layout.descriptor import TensorDescriptor, make_naive_tensor_descriptor_packed
+from pytile.layout.descriptor import TensorDescriptor, make_naive_tensor_descriptor, make_naive_tensor_descriptor_packed
 from pytile.layout.swizzle import panel_swizzle
+from pytile.layout.transforms import packed_strides
 
 
 def reserve(
@@ -53,6 +54,19 @@ def allocate_lds(
 
     buffer = reserve(name, dtype, copies * pitch * dtype.itemsize, alignment, shape, offset_of)
     return TensorView(buffer, descriptor, team * stages * pitch, stage_size=pitch)
+
+
+def scratch_lds(lengths: Sequence[int], dtype: dtypes.DType) -> TensorView:
+    """A buffer that exchanges between threads share, so each must begin with a barrier."""
+    trace = kernel()
+    key = (tuple(lengths), dtype, *trace.roles)
+    if key not in trace.scratch or trace.scratch[key]._memory not in trace.lds_live:
+        # Where rows are long, 16 more bytes move the next one's start to other banks.
+        pitch = lengths[-1] + (16 // dtype.itemsize if lengths[-1] * dtype.itemsize % 64 == 0 else 0)
+        layout = make_naive_tensor_descriptor(lengths, packed_strides([*lengths[:-1], pitch]))
+        trace.scratch[key] = allocate_lds(layout, dtype, "exchange")
+    view: TensorView = trace.scratch[key]
+    return view
 
 
 @contextlib.contextmanager

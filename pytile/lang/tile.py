@@ -174,7 +174,7 @@ def _operand(value: Any, result: Tile) -> Operand:
     return Slot(value._register, index)
 
 
-def _step(result: Tile, function: str, operands: Sequence[Operand]) -> Tile:
+def compute_step(result: Tile, function: str, operands: Sequence[Operand]) -> Tile:
     count = result._register.slots
     target = Slot(result._register, counted(slot_variable(count)))
     emit(ops.Compute, count, (ops.Step(target, function, tuple(operands), here(kernel().part)),))
@@ -189,7 +189,7 @@ def _compute(result: Tile, function: str, values: Sequence[Any]) -> Tile:
     ):
         # Slots would be overwritten before they are read.
         return _compute(result, "copy", [_compute(Tile(result.dtype, result.distribution), function, values)])
-    return _step(result, function, operands)
+    return compute_step(result, function, operands)
 
 
 def elementwise(function: str, dtype: DType, *values: Any) -> Tile:
@@ -289,12 +289,14 @@ def make_tile(distribution: TileDistribution | None, dtype: Any = F32, fill: Any
 
 
 def scalar_tile(scalar: Scalar) -> Tile:
-    return _step(Tile(scalar.dtype, None, scalar.name), "copy", [scalar])
+    return compute_step(Tile(scalar.dtype, None, scalar.name), "copy", [scalar])
 
 
 def index_tile(distribution: TileDistribution, value: Index) -> Tile:
     """An int32 tile of an index that may depend on `own_coordinates`."""
-    return _step(Tile(I32, distribution, "index"), "copy", [value if isinstance(value, Expr) else Constant(value, I32)])
+    return compute_step(
+        Tile(I32, distribution, "index"), "copy", [value if isinstance(value, Expr) else Constant(value, I32)]
+    )
 
 
 def to_index(scalar: Any, name: str = "index") -> Any:
@@ -310,7 +312,11 @@ def gather_slots(tile: Tile, distribution: TileDistribution, start: Sequence[int
     """A copy of a part of the tile, if no element has to leave its thread."""
     assert tile.distribution is not None
     index = slot_map(tile.distribution, distribution, tuple(start))
-    return None if index is None else _step(Tile(tile.dtype, distribution, name), "copy", [Slot(tile._register, index)])
+    return (
+        None
+        if index is None
+        else compute_step(Tile(tile.dtype, distribution, name), "copy", [Slot(tile._register, index)])
+    )
 
 
 def slice_tile(tile: Tile, start: Sequence[int], lengths: Sequence[int]) -> Tile:

@@ -8,12 +8,15 @@ from typing import Any
 
 import attrs
 
+from pytile.core.dtypes import DType
 from pytile.core.errors import SpecError
 from pytile.core.index import INT32_MAX, Index, Var, as_index, bounds, variables
 from pytile.core.origin import here, refuse
 from pytile.ir import ops
 from pytile.ir.program import Launch, Limit, Program, Workspace
-from pytile.ir.values import LdsBuffer, TensorMap
+from pytile.ir.values import LdsBuffer, Tensor, TensorMap
+from pytile.lang.view import TensorView
+from pytile.layout.descriptor import make_naive_tensor_descriptor_packed
 from pytile.targets import Target
 
 MAX_OPS = 50_000
@@ -41,6 +44,7 @@ class KernelTrace:
     lds_live: list[LdsBuffer] = attrs.Factory(list)
     lds_peak: list[LdsBuffer] = attrs.Factory(list)
     tensor_maps: dict[Any, TensorMap] = attrs.Factory(dict)
+    scratch: dict[Any, Any] = attrs.Factory(dict)
 
     @property
     def roles(self) -> list[ops.Role]:
@@ -186,6 +190,12 @@ class ProgramTrace:
         self.launches.append(
             Launch(name, (x, y, z), tuple(ids), warps, cluster, blocks_per_cu, lds_bytes, body, auxiliary)
         )
+
+    def workspace(self, name: str, dtype: DType, lengths: Sequence[Index]) -> TensorView:
+        """A row-major array that lives for one call. It starts with no values."""
+        tensor = Tensor(f"pt_{name}_{len(self.workspaces)}", dtype, "workspace", 16, wide=True)
+        self.workspaces.append(Workspace(tensor, math.prod(lengths)))
+        return TensorView(tensor, make_naive_tensor_descriptor_packed(lengths))
 
     def finish(self) -> Program:
         return Program(

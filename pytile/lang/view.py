@@ -6,10 +6,10 @@ from typing import Any
 import attrs
 
 from pytile.core.dtypes import DType
-from pytile.core.index import Index, all_of
+from pytile.core.index import Index, all_of, same
 from pytile.core.origin import refuse
 from pytile.ir.values import LdsBuffer, Tensor
-from pytile.layout.descriptor import TensorDescriptor, merge_dimensions, transform_tensor_descriptor
+from pytile.layout.descriptor import TensorDescriptor, merge_dimensions, strided_axes, transform_tensor_descriptor
 from pytile.layout.transforms import Transform
 
 
@@ -75,3 +75,14 @@ def locate(view: TensorView, coordinates: Sequence[Any]) -> tuple[Any, Any]:
     checked = [axis for axis in range(len(coordinates)) if is_global(view) and axis not in view._unchecked]
     inside = all_of((coordinates[axis] >= 0) & (coordinates[axis] < view.shape[axis]) for axis in checked)
     return view._start + offset, inside & valid
+
+
+def cut_short(view: TensorView, lengths: Sequence[Any]) -> TensorView:
+    """The view, masked at other lengths. Bulk copies would not heed them."""
+    return attrs.evolve(view, descriptor=attrs.evolve(view.descriptor, lengths=tuple(lengths)))
+
+
+def repeats_along(view: TensorView) -> list[set[bool]]:
+    """For each axis, whether each of the memory axes that it merges has a stride of 0."""
+    axes = strided_axes(view.descriptor)
+    return [{same(part.stride, 0) for part in axis} for axis in axes] if axes else [{False}] * len(view.shape)

@@ -30,7 +30,9 @@ from pytile.layout.transforms import (
 )
 
 
-def make_xor_lds_descriptor(rows: int, columns: int, pack: int, layers: int = 1) -> TensorDescriptor:
+def make_xor_lds_descriptor(
+    rows: int, columns: int, pack: int, layers: int = 1, shifts: Sequence[int] = (0,)
+) -> TensorDescriptor:
     """ck_tile's layout: `layers` rows share a line of LDS, whose number permutes its pieces of `pack` elements."""
     if min(pack, layers) < 1 or rows % layers or columns % pack:
         refuse(f"an xor layout of {rows} x {columns} needs {layers=} to divide its rows, and {pack=} its columns.")
@@ -38,7 +40,7 @@ def make_xor_lds_descriptor(rows: int, columns: int, pack: int, layers: int = 1)
     keep = make_pass_through_transform
     memory = make_naive_tensor_descriptor((lines, pieces * layers, pack), (columns * layers, pack, 1))
     permuted = transform_tensor_descriptor(
-        memory, [make_xor_transform((lines, pieces * layers)), keep(pack)], [(0, 1), (2,)], [(0, 1), (2,)]
+        memory, [make_xor_transform((lines, pieces * layers), shifts), keep(pack)], [(0, 1), (2,)], [(0, 1), (2,)]
     )
     split = transform_tensor_descriptor(
         permuted,

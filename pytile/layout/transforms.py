@@ -7,7 +7,9 @@
 Indices may be ints, NumPy arrays or traced values.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,8 +78,11 @@ class Pad(Transform):
 
 @attrs.frozen(eq=False)
 class Xor(Transform):
+    shifts: tuple[int, ...] = (0,)
+
     def lower(self, upper: Sequence[Any]) -> Sequence[Any]:
-        return upper[0], upper[1] ^ (upper[0] % self.upper_lengths[1])
+        keys = [upper[0] // 2**shift % self.upper_lengths[1] for shift in self.shifts]
+        return upper[0], upper[1] ^ functools.reduce(operator.xor, keys)
 
 
 @attrs.frozen(eq=False)
@@ -154,11 +159,14 @@ def make_insert_transform(length: Index) -> Transform:
     return Merge((length,), ())
 
 
-def make_xor_transform(lengths: Sequence[int]) -> Transform:
-    """Permutes each row's columns by the row's number, which spreads a column over the LDS banks."""
+def make_xor_transform(lengths: Sequence[int], shifts: Sequence[int] = (0,)) -> Transform:
+    """Permutes each row's columns by the row's number, which spreads a column over the LDS banks.
+
+    With other `shifts`, the key is the xor of the row's number shifted right by each, so that far rows differ too.
+    """
     if len(lengths) != 2 or lengths[1] & (lengths[1] - 1):
         refuse(f"an xor has the lengths {tuple(lengths)}; it needs two, the second a power of two, to stay in its row.")
-    return Xor(lengths, lengths)
+    return Xor(lengths, lengths, tuple(shifts))
 
 
 def make_modulo_transform(modulus: Index, length: Index) -> Transform:

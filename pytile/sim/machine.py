@@ -88,9 +88,9 @@ class Block:
     def check_exit(self) -> None:
         """LDS is gone once a block ends, so nothing may still be using it."""
         for name, queue in self.queues.items():
-            if queue.operations and name != "copy":
+            if queue.operations:
                 raise RaceError(
-                    f"{queue.operations[0].origin}: {self} ends while this may still be reading its LDS; commit it, "
+                    f"{queue.operations[0].origin}: {self} ends while this may still be using its LDS; commit it, "
                     f"and call lang.wait_group({name!r}) before the end."
                 )
         for barrier in self.mbarriers.values():
@@ -127,9 +127,7 @@ class Machine:
         self._kernel = self.prepare(launch.body)
 
     def prepare(self, body: Iterable[ops.Op]) -> Callable[[Threads], Iterator[Blocked]]:
-        actions = [
-            (op, self._executors[type(op)](op, self)) for op in body if not isinstance(op, ops.Comment | ops.Hint)
-        ]
+        actions = [(op, self._executors[type(op)](op, self)) for op in body if not isinstance(op, ops.Comment)]
         observer = self.observer
 
         def run(threads: Threads) -> Iterator[Blocked]:

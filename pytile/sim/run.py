@@ -53,7 +53,7 @@ class Simulation:
             if request is None or whole:
                 self.chosen = {launch: range(0, math.prod(grid), launch.cluster) for launch, grid in self.grids.items()}
             else:
-                self._choose(request, named[results[0]])
+                self._choose(request, [named[name] for name in results])
                 for array in (named[name].array for name in fresh):
                     array[...] = np.nan if is_float(array.dtype) else 0
             executors = finite.executors() if request and request.options.check_finite else EXECUTORS
@@ -71,13 +71,13 @@ class Simulation:
         for memory in self._memories.values() if whole else ():
             memory.check_all_written()
 
-    def _choose(self, request: Request, result: GlobalMemory) -> None:
+    def _choose(self, request: Request, results: Sequence[GlobalMemory]) -> None:
         """Works back from what was asked for, to the blocks of earlier launches that it depends on."""
         launches, main = self.program.launches, self.program.main
         surveyor = survey.Surveyor(lambda launch, table: self._machine(launch, Observer(self.program.target), table))
         if request.at is not None:
-            self.observer.followed = result, result.offset_of(survey.coordinates(request.at, result))
-            surveyor.want(result, np.array([self.observer.followed[1]]))
+            result, offset = self.observer.followed = survey.element(request.at, results)
+            surveyor.want(result, np.array([offset]))
         else:
             launches = launches[: launches.index(main) + 1]
         for launch in reversed(launches):

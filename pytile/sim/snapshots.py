@@ -1,7 +1,7 @@
 """The value after each epilogue op, kept as the threads held it, and put together only when it is asked for."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,16 @@ class Piece(NamedTuple):
     values: np.ndarray
 
 
-class Snapshots(Mapping[str, np.ndarray]):
-    """Arrays of the result's shape, in fp32 or int32. Where no block ran they hold NaN, or 0."""
+def _assembled(pieces: list[Piece]) -> np.ndarray:
+    memory, dtype = pieces[0].memory, arithmetic_type(pieces[0].values.dtype)
+    ranked = np.full(memory.count, np.nan if is_float(dtype) else 0, dtype)
+    for _, pattern, base, values in pieces:
+        ranked[memory.numbers(base + pattern.offsets[pattern.used])] = convert(values[pattern.used], dtype)
+    return memory.by_coordinates(ranked)
+
+
+class Snapshots(Mapping[str, Any]):
+    """Arrays of the result's shape, in fp32 or int32, with NaN or 0 where no block ran. For a list, dicts of them."""
 
     def __init__(self) -> None:
         self._pieces: dict[str, list[Piece]] = {}
@@ -38,7 +46,7 @@ class Snapshots(Mapping[str, np.ndarray]):
         if self._bytes > MOST_BYTES:
             self._pieces = {label: [] for label in self._pieces}
 
-    def __getitem__(self, label: str) -> np.ndarray:
+    def __getitem__(self, label: str) -> Any:
         if label not in self._pieces:
             raise KeyError(f"there is no snapshot {label!r}; the report has {list(self)}")
         if self._bytes > MOST_BYTES:
@@ -46,12 +54,11 @@ class Snapshots(Mapping[str, np.ndarray]):
                 f"the snapshots passed {MOST_BYTES >> 20} MiB and were dropped; simulate fewer blocks, with blocks= or "
                 "at=."
             )
-        pieces = self._pieces[label]
-        memory, dtype = pieces[0].memory, arithmetic_type(pieces[0].values.dtype)
-        ranked = np.full(memory.count, np.nan if is_float(dtype) else 0, dtype)
-        for _, pattern, base, values in (piece for piece in pieces if piece.memory is memory):
-            ranked[memory.numbers(base + pattern.offsets[pattern.used])] = convert(values[pattern.used], dtype)
-        return memory.by_coordinates(ranked)
+        by_array: dict[str, list[Piece]] = {}
+        for piece in self._pieces[label]:
+            by_array.setdefault(piece.memory.name, []).append(piece)
+        arrays = {name: _assembled(pieces) for name, pieces in by_array.items()}
+        return arrays.get("out", arrays)
 
     def __contains__(self, label: object) -> bool:
         return label in self._pieces

@@ -8,11 +8,10 @@ import numpy as np
 
 from pytile.core.checks import is_int, plain
 from pytile.core.errors import SpecError
-from pytile.core.index import Expr
 from pytile.ir import ops
 from pytile.ir.program import Launch
 from pytile.ir.values import LdsBuffer, Register, Tensor
-from pytile.ir.walk import map_bodies, operands, walk
+from pytile.ir.walk import map_bodies, mentioned, walk, written
 from pytile.sim.execute.bulk import BoxPort
 from pytile.sim.execute.memory import GlobalPort
 from pytile.sim.machine import EXECUTORS, Action, Machine
@@ -20,13 +19,17 @@ from pytile.sim.memory import GlobalMemory
 from pytile.sim.threads import Threads
 
 
-def coordinates(at: Any, result: GlobalMemory) -> tuple[int, ...]:
-    shape, index = result.array.shape, plain((at,) if is_int(at) else at)
+def element(at: Any, results: Sequence[GlobalMemory]) -> tuple[GlobalMemory, int]:
+    """The array and the offset that `at` names. Where the result is a list, its first entry picks from that."""
+    result, index = results[0], plain((at,) if is_int(at) else at)
+    if result.name.endswith("]") and isinstance(index, tuple) and index and index[0] in range(len(results)):
+        result, index = results[index[0]], index[1:]
+    shape = result.array.shape
     if not isinstance(index, tuple) or len(index) != len(shape) or not all(map(is_int, index)):
         raise SpecError(f"at={at!r}, but {result.name} has the shape {shape}; give one int for each axis.")
     if not all(-n <= i < n for i, n in zip(index, shape)):
         raise SpecError(f"at={at!r} lies outside {result.name}, whose shape is {shape}; count from 0.")
-    return tuple(i % n for i, n in zip(index, shape))
+    return result, result.offset_of(tuple(i % n for i, n in zip(index, shape)))
 
 
 def clusters(blocks: Any, grid: tuple[int, ...], cluster: int) -> list[int]:
@@ -55,25 +58,17 @@ def _place(op: Any) -> Any:
     return op.source if isinstance(op, ops.AsyncCopy) else op.access
 
 
-def _tensor(op: ops.Op) -> Tensor | None:
+def _tensors(op: ops.Op) -> Sequence[Tensor]:
+    """Those that the op may reach."""
     if isinstance(op, ops.BulkLoad | ops.BulkStore):
-        return op.map.tensor
+        return [op.map.tensor]
     memory = _place(op).memory if isinstance(op, ops.Load | ops.Store | ops.AsyncCopy) else None
-    return memory if isinstance(memory, Tensor) else None
-
-
-def _made(op: Any) -> set[Any]:
-    if isinstance(op, ops.Compute):
-        return {step.result.register for step in op.steps}
-    names = ("variable", "result", "accumulator", *(() if isinstance(op, ops.Store | ops.Probe) else ["register"]))
-    return {getattr(op, name) for name in names if hasattr(op, name)}
+    return memory.among or [memory] if isinstance(memory, Tensor) else []
 
 
 def _used(op: ops.Op) -> set[Any]:
     """A look needs no data, so it uses no register."""
-    found = operands(op)
-    registers = {value for value in found if isinstance(value, Register) and not isinstance(op, _Look)}
-    return registers.union(*(value.variables for value in found if isinstance(value, Expr)))
+    return {value for value in mentioned(op) if not (isinstance(op, _Look) and isinstance(value, Register))}
 
 
 def _addresses_only(launch: Launch, matters: Callable[[ops.Op], bool]) -> Launch | None:
@@ -85,7 +80,7 @@ def _addresses_only(launch: Launch, matters: Callable[[ops.Op], bool]) -> Launch
             if matters(op):
                 yield _Look(op)
             # A role stays even when empty, since the next one's warps follow its own.
-            if _made(op) & needed or (isinstance(op, ops.Block) and op.body) or isinstance(op, ops.Role):
+            if written(op) & needed or (isinstance(op, ops.Block) and op.body) or isinstance(op, ops.Role | ops.Choose):
                 yield op
 
     while True:
@@ -115,13 +110,13 @@ class Surveyor:
         found = set()
 
         def note(threads: Threads, memory: GlobalMemory, base: int, offsets: np.ndarray, low: int, high: int) -> None:
-            wanted = self._wanted[memory.tensor]
+            wanted = self._wanted.get(memory.tensor, offsets[:0])
             near = wanted[wanted.searchsorted(base + low) : wanted.searchsorted(base + high)]
             if len(near) and np.isin(near - base, offsets).any():
                 found.add(threads.block.cluster.blocks[0].number)
 
         def matters(op: ops.Op) -> bool:
-            return isinstance(op, ops.Store | ops.BulkStore) and _tensor(op) in self._wanted
+            return isinstance(op, ops.Store | ops.BulkStore) and not self._wanted.keys().isdisjoint(_tensors(op))
 
         return sorted(found) if self._survey(launch, firsts, matters, note) else firsts
 
@@ -133,14 +128,13 @@ class Surveyor:
             reads.setdefault(memory, []).append(base + offsets)
 
         def matters(op: ops.Op) -> bool:
-            tensor = _tensor(op)
             is_plain_store = isinstance(op, ops.Store | ops.BulkStore) and getattr(op, "combine", "set") == "set"
-            return tensor is not None and tensor.role != "input" and not is_plain_store
+            return any(tensor.role != "input" for tensor in _tensors(op)) and not is_plain_store
 
         if not self._survey(launch, firsts, matters, note):
             memories = self._machine(launch, EXECUTORS).memories
-            written = {memories[tensor] for op in walk(launch.body) if matters(op) and (tensor := _tensor(op))}
-            reads = {memory: [np.arange(memory.span) - memory.zero] for memory in written}
+            read = {memories[tensor] for op in walk(launch.body) if matters(op) for tensor in _tensors(op)}
+            reads = {memory: [np.arange(memory.span) - memory.zero] for memory in read}
         for memory, parts in reads.items():
             self.want(memory, np.concatenate(parts))
 

@@ -76,15 +76,10 @@ class Tally:
         self._seen.clear()
 
     def _bank_cycles(self, access: Access, offsets: Any, used: Any, target: Target, shift: int) -> tuple[int, int]:
-        rules, nbytes = bank_rules(target), access.vector_bytes if access.form == "vector" else 16
-        groups = np.array(rules.groups(target.warp_size, nbytes, self.writes))
-        groups = groups if access.form == "vector" else groups[: access.vector_bytes // 4]
-        words = (offsets * access.memory.dtype.itemsize // 4)[..., None] + np.arange(max(1, nbytes // 4))
-        words = np.where(used[..., None], words, -1)[:, :, groups]
-        words, first = _distinct(words.reshape(-1, groups.shape[1] * words.shape[-1]))
-        loads = np.zeros((len(words), rules.banks), np.int64)
-        np.add.at(loads, (np.nonzero(first)[0], words[first] % rules.banks), 1)
-        return int(loads.max(1).sum()), int(loads.any(1).sum())
+        addresses = np.where(used, offsets * access.memory.dtype.itemsize, -1).reshape(-1, target.warp_size)
+        if access.form == "vector":
+            return bank_rules(target).cycles(addresses, access.vector_bytes, self.writes)
+        return bank_rules(target).cycles(addresses, 16, self.writes, phases=access.vector_bytes // 4)
 
     def _sectors(self, access: Access, offsets: Any, used: Any, target: Target, shift: int) -> tuple[int, int]:
         addresses = np.where(used, offsets * access.memory.dtype.itemsize + shift, -1)

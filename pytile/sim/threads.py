@@ -9,7 +9,7 @@ import numpy as np
 from pytile.core.errors import UninitializedError
 from pytile.core.index import Var
 from pytile.core.origin import Origin
-from pytile.ir.values import Register, lane_variable, warp_variable
+from pytile.ir.values import Register, Tensor, lane_variable, warp_variable
 
 if TYPE_CHECKING:
     from pytile.sim.machine import Block
@@ -57,6 +57,7 @@ class Threads:
         warp, lane = np.divmod(np.arange(self.size)[:, None], lanes)
         # An index is an int while every thread agrees, and otherwise a column.
         self.values = values | {lane_variable(lanes): lane, warp_variable(warps): warp}
+        self.chosen: dict[Tensor, Any] = {}  # the memory that each stands for
         self.declared_under: dict[Var, Active] = {}
         self.active = _active(first_warp, lanes, b"\1" * self.size)
         # Arrays of [thread, slot]. None is ever changed in place, so copies and snapshots can share them.

@@ -1,6 +1,7 @@
 """How LDS serves a warp: in phases, each for one group of lanes. Banks are 4 bytes wide."""
 
 import attrs
+import numpy as np
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -22,6 +23,16 @@ class BankRules:
             return self.wide_reads
         size = min(lanes, self.banks * 4 // max(4, nbytes))
         return tuple(tuple(range(first, first + size)) for first in range(0, lanes, size))
+
+    def cycles(self, addresses: np.ndarray, nbytes: int, writing: bool, phases: int | None = None) -> tuple[int, int]:
+        """For byte addresses as [instruction, lane], negative where masked: the cycles, and those without conflicts."""
+        groups = np.array(self.groups(addresses.shape[1], nbytes, writing))[:phases]
+        words = np.where(addresses[..., None] < 0, -1, addresses[..., None] // 4 + np.arange(max(1, nbytes // 4)))
+        words = np.sort(words[:, groups].reshape(-1, groups.shape[1] * words.shape[-1]))
+        first = np.diff(words, prepend=-1) != 0
+        cells = np.nonzero(first)[0] * self.banks + words[first] % self.banks
+        loads = np.bincount(cells, minlength=len(words) * self.banks).reshape(-1, self.banks)
+        return int(loads.max(1).sum()), int(loads.any(1).sum())
 
 
 NVIDIA = BankRules(32)

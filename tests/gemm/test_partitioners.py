@@ -34,7 +34,7 @@ class ByColumns(pt.TilePartitioner):
 @on_both_pipelines
 @pytest.mark.parametrize(
     "partitioner",
-    [pt.GemmTile1DPartitioner(), pt.GemmSpatiallyLocalTilePartitioner(3, 2), ByColumns()],
+    [pt.GemmTile1DPartitioner(), pt.GemmSpatiallyLocalTilePartitioner(3, 2), pt.GemmTile2DPartitioner(), ByColumns()],
     ids=lambda partitioner: type(partitioner).__name__,
 )
 def test_a_traced_partitioner_covers_the_result(where, gemm, partitioner):
@@ -49,3 +49,10 @@ def test_a_partitioner_that_repeats_a_tile_is_caught():
 
     with pytest.raises((pt.RaceError, pt.UninitializedError)):
         COMP_V3.replace(partitioner=Stuck())(*operands(128, 64, 32))
+
+
+def test_a_2d_grid_holds_65535_columns():
+    gemm, a = COMP_V3.replace(partitioner=pt.GemmTile2DPartitioner()), pt.TensorSpec((130, 8), "float16")
+    assert gemm.plan(a, pt.TensorSpec((8, 64 * 5), "float16")).grid == (3, 5, 1)
+    [reason] = gemm.why_unsupported(a, pt.TensorSpec((8, 64 * 70000), "float16"))
+    assert "70000 blocks along y, over 65535" in reason and "This works: spec.replace(partitioner=" in reason

@@ -23,9 +23,11 @@ from tests.support import (
     normal,
     on,
     on_both_pipelines,
+    on_every_pipeline,
     on_hopper,
     operands,
     product,
+    small_spec,
 )
 
 # The orders of A, B and E, each with one of the two types.
@@ -74,11 +76,60 @@ def test_odd_sizes_in_unaligned_rows(where, gemm, orders):
     assert_product(where(gemm, a, b), a, b)
 
 
-@on_both_pipelines
+@on_every_pipeline("gfx942", "host:gfx942")
 def test_k_of_every_number_of_tiles_around_the_stages(where, gemm):
     gemm, depth = where.spec(gemm.replace(traits=PADDED)), gemm.shape.block_tile[2]
-    for tiles, extra in itertools.product(range(1, getattr(gemm.pipeline, "stages", 2) + 3), (-1, 0, 1)):
-        where.check(gemm, *operands(40, 32, tiles * depth + extra))
+    most = 9 if isinstance(gemm.pipeline, pt.GemmPipelineMem) else 6  # which keeps four tiles of this shape in flight
+    extras = (0,) if isinstance(gemm.pipeline, pt.GemmPipelineAsync) else (-1, 0, 1)  # a copy moves 4 bytes or more
+    for k in [0, 8, *(tiles * depth + extra for tiles in range(1, most + 1) for extra in extras)]:
+        where.check(gemm, *operands(40, 32, k))
+
+
+@on_every_pipeline("gfx950", "sm_80")
+@pytest.mark.parametrize("orders", ["CCC", "FFF"])
+def test_every_pipeline_persistent_with_transposed_operands(where, gemm, orders):
+    gemm = gemm.replace(traits=pt.TileGemmTraits(persistent=True), partitioner=pt.GemmTile1DPartitioner())
+    a, b = operands(64 * where.compute_units + 8, 136, 200, BF16, orders)
+    assert_product(where.crowded(gemm, a, b), a, b)
+
+
+def test_each_pipeline_is_a_schedule_of_its_own():
+    """Of A's accesses: G loads, W writes LDS, R reads it and C copies to it; X multiplies, and | is a barrier."""
+    letters = {
+        "global read": "G",
+        "LDS write": "W",
+        "LDS read": "R",
+        "copy to LDS": "C",
+        "multiply": "X",
+        "barrier": "|",
+    }
+
+    def schedule(pipeline, tiles):
+        events = small_spec(pipeline).replace(target="gfx942").simulate(*operands(64, 64, 32 * tiles)).timeline
+        text = "".join(letters.get(event.activity, "") for event in events if event.memory in ("a", ""))
+        return text.rstrip("|")
+
+    assert schedule(pt.GemmPipelineV1(), 3) == "GW" + "G|RX|W" * 2 + "|RX"
+    assert schedule(pt.GemmPipelineMem(), 6) == "GWGGG" + "|RX|WG" * 4 + "|RX|W" + "|RX"
+    assert schedule(pt.GemmPipelineMem("interwave"), 2) == "GWGGG" + "|RXR|XW" + "|RXRX"
+    assert schedule(pt.GemmPipelineCompV3(), 3) == "GWG|R" + "|WGX|R" * 2 + "X"
+    assert schedule(pt.GemmPipelineCompV4(), 4) == "GWG|RWG" + "|RWGX" * 2 + "X|RX"
+    assert schedule(pt.GemmPipelineAsync(3), 3) == "CC" + "|CRX" * 3
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "hint"),
+    [
+        (pt.GemmPipelineCompV3(), "pt_sched_group_barrier(8, 1, 0)"),
+        (pt.GemmPipelineCompV4(), "pt_sched_group_barrier(256, 2, 0)"),
+        (pt.GemmPipelineMem("interwave"), "pt_s_setprio(1)"),
+    ],
+)
+def test_only_amd_gets_scheduling_hints(pipeline, hint):
+    sources = [
+        small_spec(pipeline).replace(target=name).plan(*operands(64, 64, 64)).source for name in ("gfx942", "sm_80")
+    ]
+    assert [hint in source for source in sources] == [True, False]
 
 
 @on_both_pipelines
@@ -97,9 +148,16 @@ def test_nan_and_infinity_stay_in_their_rows(where, gemm):
 
 
 @on("gfx942", "sm_90")
-def test_a_block_tile_need_not_be_a_power_of_two(where):
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+def test_a_block_tile_need_not_be_a_power_of_two(where, orders):
     gemm = COMP_V3.replace(shape=pt.TileGemmShape((192, 64, 32), (2, 2, 1), (32, 32, 16)))
-    where.check(gemm, *operands(200, 72, 72))
+    where.check(gemm, *operands(200, 72, 72, orders=orders))
+
+
+def test_a_warp_tile_of_one_instruction():
+    gemm = COMP_V3.replace(shape=pt.TileGemmShape((192, 64, 32), (2, 2, 1), (32, 32, 8)), target="gfx942")
+    a, b = operands(200, 72, 72)
+    assert_product(gemm(a, b), a, b)
 
 
 @on("gfx942", "sm_90")

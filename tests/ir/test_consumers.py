@@ -13,7 +13,7 @@ def test_every_op_is_printed():
 
 
 def test_every_op_with_an_effect_is_simulated():
-    assert set(ops.OPS) - set(EXECUTORS) == {ops.Comment, ops.Hint, ops.Role}  # `Roles` runs its own
+    assert set(ops.OPS) - set(EXECUTORS) == {ops.Comment, ops.Role}  # `Roles` runs its own
 
 
 def test_every_function_is_printed_and_simulated():

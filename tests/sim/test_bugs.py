@@ -165,7 +165,7 @@ BUGS = [
     (bulk, "too many bytes", pt.DeadlockError, r"(?s)\(copier\) waits for read.*\(worker\) .*expects 16384 more bytes"),
     (bulk, "arrival count", pt.DeadlockError, r"\(copier\) waits for read\[0\], and its phase 0 has 32 of 33"),
     (bulk, "misaligned", pt.OutOfBoundsError, "at element 1 of a row of x, a misaligned address"),
-    (bulk, "ends too soon", pt.RaceError, "ends while this may still be reading its LDS"),
+    (bulk, "ends too soon", pt.RaceError, "ends while this may still be using its LDS"),
     (
         multicast,
         "blocks of a cluster race",

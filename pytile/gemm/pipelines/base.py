@@ -7,14 +7,21 @@ from pytile import epilogue as ep
 from pytile.core.dtypes import arithmetic_type
 from pytile.core.errors import SpecError
 from pytile.epilogue.ops import elementwise_ops
+from pytile.gemm.problem import Problem
 from pytile.gemm.shape import TileGemmShape
-from pytile.gemm.work import GemmWork, Problem
+from pytile.gemm.work import GemmWork
 from pytile.lang.block_gemm import find_instruction
 from pytile.targets import Target, instructions
 
 
 class GemmPipeline:
     """Subclass it and write `__call__`: loop over `work.items()`, and give each accumulator to `work.finish`."""
+
+    # What the choice of a default shape has to leave room for.
+    _lds_stages = _fragment_sets = 1
+
+    def _fetched_tiles(self, shape: TileGemmShape, itemsize: int) -> int:
+        return 1
 
     def __call__(self, work: GemmWork) -> None:
         raise SpecError(f"{type(self).__name__} has no __call__(self, work); write its main loop there.")
@@ -43,10 +50,12 @@ class GemmPipeline:
         self, function: Callable[..., Any] | None, shape: TileGemmShape, problem: Problem
     ) -> ep.EpilogueChainer:
         """The fastest chain in which the function sees the accumulator, and the result is rounded once."""
-        elementwise, tail = elementwise_ops(function), [ep.StoreOp(), ep.MoveWindowsOp()]
-        if problem.e.arrays:  # crossing LDS unrounded lets the inputs be loaded in wide vectors too
-            cast = ep.CastAndStoreToLdsOp(arithmetic_type(problem.a.dtype))
-            return ep.EpilogueChainer([cast, ep.LoadFromLdsOp(), *elementwise, *tail])
-        return ep.EpilogueChainer(
-            [*elementwise, ep.CastAndStoreToLdsOp(problem.e.out.dtype), ep.LoadFromLdsOp(), *tail]
-        )
+        return through_lds(function, problem)
+
+
+def through_lds(function: Callable[..., Any] | None, problem: Problem) -> ep.EpilogueChainer:
+    elementwise, tail = elementwise_ops(function), [ep.StoreOp(), ep.MoveWindowsOp()]
+    if problem.e.arrays:  # crossing LDS unrounded lets the inputs be loaded in wide vectors too
+        cast = ep.CastAndStoreToLdsOp(arithmetic_type(problem.a.dtype))
+        return ep.EpilogueChainer([cast, ep.LoadFromLdsOp(), *elementwise, *tail])
+    return ep.EpilogueChainer([*elementwise, ep.CastAndStoreToLdsOp(problem.e.out.dtype), ep.LoadFromLdsOp(), *tail])

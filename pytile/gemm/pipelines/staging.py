@@ -1,66 +1,36 @@
 """An operand's way from global memory, through registers and LDS, to the matrix instruction."""
 
-import math
-
 from pytile import lang
-from pytile.core.dtypes import DType
 from pytile.core.index import Index
+from pytile.gemm.pipelines import layouts
 from pytile.gemm.work import GemmWork, WorkItem
-from pytile.lang.tile import gather_slots
-from pytile.layout.distribution import TileDistribution, digits_of
-from pytile.targets import bank_rules
 
 _IS_MACHINERY = True
 
 
-def copy_distribution(
-    lengths: tuple[int, ...], dtype: DType, contiguous: int, pattern: str = "block_raked"
-) -> TileDistribution:
-    """Lanes run along the axis that is contiguous in memory."""
-    threads = (lang.num_warps(), lang.target().warp_size, 16 // dtype.itemsize, pattern)
-    if contiguous:
-        return lang.make_raked_distribution(lengths, *threads)
-    return lang.make_raked_distribution(lengths[::-1], *threads).transposed()
-
-
-def with_fastest(tile: lang.Tile, axis: int) -> lang.Tile:
-    """Reorders each thread's registers so that neighbouring slots run along an axis."""
-    assert tile.distribution is not None
-    warp, lane, slot = digits_of(tile.distribution)
-    ordered = TileDistribution(tile.shape, warp, lane, sorted(slot, key=lambda digit: digit.axis == axis))
-    result = tile if ordered == tile.distribution else gather_slots(tile, ordered, (0, 0), "transposed")
-    assert result is not None
-    return result
-
-
-def _lds_layout(lengths: tuple[int, int], dtype: DType, contiguous: int) -> lang.TensorDescriptor:
-    rows, columns = lengths
-    row_bytes = lengths[contiguous] * dtype.itemsize
-    if lang.target().vendor == "nvidia":
-        return lang.make_panel_lds_descriptor(lengths, dtype.itemsize, contiguous)
-    pack = math.gcd(16, row_bytes) // dtype.itemsize
-    if row_bytes & (row_bytes - 1):
-        return lang.make_naive_tensor_descriptor(lengths, (columns + pack, 1))
-    layers = math.gcd(rows, max(1, 4 * bank_rules(lang.target()).banks // row_bytes))
-    return lang.make_xor_lds_descriptor(rows, columns, pack, layers)
-
-
 class Operand:
-    """A or B. ck_tile's steps are `load` (G), `write` (W) and `read` (R)."""
+    """A or B. ck_tile's steps are `load` (G), `write` (W) and `read` (R); `copy` is G and W at once."""
 
-    def __init__(self, work: GemmWork, side: int, stages: int = 1) -> None:
-        view, tile = (work.a, work.b)[side], work.shape.block_tile
-        self.side, self.lengths, self.dtype = side, (tile[side], tile[2]), view.dtype
+    def __init__(self, work: GemmWork, side: int, stages: int, is_direct: bool) -> None:
+        view, tile, target = (work.a, work.b)[side], work.shape.block_tile, lang.target()
+        self.side, self.lengths, itemsize = side, (tile[side], tile[2]), view.dtype.itemsize
         in_memory = 0 if lang.contiguous_axis(view) == 0 else 1
         # ldmatrix transposes 16-bit elements for nothing. Elsewhere each thread does it, on the way to LDS.
-        self._in_lds = in_memory if lang.target().has("ldmatrix") and view.dtype.itemsize == 2 else 1
-        self.transposes = self._in_lds != in_memory
-        self.distribution = copy_distribution(
-            self.lengths, view.dtype, in_memory, "thread_raked" if self.transposes else "block_raked"
-        )
-        self.lds = lang.allocate_lds(
-            _lds_layout(self.lengths, view.dtype, self._in_lds), view.dtype, "ab"[side], stages
-        )
+        self._in_lds = in_memory if is_direct or (target.has("ldmatrix") and itemsize == 2) else 1
+        transposes = self._in_lds != in_memory
+        pattern = "thread_raked" if transposes else "block_raked"
+        self.distribution = layouts.copy_distribution(self.lengths, view.dtype, in_memory, pattern)
+        if target.vendor == "nvidia":
+            layout = lang.make_panel_lds_descriptor(self.lengths, itemsize, self._in_lds)
+        elif is_direct:
+            layout = layouts.as_in_memory(self.lengths, itemsize, in_memory, target)
+        else:
+            gemm = block_gemm(work)
+            reader = (gemm.a_distribution, gemm.b_distribution)[side]
+            self.distribution, layout = layouts.with_fewest_conflicts(
+                self.distribution, reader, itemsize, target, transposes
+            )
+        self.lds = lang.allocate_lds(layout, view.dtype, "ab"[side], stages)
 
     def window(self, item: WorkItem, step: Index) -> lang.TileWindow:
         return (item.a_window, item.b_window)[self.side](step)
@@ -73,7 +43,11 @@ class Operand:
         return tile
 
     def write(self, tile: lang.Tile, stage: Index = 0) -> None:
-        lang.store_tile(self.lds_window(stage), with_fastest(tile, self._in_lds))
+        lang.store_tile(self.lds_window(stage), layouts.with_fastest(tile, self._in_lds))
+
+    def copy(self, item: WorkItem, step: Index, stage: Index) -> None:
+        distribution = self.distribution if lang.target().vendor == "nvidia" else None
+        lang.async_load_tile(self.lds_window(stage), self.window(item, step), distribution)
 
     def read(self, gemm: lang.BlockGemm, stage: Index = 0, k: int = 0) -> lang.Tile:
         distribution = (gemm.a_distribution, gemm.b_distribution)[self.side]
@@ -89,13 +63,23 @@ Pair = list[lang.Tile]
 class Operands:
     """Both operands together, for one work item."""
 
-    def __init__(self, work: GemmWork, item: WorkItem, stages: int = 1) -> None:
-        self.item, self.parts = item, [Operand(work, side, stages) for side in (0, 1)]
+    def __init__(self, work: GemmWork, item: WorkItem, stages: int = 1, is_direct: bool = False) -> None:
+        self.item, self.parts = item, [Operand(work, side, stages, is_direct) for side in (0, 1)]
+
+    def _clamped(self, step: Index) -> Index:
+        """A prefetch past the last tile fetches that one again, which keeps the loop free of branches and in bounds."""
+        clamped: Index = lang.let("prefetched", lang.minimum(step, lang.maximum(self.item.steps - 1, 0)))
+        return clamped
 
     def load(self, step: Index) -> Pair:
-        """A prefetch past the last tile fetches that one again, which keeps the loop free of branches and in bounds."""
-        step = lang.let("prefetched", lang.minimum(step, lang.maximum(self.item.steps - 1, 0)))
+        step = self._clamped(step)
         return [part.load(self.item, step) for part in self.parts]
+
+    def copy(self, step: Index, stage: Index) -> None:
+        step = self._clamped(step)
+        for part in self.parts:
+            part.copy(self.item, step, stage)
+        lang.commit_group("copy")
 
     def write(self, tiles: Pair, stage: Index = 0) -> None:
         for part, tile in zip(self.parts, tiles):

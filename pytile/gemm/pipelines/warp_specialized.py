@@ -17,9 +17,10 @@ from pytile.epilogue.ops import elementwise_ops
 from pytile.epilogue.runner import Handover
 from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.pipelines.bulk_epilogue import SLOTS, WARP_ROWS, BulkStoreOp, InputRing, prefetchable, slice_of
-from pytile.gemm.pipelines.staging import copy_distribution, with_fastest
+from pytile.gemm.pipelines.layouts import copy_distribution, with_fastest
+from pytile.gemm.problem import Problem
 from pytile.gemm.shape import TileGemmShape
-from pytile.gemm.work import GemmWork, Problem, WorkItem
+from pytile.gemm.work import GemmWork, WorkItem
 from pytile.kernel.spec import spec_repr
 from pytile.lang.warpgroup_gemm import is_wgmma_width
 from pytile.targets import Target
@@ -42,7 +43,7 @@ def why_gathered(view: lang.TensorView, lengths: tuple[int, int]) -> str | None:
     return lang.why_no_bulk_copy(view, lengths)
 
 
-def _gathered(shape: TileGemmShape, a: lang.TensorView, b: lang.TensorView) -> list[str | None]:
+def gathered(shape: TileGemmShape, a: lang.TensorView, b: lang.TensorView) -> list[str | None]:
     m, n, k = shape.block_tile
     return [why_gathered(a, (m, k)), why_gathered(b, (n, k))]
 
@@ -53,12 +54,16 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
 
     The blocks of a `cluster` stack along M, and each fetches a share of B for all. With `pingpong`, two teams of
     `block_warps` take tiles in turn, so that one's epilogue hides behind the other's main loop.
+
+    wgmma sums 8-bit floats with fewer bits than fp32 has, so each K tile's sum is added to a second accumulator.
+    `fast_accumulate` saves those registers and that time, and loses accuracy as K grows.
     """
 
     stages: int | None = attrs.field(default=None, converter=plain, validator=at_least(2))
     cluster: int | None = attrs.field(default=None, converter=plain, validator=one_of(1, 2, 4))
     pingpong: bool | None = attrs.field(default=None, validator=flag)
     stream_b: bool | None = attrs.field(default=None, validator=flag)  # B is read once, so L2 should evict it first
+    fast_accumulate: bool | None = attrs.field(default=None, validator=flag)
 
     __repr__ = spec_repr
 
@@ -69,6 +74,13 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     @property
     def _teams(self) -> int:
         return 2 if self.pingpong else 1
+
+    def _accumulators(self, shape: TileGemmShape, dtype: dtypes.DType) -> int:
+        """Registers in each thread."""
+        return math.prod(shape.block_tile[:2]) // (32 * shape.num_warps) * (1 + self._promotes(dtype))
+
+    def _promotes(self, dtype: dtypes.DType) -> bool:
+        return dtype in dtypes.FLOAT8 and not self.fast_accumulate
 
     def launch_warps(self, shape: TileGemmShape) -> int:
         return _PRODUCER_WARPS + self._teams * shape.num_warps
@@ -102,17 +114,20 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             )
         if transpose_c:
             reasons.append("wgmma's result already runs along N, so transpose_c=True is not offered.")
+        if self.fast_accumulate and dtype not in dtypes.FLOAT8:
+            reasons.append(f"fast_accumulate=True is for 8-bit floats, and the operands are {dtype}.")
         if reasons:
             return reasons
-        gathered = _gathered(shape, problem.a, problem.b)
+        reasons_to_gather = gathered(shape, problem.a, problem.b)
         share = 8 if lds_axis(problem.b) else math.gcd(64, n)
-        if self._cluster > 1 and (gathered[1] or n % (share * self._cluster)):
-            cause = gathered[1] or f"the block tile's N of {n} is no multiple of {share * self._cluster}"
+        if self._cluster > 1 and (reasons_to_gather[1] or n % (share * self._cluster)):
+            cause = reasons_to_gather[1] or f"the block tile's N of {n} is no multiple of {share * self._cluster}"
             reasons.append(f"cluster={self.cluster} shares B out by TMA, but {cause}.")
-        needed, allowed = m * n // (32 * shape.num_warps), self._registers(shape, any(gathered))[1]
+        needed, allowed = self._accumulators(shape, dtype), self._registers(shape, any(reasons_to_gather))[1]
         if needed + _SPARE_REGISTERS > allowed:
             reasons.append(
-                f"the accumulator needs {m} x {n} / {32 * shape.num_warps} threads = {needed} registers in each "
+                f"the accumulator needs {'2 x ' * self._promotes(dtype)}{m} x {n} / {32 * shape.num_warps} threads = "
+                f"{needed} registers in each "
                 f"thread, and a consumer has {allowed}, less {_SPARE_REGISTERS} for the rest."
             )
         return reasons
@@ -121,7 +136,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         self, function: Callable[..., Any] | None, shape: TileGemmShape, problem: Problem
     ) -> ep.EpilogueChainer:
         lengths = slice_of(shape)
-        if lang.why_no_bulk_copy(problem.e.out, (WARP_ROWS, lengths[1])):
+        if problem.groups or lang.why_no_bulk_copy(problem.e.out, (WARP_ROWS, lengths[1])):  # TMA knows no group's end
             return super()._ready_made(function, shape, problem)
         lavish = problem.e.out.dtype.itemsize <= 2 and not any(
             min(x.box) > 1 for x in prefetchable(problem.e, lengths).values()
@@ -131,15 +146,17 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def _resolved(self, shape: TileGemmShape, problem: Problem, epilogue: Any, target: Target) -> Self:
         chain = epilogue if isinstance(epilogue, ep.EpilogueChainer) else self._ready_made(epilogue, shape, problem)
         (m, n, k), (rows, columns) = shape.block_tile, slice_of(shape)
-        out, sizes = problem.e.out.dtype, set()
+        out, sizes, spare = problem.e.out.dtype, set(), target.lds_bytes - 2048
         for op in chain.ops:
             if isinstance(op, BulkStoreOp):
                 sizes.add(op.buffers * rows * columns * out.itemsize)
+            elif isinstance(op, ep.ReduceOp):
+                spare -= self._teams * 4 * (shape.num_warps + 4) * columns
             elif isinstance(op, ep.CastAndStoreToLdsOp) or not type(op).__module__.startswith("pytile."):
                 itemsize = (getattr(op, "dtype", None) or (out if out.itemsize > 1 else dtypes.F32)).itemsize
                 sizes.add(rows * columns * itemsize + 16 * max(rows, columns))
-        inputs = {} if any(_gathered(shape, problem.a, problem.b)) else prefetchable(problem.e, (rows, columns))
-        spare = target.lds_bytes - self._teams * sum(sizes) - SLOTS * sum(x.pitch for x in inputs.values()) - 2048
+        inputs = {} if any(gathered(shape, problem.a, problem.b)) else prefetchable(problem.e, (rows, columns))
+        spare -= self._teams * sum(sizes) + SLOTS * sum(x.pitch for x in inputs.values())
         stages = max(2, min(_MOST_STAGES, spare // ((m + n) * k * problem.a.dtype.itemsize)))
         return attrs.evolve(
             self,
@@ -147,6 +164,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             cluster=self._cluster,
             pingpong=bool(self.pingpong),
             stream_b=bool(self.stream_b),
+            fast_accumulate=bool(self.fast_accumulate),
         )
 
     def __call__(self, work: GemmWork) -> None:
@@ -159,7 +177,7 @@ class _Kernel:
         self.pipeline, self.work, self.shape = pipeline, work, work.shape
         m, n, k = work.shape.block_tile
         self.lengths, self.views = [(m, k), (n, k)], (work.a, work.b)
-        self.gathered = [reason is not None for reason in _gathered(work.shape, *self.views)]
+        self.gathered = [reason is not None for reason in gathered(work.shape, *self.views)]
         self.lds = [
             lang.allocate_lds(
                 lang.make_panel_lds_descriptor(lengths, view.dtype.itemsize, lds_axis(view)),
@@ -169,8 +187,8 @@ class _Kernel:
             )
             for name, view, lengths in zip("ab", self.views, self.lengths)
         ]
-        # A gathering producer has no warp to spare for the epilogue's inputs.
-        inputs = {} if any(self.gathered) else prefetchable(work._result, slice_of(work.shape))
+        # A gathering producer has no warp to spare for the epilogue's inputs, and a partial sum would not take them.
+        inputs = {} if any(self.gathered) or work._partial_sums else prefetchable(work._problem.e, slice_of(work.shape))
         self.inputs = InputRing(inputs, work.shape, work.has_many_items) if inputs else None
         writers = 32 * _PRODUCER_WARPS * any(self.gathered) + (not all(self.gathered))
         warps, teams = work.shape.num_warps, pipeline._teams
@@ -248,11 +266,12 @@ class _Kernel:
 
     def _consume(self, team: Index) -> None:
         gemm = lang.WarpgroupGemm(self.shape.block_tile, self.work.a.dtype)
+        multiply = self._multiply_and_promote if self.pipeline._promotes(gemm.dtype) else self._multiply
         uses = lang.IndexVariable(0, "uses")
         for item in self.work.items():
             first = uses.get()
             with lang.when(item.round % self.pipeline._teams == team):
-                accumulator = self._multiply(gemm, item, first)
+                accumulator = multiply(gemm, item, first)
                 feed = functools.partial(self.inputs.consume, item.round) if self.inputs else None
                 with self.finishing.take(item.round) if self.finishing else contextlib.nullcontext():
                     only = not self.work.has_many_items
@@ -280,4 +299,15 @@ class _Kernel:
                 self.ring.release(lang.maximum(first + item.steps - 1, 0))
         with lang.when(item.steps == 0):
             accumulator.assign(0)
+        return accumulator
+
+    def _multiply_and_promote(self, gemm: lang.WarpgroupGemm, item: WorkItem, first: Index) -> lang.Tile:
+        accumulator = gemm.accumulator(0)
+        with self.multiplying.take(item.round) if self.multiplying else contextlib.nullcontext():
+            for step in lang.range(item.steps):
+                stage, part = self.ring.wait(first + step), gemm.accumulator()
+                gemm(part, self._stage(0, stage), self._stage(1, stage), accumulate=False)
+                lang.wait_group("wgmma", 0, [part])
+                self.ring.release(first + step)
+                accumulator += part
         return accumulator

@@ -9,6 +9,7 @@ With the slot written `V q + r`, a width of V needs all of these:
 import functools
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import attrs
 
@@ -16,7 +17,7 @@ from pytile.core.errors import SpecError
 from pytile.core.index import Index, Var, multiple_of, same, substitute, variables
 from pytile.ir import ops
 from pytile.ir.values import Access, LdsBuffer, Tensor, counted, lane_variable, slot_variable
-from pytile.ir.walk import operands
+from pytile.ir.walk import mentioned, walk, written
 from pytile.targets import Target
 
 
@@ -84,25 +85,26 @@ def _as_matrices(access: Access) -> Access | None:
 
 def _lane_dependent(body: tuple[ops.Op, ...], lane: Var) -> set[Var]:
     """The variables that may differ between the lanes of a warp."""
-    found, known = {lane}, 0
+    found: set[Any] = {lane}  # registers too
+    names = {op: (mentioned(op), written(op)) for op in walk(body)}
 
     def visit(block: Iterable[ops.Op], divergent: bool) -> None:
         for op in block:
-            if isinstance(op, ops.Let | ops.Assign | ops.ReadIndex | ops.For) and (
-                isinstance(op, ops.ReadIndex) or _uses(op, found) or (divergent and isinstance(op, ops.Assign))
-            ):
-                found.add(op.variable)
+            differs = not found.isdisjoint(names[op][0]) or isinstance(op, ops.Mma | ops.Wgmma)
+            if differs or (divergent and not isinstance(op, ops.Let | ops.For)):
+                found.update(names[op][1])
             if isinstance(op, ops.Block):
-                visit(op.body, divergent or _uses(op, found))
+                visit(op.body, divergent or differs)
 
+    known = 0
     while known < len(found):
         known = len(found)
         visit(body, False)
-    return found
+    return {value for value in found if isinstance(value, Var)}
 
 
 def _uses(op: ops.Op, wanted: set[Var]) -> bool:
-    return any(not wanted.isdisjoint(getattr(value, "variables", ())) for value in operands(op))
+    return not wanted.isdisjoint(mentioned(op))
 
 
 def async_copy_sizes(target: Target) -> tuple[int, ...]:
@@ -140,6 +142,8 @@ def vectorize(body: tuple[ops.Op, ...], target: Target) -> tuple[ops.Op, ...]:
         for op in block:
             if isinstance(op, ops.Block):
                 yield attrs.evolve(op, body=tuple(visit(op.body, divergent or _uses(op, lane_dependent))))
+            elif isinstance(op, ops.ReadIndex):
+                yield attrs.evolve(op, uniform=op.variable not in lane_dependent)
             elif isinstance(op, ops.AsyncCopy):
                 yield _vectorize_copy(op, target)
             elif isinstance(op, ops.Load) or (isinstance(op, ops.Store) and op.combine == "set"):

@@ -48,6 +48,16 @@ def _read_index(op: ops.ReadIndex, machine: Machine) -> Action:
     return run
 
 
+@executes(ops.Choose)
+def _choose(op: ops.Choose, machine: Machine) -> Action:
+    index, memories = evaluator(op.index), [machine.memories[tensor] for tensor in op.tensor.among]
+
+    def run(threads: Threads) -> None:
+        threads.chosen[op.tensor] = memories[_simplest(index(threads.values), threads)]
+
+    return run
+
+
 @executes(ops.For)
 def _loop(op: ops.For, machine: Machine) -> Action:
     body, limits = machine.prepare(op.body), [evaluator(x) for x in (op.start, op.stop, op.step)]

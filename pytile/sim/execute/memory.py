@@ -134,7 +134,8 @@ class GlobalPort:
     def __init__(self, op: ops.Op, access: Access, machine: Machine, kind: str) -> None:
         assert isinstance(access.memory, Tensor)
         self.op, self.access, self.kind = op, access, kind
-        self.memory: GlobalMemory = machine.memories[access.memory]
+        self._tensor = access.memory
+        self.memory: GlobalMemory = machine.memories[(access.memory.among or [access.memory])[0]]
         shared, rest = split(access.offset)
         self._base = evaluator(shared)
         self._patterns = Patterns([rest, access.mask], lambda threads, *tables: _pattern(threads, access, *tables))
@@ -143,6 +144,9 @@ class GlobalPort:
         )
 
     def locate(self, threads: Threads) -> tuple[Pattern, int]:
+        """Also points `memory` at the array that these threads have chosen, where there is a choice."""
+        if self._tensor.among:
+            self.memory = threads.chosen[self._tensor]
         pattern, base = self._patterns(threads), self._base(threads.values)
         if isinstance(base, np.ndarray):
             return _pattern(threads, self.access, pattern.offsets + base, pattern.used), 0
@@ -210,9 +214,9 @@ def _load(op: ops.Load, machine: Machine) -> Action:
 
 def _follow(op: ops.Store | ops.Probe, label: str, port: GlobalPort, threads: Threads, observer: Observer) -> None:
     """Notes which register holds the element that `at=` names, if one here does."""
-    if observer.followed and observer.followed[0] is port.memory:
-        places, used = port.element_places(threads)
-        for thread, slot in np.argwhere(used & (places == observer.followed[1]))[:1].tolist():
+    if observer.followed:
+        (memory, offset), (places, used) = observer.followed, port.element_places(threads)
+        for thread, slot in np.argwhere(used & (places == offset) & (memory is port.memory))[:1].tolist():
             observer.sight(label, op, threads, thread, slot)
 
 
@@ -257,6 +261,7 @@ def _probe(op: ops.Probe, machine: Machine) -> Action:
 
     def run(threads: Threads) -> None:
         _follow(op, op.label, port, threads, machine.observer)
-        machine.observer.snapshot(op, threads, port.memory, *port.locate(threads))
+        place = port.locate(threads)
+        machine.observer.snapshot(op, threads, port.memory, *place)
 
     return run

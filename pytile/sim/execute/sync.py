@@ -51,6 +51,11 @@ def _barrier(op: ops.Barrier, machine: Machine) -> Action:
     return actions[op.scope]
 
 
+@executes(ops.Hint)
+def _hint(op: ops.Hint, machine: Machine) -> Action:
+    return lambda threads: _require_everyone(threads, op) if op.name == "s_barrier" else None
+
+
 @executes(ops.Fence)
 def _fence(op: ops.Fence, machine: Machine) -> Action:
     def proxy(threads: Threads) -> None:

@@ -1,0 +1,126 @@
+"""A small model of waves, tiles and traffic, in cycles. It only has to put candidates in order."""
+
+import math
+from typing import Any, NamedTuple
+
+from pytile import lang
+from pytile.core.index import multiple_of
+from pytile.gemm.problem import Problem
+from pytile.gemm.shape import TileGemmShape
+from pytile.layout.descriptor import strided_axes
+from pytile.targets import Target, instructions, registers_per_thread
+
+_SPILLING = 100  # times slower
+_MEMORY_BYTES_PER_CYCLE = 1400
+
+
+class Candidate(NamedTuple):
+    shape: TileGemmShape
+    pipeline: Any
+    split_k: int = 1
+
+
+def _soft_maximum(*terms: float, power: int) -> float:
+    """Work that overlaps costs a little more than its longest part."""
+    return float(sum(term**power for term in terms) ** (1 / power))
+
+
+class Model:
+    def __init__(self, problem: Problem, target: Target, units: int, blocks_per_cu: int, is_fused: bool) -> None:
+        self._target, self._units, self._blocks_per_cu, self._is_fused = target, units, blocks_per_cu, is_fused
+        self._batch, self._rows, self._columns, self._depth = problem.sizes
+        self._dtype, self._itemsize, self._out_bytes = (
+            problem.a.dtype,
+            problem.a.dtype.itemsize,
+            problem.e.out.dtype.itemsize,
+        )
+        self._inputs = len(problem.e.arrays)
+        # For A and B: the bytes that one load brings, and whether a thread has to transpose them.
+        self._loads = [self._load_bytes(view) for view in (problem.a, problem.b)]
+        self._transposes = [
+            lang.contiguous_axis(view) == 0 and not (target.has("ldmatrix") and self._itemsize == 2)
+            for view in (problem.a, problem.b)
+        ]
+        # Without buffer instructions, every load has a 64-bit address and a branch.
+        self._has_buffers = target.has("buffer") and not any(
+            view._memory.wide or view._memory.reversed  # type: ignore[union-attr]
+            for view in (problem.a, problem.b)
+        )
+
+    def _load_bytes(self, view: lang.TensorView) -> int:
+        axis, axes = lang.contiguous_axis(view), strided_axes(view.descriptor)
+        if axis is None or axes is None:
+            return int(self._itemsize)
+        sizes = [part.stride for own in axes for part in own if part is not axes[1 + axis][-1]]
+        multiples = map(multiple_of, (axes[1 + axis][-1].length, *sizes))
+        return math.gcd(view._memory.alignment, *(n * self._itemsize for n in multiples))
+
+    def tiles(self, shape: TileGemmShape, cluster: int = 1) -> int:
+        m, n, _ = shape.block_tile
+        return max(1, self._batch * lang.ceil_div(self._rows, m * cluster) * lang.ceil_div(self._columns, n))
+
+    def steps(self, candidate: Candidate) -> int:
+        return int(lang.ceil_div(lang.ceil_div(self._depth, candidate.shape.block_tile[2]), candidate.split_k))
+
+    def _summing(self, split_k: int) -> float:
+        """A second launch, and the partial sums' way out and back."""
+        return float(0 if split_k == 1 else 5000 + 8 * split_k * self._batch * self._rows * self._columns / 2500)
+
+    def _spills(self, shape: TileGemmShape, pipeline: Any) -> bool:
+        (m, n, k), target = shape.block_tile, self._target
+        threads, instruction = shape.num_warps * target.warp_size, instructions(target, self._dtype)[0]
+        words = k * self._itemsize / (4 * threads)
+        copies = instruction.a.slots * target.warp_size // math.prod(instruction.a.lengths)
+        fragments = copies * (m * shape.block_warps[1] + n * shape.block_warps[0]) * words * pipeline._fragment_sets
+        fetched = addresses = 0.0
+        for rows, nbytes, transposes in zip((m, n), self._loads, self._transposes):
+            # A load narrower than a word still takes a whole register.
+            fetched += (
+                rows * words * max(1, 4 / nbytes) * (pipeline._fetched_tiles(shape, self._itemsize) + transposes / 2)
+            )
+            addresses += rows * words * 4 / nbytes * (1.5 if self._has_buffers else 2.5)
+        accumulator, allowed = m * n // threads, registers_per_thread(target, shape.num_warps * self._blocks_per_cu)
+        # AMD's compiler moves only 128 accumulators between its two register files without spilling.
+        return bool(
+            accumulator > 128
+            or accumulator + max(fragments + fetched + addresses, 24 * self._inputs) + 56 > min(allowed, 320)
+        )
+
+    def single_role(self, candidate: Candidate) -> float:
+        shape, pipeline, split_k = candidate
+        (m, n, k), warps, lanes = shape.block_tile, shape.num_warps, self._target.warp_size
+        depth_bytes = k * self._itemsize
+        multiply = m * n * depth_bytes / 4096 * 4 / min(4, warps) * (4 if self._itemsize == 4 else 1)
+        through_lds = (m * (1 + shape.block_warps[1]) + n * (1 + shape.block_warps[0])) * depth_bytes / 128
+        loads = sum(rows * depth_bytes / nbytes for rows, nbytes in zip((m, n), self._loads)) / (warps * lanes)
+        step = max(multiply, through_lds, (m + n) * depth_bytes / 32) + 0.1 * through_lds + 16 * loads + 100
+        waves = lang.ceil_div(self.tiles(shape) * split_k, self._units)
+        total = waves * (self.steps(candidate) * step + m * n / (4 * warps) + 1000) + self._summing(split_k)
+        too_large = (m + n) * depth_bytes * pipeline._lds_stages > self._target.lds_bytes // self._blocks_per_cu
+        return float(total * (_SPILLING if self._spills(shape, pipeline) else 1) * (_SPILLING**2 if too_large else 1))
+
+    def warp_specialized(self, candidate: Candidate) -> float:
+        """The constants are fitted to an H100's times for 40 tilings of 22 problems."""
+        shape, pipeline, split_k = candidate
+        (m, n, k), cluster, is_fused = shape.block_tile, pipeline.cluster, self._is_fused and split_k == 1
+        clusters = self.tiles(shape, cluster) * split_k
+        waves = lang.ceil_div(clusters, max(1, self._units // cluster))
+        # wgmma reads B once for every 64 rows, and TMA's writes take LDS cycles too.
+        in_lds = 1.16 * (m + n * m / 64) + 0.76 * (m + n)
+        # Rows that straddle cache lines cost L2 over twice as much.
+        straddling = 2.5 if self._depth * self._itemsize % 128 else 1
+        from_l2 = (min(m, self._rows) + n / cluster) * straddling * clusters * cluster / waves / 67
+        step = _soft_maximum(m * n / 64, in_lds, from_l2, power=6) * k * self._itemsize / 128 + 40 * (cluster > 1)
+        main, epilogue = self.steps(candidate) * step, m * n * (2.85 if is_fused else 0.22) / shape.num_warps
+        total = waves * (main + epilogue)
+        if pipeline.pingpong and waves > 1:
+            total = (waves - 1) * max(main, (main + epilogue) / 2) + main + 0.66 * epilogue
+        if pipeline._promotes(self._dtype) and shape.num_warps == 4:  # nothing multiplies while the only team adds
+            total *= 1.5
+        operands = self._batch * (self._rows + self._columns) * self._depth * self._itemsize
+        if cluster == 1 and operands > 80e6 and min(self._rows, self._columns) > 1024:
+            total *= 1.08  # past L2, multicast saves memory's power too
+        result = self._batch * self._rows * self._columns * self._out_bytes * (1 + 2 * is_fused)
+        total = _soft_maximum(total, (operands + result) / _MEMORY_BYTES_PER_CYCLE, power=4)
+        spills = self._is_fused and m * n // (32 * shape.num_warps) > 128
+        return (total + 1200 * (cluster > 1) + self._summing(split_k)) * (_SPILLING if spills else 1)

@@ -1,0 +1,218 @@
+"""ck_tile's pipelines, in which every warp both copies and multiplies.
+
+For K tile i, G(i) loads global memory, W(i) writes LDS, R(i) reads LDS and X(i) multiplies; | is a barrier.
+"""
+
+from typing import Any, Self
+
+import attrs
+
+from pytile import lang
+from pytile.core.checks import at_least, one_of, plain
+from pytile.gemm.pipelines.base import GemmPipeline
+from pytile.gemm.pipelines.hints import interleave
+from pytile.gemm.pipelines.staging import Operands, assign, block_gemm
+from pytile.gemm.problem import Problem
+from pytile.gemm.shape import TileGemmShape
+from pytile.gemm.work import GemmWork, WorkItem
+from pytile.targets import Target
+
+
+class SingleRolePipeline(GemmPipeline):
+    """The epilogue reuses the main loop's LDS."""
+
+    def __call__(self, work: GemmWork) -> None:
+        gemm = block_gemm(work)
+        for item in work.items():
+            accumulator = gemm.zeros()
+            with lang.lds_scope(), lang.when(item.steps > 0):
+                self._main_loop(work, item, gemm, accumulator)
+            work.finish(item, accumulator)
+
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+        raise NotImplementedError
+
+
+def reclaim_lds(work: GemmWork) -> None:
+    """Goes before an item's first LDS write, when the item before may still be reading."""
+    if work.has_many_items:
+        lang.block_sync_lds()
+
+
+@attrs.frozen
+class GemmPipelineV1(SingleRolePipeline):
+    """One tile in flight: G(0) W(0), then G(i+1) | R(i) X(i) | W(i+1) for each i but the last, which is | R X."""
+
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+        operands = Operands(work, item)
+        fetched = operands.load(0)
+        reclaim_lds(work)
+        operands.write(fetched)
+        for step in lang.range(item.steps - 1):
+            fetched = operands.load(step + 1)
+            lang.block_sync_lds()
+            gemm(accumulator, *operands.read(gemm))
+            lang.block_sync_lds()
+            operands.write(fetched)
+        lang.block_sync_lds()
+        gemm(accumulator, *operands.read(gemm))
+
+
+@attrs.frozen
+class GemmPipelineMem(SingleRolePipeline):
+    """For problems that memory limits: S tiles in flight in registers, enough for about 32 KiB, from 2 to 8.
+
+    G(0) W(0) G(1) ... G(S-1), then | R(i) X(i) | W(i+1) G(i+S), unrolled S times; the tail's steps omit G. "interwave"
+    reads and multiplies a warp tile's K at a time, at raised priority, so that one wave's reads overlap another's X.
+    """
+
+    scheduler: str = attrs.field(default="intrawave", validator=one_of("intrawave", "interwave"))
+
+    def _fetched_tiles(self, shape: TileGemmShape, itemsize: int) -> int:
+        (m, n, k), blocks = shape.block_tile, max(1, 4 // shape.num_warps)
+        return int(min(8, max(2, lang.ceil_div(32768 // blocks, (m + n) * k * itemsize))))
+
+    def _multiply(self, work: GemmWork, operands: Operands, accumulator: lang.Tile, frees_lds: bool = True) -> None:
+        lang.block_sync_lds()
+        if self.scheduler == "intrawave":
+            gemm = block_gemm(work)
+            gemm(accumulator, *operands.read(gemm))
+            if frees_lds:
+                lang.block_sync_lds()
+            return
+        depth, whole = work.shape.warp_tile[2], work.shape.block_tile[2]
+        gemm = block_gemm(work, depth)
+        for k in range(0, whole, depth):
+            fragments = operands.read(gemm, k=k)
+            lang.schedule_hint("sched_barrier", [0])
+            if frees_lds and k + depth == whole:
+                lang.block_sync_lds()
+            elif k:
+                lang.schedule_hint("s_barrier", [])
+            lang.schedule_hint("s_setprio", [1])
+            gemm(accumulator, *fragments)
+            lang.schedule_hint("sched_barrier", [0])
+            lang.schedule_hint("s_setprio", [0])
+
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+        operands, depth = Operands(work, item), self._fetched_tiles(work.shape, work.a.dtype.itemsize)
+        fetched = [operands.load(0)]
+        reclaim_lds(work)
+        operands.write(fetched[0])
+        fetched += [operands.load(step) for step in range(1, depth)]
+        hot = lang.let("hot_steps", lang.maximum(item.steps - 1, 0) // depth * depth)
+        for first in lang.range(0, hot, depth):
+            for at in range(depth):
+                self._multiply(work, operands, accumulator)
+                operands.write(fetched[(at + 1) % depth])
+                assign(fetched[at], operands.load(first + at + depth))
+        for at in range(1, depth):
+            with lang.when(hot + at < item.steps):
+                self._multiply(work, operands, accumulator)
+                operands.write(fetched[at])
+        self._multiply(work, operands, accumulator, frees_lds=False)
+
+
+@attrs.frozen
+class GemmPipelineCompV3(SingleRolePipeline):
+    """Two tiles in flight with one LDS buffer, which is enough because tile i is in registers when i + 1 overwrites it.
+
+    G(0) W(0) G(1) | R(0), then | W(i+1) G(i+2) X(i) | R(i+1) for each i but the last, which is just X.
+    """
+
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+        operands = Operands(work, item)
+        fetched = operands.load(0)
+        reclaim_lds(work)
+        operands.write(fetched)
+        assign(fetched, operands.load(1))
+        lang.block_sync_lds()
+        fragments = operands.read(gemm)
+        lang.schedule_hint("sched_barrier", [0])
+        for step in lang.range(item.steps - 1):
+            lang.block_sync_lds()
+            operands.write(fetched)
+            assign(fetched, operands.load(step + 2))
+            gemm(accumulator, *fragments)
+            lang.block_sync_lds()
+            assign(fragments, operands.read(gemm))
+            interleave(gemm, fetched, fragments)
+        gemm(accumulator, *fragments)
+
+
+@attrs.frozen
+class GemmPipelineCompV4(SingleRolePipeline):
+    """Two LDS buffers and two sets of fragments, which leaves one barrier in a step.
+
+    G(0) W(0) G(1) | R(0) W(1) G(2), then | R(i+1) W(i+2) G(i+3) X(i) in pairs, then the one or two tiles that are left.
+    """
+
+    _lds_stages = _fragment_sets = 2
+
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+        operands = Operands(work, item, stages=2)
+        fetched = operands.load(0)
+        reclaim_lds(work)
+        operands.write(fetched, 0)
+        assign(fetched, operands.load(1))
+        lang.block_sync_lds()
+        even = operands.read(gemm, 0)
+        operands.write(fetched, 1)
+        assign(fetched, operands.load(2))
+        lang.schedule_hint("sched_barrier", [0])
+        for step in lang.range(0, item.steps - 2, 2):
+            lang.block_sync_lds()
+            odd = operands.read(gemm, 1)
+            operands.write(fetched, 0)
+            assign(fetched, operands.load(step + 3))
+            gemm(accumulator, *even)
+            interleave(gemm, fetched, odd, reads_first=True)
+            lang.block_sync_lds()
+            assign(even, operands.read(gemm, 0))
+            operands.write(fetched, 1)
+            assign(fetched, operands.load(step + 4))
+            gemm(accumulator, *odd)
+            interleave(gemm, fetched, even, reads_first=True)
+        gemm(accumulator, *even)
+        with lang.when(item.steps % 2 == 0):
+            lang.block_sync_lds()
+            gemm(accumulator, *operands.read(gemm, 1))
+
+
+@attrs.frozen
+class GemmPipelineAsync(SingleRolePipeline):
+    """Copies C(i) go straight to a ring of S `stages` in LDS, and take no registers.
+
+    C(0) ... C(S-2), then for each i: wait for C(i) | C(i+S-1) R(i) X(i).
+    """
+
+    stages: int | None = attrs.field(default=None, converter=plain, validator=at_least(2))
+
+    @property
+    def _lds_stages(self) -> int:  # type: ignore[override]
+        return self.stages or 2
+
+    def _fetched_tiles(self, shape: TileGemmShape, itemsize: int) -> int:
+        return 0
+
+    def _why_unsupported(self, shape: TileGemmShape, problem: Problem, target: Target, transpose_c: bool) -> list[str]:
+        lacking = [f"GemmPipelineAsync copies straight to LDS, which {target} cannot."] * (not target.has("async_copy"))
+        return lacking + super()._why_unsupported(shape, problem, target, transpose_c)
+
+    def _resolved(self, shape: TileGemmShape, problem: Problem, epilogue: Any, target: Target) -> Self:
+        m, n, k = shape.block_tile
+        fitting = min(target.lds_bytes, 96 * 1024) // ((m + n) * k * problem.a.dtype.itemsize)
+        return attrs.evolve(self, stages=self.stages or max(2, min(4, fitting)))
+
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+        stages = self._lds_stages
+        operands = Operands(work, item, stages, is_direct=True)
+        reclaim_lds(work)
+        for step in range(stages - 1):
+            operands.copy(step, step)
+        for step in lang.range(item.steps):
+            lang.wait_group("copy", stages - 2)
+            lang.block_sync_lds()
+            operands.copy(step + stages - 1, lang.let("free_stage", (step + stages - 1) % stages))
+            gemm(accumulator, *operands.read(gemm, lang.let("stage", step % stages)))
+        lang.wait_group("copy")
