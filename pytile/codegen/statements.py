@@ -12,6 +12,7 @@ from pytile.codegen.templates import fill
 from pytile.core.dtypes import BF16, F16, I8, I32
 from pytile.core.index import Index, bounds, linear, same, substitute, terms_of
 from pytile.ir import ops
+from pytile.ir.passes.vectorize import lane_dependent
 from pytile.ir.program import Launch
 from pytile.ir.values import (
     Access,
@@ -58,6 +59,7 @@ class Statements(Expressions):
         self.launch, self.target, self.wrappers = launch, target, wrappers
         self.buffers: dict[LdsBuffer, str] = {}
         self.team = _Team(launch.warps, "warp", 0, 1, "pt_block_sync();")
+        self._per_lane = lane_dependent(launch.body, lane_variable(target.warp_size))
         self.named_barriers = 1  # number 0 is the whole block's
         self.names.bound |= {lane_variable(target.warp_size): "lane", warp_variable(launch.warps): "warp"}
         self.names.bound |= {variable: variable.name for variable in launch.block_ids}
@@ -88,8 +90,12 @@ class Statements(Expressions):
         """A buffer instruction adds a scalar offset for nothing. Masked lanes may not have one: it could wrap round."""
         if self._space(access) == "buffer" and same(access.mask, 1):
             terms, _ = terms_of(access.offset)
-            lane, slot = lane_variable(self.target.warp_size), slot_variable(access.count)
-            own = linear(pair for pair in terms if lane in pair[0].variables or slot not in pair[0].variables)
+            slot = slot_variable(access.count)
+            # A few vectors each keep an address in a register, and the loop's step is scalar. Many share one register.
+            uniform = [pair for pair in terms if self._per_lane.isdisjoint(pair[0].variables)]
+            by_slot = [pair for pair in uniform if slot in pair[0].variables]
+            innermost = [pair for pair in uniform if slot not in pair[0].variables][-1:]
+            own = access.offset - linear(innermost if access.count <= 4 else by_slot)
             shared = (access.offset - own) * access.memory.dtype.itemsize
             if bounds(own)[0] >= 0 and bounds(shared)[0] >= 0:
                 return f"{self._address(attrs.evolve(access, offset=own))}, true, {self.index(shared)}"
@@ -122,7 +128,7 @@ class Statements(Expressions):
     @_prints(ops.Choose)
     def choose(self, op: ops.Choose) -> str:
         name, (first, *others) = self.names.of(op.tensor, "ptr"), map(self.names.of, op.tensor.among)
-        cases = [f"if ({self.index(op.index)} == {at}) {name} = {other};" for at, other in enumerate(others, 1)]
+        cases = [f"if ({self._grouped(op.index)} == {at}) {name} = {other};" for at, other in enumerate(others, 1)]
         return "\n".join([f"auto {name} = {first};", *cases])
 
     @_prints(ops.For)
@@ -242,7 +248,7 @@ class Statements(Expressions):
         return f"{name}({', '.join(args)});"
 
     def _fragment(self, register: Register, index: Index, slots: int) -> str:
-        return f"{self.names.of(register)} + {self.index(index * words(register.dtype, slots))}"
+        return f"{self.names.of(register)} + {self._grouped(index * words(register.dtype, slots))}"
 
     @_prints(ops.Mma)
     def mma(self, op: ops.Mma) -> str:

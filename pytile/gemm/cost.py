@@ -70,8 +70,9 @@ class Model:
         (m, n, k), target = shape.block_tile, self._target
         threads, instruction = shape.num_warps * target.warp_size, instructions(target, self._dtype)[0]
         words = k * self._itemsize / (4 * threads)
-        copies = instruction.a.slots * target.warp_size // math.prod(instruction.a.lengths)
-        fragments = copies * (m * shape.block_warps[1] + n * shape.block_warps[0]) * words * pipeline._fragment_sets
+        copies = [x.slots * target.warp_size // math.prod(x.lengths) for x in (instruction.a, instruction.b)]
+        held = copies[0] * m * shape.block_warps[1] + copies[1] * n * shape.block_warps[0]
+        fragments = held * words * pipeline._fragment_sets
         fetched = addresses = 0.0
         for rows, nbytes, transposes in zip((m, n), self._loads, self._transposes):
             # A load narrower than a word still takes a whole register.

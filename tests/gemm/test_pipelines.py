@@ -154,6 +154,13 @@ def test_a_block_tile_need_not_be_a_power_of_two(where, orders):
     where.check(gemm, *operands(200, 72, 72, orders=orders))
 
 
+@on("host:gfx942")
+def test_fragments_of_one_register(where):
+    """Their offset is a bare shift, which binds more loosely in C++ than the `+` before it."""
+    gemm = COMP_V3.replace(shape=pt.TileGemmShape((32, 64, 16), (1, 1, 1), (32, 32, 8)))
+    where.check(gemm, *operands(40, 72, 40, F32))
+
+
 def test_a_warp_tile_of_one_instruction():
     gemm = COMP_V3.replace(shape=pt.TileGemmShape((192, 64, 32), (2, 2, 1), (32, 32, 8)), target="gfx942")
     a, b = operands(200, 72, 72)

@@ -83,7 +83,7 @@ def _as_matrices(access: Access) -> Access | None:
     return None
 
 
-def _lane_dependent(body: tuple[ops.Op, ...], lane: Var) -> set[Var]:
+def lane_dependent(body: tuple[ops.Op, ...], lane: Var) -> set[Var]:
     """The variables that may differ between the lanes of a warp."""
     found: set[Any] = {lane}  # registers too
     names = {op: (mentioned(op), written(op)) for op in walk(body)}
@@ -134,16 +134,16 @@ def _vectorize_copy(op: ops.AsyncCopy, target: Target) -> ops.AsyncCopy:
 
 
 def vectorize(body: tuple[ops.Op, ...], target: Target) -> tuple[ops.Op, ...]:
-    lane_dependent = _lane_dependent(body, lane_variable(target.warp_size))
+    per_lane = lane_dependent(body, lane_variable(target.warp_size))
     # A matrix access takes its addresses from other lanes, so only the lane number itself may tell them apart.
-    opaque = lane_dependent - {lane_variable(target.warp_size)}
+    opaque = per_lane - {lane_variable(target.warp_size)}
 
     def visit(block: Iterable[ops.Op], divergent: bool) -> Iterator[ops.Op]:
         for op in block:
             if isinstance(op, ops.Block):
-                yield attrs.evolve(op, body=tuple(visit(op.body, divergent or _uses(op, lane_dependent))))
+                yield attrs.evolve(op, body=tuple(visit(op.body, divergent or _uses(op, per_lane))))
             elif isinstance(op, ops.ReadIndex):
-                yield attrs.evolve(op, uniform=op.variable not in lane_dependent)
+                yield attrs.evolve(op, uniform=op.variable not in per_lane)
             elif isinstance(op, ops.AsyncCopy):
                 yield _vectorize_copy(op, target)
             elif isinstance(op, ops.Load) or (isinstance(op, ops.Store) and op.combine == "set"):
