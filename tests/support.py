@@ -162,7 +162,7 @@ class Where:
 
     def coarseness(self, dtype):
         """How many times the rule's slack a sum may need. Hopper's wgmma keeps fewer bits of fp8 products."""
-        return 256 if self.is_gpu and self.target == "sm_90" and dtype.itemsize == 1 else 1
+        return 64 if self.is_gpu and self.target == "sm_90" and dtype.itemsize == 1 else 1
 
     def check(self, spec, a, b, order="C", dtype=None):
         """Requires the plain product, and no other byte written."""

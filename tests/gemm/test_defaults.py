@@ -92,9 +92,9 @@ def test_the_last_rows_of_over_2_to_the_31_elements(target):
 @pytest.mark.gpu
 def test_an_operand_and_a_result_of_over_2_to_the_31_elements():
     torch = pytest.importorskip("torch")
-    a, b = (torch.randn(shape, device="cuda", dtype=torch.float16) for shape in [(175000, 64), (64, 12288)])
+    a, b, c = (torch.randn(shape, device="cuda").half() for shape in [(175000, 64), (64, 12288), (12288, 64)])
     for gemm in (Gemm(), Gemm(pipeline=pt.GemmPipelineCompV3())):
         assert_product(gemm(a[:64], b), a[:64], b)
         large = gemm(a, b)
         assert_product(large[-64:], a[-64:], b)
-        assert_product(gemm(large, b.T / 64)[-64:], large[-64:], b.T / 64)
+        assert_product(gemm(large, c)[-64:], large[-64:], c)
