@@ -19,7 +19,7 @@ def run_suite(name: str) -> bool:
     print(f"\n{name}")
     for case in SUITES[name]():
         if not case.check(case.ours()):
-            print(f"  {case.name:44} WRONG RESULT")
+            print(f"  {case.name:52} WRONG RESULT")
             right = False
             continue
         ours, *rest = interleaved([case.ours, *case.peers.values(), *case.beside.values()])
@@ -32,7 +32,7 @@ def run_suite(name: str) -> bool:
         others = ", ".join(f"{key} {statistics.median(seconds) * 1e6:.1f}" for key, seconds in times.items())
         spread = f"({min(by_round):.2f}-{max(by_round):.2f})"
         print(
-            f"  {case.name:44} {ratio:.2f} {spread}  us: pytile {statistics.median(ours) * 1e6:.1f}, {others}",
+            f"  {case.name:52} {ratio:.2f} {spread}  us: pytile {statistics.median(ours) * 1e6:.1f}, {others}",
             flush=True,
         )
     for group, values in ratios.items():

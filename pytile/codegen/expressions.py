@@ -127,6 +127,8 @@ class Expressions:
             terms, constant = terms_of(x.args[0])
             left = linear(((t, k) for t, k in terms if k > 0), max(constant, 0))
             return f"{self._grouped(left)} {'<' if x.name == 'negative' else '=='} {self._grouped(left - x.args[0])}"
+        if x.name == "element":
+            return f"{self.index(x.args[0])}[{self.index(x.args[1])}]"
         if _is_shift(x):
             value, divisor = self._grouped(x.args[0]), int(x.args[1])
             return f"{value} >> {divisor.bit_length() - 1}" if x.name == "//" else f"{value} & {divisor - 1}"

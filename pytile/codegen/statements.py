@@ -121,7 +121,10 @@ class Statements(Expressions):
 
     @_prints(ops.ReadIndex)
     def read_index(self, op: ops.ReadIndex) -> str:
-        value = self.operand(op.source)
+        if (count := op.source.slots) > 1:
+            name, source = self.names.of(op.variable), self.names.of(op.source)
+            return f"int {name}[{count}];\n" + self._each(count, lambda i: f"{name}[{i}] = {source}[{i}];")
+        value = self.operand(Slot(op.source, 0))
         is_scalar = op.uniform and self.target.vendor == "amd"  # which keeps loops and addresses off the vector unit
         return f"const int {self.names.of(op.variable)} = {f'pt_uniform({value})' if is_scalar else value};"
 
@@ -236,14 +239,21 @@ class Statements(Expressions):
 
     @_prints(ops.BulkLoad, ops.BulkStore)
     def bulk_copy(self, op: ops.BulkLoad | ops.BulkStore) -> str:
-        rank = len(op.coordinates)
+        rank, taps = len(op.map.lengths), len(op.map.sweeps)
         args = [self._lds(op.buffer, op.address), self.names.of(op.map), *map(self.index, op.coordinates)]
         if isinstance(op, ops.BulkStore):
             name = f"pt_bulk_store_{rank}d"
             self.wrappers[name] = fill("bulk_store", name=name, rank=rank)
         else:
-            name = f"pt_bulk_load_{rank}d" + f"_to_{op.multicast}_blocks" * (op.multicast > 1) + "_once" * op.streaming
-            self.wrappers[name] = fill("bulk_load", name=name, rank=rank, blocks=op.multicast, streaming=op.streaming)
+            name = (
+                f"pt_bulk_load_{rank}d"
+                + "_im2col" * bool(taps)
+                + f"_to_{op.multicast}_blocks" * (op.multicast > 1)
+                + "_once" * op.streaming
+            )
+            self.wrappers[name] = fill(
+                "bulk_load", name=name, rank=rank, taps=taps, blocks=op.multicast, streaming=op.streaming
+            )
             args.append(self._barrier_address(op.barrier))
         return f"{name}({', '.join(args)});"
 

@@ -437,6 +437,13 @@ def select(condition: Any, a: Any, b: Any) -> Any:
     return _call("select", (condition, a, b), min(values), max(values), math.gcd(multiple_of(a), multiple_of(b)))
 
 
+def element(array: Any, slot: Any) -> Any:
+    """One of the ints that a variable holds for each thread; evaluated, `array` is [thread, slot]."""
+    if isinstance(array, np.ndarray):
+        return array[:, np.ravel(slot)]
+    return _call("element", (array, slot), array.lo, array.hi)
+
+
 def ceil_div(a: Any, b: Any) -> Any:
     """`a / b` rounded up, for a positive `b`."""
     return (a + b - 1) // b
@@ -460,6 +467,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": minimum,
     "max": maximum,
     "select": select,
+    "element": element,
 }
 
 

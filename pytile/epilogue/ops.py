@@ -58,7 +58,7 @@ class ScaleRowColOp(EpilogueOp):
         ctx.tile = lang.cast_tile(ctx.tile, dtypes.F32) * ctx.read(self.row) * ctx.read(self.col)
 
 
-def _optional_type(value: Any) -> Any:
+def optional_type(value: Any) -> Any:
     return None if value is None else dtypes.element_type(value)
 
 
@@ -69,7 +69,7 @@ class CastAndStoreToLdsOp(EpilogueOp):
     The type is by default the result's, or the accumulator's for an 8-bit result.
     """
 
-    dtype: Any = attrs.field(default=None, converter=_optional_type)
+    dtype: Any = attrs.field(default=None, converter=optional_type)
     rounding: str = attrs.field(default="nearest_even", validator=one_of(*dtypes.ROUNDINGS))
 
     def __call__(self, ctx: EpilogueContext) -> None:

@@ -4,9 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 from pytile import lang
-from pytile.core.index import multiple_of
 from pytile.gemm.problem import Problem
 from pytile.gemm.shape import TileGemmShape
+from pytile.lang.view import vector_bytes
 from pytile.layout.descriptor import strided_axes
 from pytile.targets import Target, instructions, registers_per_thread
 
@@ -34,9 +34,22 @@ class Model:
             problem.a.dtype.itemsize,
             problem.e.out.dtype.itemsize,
         )
+        self._straddles = lang.contiguous_axis(problem.a) == 1 and self._depth * self._itemsize % 128
         self._inputs = len(problem.e.arrays)
+        # A convolution sees each element once for each tap.
+        self._operand_bytes = self._itemsize * sum(
+            min(
+                self._batch * rows * self._depth,
+                math.inf if problem.groups else abs(view.descriptor.element_space_size),
+            )
+            for view, rows in ((problem.a, self._rows), (problem.b, self._columns))
+        )
+        forms = [strided_axes(view.descriptor) for view in (problem.a, problem.b)]
+        self._indexed = [form is None or any(len(parts) > 1 for parts in form) for form in forms]
         # For A and B: the bytes that one load brings, and whether a thread has to transpose them.
-        self._loads = [self._load_bytes(view) for view in (problem.a, problem.b)]
+        self._loads = [
+            vector_bytes(view, 1 if lang.contiguous_axis(view) == 0 else 2) for view in (problem.a, problem.b)
+        ]
         self._transposes = [
             lang.contiguous_axis(view) == 0 and not (target.has("ldmatrix") and self._itemsize == 2)
             for view in (problem.a, problem.b)
@@ -46,14 +59,6 @@ class Model:
             view._memory.wide or view._memory.reversed  # type: ignore[union-attr]
             for view in (problem.a, problem.b)
         )
-
-    def _load_bytes(self, view: lang.TensorView) -> int:
-        axis, axes = lang.contiguous_axis(view), strided_axes(view.descriptor)
-        if axis is None or axes is None:
-            return int(self._itemsize)
-        sizes = [part.stride for own in axes for part in own if part is not axes[1 + axis][-1]]
-        multiples = map(multiple_of, (axes[1 + axis][-1].length, *sizes))
-        return math.gcd(view._memory.alignment, *(n * self._itemsize for n in multiples))
 
     def tiles(self, shape: TileGemmShape, cluster: int = 1) -> int:
         m, n, _ = shape.block_tile
@@ -74,12 +79,12 @@ class Model:
         held = copies[0] * m * shape.block_warps[1] + copies[1] * n * shape.block_warps[0]
         fragments = held * words * pipeline._fragment_sets
         fetched = addresses = 0.0
-        for rows, nbytes, transposes in zip((m, n), self._loads, self._transposes):
+        for rows, nbytes, transposes, indexed in zip((m, n), self._loads, self._transposes, self._indexed):
             # A load narrower than a word still takes a whole register.
             fetched += (
                 rows * words * max(1, 4 / nbytes) * (pipeline._fetched_tiles(shape, self._itemsize) + transposes / 2)
             )
-            addresses += rows * words * 4 / nbytes * (1.5 if self._has_buffers else 2.5)
+            addresses += rows * words * 4 / nbytes * ((1.5 if self._has_buffers else 2.5) + 2 * indexed)
         accumulator, allowed = m * n // threads, registers_per_thread(target, shape.num_warps * self._blocks_per_cu)
         # AMD's compiler moves only 128 accumulators between its two register files without spilling.
         return bool(
@@ -109,7 +114,7 @@ class Model:
         # wgmma reads B once for every 64 rows, and TMA's writes take LDS cycles too.
         in_lds = 1.16 * (m + n * m / 64) + 0.76 * (m + n)
         # Rows that straddle cache lines cost L2 over twice as much.
-        straddling = 2.5 if self._depth * self._itemsize % 128 else 1
+        straddling = 2.5 if self._straddles else 1
         from_l2 = (min(m, self._rows) + n / cluster) * straddling * clusters * cluster / waves / 67
         step = _soft_maximum(m * n / 64, in_lds, from_l2, power=6) * k * self._itemsize / 128 + 40 * (cluster > 1)
         main, epilogue = self.steps(candidate) * step, m * n * (2.85 if is_fused else 0.22) / shape.num_warps
@@ -118,7 +123,7 @@ class Model:
             total = (waves - 1) * max(main, (main + epilogue) / 2) + main + 0.66 * epilogue
         if pipeline._promotes(self._dtype) and shape.num_warps == 4:  # nothing multiplies while the only team adds
             total *= 1.5
-        operands = self._batch * (self._rows + self._columns) * self._depth * self._itemsize
+        operands = self._operand_bytes
         if cluster == 1 and operands > 80e6 and min(self._rows, self._columns) > 1024:
             total *= 1.08  # past L2, multicast saves memory's power too
         result = self._batch * self._rows * self._columns * self._out_bytes * (1 + 2 * is_fused)

@@ -14,7 +14,7 @@ from pytile.core.index import multiple_of
 from pytile.gemm.cost import Candidate, Model
 from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner, GemmTile2DPartitioner, StreamKTilePartitioner
 from pytile.gemm.pipelines.single_role import GemmPipelineCompV3
-from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized, gathered
+from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized, why_gathered
 from pytile.gemm.problem import Problem
 from pytile.gemm.schedule import why_unschedulable
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
@@ -47,9 +47,9 @@ def _single_role_shapes(given: TileGemmShape | None, dtype: DType, target: Targe
 
 
 @functools.lru_cache(maxsize=256)
-def _warp_specialized(given: TileGemmShape | None, pipeline: Any, dtype: DType) -> list[Candidate]:
+def _warp_specialized(given: TileGemmShape | None, pipeline: Any, dtype: DType, k_bytes: int = 128) -> list[Candidate]:
     depth, found = 32 // dtype.itemsize, []
-    tiles = [(m, n, 4 * depth) for m in (128, 256, 64) for n in (256, 224, 192, 160, 128, 96, 64)]
+    tiles = [(m, n, k_bytes // dtype.itemsize) for m in (128, 256, 64) for n in (256, 224, 192, 160, 128, 96, 64)]
     for tile, (warps, pingpong), cluster in itertools.product(
         [given.block_tile] if given else tiles,
         ((8, False), (4, False), (4, True)),
@@ -125,11 +125,15 @@ class _Chooser:
         spec, target, dtype = self._spec, self._target, self._problem.a.dtype
         specialized = isinstance(spec.pipeline, GemmPipelineWarpSpecialized)
         if spec.pipeline is None and target.has("wgmma") and dtype in PTX_TYPES:
-            candidates = _warp_specialized(spec.shape, GemmPipelineWarpSpecialized(), dtype)
-            fed = functools.cache(lambda shape: not any(any(gathered(shape, p.a, p.b)) for p in self._problems))
-            for candidate in self._in_order(candidates, self._model.warp_specialized):
-                if fed(candidate.shape) and not self._why_unsupported(candidate):
-                    yield candidate
+            fed = functools.cache(
+                lambda axis, size, k: not any(why_gathered((p.a, p.b)[axis], (size, k)) for p in self._problems)
+            )
+            for k_bytes in (128, 64, 32):  # TMA's box may not straddle a short inner axis of K
+                candidates = _warp_specialized(spec.shape, GemmPipelineWarpSpecialized(), dtype, k_bytes)
+                for candidate in self._in_order(candidates, self._model.warp_specialized):
+                    m, n, k = candidate.shape.block_tile
+                    if fed(0, m, k) and fed(1, n, k) and not self._why_unsupported(candidate):
+                        yield candidate
         if specialized:
             candidates = self._in_order(
                 _warp_specialized(spec.shape, spec.pipeline, dtype), self._model.warp_specialized
@@ -159,10 +163,11 @@ class _Chooser:
         persistent = (specialized and self._may_persist) or isinstance(spec.partitioner, StreamKTilePartitioner)
         chosen |= {"transpose_c": False, "persistent": persistent, "blocks_per_cu": 1}
         chosen |= {name: value for name, value in attrs.asdict(self._traits).items() if value is not None}
+        resolved = [pipeline._resolved(shape, each, spec.epilogue, target) for each in self._problems]
         chiplets = 8 if target.name in ("gfx942", "gfx950") else 1
         return {
             "shape": shape,
-            "pipeline": pipeline._resolved(shape, problem, spec.epilogue, target),
+            "pipeline": min(resolved, key=lambda one: getattr(one, "stages", 0)),
             "partitioner": spec.partitioner or GemmSpatiallyLocalTilePartitioner(chiplets, 4),
             "traits": TileGemmTraits(**chosen),
             "split_k": split_k,

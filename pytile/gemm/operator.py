@@ -44,6 +44,7 @@ from pytile.lang.window import ArrayWindow
 from pytile.targets import Target, operand_types
 
 OPERAND_TYPES = (F32, F16, BF16, *FLOAT8, I8)
+GEMM_FIELDS = ("traits", "split_k", "partitioner", "shape", "pipeline")
 RESULT_TYPES = (*OPERAND_TYPES, I32)
 
 
@@ -253,11 +254,7 @@ class GemmOperator(KernelSpec):
             program.read_late |= problem.e.read_late
 
     def _alternatives(self) -> Iterator[dict[str, Any]]:
-        given = [
-            name
-            for name in ("traits", "split_k", "partitioner", "shape", "pipeline")
-            if getattr(self, name) is not None
-        ]
+        given = [name for name in GEMM_FIELDS if getattr(self, name) is not None]
         for count in range(1, len(given) + 1):
             yield from map(dict.fromkeys, itertools.combinations(given, count))
 

@@ -8,6 +8,7 @@ import attrs
 from pytile import lang
 from pytile.core.index import Index
 from pytile.epilogue.runner import ChainArguments
+from pytile.layout.descriptor import strided_axes
 
 
 class Region(NamedTuple):
@@ -58,6 +59,17 @@ class Problem:
         """The batch, M, N and K."""
         return self.groups.typical if self.groups else (*self.e.out.shape, self.a.shape[2])
 
+    @property
+    def _interleaves(self) -> bool:
+        """Whether the batches lie side by side in each row, as a convolution's groups do, and should run together."""
+        axes = strided_axes(self.e.out.descriptor)
+        batch, row = (axes[0][-1].stride, axes[1][-1].stride) if axes else (0, 0)
+        return isinstance(batch, int) and isinstance(row, int) and 0 < batch < row
+
+    def tile_number(self, batch: Index, within: Index, each: Index) -> Any:
+        """The inverse of what `open` finds."""
+        return within * self.sizes[0] + batch if self._interleaves else batch * each + within
+
     def most(self, height: int, width: int) -> Any:
         batches, m, n, _ = self.sizes
         return batches * lang.ceil_div(m, height) * lang.ceil_div(n, width)
@@ -70,6 +82,7 @@ class Problem:
             if isinstance(batches, int) and batches == 1:
                 return Region(tile, m_tiles, n_tiles, k)
             each = m_tiles * n_tiles
-            return Region(lang.let("tile", tile % each), m_tiles, n_tiles, k, lang.let("batch", tile // each))
+            batch, within = (tile % batches, tile // batches) if self._interleaves else (tile // each, tile % each)
+            return Region(lang.let("tile", within), m_tiles, n_tiles, k, lang.let("batch", batch))
 
         return batches * m_tiles * n_tiles, find

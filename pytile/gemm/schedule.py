@@ -114,7 +114,7 @@ class Schedule:
 class Grid2D(Schedule):
     def __init__(self, spec: Any, problem: Problem, compute_units: Index) -> None:
         super().__init__(spec, problem, compute_units)
-        self._batches, m, n, self._k = problem.sizes
+        (self._batches, m, n, self._k), self._tile_number = problem.sizes, problem.tile_number
         self._counts = lang.ceil_div(m, self._size[0]), lang.ceil_div(n, self._size[1])
         self.grid = (self._counts[0] * self.cluster, self._counts[1], self._batches * self._splits)
 
@@ -122,7 +122,8 @@ class Grid2D(Schedule):
         (x, y, z), (m_tiles, n_tiles) = map(lang.block_id, range(3)), self._counts
         batch, steps = z // self._splits, lang.let("steps", lang.ceil_div(self._k, self._tile[2]))
         place = Place((batch, lang.let("m0", x * self._tile[0]), lang.let("n0", y * self._tile[1])), batch, steps)
-        yield self._assignment(0, place, (batch * n_tiles + y) * m_tiles + x // self.cluster, z % self._splits)
+        tile = self._tile_number(batch, y * m_tiles + x // self.cluster, m_tiles * n_tiles)
+        yield self._assignment(0, place, tile, z % self._splits)
 
 
 class StreamK(Schedule):

@@ -15,6 +15,7 @@ from pytile.gemm.problem import Problem
 from pytile.gemm.schedule import make_schedule
 from pytile.gemm.work import GemmWork
 from pytile.ir.program import Limit
+from pytile.kernel.binding import size_limit
 from pytile.lang.trace import ProgramTrace
 from pytile.lang.view import repeats_along
 
@@ -30,6 +31,8 @@ def _promises(spec: Any, problem: Problem) -> Iterator[Limit]:
         for axis, size, tile in zip("mnk", sizes, spec.shape.block_tile):
             promise = f"pad_{axis}=False promises that {axis.upper()} is a multiple of {tile}"
             advice = f"Pass pad_{axis}=True, or leave it out and call the spec."
+            if size is not None:
+                yield size_limit(axis.upper(), size)
             if getattr(spec.traits, f"pad_{axis}"):
                 continue
             if size is None:

@@ -63,10 +63,10 @@ class Assign(Op):
 
 @attrs.frozen(eq=False)
 class ReadIndex(Op):
-    """Makes an index of an int32 in a register."""
+    """Makes an index of a register's one int32, or, if it has more, an array for `index.element` to pick from."""
 
     variable: Var
-    source: Slot
+    source: Register
     uniform: bool = False  # the lanes of a warp are known to agree
 
 
@@ -170,7 +170,10 @@ class AsyncCopy(Op):
 
 @attrs.frozen(eq=False)
 class BulkLoad(Op):
-    """TMA copies a box to byte `address` of the buffer, in each of the first `multicast` blocks of the cluster."""
+    """TMA copies a box to byte `address` of the buffer, in each of the first `multicast` blocks of the cluster.
+
+    For an im2col map, the coordinates are the first pixel's, followed by the tap that is added to every pixel.
+    """
 
     buffer: LdsBuffer
     address: Index

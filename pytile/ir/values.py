@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
@@ -93,6 +93,14 @@ class LdsBuffer:
         return math.gcd(self.start, 1024)
 
 
+class Sweep(NamedTuple):
+    """Along one spatial axis, im2col's pixels go from `lower` to the last element plus `upper`, `step` apart."""
+
+    lower: int
+    upper: int
+    step: int
+
+
 @attrs.frozen(eq=False)
 class TensorMap:
     """What a bulk copy knows of a tensor. Axes run innermost first, in elements; the host evaluates them."""
@@ -102,6 +110,10 @@ class TensorMap:
     strides: tuple[Index, ...]
     box: tuple[int, ...]
     swizzle: int  # bytes; 16 is none
+    start: int = 0
+    # With these it is an im2col map: its axes are the channel, the spatial ones and the image, and its box is
+    # (channels, pixels), the pixels running on from row to row and from image to image.
+    sweeps: tuple[Sweep, ...] = ()
 
 
 class Node:

@@ -8,6 +8,7 @@ import attrs
 
 from pytile.core import dtypes
 from pytile.core.errors import SpecError
+from pytile.ir.program import Limit
 from pytile.runtime.arrays import Layout as Layout
 from pytile.runtime.arrays import TensorSpec as TensorSpec
 from pytile.runtime.arrays import spec_layout as spec_layout
@@ -24,6 +25,7 @@ class View:
     axes: tuple[str | int, ...]  # the name of a size, or a length that the kernel is specialised on
     strides: tuple[int | None, ...]  # None where any stride would do
     role: str = "input"
+    is_static: bool = False  # the kernel is specialised on the strides
 
 
 @attrs.frozen
@@ -36,6 +38,8 @@ class Binding:
     in_place: Collection[tuple[str, str]] = ()  # an input and an output that may be the very same view
     returns_list: bool = False
     signed: Sequence[str] = ()  # the sizes that are a caller's integers, and may be negative
+    multiples: Mapping[str, int] = attrs.Factory(dict)  # of sizes, beyond what vectors need
+    made: Mapping[str, Layout] = attrs.Factory(dict)  # results that the kernel sees as other elements
     details: Any = None  # for the operator itself
 
     def __attrs_post_init__(self) -> None:
@@ -44,6 +48,11 @@ class Binding:
                 raise SpecError(
                     f"the size {name} is {size}, and an axis may have {MAX_SIZE} at most; split the problem."
                 )
+
+
+def size_limit(name: str, size: Any) -> Limit:
+    """For an axis that merges several."""
+    return Limit(size, MAX_SIZE, f"there are {{}} along {name} in all, and {MAX_SIZE} may be; split the problem.")
 
 
 def own_strides(layout: Layout) -> tuple[int | None, ...]:

@@ -47,7 +47,9 @@ class Call:
         self._first = next(iter(given), "")
         self._library = given[self._first].library if given else library_of(np.ndarray)
         self._made = {
-            name: binding.views[name].layout._replace(place=self.place) for name in binding.results if name not in given
+            name: binding.made.get(name, binding.views[name].layout)._replace(place=self.place)
+            for name in binding.results
+            if name not in given
         }
         self._written = [name for name, view in binding.views.items() if view.role != "input"]
         self._is_empty = all(0 in binding.views[name].layout.shape for name in self._written)

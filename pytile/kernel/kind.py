@@ -18,7 +18,7 @@ NARROW_BYTES = 2**30
 
 
 class Stride(NamedTuple):
-    fixed: int | None  # 0 or 1; None for a run-time value
+    fixed: int | None  # None for a run-time value
     multiple: int = 1
 
     def __str__(self) -> str:
@@ -62,11 +62,13 @@ class ViewKind:
 def view_kind(name: str, view: View) -> ViewKind:
     layout, strides = view.layout, list(view.strides)
     free = [axis for axis in range(len(strides))[-2:] if strides[axis] is None]
-    if free and 1 not in strides:
+    if free and 1 not in strides and not view.is_static:
         strides[free[-1]] = 1
     # Alignment matters only to vectors, which need a stride of 1.
     vector = max(1, layout.alignment // layout.dtype.itemsize) if 1 in strides else 1
-    kinds = tuple(Stride(s) if s in (0, 1) else Stride(None, math.gcd(s or 0, vector)) for s in strides)
+    kinds = tuple(
+        Stride(s or 0) if s in (0, 1) or view.is_static else Stride(None, math.gcd(s or 0, vector)) for s in strides
+    )
     start, stop = layout.extent
     alignment = vector * layout.dtype.itemsize
     return ViewKind(name, layout.dtype, view.role, view.axes, kinds, alignment, stop - start >= NARROW_BYTES, start < 0)
@@ -83,7 +85,7 @@ class Kind:
     @staticmethod
     def of(binding: Binding) -> "Kind":
         views = tuple(view_kind(name, view) for name, view in binding.views.items())
-        multiples = dict.fromkeys(binding.sizes, 1)
+        multiples = {name: binding.multiples.get(name, 1) for name in binding.sizes}
         for view in views:
             for axis, stride in zip(view.axes, view.strides):
                 if isinstance(axis, str) and stride.fixed == 1:

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from pytile.core.checks import one_of
+from pytile.core.dtypes import ELEMENT_TYPES
 from pytile.core.errors import SpecError
 from pytile.kernel.arguments import Arguments, common_place, layouts
 from pytile.kernel.binding import Binding
@@ -146,7 +147,10 @@ class KernelSpec:
             staging.on_host(get_device(*place) if place else None, arrays, (), stream) as views,
             np.errstate(all="ignore"),
         ):
-            values = {name: view.astype(np.float64) for name, view in views.items()}
+            values = {
+                name: view.astype(np.float64) if view.dtype in ELEMENT_TYPES else view.copy()
+                for name, view in views.items()
+            }
             with reference_mode():
                 return self._reference(binding, values | {name: np.float64(x) for name, x in arguments.numbers.items()})
 

@@ -3,7 +3,7 @@
 from pytile.core.index import ceil_div
 from pytile.lang.async_copy import async_load_tile
 from pytile.lang.block_gemm import BlockGemm
-from pytile.lang.bulk import bulk_load, bulk_store, contiguous_axis, why_no_bulk_copy
+from pytile.lang.bulk import bulk_load, bulk_store, why_no_bulk_copy
 from pytile.lang.control import (
     IndexVariable,
     block_id,
@@ -21,6 +21,7 @@ from pytile.lang.control import (
     when,
 )
 from pytile.lang.exchange import redistribute, reduce
+from pytile.lang.gather import gather, scatter
 from pytile.lang.lds import allocate_lds, lds_scope
 from pytile.lang.math import (
     abs,
@@ -69,7 +70,7 @@ from pytile.lang.sync import (
     warp_sync,
 )
 from pytile.lang.tile import Tile, cast_tile, debug, make_tile, slice_tile, to_index
-from pytile.lang.view import TensorView
+from pytile.lang.view import TensorView, contiguous_axis
 from pytile.lang.warpgroup_gemm import WarpgroupGemm
 from pytile.lang.window import (
     TileWindow,
@@ -147,6 +148,7 @@ __all__ = [
     "fast_gelu",
     "fence_async_proxy",
     "floor",
+    "gather",
     "gelu",
     "grid_size",
     "lane_id",
@@ -194,6 +196,7 @@ __all__ = [
     "rint",
     "role",
     "rsqrt",
+    "scatter",
     "schedule_hint",
     "sigmoid",
     "silu",

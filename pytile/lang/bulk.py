@@ -7,8 +7,9 @@ from pytile.core.index import Index, multiple_of, same
 from pytile.core.origin import refuse
 from pytile.ir import ops
 from pytile.ir.values import LdsBuffer, Mbarrier, Tensor, TensorMap
+from pytile.lang.im2col import Mapping, im2col
 from pytile.lang.trace import emit, kernel, require
-from pytile.lang.view import TensorView
+from pytile.lang.view import TensorView, contiguous_axis
 from pytile.lang.window import TileWindow
 from pytile.layout.descriptor import strided_axes
 from pytile.layout.swizzle import PanelSwizzle, panel_shape, panel_swizzle
@@ -25,23 +26,11 @@ class _MapAxis(NamedTuple):
     wraps: bool  # and then reduced modulo `length`
 
 
-def contiguous_axis(view: TensorView) -> int | None:
-    """Which of the view's last two axes (0 or 1) has neighbours that are neighbours in memory, if it can be told."""
-    axes = strided_axes(view.descriptor)
-    return next((axis for axis in (1, 0) if axes and same(axes[axis - 2][-1].stride, 1)), None)
-
-
-def _map_axes(view: TensorView, lengths: Sequence[int]) -> list[_MapAxis] | str:
-    """The tensor map's axes for a 2-D box, innermost first; or why there can be none."""
-    memory, dimensions, contiguous = view._memory, strided_axes(view.descriptor), contiguous_axis(view)
-    if not isinstance(memory, Tensor) or dimensions is None or not same(view._start, 0):
-        return "its descriptor does more than merge strided axes of global memory"
-    if memory.among:
-        return "it is one of a list of arrays"
-    if contiguous is None:
-        return "neither axis of the box has a stride of 1"
-    if memory.alignment % 16 or memory.reversed:
-        return "it does not start on a multiple of 16 bytes, or has a negative stride"
+def _map_axes(view: TensorView, lengths: Sequence[int], contiguous: int) -> list[_MapAxis] | str:
+    """A tiled map's axes for a 2-D box, innermost first; or why there can be none."""
+    dimensions, itemsize = strided_axes(view.descriptor), view.dtype.itemsize
+    if dimensions is None or not same(dimensions[contiguous - 2][-1].stride, 1):
+        return "its descriptor does more than merge strided axes"
     rank = len(dimensions)
     axes = []
     for dimension in (rank - 2 + contiguous, rank - 1 - contiguous, *reversed(range(rank - 2))):
@@ -59,11 +48,40 @@ def _map_axes(view: TensorView, lengths: Sequence[int]) -> list[_MapAxis] | str:
             elif box > 1:
                 return "it repeats along an axis of the box"
             left, inner = left // box, inner * length
-    if any(multiple_of(axis.stride) * memory.dtype.itemsize % 16 for axis in axes[1:]):
+    if any(multiple_of(axis.stride) * itemsize % 16 for axis in axes[1:]):
         return "a stride is not a multiple of 16 bytes"
-    if axes[0].box != lengths[contiguous] or axes[0].box * memory.dtype.itemsize % 16:
-        return f"the box's rows of {lengths[contiguous]} elements are not contiguous multiples of 16 bytes"
+    if axes[0].box != lengths[contiguous]:
+        return f"the box's rows of {lengths[contiguous]} elements are not contiguous"
     return axes if len(axes) <= 5 else f"it has {len(axes)} axes in memory, and a tensor map has at most 5"
+
+
+def _tiled(view: TensorView, box: Sequence[int], contiguous: int) -> Mapping | str:
+    axes = _map_axes(view, box, contiguous)
+    if isinstance(axes, str):
+        return axes
+
+    def coordinates(start: Sequence[Any]) -> tuple[Index, ...]:
+        parts = [(axis, start[axis.dimension] // axis.inner) for axis in axes]
+        if any(axis.wraps and multiple_of(index) % axis.box for axis, index in parts):
+            refuse(f"{view} has merged axes, so a bulk copy must start at a multiple of its box {box}.")
+        return tuple(index % axis.length if axis.wraps else index for axis, index in parts)
+
+    lengths, strides, extents = list(zip(*axes))[:3]
+    return Mapping(lengths, strides, extents, (), coordinates)
+
+
+def _mapping(view: TensorView, box: Sequence[int]) -> Mapping | str:
+    memory, contiguous = view._memory, contiguous_axis(view)
+    if not isinstance(memory, Tensor) or memory.among:
+        return "it is not one array in global memory"
+    if contiguous is None:
+        return "neither axis of the box has a stride of 1"
+    if not isinstance(view._start, int) or view._start * view.dtype.itemsize % 16 or memory.alignment % 16:
+        return "it does not start on a multiple of 16 bytes"
+    if memory.reversed or box[contiguous] * view.dtype.itemsize % 16:
+        return "it has a negative stride, or the box's rows are no multiples of 16 bytes"
+    may_sweep = memory.role == "input" and strided_axes(view.descriptor) is None
+    return im2col(view, box, contiguous) if may_sweep else _tiled(view, box, contiguous)
 
 
 def _panel_box(lengths: Sequence[int], contiguous: int, width: int) -> list[int]:
@@ -77,8 +95,8 @@ def why_no_bulk_copy(view: TensorView, lengths: Sequence[int]) -> str | None:
     contiguous = contiguous_axis(view)
     if contiguous is not None:
         lengths = _panel_box(lengths, contiguous, panel_shape(lengths, view.dtype.itemsize, contiguous)[1])
-    axes = _map_axes(view, lengths)
-    return axes if isinstance(axes, str) else None
+    found = _mapping(view, lengths)
+    return found if isinstance(found, str) else None
 
 
 def _boxes(lds: TileWindow, tensor: TileWindow) -> list[tuple[LdsBuffer, Index, TensorMap, tuple[Index, ...]]]:
@@ -100,21 +118,15 @@ def _boxes(lds: TileWindow, tensor: TileWindow) -> list[tuple[LdsBuffer, Index, 
     ):
         refuse(f"{lds} must cover whole panels of {swizzle.width}, along the axis that is contiguous in {tensor.view}.")
     box = _panel_box(lds.lengths, swizzle.contiguous, swizzle.width)
-    axes = _map_axes(tensor.view, box)
-    if isinstance(axes, str):
-        refuse(f"{tensor.view} cannot be bulk-copied: {axes}. Use load_tile and store_tile.")
-    assert isinstance(memory, Tensor)
-    lengths, strides, extents = list(zip(*axes))[:3]
-    key = (memory, repr((lengths, strides)), extents, swizzle.span)
-    tensor_map = kernel().tensor_maps.setdefault(key, TensorMap(memory, lengths, strides, extents, swizzle.span))
+    found = _mapping(tensor.view, box)
+    if isinstance(found, str):
+        refuse(f"{tensor.view} cannot be bulk-copied: {found}. Use load_tile and store_tile.")
+    fields: Any = (memory, found.lengths, found.strides, found.box, swizzle.span, tensor.view._start, found.sweeps)
+    tensor_map = kernel().tensor_maps.setdefault((memory, repr(fields[1:])), TensorMap(*fields))
     copies = []
     for row in range(0, lds.lengths[0], box[0]):
         for column in range(0, lds.lengths[1], box[1]):
-            start = tensor.at((row, column)).origin
-            if any(axis.wraps and multiple_of(start[axis.dimension] // axis.inner) % axis.box for axis in axes):
-                refuse(f"{tensor} has merged axes, so a bulk copy must start at a multiple of its box {box}.")
-            parts = [(axis, start[axis.dimension] // axis.inner) for axis in axes]
-            coordinates = tuple(index % axis.length if axis.wraps else index for axis, index in parts)
+            coordinates = found.coordinates(tensor.at((row, column)).origin)
             element = lds.view._start + swizzle.unswizzled(lds.at((row, column)).origin)
             copies.append((buffer, element * lds.dtype.itemsize, tensor_map, coordinates))
     return copies

@@ -153,19 +153,14 @@ def slot_map(source: TileDistribution, result: TileDistribution, start: tuple[in
     return index if all(np.all(a == b) for a, b in zip(found, wanted(result.coordinates(warp, lane, slots)))) else None
 
 
-def _operand(value: Any, result: Tile) -> Operand:
-    if not isinstance(value, Tile):
-        return value
+def own_element(value: Tile, result: TileDistribution | None) -> Slot:
+    """Where a thread holds the element of `value` that broadcasts to its slot of `result`."""
     if value.distribution is None:
         return Slot(value._register, 0)
-    have, want = value.shape, result.shape
-    if (
-        result.distribution is None
-        or len(have) > len(want)
-        or any(a not in (1, b) for a, b in zip(have[::-1], want[::-1]))
-    ):
+    have, want = value.shape, result.lengths if result else ()
+    if result is None or len(have) > len(want) or any(a not in (1, b) for a, b in zip(have[::-1], want[::-1])):
         refuse(f"a tile of shape {have} does not broadcast to {want}; give both one shape, or an axis of length 1.")
-    index = slot_map(value.distribution, result.distribution, (0,) * len(have))
+    index = slot_map(value.distribution, result, (0,) * len(have))
     if index is None:
         refuse(
             f"two tiles of shapes {have} and {want} keep their elements in different threads; load one with the "
@@ -182,7 +177,7 @@ def compute_step(result: Tile, function: str, operands: Sequence[Operand]) -> Ti
 
 
 def _compute(result: Tile, function: str, values: Sequence[Any]) -> Tile:
-    operands = [_operand(value, result) for value in values]
+    operands = [own_element(value, result.distribution) if isinstance(value, Tile) else value for value in values]
     if any(
         isinstance(v, Tile) and v._register is result._register and v.distribution != result.distribution
         for v in values
@@ -304,7 +299,7 @@ def to_index(scalar: Any, name: str = "index") -> Any:
     if not isinstance(scalar, Tile) or scalar.dtype != I32 or np.prod(scalar.shape) != 1:
         refuse(f"lang.to_index takes an int32 tile of one element, not {scalar!r}.")
     variable = Var(name)
-    emit(ops.ReadIndex, variable, Slot(scalar._register, 0))
+    emit(ops.ReadIndex, variable, scalar._register)
     return variable
 
 

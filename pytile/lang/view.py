@@ -6,9 +6,11 @@ from typing import Any
 import attrs
 
 from pytile.core.dtypes import DType
-from pytile.core.index import Index, all_of, same
+from pytile.core.index import Index, Var, all_of, same
 from pytile.core.origin import refuse
-from pytile.ir.values import LdsBuffer, Tensor
+from pytile.ir.passes.vectorize import widest
+from pytile.ir.values import Access, LdsBuffer, Tensor, slot_variable
+from pytile.layout.affine import affine_form, coalesced
 from pytile.layout.descriptor import TensorDescriptor, merge_dimensions, strided_axes, transform_tensor_descriptor
 from pytile.layout.transforms import Transform
 
@@ -83,6 +85,32 @@ def cut_short(view: TensorView, lengths: Sequence[Any]) -> TensorView:
 
 
 def repeats_along(view: TensorView) -> list[set[bool]]:
-    """For each axis, whether each of the memory axes that it merges has a stride of 0."""
+    """For each axis, whether each of the memory axes that it merges has a stride of 0; both if it is unknown."""
     axes = strided_axes(view.descriptor)
-    return [{same(part.stride, 0) for part in axis} for axis in axes] if axes else [{False}] * len(view.shape)
+    return [{same(part.stride, 0) for part in axis} for axis in axes] if axes else [{False, True}] * len(view.shape)
+
+
+def simplified(view: TensorView) -> TensorView:
+    descriptor, start = coalesced(view.descriptor)
+    return attrs.evolve(view.with_descriptor(descriptor), start=view._start + start)
+
+
+def contiguous_axis(view: TensorView) -> int | None:
+    """Which of the view's last two axes (0 or 1) has neighbours that are neighbours in memory, if it can be told."""
+    if (form := affine_form(view.descriptor)) is None:
+        return None
+    for at in (1, 0):
+        parts = form.dimensions[at - 2]
+        _, axis, step = [parts[-1], *(part for part in parts if not same(part.length, 1))][-1]
+        if axis is not None and same(step * form.strides[axis], 1):
+            return at
+    return None
+
+
+def vector_bytes(view: TensorView, axis: int) -> int:
+    """The most that one access is sure to move along an axis, from a multiple of 16 elements on."""
+    coordinates: list[Any] = [
+        Var("at", 0, multiple=16 if at == axis % len(view.shape) else 1) for at in range(len(view.shape))
+    ]
+    coordinates[axis] += slot_variable(16)
+    return widest(Access(view._memory, *locate(view, coordinates), 16))[0].vector_bytes

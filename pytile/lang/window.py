@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from pytile.core import dtypes
@@ -16,7 +17,7 @@ from pytile.ir.values import Access, Tensor
 from pytile.lang.control import IndexVariable, lane_id, warp_id
 from pytile.lang.tile import Tile, arithmetic, cast_tile, index_tile, make_tile, own_coordinates, select
 from pytile.lang.trace import emit, kernel
-from pytile.lang.view import TensorView, is_global, locate
+from pytile.lang.view import TensorView, locate
 from pytile.layout.distribution import TileDistribution, is_first_copy, make_raked_distribution, relabel
 
 UPDATES = ("add", "atomic_add", "atomic_max")
@@ -121,15 +122,39 @@ def window_access(window: TileWindow, distribution: TileDistribution, use: str =
             f"a tile of shape {distribution.lengths} does not fit a window of lengths {window.lengths}; make them "
             "equal."
         )
-    origin, memory = window.origin, window.view._memory
-    offset, mask = locate(window.view, shifted(origin, own_coordinates(distribution)))
-    if use in ("store", "update"):
-        if isinstance(memory, Tensor) and memory.role == "input":
-            refuse(f"{memory.name} is an input, so it cannot be stored to; declare it as an output.")
-        mask = mask & is_first_copy(distribution, warp_id(), lane_id())
+    origin = window.origin
+    access = Access(
+        window.view._memory, *locate(window.view, shifted(origin, own_coordinates(distribution))), distribution.slots
+    )
     if use:
         window._history.append((use, origin))
-    return Access(memory, offset, mask, distribution.slots)
+    return stored_once(access, distribution) if use in ("store", "update") else access
+
+
+def stored_once(access: Access, distribution: TileDistribution) -> Access:
+    """Of threads that hold the same elements, only the first writes."""
+    if isinstance(access.memory, Tensor) and access.memory.role == "input":
+        refuse(f"{access.memory.name} is an input, so it cannot be stored to; annotate it with pytile.Out or InOut.")
+    return attrs.evolve(access, mask=access.mask & is_first_copy(distribution, warp_id(), lane_id()))
+
+
+def load_through(access: Access, distribution: TileDistribution, fill: Any) -> Tile:
+    dtype = access.memory.dtype
+    tile = Tile(U8 if dtype == BOOL else dtype, distribution, access.memory.name)
+    emit(ops.Load, tile._register, access)
+    tile = cast_tile(tile, dtype)
+    if (isinstance(fill, int) and fill == 0) or same(access.mask, 1):
+        return tile
+    return select(index_tile(distribution, access.mask), tile, cast_tile(fill, dtype))
+
+
+def store_through(access: Access, tile: Tile, op: str = "set") -> None:
+    dtype = access.memory.dtype
+    if op != "set" and (dtype not in (F32, I32, F16, BF16) or not isinstance(access.memory, Tensor)):
+        refuse(
+            f"{op!r} needs global memory of float32, int32, float16 or bfloat16, not {access.memory.name} of {dtype}."
+        )
+    emit(ops.Store, cast_tile(cast_tile(tile, dtype), U8 if dtype == BOOL else dtype)._register, access, op)
 
 
 def chosen_distribution(window: Any, distribution: TileDistribution | None) -> TileDistribution:
@@ -143,13 +168,7 @@ def load_tile(window: Any, fill: Any = 0, distribution: TileDistribution | None 
     if isinstance(window, ArrayWindow):
         return window.array.copy()
     distribution = chosen_distribution(window, distribution)
-    access = window_access(window, distribution, "load")
-    tile = Tile(U8 if window.dtype == BOOL else window.dtype, distribution, access.memory.name)
-    emit(ops.Load, tile._register, access)
-    tile = cast_tile(tile, window.dtype)
-    if (isinstance(fill, int) and fill == 0) or same(access.mask, 1):
-        return tile
-    return select(index_tile(distribution, access.mask), tile, cast_tile(fill, window.dtype))
+    return load_through(window_access(window, distribution, "load"), distribution, fill)
 
 
 def tile_coordinates(window: Any, distribution: TileDistribution | None = None) -> tuple[Any, ...]:
@@ -169,12 +188,10 @@ def tile_mask(window: Any, distribution: TileDistribution | None = None) -> Any:
     return cast_tile(index_tile(distribution, window_access(window, distribution).mask), BOOL)
 
 
-def _spread(window: TileWindow, value: Any) -> Tile:
-    """The value as a tile of the window's shape and dtype."""
-    if not isinstance(value, Tile) or value.distribution is None:
-        value = make_tile(chosen_distribution(window, None), window.dtype, value)
-    tile: Tile = cast_tile(value, window.dtype)
-    return cast_tile(tile, U8) if window.dtype == BOOL else tile
+def _spread(window: TileWindow, value: Any) -> Any:
+    """The value as a tile of the window's shape."""
+    distribution = chosen_distribution(window, getattr(value, "distribution", None))
+    return value if isinstance(value, Tile) and value.distribution else make_tile(distribution, window.dtype, value)
 
 
 def store_tile(window: Any, tile: Any) -> None:
@@ -182,9 +199,8 @@ def store_tile(window: Any, tile: Any) -> None:
     if isinstance(window, ArrayWindow):
         window.array[...] = cast_tile(tile, window.dtype)
         return
-    chosen_distribution(window, getattr(tile, "distribution", None))
     tile = _spread(window, tile)
-    emit(ops.Store, tile._register, window_access(window, tile.distribution, "store"))
+    store_through(window_access(window, tile.distribution, "store"), tile)
 
 
 def update_tile(window: Any, tile: Any, op: str = "add") -> None:
@@ -194,16 +210,12 @@ def update_tile(window: Any, tile: Any, op: str = "add") -> None:
     if isinstance(window, ArrayWindow):
         store_tile(window, np.maximum(window.array, tile) if op == "atomic_max" else window.array + tile)
         return
-    distribution = chosen_distribution(window, getattr(tile, "distribution", None))
+    tile = _spread(window, tile)
+    access = window_access(window, tile.distribution, "update")
     if op == "add":
-        old = Tile(window.dtype, distribution, "old")
-        emit(ops.Load, old._register, window_access(window, distribution, "update"))
-        total = _spread(window, arithmetic("add", old, tile))
-        emit(ops.Store, total._register, window_access(window, distribution, "update"))
-        return
-    if window.dtype not in (F32, I32, F16, BF16) or not is_global(window.view):
-        refuse(f"{op!r} needs global memory of float32, int32, float16 or bfloat16, not {window.view}.")
-    emit(ops.Store, _spread(window, tile)._register, window_access(window, distribution, "update"), op)
+        store_through(access, arithmetic("add", load_through(access, tile.distribution, 0), tile))
+    else:
+        store_through(access, tile, op)
 
 
 def vector_width(window: TileWindow, distribution: TileDistribution | None = None) -> int:

@@ -115,11 +115,11 @@ def make_right_pad_transform(length: Index, right: Index) -> Transform:
     return Pad((length + right,), (length,), 0, False, True)
 
 
-def make_embed_transform(lengths: Sequence[Index], coefficients: Sequence[Index]) -> Transform:
-    """Several dimensions whose weighted sum is the lower index."""
+def make_embed_transform(lengths: Sequence[Index], coefficients: Sequence[Index], offset: Index = 0) -> Transform:
+    """Several dimensions whose weighted sum, plus `offset`, is the lower index."""
     if len(lengths) != len(coefficients):
         refuse(f"an embed has {len(lengths)} lengths and {len(coefficients)} coefficients; give one of each per axis.")
-    return Embed(lengths, (None,), coefficients)
+    return Embed(lengths, (None,), coefficients, offset)
 
 
 def make_merge_transform(lengths: Sequence[Index]) -> Transform:

@@ -1,6 +1,17 @@
 """Ready-made operators. Each is a `KernelSpec`."""
 
+from pytile.ops.contraction import BatchedContraction
+from pytile.ops.conv.operators import ConvBackwardData, ConvBackwardWeight, ConvForward
 from pytile.ops.gemm import Gemm
 from pytile.ops.grouped_gemm import GroupedGemm
+from pytile.ops.permute import Permute
 
-__all__ = ["Gemm", "GroupedGemm"]
+__all__ = [
+    "BatchedContraction",
+    "ConvBackwardData",
+    "ConvBackwardWeight",
+    "ConvForward",
+    "Gemm",
+    "GroupedGemm",
+    "Permute",
+]

@@ -84,7 +84,7 @@ class _NumPy(Library):
             )
         size = dtype.itemsize
         if array.size and (
-            address % min(size, 8) or any(s % size for s, n in zip(array.strides, array.shape) if n > 1)
+            address % math.gcd(size, 8) or any(s % size for s, n in zip(array.strides, array.shape) if n > 1)
         ):
             raise SpecError(
                 f"{name} has strides of {array.strides} bytes, or an address, that its {size}-byte elements do not "
@@ -110,6 +110,8 @@ class _Torch(Library):
             raise SpecError(f"{name} requires a gradient, and a plain call records none; pass {name}.detach().")
         if array.is_neg():
             raise SpecError(f"{name} is a negated view, whose memory holds the other sign; pass {name}.resolve_neg().")
+        if array.is_conj():
+            raise SpecError(f"{name} is a conjugated view, whose memory is not; pass {name}.resolve_conj().")
         try:
             address = array.data_ptr()
             return self._layout(array.shape, array.stride(), array.dtype, array.device, address & 15), address

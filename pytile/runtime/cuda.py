@@ -100,10 +100,12 @@ class CudaDevice(Device):
         strides_bytes: Sequence[int],
         box: Sequence[int],
         swizzle_bytes: int,
+        sweeps: Sequence[tuple[int, int, int]] = (),
     ) -> bytes:
-        """The 128 bytes of a tiled TMA descriptor, through which loads out of bounds give zeros.
+        """The 128 bytes of a TMA descriptor, through which loads out of bounds give zeros.
 
         Sequences run innermost first, and the strides leave out the innermost. A swizzle of 16 bytes is none.
+        With `sweeps` of (lower corner, upper corner, step) it is for im2col, and the box is (channels, pixels).
         """
         if self._forked:
             raise DeviceError(SPAWN_ADVICE)
@@ -111,6 +113,13 @@ class CudaDevice(Device):
         offset = -ctypes.addressof(buffer) % _MAP_BYTES
         try:
             pack_lengths, pack_strides, pack_box = _MAP_ARRAYS[len(lengths)]
+            if sweeps:
+                lower, upper, steps = zip(*sweeps)
+                corners = [struct.pack(f"{len(sweeps)}i", *corner) for corner in (lower, upper)]
+                encode = self._library.cuTensorMapEncodeIm2col
+                extent: Sequence[Any] = (*corners, *box, pack_box(1, *steps, 1))
+            else:
+                encode, extent = self._library.cuTensorMapEncodeTiled, (pack_box(*box), _UNIT_STEPS)
             arguments = (
                 ctypes.byref(buffer, offset),
                 _MAP_TYPES[itemsize],
@@ -118,8 +127,7 @@ class CudaDevice(Device):
                 ctypes.c_void_p(address),
                 pack_lengths(*lengths),
                 pack_strides(*strides_bytes),
-                pack_box(*box),
-                _UNIT_STEPS,
+                *extent,
                 _NO_INTERLEAVE,
                 _MAP_SWIZZLES[swizzle_bytes],
                 _L2_PROMOTION_128B,
@@ -129,14 +137,14 @@ class CudaDevice(Device):
             status = self._driver.CUresult.CUDA_ERROR_INVALID_VALUE
         else:
             # Through ctypes, because the bindings want an object for each number and take several times as long.
-            status = self._library.cuTensorMapEncodeTiled(*arguments)
+            status = encode(*arguments)
             if status:  # it needs a context, and this thread may have none
                 with self._current():
-                    status = self._library.cuTensorMapEncodeTiled(*arguments)
+                    status = encode(*arguments)
         if status:
             raise _failure(
-                f"cuTensorMapEncodeTiled({address=:#x}, {itemsize=}, {lengths=}, {strides_bytes=}, {box=}, "
-                f"{swizzle_bytes=})",
+                f"cuTensorMapEncode{'Im2col' if sweeps else 'Tiled'}({address=:#x}, {itemsize=}, {lengths=}, "
+                f"{strides_bytes=}, {box=}, {swizzle_bytes=}, {sweeps=})",
                 self._driver.CUresult(status),
                 "TMA needs 1 to 5 axes, an address, strides and box rows that are multiples of 16 bytes, "
                 "box sides of 1 to 256, and box rows no wider than the swizzle.",

@@ -33,8 +33,8 @@ def _map_packer(device: Any, tensor_map: TensorMap, values: Mapping[Var, int]) -
     strides = [evaluate(stride, values) * itemsize for stride in tensor_map.strides[1:]]
     if 0 in lengths:  # the driver refuses an empty tensor, and no copy will use it
         return lambda addresses, scalars: bytes(_MAP_BYTES)
-    shape = (itemsize, lengths, strides, tensor_map.box, tensor_map.swizzle)
-    return lambda addresses, scalars: device.encode_tensor_map(addresses[name], *shape)
+    shape = (itemsize, lengths, strides, tensor_map.box, tensor_map.swizzle, tensor_map.sweeps)
+    return lambda addresses, scalars: device.encode_tensor_map(addresses[name] + tensor_map.start * itemsize, *shape)
 
 
 def _packer(device: Device, parameter: Parameter, values: Mapping[Var, int]) -> Packer:

@@ -90,3 +90,9 @@ template <class... P> void call(void (*kernel)(P...), void** arguments) {
 }  // namespace host
 
 #define HOST_ENTRY(kernel) extern "C" void host_##kernel(void** arguments) { host::call(kernel, arguments); }
+
+// The compiler may join a double's two roundings into this call, and nothing here links its support library.
+extern "C" __attribute__((weak)) _Float16 __truncdfhf2(double x) {
+  volatile float single = x;
+  return single;
+}

@@ -54,15 +54,17 @@ PT_DEVICE void ${name}(${total}* c, ${"const unsigned*" if in_registers else "un
 }
 </%def>
 
-<%def name="bulk_load(name, rank, blocks, streaming)">
-PT_DEVICE void ${name}(pt_address to, const pt_tensor_map& map, ${"".join(f"int x{i}, " for i in range(rank))}pt_address barrier) {
+<%def name="bulk_load(name, rank, taps, blocks, streaming)">
+<% operands = [f"%{4 + i}" for i in range(rank + taps)] %>\
+PT_DEVICE void ${name}(pt_address to, const pt_tensor_map& map, ${"".join(f"int x{i}, " for i in range(rank))}${"".join(f"unsigned short tap{i}, " for i in range(taps))}pt_address barrier) {
   asm volatile("{"
 % if streaming:
                ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
 % endif
-               "cp.async.bulk.tensor.${rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               "${".multicast::cluster" * (blocks > 1)}${".L2::cache_hint" * streaming} [%0], [%1, {${", ".join(f"%{4 + i}" for i in range(rank))}}], [%2]${", %3" * (blocks > 1)}${", policy" * streaming}; }"
-               :: "r"(to), "l"(&map), "r"(barrier), "h"((unsigned short)${2**blocks - 1})${"".join(f', "r"(x{i})' for i in range(rank))} : "memory");
+               "cp.async.bulk.tensor.${rank}d.shared::cluster.global${".im2col" * bool(taps)}.mbarrier::complete_tx::bytes"
+               "${".multicast::cluster" * (blocks > 1)}${".L2::cache_hint" * streaming} [%0], [%1, {${", ".join(operands[:rank])}}], [%2]"
+               "${", {%s}" % ", ".join(operands[rank:]) if taps else ""}${", %3" * (blocks > 1)}${", policy" * streaming}; }"
+               :: "r"(to), "l"(&map), "r"(barrier), "h"((unsigned short)${2**blocks - 1})${"".join(f', "r"(x{i})' for i in range(rank))}${"".join(f', "h"(tap{i})' for i in range(taps))} : "memory");
 }
 </%def>
 

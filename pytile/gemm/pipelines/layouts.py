@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -42,13 +42,20 @@ def with_fastest(tile: lang.Tile, axis: int) -> lang.Tile:
     return result
 
 
-def _patches(like: TileDistribution, itemsize: int) -> Iterator[TileDistribution]:
+def _patches(like: TileDistribution, itemsize: int, widths: Sequence[int]) -> Iterator[TileDistribution]:
     """Each thread loads a patch in vectors along the rows, and writes it in vectors along K."""
     (rows, depth), warps, lanes = like.lengths, like.warps, like.lanes
-    for width, across in itertools.product((16 // itemsize, 8 // itemsize), (8, 16, 4, 32)):
+    for width, across in itertools.product(widths, (8, 16, 4, 32, 64)):
         run = math.gcd(like.slots // width, 16 // itemsize) if like.slots % width == 0 else 0
         tall, deep = width * across, run * lanes // across
-        if run * itemsize < 4 or rows % tall or depth % deep or rows * depth // (tall * deep) % warps:
+        is_coalesced = across <= lanes and tall * itemsize >= min(32 * max(2 // width, 1), rows * itemsize)
+        if (
+            not is_coalesced
+            or run * itemsize < 4
+            or rows % tall
+            or depth % deep
+            or rows * depth // (tall * deep) % warps
+        ):
             continue
         down = math.gcd(warps, rows // tall)
         yield TileDistribution(
@@ -86,13 +93,22 @@ def _xor_layouts(lengths: tuple[int, ...], itemsize: int, target: Target) -> Ite
 
 @functools.lru_cache(maxsize=256)
 def with_fewest_conflicts(
-    raked: TileDistribution, reader: TileDistribution, itemsize: int, target: Target, transposes: bool
+    raked: TileDistribution,
+    reader: TileDistribution,
+    itemsize: int,
+    target: Target,
+    widths: tuple[int, ...],
+    pad: int | None = None,
 ) -> tuple[TileDistribution, TensorDescriptor]:
-    """For AMD, with K contiguous in LDS: the writers' distribution and the layout that cost the fewest LDS cycles."""
-    writers = [*(_patches(raked, itemsize) if transposes else ()), raked]
+    """The writers' distribution, and the row-major layout, that cost the fewest LDS cycles.
+
+    With `widths`, the writers transpose: they load vectors of such a width down the columns.
+    """
+    writers, (_, columns) = [*_patches(raked, itemsize, widths), raked], raked.lengths
+    padded = [] if pad is None else [lang.make_naive_tensor_descriptor(raked.lengths, (columns + pad, 1))]
     options = [
         (reads + _cycles(layout, _fastest(writer, 1), itemsize, target, True), writer, layout)
-        for layout in _xor_layouts(raked.lengths, itemsize, target)
+        for layout in padded or _xor_layouts(raked.lengths, itemsize, target)
         for reads in [_cycles(layout, reader, itemsize, target, False)]
         for writer in writers
     ]

@@ -27,8 +27,9 @@ class Operand:
         else:
             gemm = block_gemm(work)
             reader = (gemm.a_distribution, gemm.b_distribution)[side]
+            widths = (16 // itemsize, 8 // itemsize) if transposes else ()
             self.distribution, layout = layouts.with_fewest_conflicts(
-                self.distribution, reader, itemsize, target, transposes
+                self.distribution, reader, itemsize, target, widths
             )
         self.lds = lang.allocate_lds(layout, view.dtype, "ab"[side], stages)
 

@@ -95,7 +95,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def _why_unsupported(self, shape: TileGemmShape, problem: Problem, target: Target, transpose_c: bool) -> list[str]:
         if not target.has("wgmma"):
             return [f"GemmPipelineWarpSpecialized needs TMA and wgmma, which sm_90 has and {target} lacks."]
-        dtype, (m, n, _) = problem.a.dtype, shape.block_tile
+        dtype, (m, n, k) = problem.a.dtype, shape.block_tile
         if dtype not in PTX_TYPES:
             return [f"wgmma takes {dtypes.names(PTX_TYPES)}, and the operands are {dtype}."]
         reasons, depth = [], 32 // dtype.itemsize
@@ -123,6 +123,8 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         if self._cluster > 1 and (reasons_to_gather[1] or n % (share * self._cluster)):
             cause = reasons_to_gather[1] or f"the block tile's N of {n} is no multiple of {share * self._cluster}"
             reasons.append(f"cluster={self.cluster} shares B out by TMA, but {cause}.")
+        elif self._cluster > 1 and (obstacle := why_gathered(problem.b, (n // self._cluster, k))):
+            reasons.append(f"cluster={self.cluster} shares B out by TMA, but {obstacle}.")
         needed, allowed = self._accumulators(shape, dtype), self._registers(shape, any(reasons_to_gather))[1]
         if needed + _SPARE_REGISTERS > allowed:
             reasons.append(

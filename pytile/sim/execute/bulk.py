@@ -69,7 +69,10 @@ class BoxPort:
         if inside not in self._offsets:
             steps = np.ix_(*(np.arange(*limits) * stride for limits, stride in zip(inside, self.strides)))
             self._offsets[inside] = np.ravel(sum(steps))
-        offsets, base = self._offsets[inside], sum(at * stride for at, stride in zip(start, self.strides))
+        offsets, base = (
+            self._offsets[inside],
+            self.op.map.start + sum(at * stride for at, stride in zip(start, self.strides)),
+        )
         owners = np.broadcast_to(threads.first_warp * 32 + row, offsets.shape)
         return tuple(slice(*limits) for limits in inside), Touch(
             self.kind, self.op.origin, threads.block, base, offsets, owners
@@ -88,10 +91,43 @@ class BoxPort:
             memory.flat[lowest:], shape, [s * self.itemsize for s in self.strides]
         )
 
+    def read(self, threads: Threads, row: int, start: list[int]) -> np.ndarray:
+        box = np.zeros(self.box, self.memory.flat.dtype)
+        inside, elements = self.elements(threads, row, start)
+        box[inside] = elements
+        return box
+
+
+class Im2colPort(BoxPort):
+    """Walks the pixels as the hardware does, from the map's corners and steps."""
+
+    def read(self, threads: Threads, row: int, start: list[int]) -> np.ndarray:
+        sweeps, (pixels, channels), memory = self.op.map.sweeps[::-1], self.box, self.memory
+        taps, (image, *corner, channel) = start[: len(sweeps)], start[len(sweeps) :]
+        counts = [(n - 1 + upper - lower) // step + 1 for n, (lower, upper, step) in zip(self.lengths[1:], sweeps)]
+        number = image
+        for at, count, (lower, _, step), tap in zip(corner, counts, sweeps, taps):
+            if (at - lower) % step or not 0 <= at - lower < count * step or tap < 0 or channel * self.itemsize % 16:
+                raise OutOfBoundsError(f"{self.op.origin}: {threads.who(row)} starts im2col off its grid, at {start}.")
+            number = number * count + (at - lower) // step
+        images, within = np.divmod(number + np.arange(pixels), math.prod(counts))
+        steps = zip(np.unravel_index(within, counts), sweeps, taps)
+        places = np.stack([images, *(at * step + lower + tap for at, (lower, _, step), tap in steps)], 1)
+        rows = ((places >= 0) & (places < self.lengths[:-1])).all(1)
+        columns = np.arange(channel, min(channel + channels, self.lengths[-1]))
+        offsets = self.op.map.start + (places[rows] @ self.strides[:-1])[:, None] + columns
+        memory.check(
+            Touch("reads", self.op.origin, threads.block, 0, offsets.ravel(), np.broadcast_to(row, offsets.size))
+        )
+        box = np.zeros(self.box, memory.flat.dtype)
+        box[rows, : len(columns)] = memory.flat[memory.zero + offsets]
+        self.tally(offsets.size * self.itemsize)
+        return box
+
 
 @executes(ops.BulkLoad)
 def _bulk_load(op: ops.BulkLoad, machine: Machine) -> Action:
-    port, barrier_index = BoxPort(op, machine), evaluator(op.barrier.index)
+    port, barrier_index = (Im2colPort if op.map.sweeps else BoxPort)(op, machine), evaluator(op.barrier.index)
 
     def run(threads: Threads) -> None:
         if threads.active.count > threads.active.warps:
@@ -100,9 +136,7 @@ def _bulk_load(op: ops.BulkLoad, machine: Machine) -> Action:
                 "`with lang.when(lang.lane_id() == 0):`."
             )
         for row, (offset, *start, index) in port.issuers(threads, barrier_index):
-            footprint, box = port.footprint(threads, row, offset), np.zeros(port.box, port.memory.flat.dtype)
-            inside, elements = port.elements(threads, row, start)
-            box[inside] = elements
+            footprint, box = port.footprint(threads, row, offset), port.read(threads, row, start)
             issuer = (
                 threads.active if threads.active.count == 1 else threads.active.narrowed(np.arange(threads.size) == row)
             )

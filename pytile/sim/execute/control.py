@@ -42,8 +42,8 @@ def _set(op: ops.Let | ops.Assign, machine: Machine) -> Action:
 @executes(ops.ReadIndex)
 def _read_index(op: ops.ReadIndex, machine: Machine) -> Action:
     def run(threads: Threads) -> None:
-        column = threads.read(op.source.register, op.origin)[:, [int(op.source.index)]]
-        threads.values[op.variable] = _simplest(column, threads)
+        values = threads.read(op.source, op.origin)
+        threads.values[op.variable] = _simplest(values, threads) if op.source.slots == 1 else values.astype(np.int64)
 
     return run
 

@@ -1,0 +1,83 @@
+"""What a descriptor does to the axes of memory, where that is linear.
+
+A convolution's input, padded by 1, swept by 3 taps at a stride of 2, and merged to [pixel, (tap, channel)], has
+
+    dimensions  [Part(N, axis 0, step 1), Part(Wo, axis 1, step 2)], [Part(3, axis 1, step 1), Part(C, axis 2, step 1)]
+    starts      0, -1, 0
+    padded      {1}
+"""
+
+from typing import Any, NamedTuple
+
+from pytile.core.index import same
+from pytile.layout.descriptor import TensorDescriptor, make_naive_tensor_descriptor, merge_dimensions
+from pytile.layout.transforms import Embed, Merge, Pad
+
+
+class Part(NamedTuple):
+    """A digit of a dimension's coordinate, which moves `step` at a time along a memory axis, or along none."""
+
+    length: Any
+    axis: int | None
+    step: Any
+
+
+class AffineForm(NamedTuple):
+    dimensions: list[list[Part]]  # the slowest part first
+    starts: list[Any]  # for each memory axis
+    padded: set[int]  # the memory axes that are masked at their own ends
+    lengths: tuple[Any, ...]
+    strides: tuple[Any, ...]
+
+
+def affine_form(descriptor: TensorDescriptor) -> AffineForm | None:
+    lengths = descriptor._base_lengths
+    dimensions = [[Part(length, axis, 1)] for axis, length in enumerate(lengths)]
+    starts: list[Any] = [0] * len(lengths)
+    padded = set()
+    for stage in descriptor._stages:
+        above: dict[int, list[Part]] = {}
+        for transform, lower, upper in stage:
+            parts = [part for below in lower for part in dimensions[below]]
+            if isinstance(transform, Merge):
+                above |= {at: parts or [Part(length, None, 0)] for at, length in zip(upper, transform.upper_lengths)}
+                continue
+            if len(parts) != 1 or (axis := parts[0].axis) is None:
+                return None
+            length, _, step = parts[0]
+            if isinstance(transform, Embed):
+                starts[axis] += transform.offset * step
+                digits = zip(upper, transform.upper_lengths, transform.coefficients)
+                above |= {at: [Part(count, axis, coefficient * step)] for at, count, coefficient in digits}
+            elif (
+                isinstance(transform, Pad)
+                and transform.tests_left
+                and transform.tests_right
+                and all(map(same, (length, step, starts[axis]), (lengths[axis], 1, 0)))
+            ):
+                starts[axis] -= transform.left
+                padded.add(axis)
+                above[upper[0]] = [Part(transform.upper_lengths[0], axis, 1)]
+            else:
+                return None
+        dimensions = [above[at] for at in range(len(above))]
+    return AffineForm(dimensions, starts, padded, lengths, descriptor._base_strides)
+
+
+def coalesced(descriptor: TensorDescriptor) -> tuple[TensorDescriptor, Any]:
+    """The same offsets, less a start, from as few strided axes as can be. A masked descriptor stays as it is."""
+    form = affine_form(descriptor)
+    if form is None or form.padded:
+        return descriptor, 0
+    axes: list[tuple[Any, Any]] = []
+    groups = []
+    for parts in form.dimensions:
+        first = len(axes)
+        for length, axis, step in (part for part in parts if not same(part.length, 1)):
+            stride = 0 if axis is None else step * form.strides[axis]
+            if len(axes) > first and same(axes[-1][1], length * stride):
+                length *= axes.pop()[0]
+            axes.append((length, stride))
+        groups.append(range(first, len(axes)))
+    naive = make_naive_tensor_descriptor([length for length, _ in axes], [stride for _, stride in axes])
+    return merge_dimensions(naive, *groups), sum(start * stride for start, stride in zip(form.starts, form.strides))

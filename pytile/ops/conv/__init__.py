@@ -1,0 +1,1 @@
+"""Convolution in three directions, as implicit GEMM or directly."""

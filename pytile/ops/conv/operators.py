@@ -1,0 +1,190 @@
+"""The three directions as specs."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import attrs
+import numpy as np
+
+from pytile.core.checks import at_least, one_of, plain, rule
+from pytile.core.dtypes import BF16, F16, F32
+from pytile.core.errors import SpecError
+from pytile.gemm.operator import GEMM_FIELDS, GemmOperator, Geometry
+from pytile.kernel.arguments import Literal
+from pytile.kernel.binding import Binding, Layout, TensorSpec, View, own_strides
+from pytile.kernel.kind import Symbols
+from pytile.lang import TensorView
+from pytile.lang.trace import ProgramTrace
+from pytile.layout.transforms import packed_strides
+from pytile.ops.conv import direct, implicit
+from pytile.ops.conv.shapes import AXES, Convolution, convolution, is_padding, is_sizes
+from pytile.targets import Target
+
+_sizes = rule(is_sizes, "a positive int, or one for each spatial axis")
+_padding = rule(is_padding, "'same', 'valid', an int of 0 or more, or one int or (left, right) pair for each axis")
+
+
+def _shape_argument(given: Mapping[str, Any], name: str) -> tuple[int, ...]:
+    value = given[name].value if isinstance(given.get(name), Literal) else None
+    if not isinstance(value, tuple) or not is_sizes(value, 0):
+        raise SpecError(f"the call needs {name}=, a tuple of sizes, as that cannot be told from the operands.")
+    return value
+
+
+def _strides_like(first: Layout, shape: Sequence[int], conv: Convolution) -> tuple[int, ...]:
+    """Packed, with the channels fastest in memory if the first operand's are."""
+    n, channel, *space = conv.order
+    steps = [abs(first.strides[at]) for at in space if first.shape[at] > 1]
+    is_last = 0 < abs(first.strides[channel]) <= min(steps) if steps else channel != 1
+    order = [n, *space, channel] if is_last else conv.order
+    strides = dict(zip(order, packed_strides([max(1, shape[at]) for at in order])))
+    return tuple(strides[at] for at in range(len(shape)))
+
+
+def _static(view: View, conv: Convolution) -> View:
+    """Any stride would do for a batch of one. That of a larger batch lets one plan serve both."""
+    strides = list(view.strides)
+    if strides[0] is None and any(strides[at] for at in conv.order[2:]):
+        strides[0] = max(abs(stride or 0) * int(size) for stride, size in zip(strides[1:], view.axes[1:]))
+    return attrs.evolve(view, strides=tuple(strides), is_static=True)
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class _Conv(GemmOperator):
+    stride: Any = attrs.field(default=1, converter=plain, validator=_sizes)
+    padding: Any = attrs.field(default=0, converter=plain, validator=_padding)
+    dilation: Any = attrs.field(default=1, converter=plain, validator=_sizes)
+    groups: int = attrs.field(default=1, converter=plain, validator=at_least(1))
+    axes: str | None = attrs.field(default=None, validator=one_of(*AXES))
+    algorithm: str = attrs.field(default="implicit_gemm", validator=one_of("implicit_gemm", "naive"))
+
+    _roles: ClassVar[str]  # which of x, w and y the two operands and the result are
+    _factors: ClassVar[Any]
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if self.algorithm == "naive" and (given := [name for name in GEMM_FIELDS if getattr(self, name) is not None]):
+            raise SpecError(f"algorithm='naive' has no GEMM, so it takes no {' or '.join(given)}; leave that out.")
+
+    def _geometry(self, first: Layout, second: Layout, given: Mapping[str, Any]) -> Geometry:
+        shapes = dict(zip(self._roles, (first.shape, second.shape)))
+        names = dict(zip(self._roles, (f"{name}.shape" for name in self._operands)))
+        for keyword in self._own_keywords:
+            shapes[self._roles[2]], names[self._roles[2]] = _shape_argument(given, keyword), keyword
+        conv = convolution(self, (names["x"], names["w"]), shapes["x"], shapes["w"])
+        y_shape = conv.as_given([shapes["x"][0], conv.groups * conv.filters, *(axis.outputs for axis in conv.space)])
+        if shapes.setdefault("y", y_shape) != y_shape:
+            raise SpecError(
+                f"{names['x']} is {shapes['x']} and {names['w']} is {shapes['w']}, so dy.shape must be {y_shape}, not "
+                f"{shapes['y']}; check them, and the stride, padding and dilation."
+            )
+        axes: dict[str, Any] = {role: shape if role == "w" else ("batch", *shape[1:]) for role, shape in shapes.items()}
+        layouts = zip(self._operands, self._roles, (first, second))
+        shape, channel = shapes[self._roles[2]], 0 if self._roles[2] == "w" else conv.order[1]
+        others = tuple(at for at in range(len(shape)) if at != channel)
+        return Geometry(
+            sizes={"batch": shapes["x"][0]},
+            operands={name: View(layout, axes[role], own_strides(layout)) for name, role, layout in layouts},
+            result=TensorSpec(shape, first.dtype, _strides_like(first, shape, conv)),
+            axes=axes[self._roles[2]],
+            rows=others if channel else (0,),
+            columns=(channel,) if channel else others,
+            vector_axis=channel,
+            constants=conv,
+        )
+
+    def _bind(self, given: Mapping[str, Any]) -> Binding:
+        binding = super()._bind(given)
+        if self.algorithm == "naive" and (dtype := binding.views[self._operands[0]].layout.dtype) not in (
+            F32,
+            F16,
+            BF16,
+        ):
+            raise SpecError(f"algorithm='naive' takes float32, float16 or bfloat16, not {dtype}; leave it out.")
+        conv: Any = binding.constants
+        return attrs.evolve(binding, views={name: _static(view, conv) for name, view in binding.views.items()})
+
+    def _gemms(self, first: TensorView, second: TensorView, conv: Convolution) -> Iterator[tuple[Any, ...]]:
+        raise NotImplementedError
+
+    def _matrices(self, views: Mapping[str, TensorView], constants: Any) -> Iterator[tuple[Any, ...]]:
+        def ordered(view: TensorView) -> TensorView:
+            return view.merge(*([at] for at in constants.order))
+
+        first, second = (ordered(views[name]) for name in self._operands)
+        whole = implicit.filters if self._roles[2] == "w" else implicit.pixels
+        naive = [(first, second, lambda view: whole(view, constants))]
+        for a, b, like_e in naive if self.algorithm == "naive" else self._gemms(first, second, constants):
+            yield a, b, lambda view, like_e=like_e: like_e(ordered(view))
+
+    def _resolve(self, binding: Binding, views: Mapping[str, TensorView], target: Target, compute_units: int) -> Self:
+        if self.algorithm == "naive":
+            return self.replace(target=target.name, out_dtype=views["out"].dtype)
+        return super()._resolve(binding, views, target, compute_units)
+
+    def _trace(self, program: ProgramTrace, symbols: Symbols) -> None:
+        if self.algorithm != "naive":
+            return super()._trace(program, symbols)
+        [problem], conv = self._problems(symbols.views, symbols.kind, program), symbols.kind.constants
+        direct.trace(program, self._symbol, problem, conv, type(self)._factors, self._chain)  # type: ignore[arg-type]
+        program.read_late |= problem.e.read_late
+
+    def _name(self, binding: Binding) -> str:
+        return (
+            f"{self._symbol}_naive_{self.out_dtype}_{self.target}"
+            if self.algorithm == "naive"
+            else super()._name(binding)
+        )
+
+    def _product(self, values: Mapping[str, Any], binding: Binding) -> np.ndarray:
+        """One einsum for each tap, over the inputs that it meets."""
+        conv: Any = binding.constants
+        given: list[Any] = [*(values[name] for name in self._operands), np.zeros(binding.details.result.shape)]
+        x, w, y = (given[self._roles.index(role)].transpose(conv.order) for role in "xwy")
+        x = np.pad(x, [(0, 0), (0, 0), *((axis.left, axis.right) for axis in conv.space)])
+        images = (len(x), conv.groups, -1, math.prod(y.shape[2:]))
+        shapes = {"x": images, "w": (conv.groups, conv.filters, conv.channels), "y": images}
+        subscripts = "{},{}->{}".format(*({"x": "ngcp", "w": "gkc", "y": "ngkp"}[role] for role in self._roles))
+        for taps in itertools.product(*(range(axis.taps) for axis in conv.space)) if len(x) else ():
+            met = [slice(tap * a.dilation, None, a.stride) for tap, a in zip(taps, conv.space)]
+            parts = {"x": x[:, :, *met][:, :, *map(slice, y.shape[2:])], "w": w[:, :, *taps], "y": y}
+            product = np.einsum(subscripts, *(parts[r].reshape(shapes[r]) for r in self._roles[:2]), optimize=True)
+            parts[self._roles[2]] += product.reshape(parts[self._roles[2]].shape)
+        if self._roles[2] == "x":
+            given[2].transpose(conv.order)[...] = x[:, :, *(slice(a.left, a.left + a.size) for a in conv.space)]
+        return given[2]
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class ConvForward(_Conv):
+    """`conv(x, w)` is PyTorch's conv1d, conv2d or conv3d, and then the epilogue."""
+
+    _operands, _roles, _symbol, _factors = ("x", "w"), "xwy", "conv_forward", direct.forward
+
+    def _gemms(self, first: TensorView, second: TensorView, conv: Convolution) -> Iterator[tuple[Any, ...]]:
+        yield implicit.patches(first, conv), implicit.filters(second, conv), lambda y: implicit.pixels(y, conv)
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class ConvBackwardData(_Conv):
+    """`conv(dy, w, input_shape=)` is the gradient for x, and then the epilogue."""
+
+    _operands, _roles, _symbol, _factors = ("dy", "w"), "ywx", "conv_backward_data", direct.backward_data
+    _own_keywords = ("input_shape",)
+
+    def _gemms(self, first: TensorView, second: TensorView, conv: Convolution) -> Iterator[tuple[Any, ...]]:
+        return implicit.backward_data(first, second, conv)
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class ConvBackwardWeight(_Conv):
+    """`conv(x, dy, weight_shape=)` is the gradient for w, and then the epilogue."""
+
+    _operands, _roles, _symbol, _factors = ("x", "dy"), "xyw", "conv_backward_weight", direct.backward_weight
+    _own_keywords = ("weight_shape",)
+
+    def _gemms(self, first: TensorView, second: TensorView, conv: Convolution) -> Iterator[tuple[Any, ...]]:
+        a, b = implicit.pixels(second, conv), implicit.patches(first, conv)
+        yield implicit.transposed(a), implicit.transposed(b), lambda dw: implicit.filters(dw, conv)
