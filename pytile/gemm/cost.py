@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pytile import lang
 from pytile.gemm.problem import Problem
 from pytile.gemm.shape import TileGemmShape
-from pytile.lang.view import vector_bytes
+from pytile.lang.view import repeats_along, vector_bytes
 from pytile.layout.descriptor import strided_axes
 from pytile.targets import Target, instructions, registers_per_thread
 
@@ -46,6 +46,7 @@ class Model:
         )
         forms = [strided_axes(view.descriptor) for view in (problem.a, problem.b)]
         self._indexed = [form is None or any(len(parts) > 1 for parts in form) for form in forms]
+        self.repeats_b = forms[1] is None or (self._batch > 1 and True in repeats_along(problem.b)[0])
         # For A and B: the bytes that one load brings, and whether a thread has to transpose them.
         self._loads = [
             vector_bytes(view, 1 if lang.contiguous_axis(view) == 0 else 2) for view in (problem.a, problem.b)

@@ -154,7 +154,9 @@ class _Chooser:
             raise SpecError(*reasons)
         specialized = isinstance(pipeline, GemmPipelineWarpSpecialized)
         if specialized and pipeline.stream_b is None:
-            pipeline = attrs.evolve(pipeline, stream_b=problem.sizes[1] <= shape.block_tile[0] * pipeline._cluster)
+            # B is read once if there is one row of tiles, and neither taps nor batches share its elements.
+            once = problem.sizes[1] <= shape.block_tile[0] * pipeline._cluster and not self._model.repeats_b
+            pipeline = attrs.evolve(pipeline, stream_b=once)
         # Groups come and go with the data, so their kernels keep their masks.
         chosen: dict[str, Any] = {
             f"pad_{name}": bool(problem.groups) or not self._divided(axis, shape.block_tile[axis])

@@ -39,7 +39,7 @@ from pytile.targets import Target
 
 _WORDS = {1: dtypes.U8, 2: dtypes.F16, 4: dtypes.I32, 8: dtypes.F64}  # moved bit for bit
 _THREADS = 256
-_TILE_BYTES = 16384
+_TILE_ELEMENTS = {1: 128 * 128, 2: 64 * 128, 4: 64 * 128, 8: 32 * 64}  # by their bytes
 
 
 def _as_words(layout: Layout, size: int) -> Layout:
@@ -144,8 +144,10 @@ class Permute(KernelSpec):
         if (self.vector or 0) > widest:
             raise SpecError(f"vector={self.vector}, but these arrays' sizes, strides and addresses allow {widest}.")
         itemsize = max(x.dtype.itemsize, out.dtype.itemsize)
-        elements, (rows, columns) = _TILE_BYTES // itemsize, map(_power_of_two, x.shape[1:])
-        columns = min(columns, elements // min(rows, max(32, 128 // itemsize) if binding.constants else 1))
+        elements, (rows, columns) = _TILE_ELEMENTS[itemsize], map(_power_of_two, x.shape[1:])
+        columns = min(
+            columns, elements // min(rows, _power_of_two(math.isqrt(elements // 2)) if binding.constants else 1)
+        )
         tile = self.block_tile or (min(rows, elements // columns), columns)
         return self.replace(target=target.name, block_tile=tile, vector=self.vector or widest)
 
