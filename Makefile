@@ -10,7 +10,7 @@ demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/01_fused_gemm.py
 
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest -q -n auto
+	OPENBLAS_NUM_THREADS=1 $(VENV)/bin/python -m pytest -q -n auto
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .

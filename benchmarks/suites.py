@@ -2,11 +2,13 @@
 
 import json
 import pathlib
+import runpy
 from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from measure import Case, within_tolerance
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pytile import lang, ops
 
@@ -136,4 +138,64 @@ def permute() -> Iterator[Case]:
         yield permute_case(**case)
 
 
-SUITES = {suite.__name__: suite for suite in (gemm, fused, contraction, conv, permute)}
+def example(name: str):
+    [path] = pathlib.Path(__file__).parents[1].glob(f"examples/*_{name}.py")
+    return runpy.run_path(str(path))[name]
+
+
+def softmax_case(rows: int = 16384, length: int = 4096, **options) -> Case:
+    x, softmax = randn(rows, length), example("softmax").replace(**options)
+    return Case(
+        f"softmax {rows}x{length}",
+        lambda: softmax(x),
+        {"copy": x.clone},
+        lambda y: within_tolerance(y, expected := x.double().softmax(1), expected),
+        beside={"PyTorch": lambda: x.softmax(1)},
+    )
+
+
+def rmsnorm_case(rows: int = 16384, length: int = 4096, **options) -> Case:
+    both, weight, rmsnorm = randn(2, rows, length), randn(length), example("rmsnorm").replace(**options)
+    x, residual = both
+    return Case(
+        f"rmsnorm {rows}x{length}",
+        lambda: rmsnorm(x, residual, weight)[0],
+        {"copy": both.clone},  # as many bytes: two matrices in, and two out
+        lambda y: within_tolerance(
+            y, expected := F.rms_norm(both.double().sum(0), [length], weight.double(), 1e-6), expected.abs()
+        ),
+        beside={"PyTorch": lambda: F.rms_norm(x + residual, [length], weight, 1e-6)},
+    )
+
+
+def attention_case(causal: bool, shape: tuple[int, ...] = (4, 32, 4096, 128)) -> Case:
+    (q, k, v), attention = randn(3, *shape), example("attention")
+
+    def pytorch(backend: SDPBackend, *arrays: torch.Tensor) -> torch.Tensor:
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(*arrays, is_causal=causal)
+
+    def check(out: torch.Tensor) -> bool:
+        """Head by head in float64. Each weight is rounded to bf16 before the second product."""
+        heads = zip(*(x.flatten(0, 1)[:, None] for x in (out, q, k, v)))
+        return all(
+            within_tolerance(
+                own, *(pytorch(SDPBackend.MATH, a.double(), b.double(), x.double()) for x in (c, c.abs())), 2.0**-8
+            )
+            for own, a, b, c in heads
+        )
+
+    return Case(
+        f"attention {'x'.join(map(str, shape))}{', causal' * causal}",
+        lambda: attention(q, k, v, causal=causal),
+        {"flash": lambda: pytorch(SDPBackend.FLASH_ATTENTION, q, k, v)},
+        check,
+        beside={"cuDNN": lambda: pytorch(SDPBackend.CUDNN_ATTENTION, q, k, v)},
+    )
+
+
+def examples() -> Iterator[Case]:
+    yield from (softmax_case(), rmsnorm_case(), attention_case(causal=False), attention_case(causal=True))
+
+
+SUITES = {suite.__name__: suite for suite in (gemm, fused, contraction, conv, permute, examples)}

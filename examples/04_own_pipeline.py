@@ -11,7 +11,7 @@ class DoubleBuffered(pt.GemmPipeline):
     def __call__(self, work):
         shape, dtype = work.shape, work.a.dtype
         (m, n, k), pack = shape.block_tile, 16 // dtype.itemsize
-        gemm = lang.BlockGemm(shape.block_tile, shape.block_warps, shape.warp_tile, dtype, work.traits.transpose_c)
+        gemm = lang.BlockGemm(shape.block_tile, dtype, shape.block_warps, shape.warp_tile, work.traits.transpose_c)
         for item in work.items():
             total = gemm.zeros()
             with lang.lds_scope():  # the epilogue may reuse this LDS
@@ -24,8 +24,7 @@ class DoubleBuffered(pt.GemmPipeline):
                     lang.store_tile(a_lds, lang.load_tile(item.a_window(step)))
                     lang.store_tile(b_lds, lang.load_tile(item.b_window(step)))
                     lang.block_sync_lds()
-                    a_tile = lang.load_tile(a_lds, distribution=gemm.a_distribution)
-                    gemm(total, a_tile, lang.load_tile(b_lds, distribution=gemm.b_distribution))
+                    gemm(total, a_lds, b_lds)
             work.finish(item, total)
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import pytile as pt
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -27,3 +29,15 @@ def test_its_code_runs(page, monkeypatch, tmp_path):
 def test_its_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_lists_the_whole_language():
+    text = (ROOT / "docs" / "lang.md").read_text()
+    assert [name for name in pt.lang.__all__ if not re.search(rf"`{name}\b", text)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_names_that_it_mentions_exist(page):
+    modules = {"pt": pt, "ep": pt.epilogue, "lang": pt.lang, "ops": pt.ops}
+    found = re.findall(r"(?<![/_\w])(pt|ep|lang|ops)\.(?!py\b|md\b)(\w+)", page.read_text())
+    assert [f"{module}.{name}" for module, name in found if not hasattr(modules[module], name)] == []

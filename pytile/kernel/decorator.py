@@ -1,8 +1,9 @@
 """`@pytile.kernel`: a function written in `pytile.lang`, as a spec."""
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import attrs
@@ -86,11 +87,18 @@ class Kernel(KernelSpec):
     cluster: int = attrs.field(default=1, converter=plain, validator=one_of(1, 2, 4, 8))
     blocks_per_cu: int = attrs.field(default=1, converter=plain, validator=at_least(1))
     makes: Any = attrs.field(default=None, eq=False, validator=rule(lambda v: isinstance(v, Mapping), "a dict"))
+    constant_axes: Any = attrs.field(default=None, eq=False, validator=rule(lambda v: isinstance(v, Mapping), "a dict"))
 
     def __attrs_post_init__(self) -> None:
         for name in self.makes or ():
             if self._uses.get(name) != "output":
                 raise SpecError(f"{_place(self.function)}: makes names {name!r}, which is no parameter marked Out.")
+        for name, axes in (self.constant_axes or {}).items():
+            if name not in self._uses or not isinstance(axes, tuple | list) or not all(map(is_int, axes)):
+                raise SpecError(
+                    f"{_place(self.function)}: constant_axes has {name!r}: {axes!r}; give a parameter's name, and a "
+                    "list of its axes."
+                )
 
     @property
     def _uses(self) -> dict[str, str]:
@@ -146,8 +154,12 @@ class Kernel(KernelSpec):
                 layout = need_array(key, item)
                 if use != "input":
                     check_output(key, layout, layout.shape)
-                axes = tuple(f"{key}.shape[{axis}]" for axis in range(len(layout.shape)))
-                sizes |= dict(zip(axes, layout.shape))
+                constant, rank = (self.constant_axes or {}).get(name, ()), len(layout.shape)
+                axes = tuple(
+                    n if at in constant or at - rank in constant else f"{key}.shape[{at}]"
+                    for at, n in enumerate(layout.shape)
+                )
+                sizes |= {axis: n for axis, n in zip(axes, layout.shape) if isinstance(axis, str)}
                 views[key] = View(layout, axes, own_strides(layout), use)
         results = [name for name, view in views.items() if view.role != "input"]
         signed = [name for name in sizes if name in uses]
@@ -197,6 +209,7 @@ def kernel(
     grid: Any,
     warps: Any,
     makes: Mapping[str, Any] | None = None,
+    constant_axes: Mapping[str, Sequence[int]] | None = None,
     cluster: int = 1,
     blocks_per_cu: int = 1,
     target: str | None = None,
@@ -206,12 +219,14 @@ def kernel(
     A parameter is an array or a float known at run time, unless it is annotated `Out`, `InOut`, `int` (an index known
     at run time) or `Const`. `grid` and `warps` may be functions of any of the parameters, of `compute_units` and of
     `target`. `makes` says how to make outputs that the caller leaves out: like another argument, as in
-    `{"out": "x"}`, or by a function of the parameters that returns a `TensorSpec`.
+    `{"out": "x"}`, or by a function of the parameters that returns a `TensorSpec`. Lengths are run-time indices, but
+    for those that `constant_axes` lists, as in `{"q": [-1]}`: they are Python ints, and each gets its own kernel.
     """
-    fields = {"cluster": cluster, "blocks_per_cu": blocks_per_cu, "target": target, "makes": makes and dict(makes)}
+    fields: dict[str, Any] = {"cluster": cluster, "blocks_per_cu": blocks_per_cu, "target": target}
+    fields |= {"makes": copy.copy(makes), "constant_axes": copy.copy(constant_axes)}
 
     def decorate(function: Callable[..., None]) -> KernelSpec:
-        spec = Kernel(function=function, grid=grid, warps=warps, **fields)  # type: ignore[arg-type]
+        spec = Kernel(function=function, grid=grid, warps=warps, **fields)
         _parameters(function)
         return spec
 

@@ -9,6 +9,7 @@ from pytile.lang.control import (
     block_id,
     cluster_rank,
     comment,
+    expect,
     grid_size,
     lane_id,
     let,
@@ -69,12 +70,11 @@ from pytile.lang.sync import (
     wait_group,
     warp_sync,
 )
-from pytile.lang.tile import Tile, cast_tile, debug, make_tile, slice_tile, to_index
+from pytile.lang.tile import Tile, cast_tile, debug, default_distribution, make_tile, slice_tile, to_index
 from pytile.lang.view import TensorView, contiguous_axis
 from pytile.lang.warpgroup_gemm import WarpgroupGemm
 from pytile.lang.window import (
     TileWindow,
-    default_distribution,
     load_tile,
     make_tile_window,
     move_tile_window,
@@ -144,6 +144,7 @@ __all__ = [
     "erf",
     "exp",
     "exp2",
+    "expect",
     "expm1",
     "fast_gelu",
     "fence_async_proxy",

@@ -13,10 +13,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytile.core import dtypes
+from pytile.core.checks import is_int
 from pytile.core.origin import refuse
 from pytile.ir import ops
 from pytile.lang.tile import Tile, gather_slots, make_tile
 from pytile.lang.trace import emit, kernel
+from pytile.lang.window import TileWindow, load_tile
 from pytile.layout.distribution import Digit, TileDistribution, digits_of
 from pytile.targets import Target, instructions, operand_types
 from pytile.targets.matrix import MatrixInstruction
@@ -31,23 +33,39 @@ def find_instruction(
     return next(fitting, None)
 
 
+def _default_warp_tile(target: Target, dtype: dtypes.DType) -> tuple[int, int, int]:
+    """With the shallowest instruction of 16 rows, a product's accumulator is laid out as the next one's `a`."""
+    return 16, 16, min((i.shape[2] for i in instructions(target, dtype) if i.shape[0] == 16), default=16)
+
+
 class BlockGemm:
-    """The product of a `block_tile` of (m, n, k) on the current warps, arranged as `block_warps` of (m, n).
+    """The product of a `block_tile` of (m, n, k) on the current warps, which `block_warps` arranges as (m, n).
 
     Each takes `warp_tile` at a time, any multiple of a native instruction. With `transpose_c` the instruction's
-    operands are exchanged, so that a lane's neighbouring results run along the other axis.
+    operands are exchanged, so that a lane's neighbouring results run along the other axis. By default the warps stack
+    along m, and each row stays within a few lanes, which suits row reductions and a following product.
     """
 
     def __init__(
         self,
         block_tile: Sequence[int],
-        block_warps: Sequence[int],
-        warp_tile: Sequence[int],
         dtype: Any,
-        transpose_c: bool = False,
+        block_warps: Sequence[int] | None = None,
+        warp_tile: Sequence[int] | None = None,
+        transpose_c: bool | None = None,
     ) -> None:
-        target = kernel().target
-        self.dtype = dtypes.element_type(dtype)
+        target, self.dtype = kernel().target, dtypes.element_type(dtype)
+        if (
+            not isinstance(block_tile, Sequence)
+            or len(block_tile) != 3
+            or not all(is_int(n) and n > 0 for n in block_tile)
+        ):
+            refuse(f"a BlockGemm's block tile is {block_tile}; give three positive constants, for m, n and k.")
+        warp_tile = warp_tile or _default_warp_tile(target, self.dtype)
+        stacked = math.gcd(kernel().warps, block_tile[0] // warp_tile[0])
+        block_warps = block_warps or (stacked, kernel().warps // stacked)
+        transpose_c = target.vendor == "amd" if transpose_c is None else transpose_c
+        self._arguments = (block_tile, block_warps, warp_tile)
         instruction = find_instruction(target, self.dtype, warp_tile, transpose_c)
         if instruction is None:
             shapes = [i.shape for i in instructions(target, self.dtype)] or f"for {dtypes.names(operand_types(target))}"
@@ -104,22 +122,50 @@ class BlockGemm:
         """A fresh accumulator."""
         return make_tile(self.c_distribution, self._instruction.accumulator, 0, "acc")
 
-    def __call__(self, c: Tile, a: Tile, b: Tile) -> None:
-        """Adds the product to `c`, in place."""
+    def __call__(self, c: Tile, a: Tile | TileWindow, b: Tile | TileWindow, *, accumulate: bool = True) -> None:
+        """Adds the product to `c` in place, or without `accumulate` overwrites it. An operand may be a window."""
         if getattr(c, "distribution", None) != self.c_distribution or c.dtype != self._instruction.accumulator:
             refuse(f"the accumulator {c} is not this BlockGemm's; start from its zeros(), and update that in place.")
-        a, b = arranged(a, "a", self.a_distribution, self.dtype), arranged(b, "b", self.b_distribution, self.dtype)
+        if not accumulate:
+            c.assign(0)
+        wanted = {"a": (a, self.a_distribution), "b": (b, self.b_distribution)}
+        held = {
+            name: x if _fits(x, layout, self.dtype) else arranged(x, name, layout, self.dtype)
+            for name, (x, layout) in wanted.items()
+        }
+        if all(isinstance(x, Tile) for x in held.values()):
+            self._multiply(c, *held.values())
+            return
+        # A warp tile's K at a time, so that few registers hold operands.
+        (m, n, depth), block_warps, warp_tile = self._arguments
+        part = BlockGemm((m, n, warp_tile[2]), self.dtype, block_warps, warp_tile, self._transposed)
+        for k in range(0, depth, warp_tile[2]):
+            pairs = zip(held.values(), (part.a_distribution, part.b_distribution))
+            part(c, *(_slice(x, k, layout) for x, layout in pairs))
+
+    def _multiply(self, c: Tile, a: Any, b: Any) -> None:
         first, second = (b, a) if self._transposed else (a, b)
         emit(ops.Mma, c._register, first._register, second._register, self._instruction, self._repeats)
 
 
-def arranged(tile: Tile, name: str, distribution: TileDistribution, dtype: dtypes.DType) -> Tile:
+def _fits(operand: Any, distribution: TileDistribution, dtype: dtypes.DType) -> bool:
+    return isinstance(operand, TileWindow) and (operand.lengths, operand.dtype) == (distribution.lengths, dtype)
+
+
+def _slice(operand: Any, k: int, distribution: TileDistribution) -> Any:
+    if isinstance(operand, Tile):
+        return gather_slots(operand, distribution, (0, k))
+    return load_tile(operand.at((0, k), distribution.lengths), distribution=distribution)
+
+
+def arranged(tile: Any, name: str, distribution: TileDistribution, dtype: dtypes.DType) -> Tile:
     """An operand with its slots in the order that the instruction needs."""
     if not isinstance(tile, Tile) or (tile.shape, tile.dtype) != (distribution.lengths, dtype):
-        refuse(
-            f"the operand {name} is {tile}, but this product needs a tile of shape {distribution.lengths} and {dtype}."
-        )
+        refuse(f"the operand {name} is {tile}, but this product needs one of shape {distribution.lengths} and {dtype}.")
     result = tile if tile.distribution == distribution else gather_slots(tile, distribution, (0, 0), name)
     if result is None:
-        refuse(f"the operand {name} is held by the wrong threads; load it with distribution=gemm.{name}_distribution.")
+        refuse(
+            f"the operand {name} is held by the wrong threads; pass its window, or move it with "
+            f"lang.redistribute(tile, gemm.{name}_distribution)."
+        )
     return result

@@ -7,10 +7,12 @@ from typing import Any
 
 import attrs
 
-from pytile.core.index import INT32_MAX, Expr, Index, Var, as_index, bounds, is_condition, multiple_of
-from pytile.core.origin import refuse
+from pytile.core.index import INT32_MAX, Expr, Index, Var, as_index, bounds, is_condition, multiple_of, same, variables
+from pytile.core.origin import here, refuse
 from pytile.ir import ops
+from pytile.ir.program import Limit
 from pytile.ir.values import counted, lane_variable, warp_variable
+from pytile.lang.rebinding import Rebinding
 from pytile.lang.trace import close_scope, emit, in_reference, kernel, open_scope, require
 from pytile.targets import Target
 
@@ -109,7 +111,9 @@ def range(*limits: Index, name: str = "step") -> Iterator[Any]:
     multiple = math.gcd(multiple_of(start), multiple_of(step))
     scope = open_scope(ops.For, Var(name, lo, hi, multiple), start, stop, step)
     assert isinstance(scope.header, ops.For)
+    check_rebinding = Rebinding(scope.header.origin, "loop")
     yield scope.header.variable
+    check_rebinding()
     loop = close_scope(scope)
     kernel().scopes[-1].body.append(loop)
 
@@ -121,7 +125,9 @@ def when(condition: Any) -> Iterator[None]:
         refuse("lang.when takes a comparison of indices, not a tile; choose elements with lang.where(tile, a, b).")
     condition = as_index(condition, "the condition of lang.when")
     scope = open_scope(ops.If, condition if is_condition(condition) else condition != 0)
+    check_rebinding = Rebinding(here(), "branch")
     yield
+    check_rebinding()
     branch = close_scope(scope)
     if isinstance(condition, Expr) or condition:
         kernel().scopes[-1].body.append(branch)
@@ -165,6 +171,16 @@ def part(label: str) -> Iterator[None]:
     emit(ops.Comment, label)
     yield
     trace.part = outer
+
+
+def expect(condition: Any, reason: str) -> None:
+    """Refuses, before the launch, any call whose sizes and integers do not meet the condition."""
+    condition, trace = as_index(condition, "the condition of lang.expect"), kernel()
+    if not variables(condition) <= trace.host_variables:
+        refuse("lang.expect is checked on the host, so it takes only the arguments' sizes and integers.")
+    if same(condition, 0):
+        refuse(reason)
+    trace.limits.append(Limit(condition == 0, 0, f"{here()}: {reason}".replace("{", "{{").replace("}", "}}")))
 
 
 def comment(text: str) -> None:

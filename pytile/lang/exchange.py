@@ -16,7 +16,7 @@ from pytile.lang.sync import block_sync_lds
 from pytile.lang.tile import Tile, arithmetic, cast_tile, compute_step, gather_slots, view_as
 from pytile.lang.trace import emit, in_reference
 from pytile.lang.window import load_tile, make_tile_window, store_tile
-from pytile.layout.distribution import Digit, TileDistribution, digits_of, relabel
+from pytile.layout.distribution import Digit, TileDistribution, digits_of, reshaped
 
 _FUNCTIONS = {"sum": "add", "max": "max", "min": "min"}
 
@@ -96,23 +96,14 @@ def reduce(tile: Any, op: str, axis: int | Sequence[int] | None = None, keepdims
             emit(ops.Shuffle, other._register, tile._register, below << bit)
             tile = arithmetic(function, tile, other)
         below *= digit.size
-    lengths = [1 if at in axes else length for at, length in enumerate(source.lengths)]
-    result = relabel(source, lengths, lambda digit: Digit(digit.size) if digit.axis in axes else digit)
-    tile = _across_warps(view_as(tile, result), function, source, axes)
-    tile = view_as(tile, result if keepdims else _without(result, axes))
+    result, kept = source.reduced(*axes), [at for at in range(rank) if keepdims or at not in axes]
+    tile = view_as(
+        _across_warps(view_as(tile, result), function, source, axes), reshaped(result, kept) if kept else None
+    )
     # A copy, so that assigning to the result never changes the operand.
     return compute_step(
         Tile(tile.dtype, tile.distribution, op), "copy", [Slot(tile._register, counted(slot_variable(result.slots)))]
     )
-
-
-def _without(distribution: TileDistribution, axes: Sequence[int]) -> TileDistribution | None:
-    kept = [at for at in range(len(distribution.lengths)) if at not in axes]
-
-    def renumbered(digit: Digit) -> Digit:
-        return digit if digit.axis is None else digit._replace(axis=kept.index(digit.axis))
-
-    return relabel(distribution, [distribution.lengths[at] for at in kept], renumbered) if kept else None
 
 
 def redistribute(tile: Tile, distribution: TileDistribution) -> Tile:

@@ -15,7 +15,9 @@ from pytile.ir import ops
 from pytile.ir.values import Constant, Operand, Register, Scalar, Slot, counted, slot_variable
 from pytile.lang.control import lane_id, warp_id
 from pytile.lang.trace import emit, in_reference, kernel
-from pytile.layout.distribution import TileDistribution, sliced, slot_of
+from pytile.layout.distribution import TileDistribution, make_raked_distribution, reshaped, sliced, slot_of
+
+MAX_SLOTS = 1024
 
 
 def _operator(function: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -44,6 +46,11 @@ class Tile:
                     f"the distribution is for {distribution.warps} warps of {distribution.lanes} lanes, but "
                     f"{have[0]} warps of {have[1]} run here; build it from lang.num_warps() and "
                     "lang.target().warp_size."
+                )
+            if distribution.slots > MAX_SLOTS:
+                refuse(
+                    f"a tile of shape {distribution.lengths} gives each thread {distribution.slots} elements, and "
+                    f"{MAX_SLOTS} is the most; use a smaller tile in a lang.range loop, or more warps."
                 )
         self.distribution = distribution
         self._register = Register(name, dtype, distribution.slots if distribution else 1)
@@ -109,7 +116,20 @@ class Tile:
             "functions of pytile.lang (lang.exp, lang.where, lang.slice_tile, ...), or lang.debug(print, tile) to look."
         )
 
-    __array__ = __array_function__ = __float__ = __index__ = __iter__ = __getitem__ = _not_python
+    __array__ = __array_function__ = __float__ = __index__ = __iter__ = _not_python
+
+    def __getitem__(self, key: Any) -> "Tile":
+        """Only `:` and None, as in `tile[:, None]`. The result shares this tile's registers."""
+        entries = key if isinstance(key, tuple) else (key,)
+        whole = [entry for entry in entries if isinstance(entry, slice) and entry == slice(None)]
+        if (
+            self.distribution is None
+            or len(whole) != len(self.shape)
+            or len(whole) + sum(e is None for e in entries) != len(entries)
+        ):
+            self._not_python()
+        axes = iter(range(len(whole)))
+        return view_as(self, reshaped(self.distribution, [None if entry is None else next(axes) for entry in entries]))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         """NumPy routes `np.float32(2) * tile` here."""
@@ -163,8 +183,8 @@ def own_element(value: Tile, result: TileDistribution | None) -> Slot:
     index = slot_map(value.distribution, result, (0,) * len(have))
     if index is None:
         refuse(
-            f"two tiles of shapes {have} and {want} keep their elements in different threads; load one with the "
-            "other's `.distribution`, or move it with lang.redistribute(tile, other.distribution)."
+            f"two tiles of shapes {have} and {want} keep their elements in different threads; load one with "
+            "lang.load_tile(window, like=other), or move it with lang.redistribute(tile, other.distribution)."
         )
     return Slot(value._register, index)
 
@@ -275,8 +295,17 @@ def cast_tile(tile: Any, dtype: Any, rounding: str = "nearest_even") -> Any:
     return elementwise("truncate" if rounding == "truncate" else "cast", dtype, tile)
 
 
-def make_tile(distribution: TileDistribution | None, dtype: Any = F32, fill: Any = None, name: str = "t") -> Tile:
-    """A tile to `assign` to: uninitialised, or holding `fill`. With no distribution it is a scalar."""
+def default_distribution(lengths: Sequence[int]) -> TileDistribution:
+    """Spreads a tile over the current warps, in vectors along its last axis, whatever its dtype."""
+    if not isinstance(lengths, Sequence) or len(lengths) not in (1, 2):
+        refuse(f"a tile of shape {lengths} has no default distribution; merge axes, or use make_tile_distribution.")
+    rows = make_raked_distribution((1, *lengths)[-2:], kernel().warps, kernel().target.warp_size, 8, "block_raked")
+    return rows if len(lengths) == 2 else reshaped(rows, [1])
+
+
+def make_tile(layout: TileDistribution | Sequence[int], dtype: Any = F32, fill: Any = None, name: str = "t") -> Tile:
+    """A tile to `assign` to, with a distribution or just a shape: uninitialised, or holding `fill`. () is a scalar."""
+    distribution = layout if isinstance(layout, TileDistribution) else default_distribution(layout) if layout else None
     tile = Tile(dtypes.element_type(dtype), distribution, name)
     if fill is not None:
         tile.assign(fill)

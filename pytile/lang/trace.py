@@ -19,7 +19,7 @@ from pytile.lang.view import TensorView
 from pytile.layout.descriptor import make_naive_tensor_descriptor_packed
 from pytile.targets import Target
 
-MAX_OPS = 50_000
+MAX_OPS = 20_000
 
 
 @attrs.define(eq=False)
@@ -37,6 +37,8 @@ class KernelTrace:
     block_ids: tuple[Var, ...]
     block_warps: int
     cluster: int
+    host_variables: frozenset[Var]
+    limits: list[Limit]
     scopes: list[Scope] = attrs.Factory(lambda: [Scope(None)])
     part: str = ""
     op_count: int = 0
@@ -175,7 +177,7 @@ class ProgramTrace:
             )
             self.limits.append(Limit(-size, 0, f"{name}: the grid has -{{}} blocks along {axis}; give 0 or more."))
             ids.append(Var(f"block_{axis}", 0, max(1, min(most, bounds(size)[1])) - 1))
-        trace = KernelTrace(target, (x, y, z), tuple(ids), warps, cluster)
+        trace = KernelTrace(target, (x, y, z), tuple(ids), warps, cluster, self.host_variables, self.limits)
         with _setting(_kernel, trace), _setting(_in_reference, False):
             yield
         _check_innermost(trace, trace.scopes[0])

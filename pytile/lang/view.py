@@ -47,6 +47,14 @@ class TensorView:
         """One axis for each group of axes: `merge([1], [0])` transposes, and an empty group adds an axis of 1."""
         return self.with_descriptor(merge_dimensions(self.descriptor, *groups))
 
+    @property
+    def mT(self) -> "TensorView":
+        """With the last two axes exchanged."""
+        rank = len(self.shape)
+        if rank < 2:
+            refuse(f"{self} has no two axes to exchange.")
+        return self.merge(*([axis] for axis in (*range(rank - 2), rank - 1, rank - 2)))
+
     def in_bounds(self, *axes: int) -> "TensorView":
         """Promises that windows never pass the ends of these axes, which then need no mask."""
         return attrs.evolve(self, unchecked=self._unchecked | {axis % len(self.shape) for axis in axes})

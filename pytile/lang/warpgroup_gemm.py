@@ -50,9 +50,9 @@ class WarpgroupGemm:
             (m, k), warp, lane, [band, Digit(k // self._depth, 1, self._depth), *slot]
         )
 
-    def accumulator(self, fill: Any = None) -> Tile:
-        """A fresh accumulator. It needs no `fill` if its first product has `accumulate=False`."""
-        return make_tile(self.c_distribution, dtypes.arithmetic_type(self.dtype), fill, "acc")
+    def zeros(self) -> Tile:
+        """A fresh accumulator. One whose first product has `accumulate=False` can come from `make_tile` instead."""
+        return make_tile(self.c_distribution, dtypes.arithmetic_type(self.dtype), 0, "acc")
 
     def _describe(self, name: str, window: TileWindow, rows: Sequence[Index], length: int) -> MatrixDescriptor:
         swizzle = panel_swizzle(window.view.descriptor) if isinstance(window, TileWindow) else None
@@ -73,10 +73,10 @@ class WarpgroupGemm:
             buffer, starts, swizzle.rows * swizzle.span * transposed, 8 * swizzle.span, swizzle.span, transposed
         )
 
-    def __call__(self, c: Tile, a: TileWindow | Tile, b: TileWindow, accumulate: Any = True) -> None:
+    def __call__(self, c: Tile, a: TileWindow | Tile, b: TileWindow, *, accumulate: Any = True) -> None:
         """Starts one group in the queue "wgmma". Until `wait_group` has seen it, leave `c`, `a` and `b` alone."""
         if getattr(c, "distribution", None) != self.c_distribution or c.dtype != dtypes.arithmetic_type(self.dtype):
-            refuse(f"the accumulator {c} is not this WarpgroupGemm's; start from its accumulator().")
+            refuse(f"the accumulator {c} is not this WarpgroupGemm's; start from its zeros().")
         m, n, k = self._tile
         rows = [band * 16 * self._warps + warp_id() // 4 * 64 for band in range(self._bands)]
         first = (

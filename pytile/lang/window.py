@@ -15,10 +15,19 @@ from pytile.ir import ops
 from pytile.ir.passes.vectorize import widest
 from pytile.ir.values import Access, Tensor
 from pytile.lang.control import IndexVariable, lane_id, warp_id
-from pytile.lang.tile import Tile, arithmetic, cast_tile, index_tile, make_tile, own_coordinates, select
-from pytile.lang.trace import emit, kernel
+from pytile.lang.tile import (
+    Tile,
+    arithmetic,
+    cast_tile,
+    default_distribution,
+    index_tile,
+    make_tile,
+    own_coordinates,
+    select,
+)
+from pytile.lang.trace import emit
 from pytile.lang.view import TensorView, locate
-from pytile.layout.distribution import TileDistribution, is_first_copy, make_raked_distribution, relabel
+from pytile.layout.distribution import TileDistribution, is_first_copy, reshaped
 
 UPDATES = ("add", "atomic_add", "atomic_max")
 
@@ -103,17 +112,6 @@ def move_tile_window(window: Any, step: Sequence[Index]) -> None:
     window._history.append(("move", origin))
 
 
-def default_distribution(lengths: Sequence[int]) -> TileDistribution:
-    """Spreads a tile over the current warps, in vectors along its last axis."""
-    shape = (kernel().warps, kernel().target.warp_size, 8)
-    if len(lengths) == 1:
-        row = make_raked_distribution((1, *lengths), *shape)
-        return relabel(row, lengths, lambda digit: digit if digit.axis is None else digit._replace(axis=0))
-    if len(lengths) != 2:
-        refuse(f"a tile of {len(lengths)} axes has no default distribution; merge axes, or use make_tile_distribution.")
-    return make_raked_distribution(lengths, *shape, pattern="block_raked")
-
-
 def window_access(window: TileWindow, distribution: TileDistribution, use: str = "") -> Access:
     if not isinstance(window, TileWindow):
         refuse(f"this needs a window, not a {type(window).__name__}; make one with lang.make_tile_window.")
@@ -163,16 +161,32 @@ def chosen_distribution(window: Any, distribution: TileDistribution | None) -> T
     return distribution or window.distribution or default_distribution(window.lengths)
 
 
-def load_tile(window: Any, fill: Any = 0, distribution: TileDistribution | None = None) -> Any:
-    """Reads the window into registers. Elements outside the tensor read as `fill`."""
+def _broadcasting(like: Any, lengths: tuple[int, ...]) -> TileDistribution:
+    shape = like.shape if isinstance(like, Tile) else ()
+    padded = (1,) * (len(shape) - len(lengths)) + lengths
+    if len(padded) != len(shape) or any(own not in (1, other) for own, other in zip(padded, shape)):
+        refuse(f"a window of lengths {lengths} does not broadcast against like={like!r}; pass a tile that it does.")
+    reduced = like.distribution.reduced(*(axis for axis, length in enumerate(padded) if length == 1))
+    return reshaped(reduced, range(len(shape) - len(lengths), len(shape)))
+
+
+def load_tile(window: Any, fill: Any = 0, distribution: TileDistribution | None = None, like: Any = None) -> Any:
+    """Reads the window into registers. Elements outside the tensor read as `fill`.
+
+    With `like`, the result is laid out to combine with that tile, against which it may broadcast.
+    """
     if isinstance(window, ArrayWindow):
         return window.array.copy()
     distribution = chosen_distribution(window, distribution)
+    if like is not None:
+        distribution = _broadcasting(like, window.lengths)
     return load_through(window_access(window, distribution, "load"), distribution, fill)
 
 
 def tile_coordinates(window: Any, distribution: TileDistribution | None = None) -> tuple[Any, ...]:
-    """For each axis of the window, an int32 tile of its elements' coordinates in the view."""
+    """For each axis, an int32 tile of the elements' coordinates: in a window's view, or within a tile."""
+    if isinstance(window, Tile) and window.distribution:
+        return tuple(index_tile(window.distribution, at) for at in own_coordinates(window.distribution))
     if isinstance(window, ArrayWindow):
         return tuple(np.indices(window.lengths)[-2:])
     distribution = chosen_distribution(window, distribution)

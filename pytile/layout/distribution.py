@@ -83,6 +83,12 @@ class TileDistribution:
         shape = (self.warps, self.lanes, self.slots)
         return np.stack([np.broadcast_to(x, shape) for x in self.coordinates(*np.indices(shape, sparse=True))], -1)
 
+    def reduced(self, *axes: int) -> "TileDistribution":
+        """With these axes of length 1, as a reduction leaves them: it broadcasts against this distribution."""
+        gone = [axis % len(self.lengths) for axis in axes]
+        lengths = [1 if axis in gone else length for axis, length in enumerate(self.lengths)]
+        return relabel(self, lengths, lambda digit: Digit(digit.size) if digit.axis in gone else digit)
+
     def transposed(self) -> "TileDistribution":
         """The same registers, with the axes named in reverse."""
         last = len(self.lengths) - 1
@@ -97,6 +103,12 @@ def digits_of(distribution: TileDistribution) -> tuple[tuple[Digit, ...], ...]:
 def relabel(distribution: TileDistribution, lengths: Sequence[int], change: Any) -> TileDistribution:
     warp, lane, slot = ([change(digit) for digit in digits] for digits in digits_of(distribution))
     return TileDistribution(tuple(lengths), warp, lane, [digit for digit in slot if digit.axis is not None])
+
+
+def reshaped(distribution: TileDistribution, axes: Sequence[int | None]) -> TileDistribution:
+    """With the old `axes` in this order, and a new one of length 1 for each None. Those left out have length 1."""
+    lengths = [1 if axis is None else distribution.lengths[axis] for axis in axes]
+    return relabel(distribution, lengths, lambda d: d if d.axis is None else d._replace(axis=axes.index(d.axis)))
 
 
 def is_first_copy(distribution: TileDistribution, warp: Any, lane: Any) -> Any:

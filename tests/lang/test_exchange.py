@@ -9,7 +9,7 @@ SHAPE = (96, 64)
 LAYOUTS = {
     "rows": lambda: lang.default_distribution(SHAPE),
     "columns": lambda: lang.default_distribution(SHAPE[::-1]).transposed(),
-    "accumulator": lambda: lang.BlockGemm((*SHAPE, 16), (2, 2), (16, 16, 16), "float16").c_distribution,
+    "accumulator": lambda: lang.BlockGemm((*SHAPE, 16), "float16", (2, 2), transpose_c=False).c_distribution,
 }
 X = normal(*SHAPE, dtype=F32)
 

@@ -122,7 +122,7 @@ def times_identity(x, out: pt.Out, bug: pt.Const = ""):
     lang.fence_async_proxy()
     lang.block_sync_lds()
     gemm = lang.WarpgroupGemm((64, 64, 64), F16)
-    total = gemm.accumulator(0)
+    total = gemm.zeros()
     gemm(total, a, b)
     if bug == "operand overwritten":
         lang.block_sync_lds()

@@ -99,4 +99,4 @@ def block_gemm(work: GemmWork, depth: int | None = None) -> lang.BlockGemm:
     """The product of one block tile, or of `depth` of its K."""
     shape = work.shape
     tile = (*shape.block_tile[:2], depth or shape.block_tile[2])
-    return lang.BlockGemm(tile, shape.block_warps, shape.warp_tile, work.a.dtype, bool(work.traits.transpose_c))
+    return lang.BlockGemm(tile, work.a.dtype, shape.block_warps, shape.warp_tile, bool(work.traits.transpose_c))

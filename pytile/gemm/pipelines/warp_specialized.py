@@ -173,6 +173,10 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         _Kernel(self, work).trace()
 
 
+def _unset_accumulator(gemm: lang.WarpgroupGemm) -> lang.Tile:
+    return lang.make_tile(gemm.c_distribution, dtypes.arithmetic_type(gemm.dtype), name="acc")
+
+
 class _Kernel:
     def __init__(self, pipeline: GemmPipelineWarpSpecialized, work: GemmWork) -> None:
         assert pipeline.stages is not None
@@ -287,7 +291,7 @@ class _Kernel:
 
     def _multiply(self, gemm: lang.WarpgroupGemm, item: WorkItem, first: Index) -> lang.Tile:
         """One step's wgmmas stay in flight while the next step's are issued, so each stage is released a step late."""
-        accumulator = gemm.accumulator()
+        accumulator = _unset_accumulator(gemm)
         with self.multiplying.take(item.round) if self.multiplying else contextlib.nullcontext():
             for step in lang.range(item.steps):
                 stage = self.ring.wait(first + step)
@@ -304,10 +308,10 @@ class _Kernel:
         return accumulator
 
     def _multiply_and_promote(self, gemm: lang.WarpgroupGemm, item: WorkItem, first: Index) -> lang.Tile:
-        accumulator = gemm.accumulator(0)
+        accumulator = gemm.zeros()
         with self.multiplying.take(item.round) if self.multiplying else contextlib.nullcontext():
             for step in lang.range(item.steps):
-                stage, part = self.ring.wait(first + step), gemm.accumulator()
+                stage, part = self.ring.wait(first + step), _unset_accumulator(gemm)
                 gemm(part, self._stage(0, stage), self._stage(1, stage), accumulate=False)
                 lang.wait_group("wgmma", 0, [part])
                 self.ring.release(first + step)

@@ -35,10 +35,6 @@ def _padded(view: TensorView, pads: Sequence[tuple[int, int] | None]) -> TensorV
     return _transformed(view, [*map(keep, view.shape[:2]), *space])
 
 
-def transposed(view: TensorView) -> TensorView:
-    return view.merge([0], [2], [1])
-
-
 def patches(x: TensorView, conv: Convolution) -> TensorView:
     """[group, (n, output), (tap, channel)] is x[n, (group, channel), output * stride + tap * dilation - left]."""
     if all((axis.taps, axis.stride, axis.left, axis.right) == (1, 1, 0, 0) for axis in conv.space):

@@ -187,4 +187,4 @@ class ConvBackwardWeight(_Conv):
 
     def _gemms(self, first: TensorView, second: TensorView, conv: Convolution) -> Iterator[tuple[Any, ...]]:
         a, b = implicit.pixels(second, conv), implicit.patches(first, conv)
-        yield implicit.transposed(a), implicit.transposed(b), lambda dw: implicit.filters(dw, conv)
+        yield a.mT, b.mT, lambda dw: implicit.filters(dw, conv)
