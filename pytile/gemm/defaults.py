@@ -157,9 +157,9 @@ class _Chooser:
             # B is read once if there is one row of tiles, and neither taps nor batches share its elements.
             once = problem.sizes[1] <= shape.block_tile[0] * pipeline._cluster and not self._model.repeats_b
             pipeline = attrs.evolve(pipeline, stream_b=once)
-        # Groups come and go with the data, so their kernels keep their masks.
+        # Groups come and go with the data, and TMA masks for nothing, so those kernels serve every size.
         chosen: dict[str, Any] = {
-            f"pad_{name}": bool(problem.groups) or not self._divided(axis, shape.block_tile[axis])
+            f"pad_{name}": specialized or bool(problem.groups) or not self._divided(axis, shape.block_tile[axis])
             for axis, name in enumerate("mnk")
         }
         persistent = (specialized and self._may_persist) or isinstance(spec.partitioner, StreamKTilePartitioner)

@@ -11,7 +11,8 @@ from pytile.core import dtypes
 from pytile.core.checks import plain
 from pytile.core.errors import SpecError
 from pytile.kernel.binding import NUMBER, Binding
-from pytile.runtime.arrays import Layout, Place, TensorSpec, array_at, library_of, spec_layout
+from pytile.runtime.adapters import library_of
+from pytile.runtime.arrays import Layout, Place, TensorSpec, array_at, spec_layout
 
 _FLOAT32_LIMIT = float.fromhex("0x1.ffffffp127")  # from here on, float32 rounds to infinity
 _MOST_OVERLAP_WORK: Any = 100_000

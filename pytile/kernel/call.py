@@ -1,8 +1,9 @@
 """Everything about a call that its signature settles, worked out once; and running it."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -14,7 +15,8 @@ from pytile.core.index import ceil_div, evaluate
 from pytile.kernel.arguments import Arguments, check_overlaps, common_place, layouts
 from pytile.kernel.binding import Binding
 from pytile.runtime import staging
-from pytile.runtime.arrays import Layout, Place, library_of, stream_number
+from pytile.runtime.adapters import library_of, stream_number
+from pytile.runtime.arrays import Layout, Place, array_at
 from pytile.runtime.device import Device, get_device
 from pytile.runtime.launch import Launcher, Packed
 
@@ -45,7 +47,8 @@ class Call:
         given = dict(layouts(signature))
         self._stand_ins = [name for name, layout in given.items() if layout.library is None]
         self._first = next(iter(given), "")
-        self._library = given[self._first].library if given else library_of(np.ndarray)
+        self._library: Any = given[self._first].library if given else library_of(np.ndarray)
+        self._hides_streams = any(layout.library and layout.library.hides_its_stream for layout in given.values())
         self._made = {
             name: binding.made.get(name, binding.views[name].layout)._replace(place=self.place)
             for name in binding.results
@@ -70,23 +73,27 @@ class Call:
             total += ceil_div(evaluate(space.elements, values) * space.tensor.dtype.itemsize, 256) * 256
         return values, starts, total
 
-    def make_results(self, arguments: Arguments, stream: int | None) -> Any:
+    def make_results(self, arguments: Arguments, stream: int | None) -> None:
         if self._stand_ins:
             raise SpecError(f"{self._stand_ins[0]} is a TensorSpec, which holds no data; only `plan` takes one.")
-        assert self._library is not None
         for name, layout in self._made.items():
             like = arguments.arrays.get(self._first)
             arguments.arrays[name], arguments.addresses[name] = self._library.empty(like, layout, stream)
-        results = [arguments.arrays[name] for name in self.binding.results]
+
+    def _results(self, arrays: Mapping[str, Any]) -> Any:
+        results = [arrays[name] for name in self.binding.results]
         return results if self.binding.returns_list else results[0] if len(results) == 1 else tuple(results)
 
     def _arrays(self, arguments: Arguments) -> staging.Arrays:
         return {name: (view.layout, arguments.addresses[name]) for name, view in self.binding.views.items()}
 
+    def _given(self, arguments: Arguments) -> Iterator[tuple[str, tuple[Layout, int]]]:
+        return ((name, (layout, arguments.addresses[name])) for name, layout in layouts(arguments.signature))
+
     def stream(self, stream: Any) -> int:
         if stream is not None:
             return stream_number(stream)
-        return self._library.current_stream(self.place) if self._library else 0
+        return int(self._library.current_stream(self.place)) if self._library else 0
 
     def check(self, arguments: Arguments, mode: str | None, stream: Any, workspace: Any) -> None:
         """The refusals that depend on more than the signature."""
@@ -96,28 +103,31 @@ class Call:
         supplied = None if workspace is None else self._check_workspace(workspace, self.workspace_bytes)
         check_overlaps(self.binding, arguments.addresses, supplied)
         if self.place is None and not self._stand_ins:
-            self.plan.spec._check_values(arguments.arrays)
+            self.plan.spec._check_values({name: array_at(*array) for name, array in self._given(arguments)})
 
     def run(self, arguments: Arguments, mode: str | None, stream: Any, workspace: Any) -> Any:
         if choose_mode(mode, self.place) == "sim":
             return self._simulate(arguments, None, stream, workspace)[0]
         device, launcher, starts, needed = self._loaded or self._load()
         queue = self.stream(stream)
-        result = self.make_results(arguments, None if stream is None else queue)
+        self.make_results(arguments, None if stream is None else queue)
         if self._is_empty:
-            return result
-        addresses, numbers = arguments.addresses, arguments.numbers
-        supplied = None if workspace is None else self._check_workspace(workspace, needed)
+            return self._results(arguments.arrays)
         if self.place is None:
             self.check(arguments, mode, stream, workspace)
             with self.on_device(arguments, self._written, queue) as launch:
                 launch()
-            return result
+            return self._results(arguments.arrays)
+        addresses, numbers = arguments.addresses, arguments.numbers
+        supplied = None if workspace is None else self._check_workspace(workspace, needed)
         if starts:
-            assert self._library is not None
             scratch = Layout((max(needed, 1),), (1,), dtypes.U8, 16, self.place, True, self._library)
             # Freed when this call returns, which is safe because the library reuses memory in stream order.
-            _alive, base = supplied or self._library.empty(arguments.arrays[self._first], scratch, queue)
+            workspace, base = (
+                (workspace, supplied[1])
+                if supplied
+                else self._library.empty(arguments.arrays[self._first], scratch, queue)
+            )
             addresses |= {name: base + start for name, start in starts.items()}
         key = (*addresses.values(), *map(float.hex, numbers.values()))
         packed = self._packed.get(key)
@@ -127,9 +137,18 @@ class Call:
             if len(self._packed) >= _MOST_PACKED:
                 self._packed.clear()
             packed = self._packed[key] = launcher.pack(addresses, numbers)
-        for function, grid, threads, lds_bytes, pointers, _ in packed:
-            device.launch(function, grid, threads, lds_bytes, queue, pointers)
-        return result
+        if not self._hides_streams:
+            launcher.launch(packed, queue)
+            return self._results(arguments.arrays)
+        borrowed = self._borrow([*arguments.arrays.values(), workspace], queue)
+        launcher.launch(packed, queue)
+        device.keep_until_done(borrowed, queue)
+        made = {name: self._library.hand_over(arguments.arrays[name], device, queue) for name in self._made}
+        return self._results(arguments.arrays | made)
+
+    def _borrow(self, arrays: Iterable[Any], queue: int) -> list[Any]:
+        libraries = [(array, library_of(array.__class__)) for array in arrays]
+        return [library.borrow(array, self.place, queue) for array, library in libraries if library]
 
     @contextlib.contextmanager
     def on_device(self, arguments: Arguments, copied_back: Collection[str], queue: int) -> Iterator[Callable[[], None]]:
@@ -140,12 +159,7 @@ class Call:
             staging.on_device(device, self._arrays(arguments), copied_back, queue) as moved,
         ):
             packed = launcher.pack(moved | {name: base + start for name, start in starts.items()}, arguments.numbers)
-
-            def launch() -> None:
-                for function, grid, threads, lds_bytes, pointers, _ in packed:
-                    device.launch(function, grid, threads, lds_bytes, queue, pointers)
-
-            yield launch
+            yield functools.partial(launcher.launch, packed, queue)
 
     def _load(self) -> tuple[Device, Launcher, dict[str, int], int]:
         target = self.plan._program.target
@@ -157,7 +171,7 @@ class Call:
             )
         values, starts, needed = self._size_up(device.compute_units)
         functions = [] if self._is_empty else self.plan._functions(device)
-        self._loaded = device, Launcher(self.plan._program, device, functions, values), starts, needed
+        self._loaded = device, Launcher(self.plan._program, self.plan.name, device, functions, values), starts, needed
         return self._loaded
 
     def _check_workspace(self, workspace: Any, needed: int) -> tuple[Layout, int]:
@@ -185,11 +199,13 @@ class Call:
 
         values = self._size_up((request and request.options.compute_units) or self.plan._compute_units)[0]
         self.check(arguments, "sim", stream, workspace)
-        result = self.make_results(arguments, None)
+        self.make_results(arguments, None)
         device = get_device(*self.place) if self.place else None
+        if device:
+            self._borrow(arguments.arrays.values(), self.stream(stream))
         with staging.on_host(device, self._arrays(arguments), self._written, self.stream(stream)) as views:
             tensors = {self.plan._symbols.tensors[name]: view for name, view in views.items()}
             simulation = Simulation(self.plan._program, values, arguments.numbers, tensors, request)
             if not self._is_empty:
                 simulation.run(self.binding.results, fresh=self._made)
-        return result, simulation
+        return self._results(arguments.arrays), simulation

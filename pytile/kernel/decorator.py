@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import importlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -100,6 +102,19 @@ class Kernel(KernelSpec):
                     "list of its axes."
                 )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By name, as a function is, since the decorator has taken the function's own name."""
+        module, name = self.function.__module__, self.function.__qualname__
+        original = getattr(sys.modules.get(module), name, None)
+        if getattr(original, "function", None) is not self.function:
+            raise SpecError(f"the kernel {name} cannot be pickled; define it at the top level of a module.")
+        fields = [field.name for field in attrs.fields(Kernel) if field.init]
+        changes = {key: getattr(self, key) for key in fields if getattr(self, key) != getattr(original, key)}
+        return _by_name, (module, name, changes)
+
+    def __deepcopy__(self, memo: Any) -> "Kernel":
+        return self.replace()
+
     @property
     def _uses(self) -> dict[str, str]:
         return {name: use for name, (use, _) in _parameters(self.function).items()}
@@ -196,6 +211,10 @@ class Kernel(KernelSpec):
 
     def _reference(self, binding: Binding, values: Mapping[str, Any]) -> Any:
         raise SpecError(f"{self._symbol} is written with tiles, so it has no reference; compare it with NumPy.")
+
+
+def _by_name(module: str, name: str, changes: Mapping[str, Any]) -> Any:
+    return getattr(importlib.import_module(module), name).replace(**changes)
 
 
 def _traced(value: Any) -> Any:

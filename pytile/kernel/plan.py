@@ -1,12 +1,15 @@
 """A spec, traced for one kind of arguments."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
 
 from pytile.codegen import render
 from pytile.codegen.kernel import symbol
+from pytile.codegen.names import identifier
 from pytile.core.errors import SpecError
 from pytile.core.index import evaluate
 from pytile.ir.passes import lower
@@ -132,6 +135,15 @@ class Plan:
         """As the spec's `simulate`."""
         arguments = self._spec._arguments(args, kwargs)
         return self._call(arguments).report(arguments, Request.of(blocks, at, options))
+
+    def export(self, directory: str | os.PathLike[str], name: str | None = None) -> list[Path]:
+        """Writes the source, a C header, a launcher and a Makefile, which build without Python. Returns their paths."""
+        from pytile.kernel.export import export  # seldom needed
+
+        return export(self, Path(directory), identifier(self._spec._symbol) if name is None else name)
+
+    def __reduce__(self) -> NoReturn:
+        raise SpecError("a plan holds a trace and loaded kernels, and cannot be pickled; pickle plan.spec instead.")
 
     def __repr__(self) -> str:
         return f"<Plan {self.name}>"

@@ -18,6 +18,7 @@ from pytile.kernel.plan import MOST_CALLS, Plan
 from pytile.lang.trace import ProgramTrace, reference_mode
 from pytile.lang.view import TensorView
 from pytile.runtime import staging
+from pytile.runtime.adapters import library_of
 from pytile.runtime.device import find_device, get_device
 from pytile.sim.options import Request, SimulationOptions
 from pytile.targets import DEFAULT_TARGET, TARGETS, Target
@@ -143,6 +144,8 @@ class KernelSpec:
             raise SpecError(f"{min(stand_ins)} is a TensorSpec, which holds no data; only `plan` takes one.")
         arrays = {name: (layout, arguments.addresses[name]) for name, layout in given.items()}
         stream = next((layout.library.current_stream(place) for layout in given.values() if layout.library), 0)
+        for array in arguments.arrays.values() if place else ():
+            library_of(array.__class__).borrow(array, place, stream)  # type: ignore[union-attr]
         with (
             staging.on_host(get_device(*place) if place else None, arrays, (), stream) as views,
             np.errstate(all="ignore"),

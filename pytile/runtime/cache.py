@@ -104,14 +104,14 @@ def _evict() -> None:
     for path, status in _files(_TEMPORARY):
         if time.time() - status.st_mtime > _ABANDONED_SECONDS:
             path.unlink(missing_ok=True)
-    room = _limit_bytes()
+    room = limit_bytes()
     for path, status in sorted(_files(_ENTRY), key=lambda entry: entry[1].st_mtime_ns, reverse=True):
         room -= status.st_size
         if room < 0:
             path.unlink(missing_ok=True)
 
 
-def _limit_bytes() -> float:
+def limit_bytes() -> float:
     text = os.environ.get("PYTILE_CACHE_LIMIT_MB") or str(_DEFAULT_LIMIT_MB)
     with contextlib.suppress(ValueError):
         if float(text) >= 0:

@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Callable
 
@@ -91,6 +92,7 @@ def _load_or_compile(source: str, target: Target, compiler: Compiler, need_assem
     if entry := cache.load(key):
         header, _, binary = entry.partition(b"\0")
         assembly, resources, log = json.loads(header)
+        _logger.debug("found %s for %s in the cache", _title(source, key), target)
         return Output(binary, assembly, Resources(*resources), log)
 
     start = time.perf_counter()
@@ -100,8 +102,19 @@ def _load_or_compile(source: str, target: Target, compiler: Compiler, need_assem
     except OSError as error:
         raise CompileError(f"{compiler.name} could not run: {error}. Check its files, and TMPDIR.") from error
     seconds = time.perf_counter() - start
-    _logger.info("compiled %s for %s with %s in %.2f s: %s", key[:12], target, compiler.name, seconds, output.resources)
+    _logger.info(
+        "compiled %s for %s with %s in %.2f s: %s",
+        _title(source, key),
+        target,
+        compiler.name,
+        seconds,
+        output.resources,
+    )
 
     header = json.dumps([output.assembly, attrs.astuple(output.resources), output.log]).encode()
     cache.store(key, header + b"\0" + output.binary)
     return output
+
+
+def _title(source: str, key: str) -> str:
+    return " ".join([*re.findall(r"void pytile_(\w+)", source), f"({key[:12]})"])

@@ -18,8 +18,8 @@ _ADVICE = {
 }
 
 # The values of CUtensorMapDataType (a copy needs only the element's size), CUtensorMapSwizzle and their kin.
-_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
-_MAP_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
+MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+MAP_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _L2_PROMOTION_128B, _FILL_ZEROS = 0, 2, 0
 _MAP_BYTES = 128
 _MapBuffer = ctypes.c_char * (2 * _MAP_BYTES)  # with room to align the map
@@ -122,14 +122,14 @@ class CudaDevice(Device):
                 encode, extent = self._library.cuTensorMapEncodeTiled, (pack_box(*box), _UNIT_STEPS)
             arguments = (
                 ctypes.byref(buffer, offset),
-                _MAP_TYPES[itemsize],
+                MAP_TYPES[itemsize],
                 len(lengths),
                 ctypes.c_void_p(address),
                 pack_lengths(*lengths),
                 pack_strides(*strides_bytes),
                 *extent,
                 _NO_INTERLEAVE,
-                _MAP_SWIZZLES[swizzle_bytes],
+                MAP_SWIZZLES[swizzle_bytes],
                 _L2_PROMOTION_128B,
                 _FILL_ZEROS,
             )
@@ -174,6 +174,9 @@ class CudaDevice(Device):
 
     def _record(self, event: Any, stream: int) -> None:
         self._call("cuEventRecord", event, stream)
+
+    def _wait(self, stream: int, event: Any) -> None:
+        self._call("cuStreamWaitEvent", stream, event, 0)
 
     def _milliseconds(self, start: Any, end: Any) -> float:
         self._call("cuEventSynchronize", end)

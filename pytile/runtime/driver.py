@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -85,6 +86,33 @@ class Device(abc.ABC):
             call()
             self._record(end, stream)
             return self._milliseconds(start, end) / 1000
+
+    def order(self, first: int, then: int) -> None:
+        """Makes the stream `then` wait for what is now queued on `first`."""
+        with self._event() as event:
+            self._record(event, first)
+            self._wait(then, event)
+
+    def keep_until_done(self, owners: object, stream: int) -> None:
+        """Holds a reference until the work that is now on the stream has ended, without making the caller wait."""
+        stack = contextlib.ExitStack()
+        event = stack.enter_context(self._event())
+        self._record(event, stream)
+
+        def release(_owners: object) -> None:
+            with stack:
+                self._milliseconds(event, event)
+
+        self._releaser.submit(release, owners)
+
+    @functools.cached_property
+    def _releaser(self) -> Any:
+        from concurrent.futures import ThreadPoolExecutor  # slow to import, and seldom needed
+
+        return ThreadPoolExecutor(1, "pytile-release")
+
+    @abc.abstractmethod
+    def _wait(self, stream: int, event: Any) -> None: ...
 
     @abc.abstractmethod
     def _load_module(self, binary: bytes) -> Any: ...

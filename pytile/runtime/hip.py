@@ -97,6 +97,9 @@ class HipDevice(Device):
     def _record(self, event: Any, stream: int) -> None:
         self._call("hipEventRecord", event, stream)
 
+    def _wait(self, stream: int, event: Any) -> None:
+        self._call("hipStreamWaitEvent", stream, event, 0)
+
     def _milliseconds(self, start: Any, end: Any) -> float:
         self._call("hipEventSynchronize", end)
         return self._call("hipEventElapsedTime", start, end)

@@ -1,6 +1,7 @@
 """Turns a program and its arguments' sizes into calls of the driver."""
 
 import ctypes
+import logging
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from pytile.ir.program import Launch, Parameter, Program
 from pytile.ir.values import Scalar, Tensor, TensorMap
 from pytile.runtime.driver import Device
 
+_logger = logging.getLogger("pytile")
 _MAP_BYTES = 128
 Packer = Callable[[Mapping[str, int], Mapping[str, float]], bytes]
 
@@ -52,7 +54,10 @@ def _packer(device: Device, parameter: Parameter, values: Mapping[Var, int]) -> 
 class Launcher:
     """A loaded program, for one set of sizes and strides."""
 
-    def __init__(self, program: Program, device: Device, functions: Sequence[Any], values: Mapping[Var, int]) -> None:
+    def __init__(
+        self, program: Program, name: str, device: Device, functions: Sequence[Any], values: Mapping[Var, int]
+    ) -> None:
+        self._name, self._device = name, device
         self._launches: list[tuple[Any, Launch, Any, list[Packer], list[int]]] = []
         self._lanes = program.target.warp_size
         for function, launch in zip(functions, program.launches):
@@ -79,6 +84,13 @@ class Launcher:
                 )
             )
         return packed
+
+    def launch(self, packed: Sequence[Packed], stream: int) -> None:
+        for function, grid, threads, lds_bytes, pointers, _ in packed:
+            if _logger.isEnabledFor(logging.DEBUG):
+                text = "launching %s on %s: grid %s, %d threads, %d bytes of LDS, stream %#x"
+                _logger.debug(text, self._name, self._device.name, grid, threads, lds_bytes, stream)
+            self._device.launch(function, grid, threads, lds_bytes, stream, pointers)
 
 
 def _address_of(data: bytes) -> int:

@@ -100,6 +100,9 @@ class HostDevice(Device):
     def _record(self, event, stream):
         event.append(time.perf_counter())
 
+    def _wait(self, stream, event):
+        pass
+
     def _milliseconds(self, start, end):
         return 1000 * (end[0] - start[0])
 

@@ -10,6 +10,7 @@ from pytile.targets import Target
 _DEFINITION = re.compile(
     r"^(?:template <.*?> )?(?:PT_DEVICE [^(]* |struct (?:alignas\(\w+\) )?|using |#define )(pt_\w+)", re.M
 )
+_MAKO_FILES = ("ops.mako", "instructions.mako", "export.mako")
 _USE = re.compile(r"\bpt_\w+")
 
 
@@ -22,7 +23,7 @@ def _template(name: str) -> Any:
     from mako.template import Template  # slow to import, and a warm plan never needs it
 
     # Mako is slow to parse too, so each def is compiled when first used.
-    found = re.search(rf'<%def name="{name}\(.*?</%def>', _read("ops.mako") + _read("instructions.mako"), re.S)
+    found = re.search(rf'<%def name="{name}\(.*?</%def>', "".join(map(_read, _MAKO_FILES)), re.S)
     assert found, name
     return Template(found[0], strict_undefined=True).get_def(name)
 

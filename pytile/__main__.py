@@ -1,0 +1,5 @@
+import sys
+
+from pytile.cli import main
+
+sys.exit(main())

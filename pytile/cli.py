@@ -1,0 +1,182 @@
+"""The `pytile` command."""
+
+import argparse
+import ast
+import contextlib
+import logging
+import re
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import pytile as pt
+from pytile.core.dtypes import is_float
+from pytile.layout.transforms import packed_strides
+from pytile.runtime import cache
+from pytile.runtime.compilers import find_compiler
+from pytile.runtime.device import get_device
+from pytile.targets import TARGETS
+
+_ARGUMENTS = (
+    "as NAME=VALUE. An array is a dtype and sizes, as in 'a=float16[4096,1024]'; after them, .T makes it column-major "
+    "and @1024,1 gives strides. Repeat 'ds[]=...' for a list. Anything else is a Python literal"
+)
+_ARRAY = re.compile(r"(\w+)\[([\d, ]*)\](?:(\.T)|@([-\d, ]+))?")
+
+
+def _load(reference: str, target: str | None) -> pt.KernelSpec:
+    path, _, name = reference.rpartition(":")
+    if not Path(path).is_file():
+        raise pt.SpecError(f"{reference!r} names no file; write FILE:SPEC, as in kernels.py:gemm.")
+    sys.path.insert(0, str(Path(path).resolve().parent))  # as Python does for a script
+    with contextlib.redirect_stdout(sys.stderr):
+        specs = {key: value for key, value in runpy.run_path(path).items() if isinstance(value, pt.KernelSpec)}
+    if name not in specs:
+        raise pt.SpecError(f"{path} has no spec called {name!r}; it has {', '.join(specs) or 'none'}.")
+    return specs[name].replace(target=target) if target else specs[name]
+
+
+def _value(text: str) -> Any:
+    try:
+        if not (array := _ARRAY.fullmatch(text)):
+            return ast.literal_eval(text)
+        shape, strides = ([int(n) for n in part.split(",") if n.strip()] for part in (array[2], array[4] or ""))
+    except (ValueError, SyntaxError):
+        raise pt.SpecError(f"{text!r} is no value; pass arguments {_ARGUMENTS}.") from None
+    if array[3]:
+        swapped = packed_strides([*shape[:-2], *shape[:-3:-1]])
+        strides = [*swapped[:-2], *swapped[:-3:-1]]
+    return pt.TensorSpec(shape, array[1], strides or None)
+
+
+def _keywords(texts: Sequence[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, equals, text in (text.partition("=") for text in texts):
+        if not equals:
+            raise pt.SpecError(f"{name!r} has no value; pass arguments {_ARGUMENTS}.")
+        if name.endswith("[]"):
+            found.setdefault(name[:-2], []).append(_value(text))
+        else:
+            found[name] = _value(text)
+    return found
+
+
+def _filled(value: Any) -> Any:
+    """Random numbers, since a GPU runs faster on zeros. Other integers than int8 may be indices, and are 0."""
+    if isinstance(value, list):
+        return [*map(_filled, value)]
+    if not isinstance(value, pt.TensorSpec):
+        return value
+    strides = value.strides or packed_strides(value.shape)
+    reaches = [max(n - 1, 0) * stride for n, stride in zip(value.shape, strides)]
+    scale = 1 if is_float(value.dtype) else 30 * (value.dtype == np.int8)
+    memory = (scale * np.random.default_rng(0).standard_normal(1 + sum(map(abs, reaches)), np.float32)).astype(
+        value.dtype
+    )
+    first = -sum(reach for reach in reaches if reach < 0)
+    return np.ndarray(value.shape, value.dtype, memory, first * memory.itemsize, [s * memory.itemsize for s in strides])
+
+
+def _info(options: Any) -> None:
+    print(f"pytile {pt.__version__}, on Python {sys.version.split()[0]}\n\nDevices")
+    for vendor in ("amd", "nvidia"):
+        for ordinal in range(64):
+            try:
+                device = get_device(vendor, ordinal)
+            except pt.DeviceError as error:
+                print(f"  {vendor}: {error}\n" * (ordinal == 0), end="")
+                break
+            print(f"  {vendor} {ordinal}: {device.name}, {device.target}, {device.compute_units} compute units")
+    print("\nCompilers")
+    by_answer: dict[str, list[str]] = {}
+    for name, target in TARGETS.items():
+        try:
+            answer = find_compiler(target).name
+        except pt.CompileError as error:
+            answer = "\n  ".join(["none", *(str(error).splitlines()[1:] or [str(error)])])
+        by_answer.setdefault(answer, []).append(name)
+    for answer, names in by_answer.items():
+        print(f"  {', '.join(names)}: {answer}")
+    print("\nCache\n  ", end="")
+    _cache(options)
+
+
+def _cache(options: Any) -> None:
+    if getattr(options, "action", None) == "clear":
+        cache.clear()
+    count, nbytes = cache.usage()
+    print(f"{cache.cache_dir()}: {count} kernels, {nbytes / 2**20:.1f} of {cache.limit_bytes() / 2**20:.0f} MiB")
+
+
+def _show(options: Any) -> None:
+    plan = _load(options.spec, options.target).plan(**_keywords(options.arguments))
+    if options.what != "resources":
+        print(plan.compile().assembly if options.what == "assembly" else getattr(plan, options.what))
+        return
+    compiled = plan.compile()
+    print(f"{plan.name}\ngrid {plan.grid}, block {plan.block}, {plan.workspace_bytes} bytes of workspace")
+    used = compiled.resources
+    print(
+        f"{compiled.compiler}: {used.registers} registers, {used.spills} bytes spilled, {used.lds_bytes} bytes of LDS"
+    )
+
+
+def _on_arrays(options: Any) -> tuple[pt.KernelSpec, dict[str, Any]]:
+    spec, keywords = _load(options.spec, None), _keywords(options.arguments)
+    get_device()  # so that a missing GPU is told before any array is made
+    return spec, {name: _filled(value) for name, value in keywords.items()}
+
+
+def _bench(options: Any) -> None:
+    spec, keywords = _on_arrays(options)
+    print(f"{spec.plan(**keywords).name}\n{pt.benchmark(spec, **keywords)}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="pytile", description="Looks at kernels, and at what they need.")
+    parser.add_argument("--version", action="version", version=pt.__version__)
+    parser.add_argument("-v", "--verbose", action="count", default=0, help="log compiles; twice, launches too")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, about: str, takes_spec: bool = False) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=about, description=about)
+        own.set_defaults(run=run)
+        if takes_spec:
+            own.add_argument("spec", metavar="FILE:SPEC", help="a Python file, which is run, and a spec that it names")
+            own.add_argument("arguments", nargs="*", metavar="ARGUMENT", help=_ARGUMENTS)
+        return own
+
+    command("info", _info, "list the devices, the compilers and the cache, and say what to install")
+    show = command("show", _show, "print a kernel; needs no GPU", takes_spec=True)
+    show.add_argument("--target", choices=TARGETS, help="by default the spec's, the GPU's, or gfx942")
+    show.add_argument("--what", choices=("source", "ir", "assembly", "resources"), default="source")
+    command("bench", _bench, "time a kernel on random arrays", takes_spec=True)
+    command("cache", _cache, "show the cache of compiled kernels, or clear it").add_argument(
+        "action", nargs="?", choices=["clear"]
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options, rest = parser.parse_known_args(argv)  # arguments may follow options too
+    if rest and (not hasattr(options, "arguments") or any(text.startswith("-") for text in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.arguments = [*getattr(options, "arguments", ()), *rest]
+    if options.verbose:
+        logging.basicConfig(format="%(name)s: %(message)s")
+        logging.getLogger("pytile").setLevel(logging.INFO if options.verbose == 1 else logging.DEBUG)
+    try:
+        options.run(options)
+    except pt.PytileError as error:
+        print(f"pytile: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        sys.stdout = None
+    return 0

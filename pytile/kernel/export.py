@@ -1,0 +1,151 @@
+"""A plan as C: the checks and host expressions that a call evaluates in Python, printed for a launcher."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pytile.codegen.kernel import symbol
+from pytile.codegen.names import Names, comment
+from pytile.codegen.templates import fill
+from pytile.core.errors import SpecError
+from pytile.core.index import INT32_MAX, Call, Index, Var, terms_of
+from pytile.ir.program import Parameter
+from pytile.ir.values import Scalar, Tensor, TensorMap
+from pytile.kernel.kind import NARROW_BYTES
+from pytile.kernel.plan import Plan
+from pytile.layout.descriptor import strided_axes
+from pytile.runtime.cuda import MAP_SWIZZLES, MAP_TYPES
+from pytile.runtime.toolchains import amdgpu
+
+_CALLS = {
+    **{name: f"(int64_t({{}}) {name} {{}})" for name in "*^&|"},
+    **{"//": "floor_div({}, {})", "%": "floor_mod({}, {})", "negative": "({} < 0)", "zero": "({} == 0)"},
+    **{"min": "std::min<int64_t>({}, {})", "max": "std::max<int64_t>({}, {})", "select": "({} ? {} : {})"},
+}
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class _Launcher:
+    """Works out every piece of text; `templates/export.mako` arranges them."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.program, self._symbols, names = plan._program, plan._symbols, Names()
+        self._in_place = sorted(set(plan._binding.in_place) - self.program.read_late)
+        self._views, values = self._symbols.views, self._symbols.values(plan._binding, plan._compute_units)
+        self._fields: dict[Any, str] = {name: names.fresh(name, "ptr") for name in self._views}
+        self._fields |= {name: names.fresh(name, "value") for name in self._symbols.kind.scalars}
+        self._variables = sorted(self._symbols.variables - {self._symbols.compute_units}, key=lambda v: v.order)
+        sizes = set(self._symbols.sizes.values())
+        self._fields |= {v: names.fresh(v.name, "size" if v in sizes else "elements") for v in self._variables}
+        self._fields[self._symbols.compute_units] = "compute_units"
+        self.planned = {self._fields[variable]: value for variable, value in values.items()}
+
+    def expression(self, x: Index, owner: str = "x.") -> str:
+        if isinstance(x, Var):
+            return owner + self._fields[x]
+        if isinstance(x, Call):
+            return _CALLS[x.name].format(*(self.expression(arg, owner) for arg in x.args))
+        terms, constant = terms_of(x)
+        parts = [f"{k} * " * (k != 1) + self.expression(term, owner) for term, k in terms]
+        return f"({' + '.join([*parts, str(constant)] if constant else parts)})" if terms else str(constant)
+
+    def _axes(self, name: str, owner: str = "x.") -> list[tuple[str, str]]:
+        axes = strided_axes(self._views[name].descriptor) or []
+        return [(self.expression(length, owner), self.expression(stride, owner)) for [(length, stride)] in axes]
+
+    def members(self) -> Iterator[tuple[str, str]]:
+        """Each field of the arguments' struct, and what to know of it."""
+        for name, tensor in self._symbols.tensors.items():
+            lengths, strides = (", ".join(axis[at] for axis in self._axes(name, "")) for at in (0, 1))
+            about = f"{tensor.dtype.name} [{lengths}], strides ({strides}), aligned to {tensor.alignment} bytes"
+            yield f"{'const ' * (tensor.role == 'input')}void* {self._fields[name]}", about
+        yield from ((f"float {self._fields[name]}", "") for name in self._symbols.kind.scalars)
+        for variable in self._variables:
+            yield f"int64_t {self._fields[variable]}", f"a multiple of {variable.multiple}" * (variable.multiple > 1)
+        yield "int64_t compute_units", "of the GPU; persistent grids are sized by it"
+
+    def size_checks(self) -> Iterator[tuple[str, str]]:
+        """A condition that is true of bad arguments, and the message."""
+        for v in (*self._variables, self._symbols.compute_units):
+            field = self.expression(v)
+            rule = f", but it must be a multiple of {v.multiple} from {v.lo} to {v.hi}."
+            bad = f"{field} < {v.lo} || {field} > {v.hi}" + f" || {field} % {v.multiple}" * (v.multiple > 1)
+            yield bad, f"{_string(self._fields[v] + ' is ')} + std::to_string({field}) + {_string(rule)}"
+        for limit in (
+            limit for limit in self.program.limits if not isinstance(limit.value, int) or limit.value > limit.most
+        ):
+            value = self.expression(limit.value)
+            yield (
+                f"{value} > {limit.most}",
+                f" + std::to_string({value}) + ".join(map(_string, limit.reason.format("\0").split("\0"))),
+            )
+
+    def arrays(self) -> Iterator[str]:
+        for name, tensor in self._symbols.tensors.items():
+            axes = ", ".join(f"{{{length}, {stride}}}" for length, stride in self._axes(name))
+            rules = [
+                tensor.dtype.itemsize,
+                tensor.alignment,
+                0 if tensor.wide else NARROW_BYTES,
+                int(tensor.role != "input"),
+            ]
+            field = self._fields[name]
+            yield f"{{{_string(field)}, (const char*)x.{field}, {', '.join(map(str, rules))}, {{{axes}}}}}"
+
+    def in_place(self) -> list[tuple[int, int]]:
+        order = list(self._views)
+        return [(order.index(one), order.index(other)) for one, other in self._in_place]
+
+    def workspaces(self) -> list[str]:
+        """The bytes of each."""
+        return [self.expression(space.elements * space.tensor.dtype.itemsize) for space in self.program.workspaces]
+
+    def _address(self, tensor: Tensor) -> str:
+        if tensor.role == "workspace":
+            return f"(char*)workspace + starts[{[space.tensor for space in self.program.workspaces].index(tensor)}]"
+        return f"(char*)x.{self._fields[tensor.name]}"
+
+    def parameter(self, parameter: Parameter) -> str:
+        """Its value, with the type that the kernel declares."""
+        if isinstance(parameter, Tensor):
+            return self._address(parameter)
+        if isinstance(parameter, Scalar):
+            return f"x.{self._fields[parameter.name]}"
+        if not isinstance(parameter, TensorMap):
+            return f"{'int64_t' if parameter.hi > INT32_MAX else 'int32_t'}({self.expression(parameter)})"
+        itemsize = parameter.tensor.dtype.itemsize
+        lists = [parameter.lengths, [stride * itemsize for stride in parameter.strides[1:]], parameter.box]
+        lists += [[sweep[at] for sweep in parameter.sweeps] for at in range(3)]
+        listed = ", ".join(f"{{{', '.join(map(self.expression, values))}}}" for values in lists)
+        start = f"{self._address(parameter.tensor)} + {parameter.start * itemsize}"
+        return f"tensor_map({start}, {MAP_TYPES[itemsize]}, {MAP_SWIZZLES[parameter.swizzle]}, {listed})"
+
+
+def export(plan: Plan, directory: Path, name: Any) -> list[Path]:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise SpecError(f"name={name!r} has to begin C identifiers; use letters, digits and underscores.")
+    target = plan._program.target
+    values = {
+        "name": name,
+        "title": comment(plan.name),
+        "launcher": _Launcher(plan),
+        "symbol": symbol,
+        "target": target,
+        "amd": target.vendor == "amd",
+        "amd_flags": " ".join(amdgpu.flags(target)),
+    }
+    files = {f"{name}.hip": plan.source}
+    for path, template in ((f"{name}.h", "header"), (f"{name}.cpp", "launcher"), (f"{name}.mk", "makefile")):
+        files[path] = fill(f"export_{template}", **values) + "\n"
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        for path, text in files.items():
+            (directory / path).write_text(text, "utf-8")
+    except OSError as error:
+        raise SpecError(f"cannot export to {directory}: {error}; pass a directory that can be written.") from None
+    return [directory / path for path in files]

@@ -1,0 +1,7 @@
+"""pytile's kernels as PyTorch ops, with gradients. Device tensors are launched on, and CPU tensors are simulated."""
+
+from pytile.torch.contractions import einsum, linear, matmul
+from pytile.torch.convolutions import conv1d, conv2d, conv3d
+from pytile.torch.custom import register
+
+__all__ = ["conv1d", "conv2d", "conv3d", "einsum", "linear", "matmul", "register"]
