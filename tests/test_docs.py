@@ -19,6 +19,8 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page).strip()], ids=lambda page: page.name)
 def test_its_code_runs(page, monkeypatch, tmp_path):
+    if "import torch" in code_of(page):
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "manual"}
     exec(compile(code_of(page), str(page), "exec"), names)

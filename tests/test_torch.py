@@ -41,7 +41,9 @@ def test_linear(device, shapes):
     check(bridge.linear, F.linear, tensors(device, *shapes, dtype=torch.float16))
 
 
-@pytest.mark.parametrize("shapes", [[(3, 1, 5, 8), (2, 8, 6)], [(8,), (8,)], [(8,), (2, 8, 6)], [(0, 8), (8, 3)]], ids=str)
+@pytest.mark.parametrize(
+    "shapes", [[(3, 1, 5, 8), (2, 8, 6)], [(8,), (8,)], [(8,), (2, 8, 6)], [(0, 8), (8, 3)]], ids=str
+)
 def test_matmul(device, shapes):
     check(bridge.matmul, torch.matmul, tensors(device, *shapes))
 
@@ -119,7 +121,9 @@ def network_inputs(device):
 def test_compile_with_a_full_graph(device):
     inputs, one = network_inputs(device), torch.ones((), device=device)
     compiled = torch.compile(network, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
-    torch.testing.assert_close(with_gradients(compiled, inputs, one), with_gradients(network, inputs, one), rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(
+        with_gradients(compiled, inputs, one), with_gradients(network, inputs, one), rtol=1e-4, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("compiled", [False, True])

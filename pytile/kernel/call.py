@@ -55,6 +55,7 @@ class Call:
             if name not in given
         }
         self._written = [name for name, view in binding.views.items() if view.role != "input"]
+        self._overwritten: list[Any] = [(name, given[name].library) for name in self._written if name in given]
         self._is_empty = all(0 in binding.views[name].layout.shape for name in self._written)
         self._loaded: tuple[Device, Launcher, dict[str, int], int] | None = None
         self._packed: dict[Any, list[Packed]] = {}
@@ -76,6 +77,8 @@ class Call:
     def make_results(self, arguments: Arguments, stream: int | None) -> None:
         if self._stand_ins:
             raise SpecError(f"{self._stand_ins[0]} is a TensorSpec, which holds no data; only `plan` takes one.")
+        for name, library in self._overwritten:
+            library.will_overwrite(arguments.arrays[name])
         for name, layout in self._made.items():
             like = arguments.arrays.get(self._first)
             arguments.arrays[name], arguments.addresses[name] = self._library.empty(like, layout, stream)

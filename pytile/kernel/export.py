@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytile.codegen.kernel import symbol
-from pytile.codegen.names import Names, comment
+from pytile.codegen.names import Names, comment, identifier
 from pytile.codegen.templates import fill
 from pytile.core.errors import SpecError
 from pytile.core.index import INT32_MAX, Call, Index, Var, terms_of
@@ -127,6 +127,7 @@ class _Launcher:
 
 
 def export(plan: Plan, directory: Path, name: Any) -> list[Path]:
+    name = identifier(plan.spec._symbol) if name is None else name
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise SpecError(f"name={name!r} has to begin C identifiers; use letters, digits and underscores.")
     target = plan._program.target

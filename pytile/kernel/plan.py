@@ -1,4 +1,4 @@
-"""A spec, traced for one kind of arguments."""
+"""A spec, traced for one kind of arguments. Code generation and the compilers are imported late, to keep imports quick."""
 
 import functools
 import os
@@ -7,9 +7,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
 
-from pytile.codegen import render
-from pytile.codegen.kernel import symbol
-from pytile.codegen.names import identifier
 from pytile.core.errors import SpecError
 from pytile.core.index import evaluate
 from pytile.ir.passes import lower
@@ -20,13 +17,13 @@ from pytile.kernel.call import Call
 from pytile.kernel.kind import Symbols
 from pytile.lang.trace import ProgramTrace
 from pytile.runtime.arrays import Place
-from pytile.runtime.compilers import CompiledKernel, compile_source
 from pytile.runtime.device import Device
 from pytile.sim.options import Request, SimulationOptions
 from pytile.targets import get_target
 
 if TYPE_CHECKING:
     from pytile.kernel.spec import KernelSpec
+    from pytile.runtime.compilers import CompiledKernel
     from pytile.sim.report import Report
 
 MOST_CALLS = 1024
@@ -87,16 +84,23 @@ class Plan:
     @functools.cached_property
     def source(self) -> str:
         """Self-contained HIP."""
+        from pytile.codegen import render
+
         return render(self._program, self._spec._symbol)
 
-    def compile(self) -> CompiledKernel:
+    def compile(self) -> "CompiledKernel":
         """Compiles the source for the plan's target, or fetches it from the cache. Needs no GPU."""
+        from pytile.runtime.compilers import compile_source
+
         compiled = compile_source(self.source, self._program.target)
         lds_bytes = max(launch.lds_bytes for launch in self._program.launches)
         return attrs.evolve(compiled, resources=attrs.evolve(compiled.resources, lds_bytes=lds_bytes))
 
     def _functions(self, device: Device) -> list[Any]:
         if device not in self._loaded:
+            from pytile.codegen.kernel import symbol
+            from pytile.runtime.compilers import compile_source
+
             binary = compile_source(self.source, device.target).binary
             self._loaded[device] = [
                 device.load(binary, symbol(launch), launch.lds_bytes) for launch in self._program.launches
@@ -138,9 +142,9 @@ class Plan:
 
     def export(self, directory: str | os.PathLike[str], name: str | None = None) -> list[Path]:
         """Writes the source, a C header, a launcher and a Makefile, which build without Python. Returns their paths."""
-        from pytile.kernel.export import export  # seldom needed
+        from pytile.kernel.export import export
 
-        return export(self, Path(directory), identifier(self._spec._symbol) if name is None else name)
+        return export(self, Path(directory), name)
 
     def __reduce__(self) -> NoReturn:
         raise SpecError("a plan holds a trace and loaded kernels, and cannot be pickled; pickle plan.spec instead.")

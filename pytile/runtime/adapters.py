@@ -54,7 +54,7 @@ class _Torch(Library):
     def describe(self, name: str, array: Any) -> tuple[Layout, int]:
         if array.requires_grad and self._torch.is_grad_enabled():
             raise SpecError(
-                f"{name} requires a gradient, and a plain call records none; pass {name}.detach(), or use pytile.torch."
+                f"{name} requires a gradient, and a plain call records none; use pytile.torch, or pass {name}.detach()."
             )
         if array.is_neg():
             raise SpecError(f"{name} is a negated view, whose memory holds the other sign; pass {name}.resolve_neg().")
@@ -87,6 +87,9 @@ class _Torch(Library):
             layout.shape, layout.strides, dtype=self._dtype(layout.dtype), device=like.device
         )
         return array, array.data_ptr()
+
+    def will_overwrite(self, array: Any) -> None:
+        self._torch.autograd.graph.increment_version(array)  # or a backward pass that saved it would be wrong
 
     def current_stream(self, place: Place) -> int:
         # The public current_stream() takes longer than a launch.

@@ -62,6 +62,9 @@ class Library:
         """A new array and its address. With a stream, it is safe to use on that one."""
         raise NotImplementedError
 
+    def will_overwrite(self, array: Any) -> None:
+        """Tells the library that a kernel writes to an array of the caller's."""
+
     def current_stream(self, place: Place) -> int:
         return 0
 

@@ -57,7 +57,7 @@ class HostDevice(Device):
         with (
             _running,
             mock.patch.dict(devices._devices, {(None, 0): self}),
-            mock.patch("pytile.kernel.plan.compile_source", compile_source),
+            mock.patch("pytile.runtime.compilers.compile_source", compile_source),
         ):
             yield self
 

@@ -55,7 +55,6 @@ def test_a_sign_or_a_gradient_is_never_dropped(torch, device):
     negated = torch.view_as_complex(torch.randn(40, 64, 2, device=device)).conj().imag
     for a, reason in ((negated, "negated view"), (negated.clone().requires_grad_(), "requires a gradient")):
         converted = advised(refusal(Gemm(), reason, a, b), r"(?<=pass )a\.", a=a)
-        converted = converted[0] if isinstance(converted, tuple) else converted
         assert_product(Gemm()(converted, b), a.detach(), b)
 
 

@@ -1,0 +1,98 @@
+import logging
+import subprocess
+import sys
+
+import pytest
+
+from pytile.cli import main
+from pytile.ops import Gemm
+from pytile.runtime.device import find_device
+from tests.support import normal
+
+ARRAYS = ["a=float16[200,64]", "b=float16[64,96].T", "bias=float32[96]", "alpha=0.5"]
+
+
+@pytest.fixture
+def pytile(tmp_path, monkeypatch, capsys):
+    """Runs the command beside a file of specs. Returns what it printed: its errors, if it has to fail."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("PYTILE_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "specs.py").write_text(
+        "from pytile.ops import Gemm\nprint('noise')\n"
+        "fused = Gemm(epilogue=lambda c, alpha, bias: alpha * c + bias)\nmany = Gemm(epilogue=lambda c, *ds: c + sum(ds))"
+    )
+
+    def run(*arguments, status=0):
+        assert main(arguments) == status
+        return capsys.readouterr()[status != 0]
+
+    return run
+
+
+def test_show_prints_the_plan_for_those_types_and_nothing_else(pytile):
+    plan = Gemm(target="gfx90a", epilogue=lambda c, *ds: c + sum(ds)).plan(
+        normal(200, 72)[:, :64], normal(96, 64).T, ds=[normal(96), normal(200, 96)]
+    )
+    arrays = "a=float16[200,64]@72,1", "b=float16[64,96].T", "ds[]=float16[96]", "ds[]=float16[200,96]"
+    shown = pytile("show", "specs.py:many", "--target", "gfx90a", *arrays)
+    code = [[line.partition("//")[0] for line in text.strip().splitlines()] for text in (shown, plan.source)]
+    assert code[0] == code[1]
+
+
+def test_show_compiles_into_the_cache_and_clear_empties_it(pytile, compiles):
+    compiles("gfx950")
+    show = "show", "specs.py:fused", *ARRAYS, "--target", "gfx950", "--what"
+    assert "0 bytes spilled" in pytile(*show, "resources")
+    assert "v_mfma" in pytile(*show, "assembly")
+    assert "barrier" in pytile(*show, "ir").lower()
+    assert ": 1 kernels" in pytile("cache")
+    assert ": 0 kernels" in pytile("cache", "clear")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["nothing.py:fused"], "names no file; write FILE:SPEC"),
+        (["specs.py:fuzed"], "no spec called 'fuzed'; it has fused, many"),
+        (["specs.py:fused", "a"], "'a' has no value"),
+        (["specs.py:fused", "a=float16[2,"], "is no value"),
+        (["specs.py:fused", "a=flot16[2,2]"], "flot16"),
+        (["specs.py:fused", *ARRAYS[:3]], "alpha"),
+    ],
+)
+def test_mistakes_get_a_message_and_no_traceback(pytile, arguments, reason):
+    assert reason in pytile("show", *arguments, status=1)
+
+
+def test_info_says_what_to_install(pytile, monkeypatch):
+    monkeypatch.setenv("PYTILE_COMPILER", "clang")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("ROCM_PATH", "nowhere")
+    text = pytile("info")
+    assert "install your system's clang" in text and "Devices\n  amd" in text and "0 kernels" in text
+
+
+@pytest.mark.gpu
+def test_bench_times_on_the_gpu(pytile):
+    assert f" on {find_device().name}" in pytile("bench", "specs.py:fused", *ARRAYS)
+
+
+def test_bench_needs_a_gpu(pytile):
+    if find_device():
+        pytest.skip("there is one")
+    assert "GPU" in pytile("bench", "specs.py:fused", *ARRAYS, status=1)
+
+
+def test_verbose_logs_each_compile(pytile, compiles):
+    compiles("gfx942")
+    command = [sys.executable, "-m", "pytile", "-v", "show", "specs.py:fused", *ARRAYS, "--target=gfx942"]
+    result = subprocess.run([*command, "--what=resources"], capture_output=True, text=True, check=True)
+    assert "pytile: compiled gemm" in result.stderr
+
+
+@pytest.mark.parametrize("where", ["host:gfx942", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_each_launch_is_logged(where, caplog):
+    with caplog.at_level(logging.DEBUG, "pytile"):
+        where(Gemm(), normal(64, 64), normal(64, 64))
+    assert [text for text in caplog.messages if text.startswith("launching gemm") and "grid (" in text]
