@@ -20,7 +20,8 @@ def pytile(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PYTILE_CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "specs.py").write_text(
         "from pytile.ops import Gemm\nprint('noise')\n"
-        "fused = Gemm(epilogue=lambda c, alpha, bias: alpha * c + bias)\nmany = Gemm(epilogue=lambda c, *ds: c + sum(ds))"
+        "fused = Gemm(epilogue=lambda c, alpha, bias: alpha * c + bias)\n"
+        "many = Gemm(epilogue=lambda c, *ds: c + sum(ds))"
     )
 
     def run(*arguments, status=0):

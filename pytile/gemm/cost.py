@@ -25,6 +25,11 @@ def _soft_maximum(*terms: float, power: int) -> float:
     return float(sum(term**power for term in terms) ** (1 / power))
 
 
+def copying(nbytes: int) -> float:
+    """A launch of its own, which reads and writes them."""
+    return 5000 + 2 * nbytes / _MEMORY_BYTES_PER_CYCLE
+
+
 class Model:
     def __init__(self, problem: Problem, target: Target, units: int, blocks_per_cu: int, is_fused: bool) -> None:
         self._target, self._units, self._blocks_per_cu, self._is_fused = target, units, blocks_per_cu, is_fused

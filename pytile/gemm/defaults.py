@@ -11,13 +11,15 @@ import attrs
 from pytile.core.dtypes import DType
 from pytile.core.errors import SpecError
 from pytile.core.index import multiple_of
-from pytile.gemm.cost import Candidate, Model
+from pytile.gemm.cost import Candidate, Model, copying
 from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner, GemmTile2DPartitioner, StreamKTilePartitioner
 from pytile.gemm.pipelines.single_role import GemmPipelineCompV3
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized, why_gathered
 from pytile.gemm.problem import Problem
+from pytile.gemm.realign import realigned, unaligned
 from pytile.gemm.schedule import why_unschedulable
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
+from pytile.lang.trace import ProgramTrace
 from pytile.targets import Target, instructions, registers_per_thread
 from pytile.targets.matrix import PTX_TYPES
 
@@ -64,8 +66,16 @@ def _warp_specialized(given: TileGemmShape | None, pipeline: Any, dtype: DType, 
 
 
 class _Chooser:
-    def __init__(self, spec: Any, problems: Sequence[Problem], target: Target, units: int) -> None:
-        self._spec, self._problems, self._target, self._units = spec, problems, target, units
+    def __init__(self, spec: Any, problems: Sequence[Problem], target: Target, units: int, realigns: bool) -> None:
+        self._spec, self._target, self._units, self._realigns = spec, target, units, realigns
+        self._sizes = [sizes for p in problems for sizes in (p.groups.each if p.groups else [p.sizes[1:]])]
+        self._copying = 0.0
+        if realigns:
+            changed = [realigned(ProgramTrace(target, frozenset()), problem) for problem in problems]
+            problems = [problem for problem, _ in changed]
+            written = [copy.destination for _, copies in changed for copy in copies]
+            self._copying = copying(sum(math.prod(view.shape) * view.dtype.itemsize for view in written))
+        self._problems = problems
         self._problem = max(problems, key=lambda problem: math.prod(problem.sizes))
         self._traits = spec.traits or TileGemmTraits()
         self._may_persist = self._traits.persistent is not False and not isinstance(
@@ -107,8 +117,7 @@ class _Chooser:
 
     def _divided(self, axis: int, part: int) -> bool:
         """Whether the tile divides this size in every problem and group."""
-        rows = [sizes for p in self._problems for sizes in (p.groups.each if p.groups else [p.sizes[1:]])]
-        return all(sizes[axis] is not None and multiple_of(sizes[axis]) % part == 0 for sizes in rows)
+        return all(sizes[axis] is not None and multiple_of(sizes[axis]) % part == 0 for sizes in self._sizes)
 
     def _in_order(self, candidates: Sequence[Candidate], cycles: Any) -> list[Candidate]:
         promised = [axis for axis, name in enumerate("mnk") if getattr(self._traits, f"pad_{name}") is False]
@@ -147,9 +156,15 @@ class _Chooser:
             *why_unschedulable(spec, self._problem), *self._why_unsupported(candidates[0]) if candidates else [fitting]
         )
 
-    def fields(self) -> dict[str, Any]:
+    def cycles(self, candidate: Candidate) -> float:
+        is_specialized = isinstance(candidate.pipeline, GemmPipelineWarpSpecialized)
+        main = (self._model.warp_specialized if is_specialized else self._model.single_role)(candidate)
+        return main + self._copying
+
+    def fields(self, candidate: Candidate) -> dict[str, Any]:
+        """Every field of the spec."""
         spec, problem, target = self._spec, self._problem, self._target
-        shape, pipeline, split_k = next(self.ranked())
+        shape, pipeline, split_k = candidate
         if reasons := why_unschedulable(spec, problem):
             raise SpecError(*reasons)
         specialized = isinstance(pipeline, GemmPipelineWarpSpecialized)
@@ -163,7 +178,7 @@ class _Chooser:
             for axis, name in enumerate("mnk")
         }
         persistent = (specialized and self._may_persist) or isinstance(spec.partitioner, StreamKTilePartitioner)
-        chosen |= {"transpose_c": False, "persistent": persistent, "blocks_per_cu": 1}
+        chosen |= {"transpose_c": False, "persistent": persistent, "blocks_per_cu": 1, "realign": self._realigns}
         chosen |= {name: value for name, value in attrs.asdict(self._traits).items() if value is not None}
         resolved = [pipeline._resolved(shape, each, spec.epilogue, target) for each in self._problems]
         chiplets = 8 if target.name in ("gfx942", "gfx950") else 1
@@ -178,6 +193,27 @@ class _Chooser:
         }
 
 
+def _choosers(spec: Any, problems: Sequence[Problem], target: Target, units: int) -> list[_Chooser]:
+    """One for each open way to treat unaligned operands."""
+    given, helps = spec.traits and spec.traits.realign, any(map(unaligned, problems))
+    if given and not helps:
+        raise SpecError(
+            "realign=True copies a strided operand whose rows are not aligned to 16 bytes, and there is none."
+        )
+    # The copy's worth has been measured only where it lets TMA in.
+    is_open = given is None and helps and spec._may_realign and target.has("tma")
+    return [_Chooser(spec, problems, target, units, realigns) for realigns in [bool(given), *[True] * is_open]]
+
+
 def choose(spec: Any, problems: Sequence[Problem], target: Target, units: int) -> dict[str, Any]:
     """Every field of the spec."""
-    return _Chooser(spec, problems, target, units).fields()
+    best, refusals = [], []
+    for chooser in _choosers(spec, problems, target, units):
+        try:
+            best.append((chooser, next(chooser.ranked())))
+        except SpecError as refusal:
+            refusals.append(refusal)
+    if not best:
+        raise refusals[0]
+    chooser, candidate = min(best, key=lambda pair: pair[0].cycles(pair[1]))
+    return chooser.fields(candidate)

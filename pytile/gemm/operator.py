@@ -134,6 +134,7 @@ class GemmOperator(KernelSpec):
         raise NotImplementedError
 
     _own_keywords: ClassVar[tuple[str, ...]] = ()  # that `_geometry` reads
+    _may_realign: ClassVar[bool] = False  # by default; the other operators promise to copy nothing unless asked
 
     # ---- Arguments ----
 

@@ -58,6 +58,8 @@ class TileGemmTraits:
 
     `transpose_c` exchanges the matrix instruction's operands. A `persistent` grid has `blocks_per_cu` blocks for each
     compute unit, which loop over the tiles; `blocks_per_cu` also caps the registers, so that they fit.
+
+    With `realign`, a first launch copies each operand whose rows are not aligned to 16 bytes into the workspace.
     """
 
     pad_m: bool | None = attrs.field(default=None, validator=flag)
@@ -66,5 +68,6 @@ class TileGemmTraits:
     transpose_c: bool | None = attrs.field(default=None, validator=flag)
     persistent: bool | None = attrs.field(default=None, validator=flag)
     blocks_per_cu: int | None = attrs.field(default=None, converter=plain, validator=at_least(1))
+    realign: bool | None = attrs.field(default=None, validator=flag)
 
     __repr__ = spec_repr

@@ -12,6 +12,7 @@ from pytile.core.index import Index
 from pytile.gemm.partial_sums import PartialSums
 from pytile.gemm.pipelines.base import through_lds
 from pytile.gemm.problem import Problem
+from pytile.gemm.realign import realigned, trace_copies, unaligned
 from pytile.gemm.schedule import make_schedule
 from pytile.gemm.work import GemmWork
 from pytile.ir.program import Limit
@@ -52,9 +53,12 @@ def _without_needless_masks(spec: Any, problem: Problem) -> Problem:
 def trace_gemm(program: ProgramTrace, spec: Any, problem: Problem, compute_units: Index, name: str) -> None:
     """`spec` has every field filled in."""
     shape, traits, pipeline, epilogue = spec.shape, spec.traits, spec.pipeline, spec.epilogue
-    problem = _without_needless_masks(spec, problem)
     schedule = make_schedule(spec, problem, compute_units)
     program.limits += [*_promises(spec, problem), *schedule.limits]
+    if traits.realign and unaligned(problem):
+        problem, copies = realigned(program, problem)
+        trace_copies(program, copies, f"{name}_realign")
+    problem = _without_needless_masks(spec, problem)
     sums = None if schedule.slots is None else PartialSums(program, problem, schedule, shape.block_tile)
     is_chain = isinstance(epilogue, ep.EpilogueChainer)
     chain = epilogue if is_chain else pipeline._ready_made(epilogue, shape, problem)

@@ -1,4 +1,4 @@
-"""A spec, traced for one kind of arguments. Code generation and the compilers are imported late, to keep imports quick."""
+"""A spec, traced for one kind of arguments. Codegen and the compilers are imported late, for a quick start."""
 
 import functools
 import os

@@ -56,6 +56,7 @@ class Gemm(GemmOperator):
 
     _operands = ("a", "b")
     _symbol = "gemm"
+    _may_realign = True
 
     def _geometry(self, first: Layout, second: Layout, given: Mapping[str, Any]) -> Geometry:
         return matmul_geometry(first, second)
