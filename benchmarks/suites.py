@@ -40,6 +40,33 @@ def gemm() -> Iterator[Case]:
         yield gemm_case(**case)
 
 
+def unlisted() -> Iterator[Case]:
+    for case in WORKLOADS["unlisted"]["cases"]:
+        yield gemm_case(**case)
+
+
+def fp8_case(m: int, n: int, k: int, **fields) -> Case:
+    a, b = (x.to(torch.float8_e4m3fn) for x in (randn(m, k), randn(n, k).T))
+    rows, columns = (torch.rand(shape, device="cuda") + 0.5 for shape in [(m, 1), (1, n)])
+    spec = ops.Gemm(epilogue=lambda c, rows, columns: c * rows * columns, **fields)
+
+    def check(e: torch.Tensor) -> bool:
+        exact = [f(a.double()) @ f(b.double()) * rows * columns for f in (torch.positive, torch.abs)]
+        return within_tolerance(e, *exact, slack=2.0**-14)  # wgmma keeps fewer bits of fp8 products
+
+    return Case(
+        f"{m}x{n}x{k}",
+        lambda: spec(a, b, rows=rows, columns=columns),
+        {"torch._scaled_mm": lambda: torch._scaled_mm(a, b, rows, columns, out_dtype=torch.bfloat16)},
+        check,
+    )
+
+
+def fp8() -> Iterator[Case]:
+    for case in WORKLOADS["fp8"]["cases"]:
+        yield fp8_case(**case)
+
+
 def _fused_formula(a, weight, bias, gate, residual):
     return F.gelu(F.linear(a, weight, bias), approximate="tanh") * gate + residual
 
@@ -198,4 +225,4 @@ def examples() -> Iterator[Case]:
     yield from (softmax_case(), rmsnorm_case(), attention_case(causal=False), attention_case(causal=True))
 
 
-SUITES = {suite.__name__: suite for suite in (gemm, fused, contraction, conv, permute, examples)}
+SUITES = {suite.__name__: suite for suite in (gemm, unlisted, fp8, fused, contraction, conv, permute, examples)}

@@ -40,7 +40,7 @@ def launch_one_of_each():
 def racy(x, out: pt.Out):
     shared = lang.allocate_lds(lang.make_naive_tensor_descriptor_packed((64, 64)), x.dtype, "shared")
     lang.store_tile(lang.make_tile_window(shared, (64, 64)), lang.load_tile(lang.make_tile_window(x, (64, 64))))
-    turned = lang.make_tile_window(shared.permute(1, 0), (64, 64))
+    turned = lang.make_tile_window(shared.mT, (64, 64))
     tile = lang.load_tile(turned, distribution=lang.make_raked_distribution((64, 64), 2, 32, 1))
     lang.store_tile(lang.make_tile_window(out, (64, 64)), tile)
 

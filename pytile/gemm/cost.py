@@ -1,5 +1,6 @@
 """A small model of waves, tiles and traffic, in cycles. It only has to put candidates in order."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ class Candidate(NamedTuple):
 
 def _soft_maximum(*terms: float, power: int) -> float:
     """Work that overlaps costs a little more than its longest part."""
-    return float(sum(term**power for term in terms) ** (1 / power))
+    return float(sum([term**power for term in terms]) ** (1 / power))
 
 
 def copying(nbytes: int) -> float:
@@ -52,10 +53,7 @@ class Model:
         forms = [strided_axes(view.descriptor) for view in (problem.a, problem.b)]
         self._indexed = [form is None or any(len(parts) > 1 for parts in form) for form in forms]
         self.repeats_b = forms[1] is None or (self._batch > 1 and True in repeats_along(problem.b)[0])
-        # For A and B: the bytes that one load brings, and whether a thread has to transpose them.
-        self._loads = [
-            vector_bytes(view, 1 if lang.contiguous_axis(view) == 0 else 2) for view in (problem.a, problem.b)
-        ]
+        self._operands = problem.a, problem.b
         self._transposes = [
             lang.contiguous_axis(view) == 0 and not (target.has("ldmatrix") and self._itemsize == 2)
             for view in (problem.a, problem.b)
@@ -65,6 +63,11 @@ class Model:
             view._memory.wide or view._memory.reversed  # type: ignore[union-attr]
             for view in (problem.a, problem.b)
         )
+
+    @functools.cached_property
+    def _loads(self) -> list[int]:
+        """For A and B, the bytes that one load brings."""
+        return [vector_bytes(view, 1 if lang.contiguous_axis(view) == 0 else 2) for view in self._operands]
 
     def tiles(self, shape: TileGemmShape, cluster: int = 1) -> int:
         m, n, _ = shape.block_tile

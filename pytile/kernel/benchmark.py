@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from pytile.core.errors import SpecError
+from pytile.kernel.call import choose_mode
 from pytile.kernel.plan import Plan
 from pytile.kernel.spec import KernelSpec
 from pytile.runtime.device import get_device
@@ -38,13 +39,14 @@ def benchmark(kernel: KernelSpec | Plan, /, *args: Any, stream: Any = None, **kw
     """
     if not isinstance(kernel, KernelSpec | Plan):
         raise SpecError(f"benchmark got {kernel!r}; pass a spec or a plan, then its arguments.")
-    arguments = (kernel.spec if isinstance(kernel, Plan) else kernel)._arguments(args, kwargs)
+    arguments = kernel._arguments(args, kwargs)
     call = kernel._call(arguments)
     call.check(arguments, "gpu", stream, None)
     device, queue = get_device(*call.place or ()), call.stream(stream)
     with contextlib.ExitStack() as stack:
         if call.place:
-            launch: Any = functools.partial(kernel, *args, mode="gpu", stream=stream, **kwargs)
+            mode = None if choose_mode(None, call.place) == "gpu" else "gpu"  # a call with no mode is quicker
+            launch: Any = functools.partial(kernel, *args, mode=mode, stream=stream, **kwargs)
         else:
             call.make_results(arguments, None)
             launch = stack.enter_context(call.on_device(arguments, (), queue))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -39,15 +39,22 @@ def choose_mode(mode: str | None, place: Place) -> str:
     return "gpu" if place else "sim"
 
 
+class Loaded(NamedTuple):
+    device: Device
+    launcher: Launcher
+    starts: dict[str, int]  # of each part of the workspace
+    workspace_bytes: int
+
+
 class Call:
     def __init__(self, plan: "Plan", binding: Binding, signature: Any) -> None:
         self.plan = plan
         self.binding = attrs.evolve(binding, in_place=set(binding.in_place) - plan._program.read_late)
         self.place = common_place(signature)
-        given = dict(layouts(signature))
+        self._layouts = given = dict(layouts(signature))
         self._stand_ins = [name for name, layout in given.items() if layout.library is None]
-        self._first = next(iter(given), "")
-        self._library: Any = given[self._first].library if given else library_of(np.ndarray)
+        self.first = next(iter(given), "")
+        self.library: Any = given[self.first].library if given else library_of(np.ndarray)
         self._hides_streams = any(layout.library and layout.library.hides_its_stream for layout in given.values())
         self._made = {
             name: binding.made.get(name, binding.views[name].layout)._replace(place=self.place)
@@ -55,11 +62,23 @@ class Call:
             if name not in given
         }
         self._written = [name for name, view in binding.views.items() if view.role != "input"]
-        self._overwritten: list[Any] = [(name, given[name].library) for name in self._written if name in given]
+        self.overwritten = [name for name in self._written if name in given]
         self._is_empty = all(0 in binding.views[name].layout.shape for name in self._written)
-        self._loaded: tuple[Device, Launcher, dict[str, int], int] | None = None
+        self._loaded: Loaded | None = None
         self._packed: dict[Any, list[Packed]] = {}
         self.workspace_bytes = self._size_up(plan._compute_units)[2]
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether a call is no more than making `fresh` and launching."""
+        is_plain = all(layout.library is self.library and layout.dtype.kind != "c" for layout in self._layouts.values())
+        return bool(self.place and is_plain and not self._is_empty and not self.binding.returns_list)
+
+    @property
+    def fresh(self) -> dict[str, Layout]:
+        """What a launch allocates. The workspace is freed at once, as the library reuses memory in stream order."""
+        scratch = Layout((max(self.loaded.workspace_bytes, 1),), (1,), dtypes.U8, 16, self.place, True, self.library)
+        return self._made | ({"workspace": scratch} if self.loaded.starts else {})
 
     def _size_up(self, compute_units: int) -> tuple[Any, dict[str, int], int]:
         """The host variables' values, where each workspace starts, and the bytes of them all."""
@@ -77,11 +96,11 @@ class Call:
     def make_results(self, arguments: Arguments, stream: int | None) -> None:
         if self._stand_ins:
             raise SpecError(f"{self._stand_ins[0]} is a TensorSpec, which holds no data; only `plan` takes one.")
-        for name, library in self._overwritten:
-            library.will_overwrite(arguments.arrays[name])
+        for name in self.overwritten:
+            self._layouts[name].library.will_overwrite(arguments.arrays[name])  # type: ignore[union-attr]
         for name, layout in self._made.items():
-            like = arguments.arrays.get(self._first)
-            arguments.arrays[name], arguments.addresses[name] = self._library.empty(like, layout, stream)
+            like = arguments.arrays.get(self.first)
+            arguments.arrays[name], arguments.addresses[name] = self.library.empty(like, layout, stream)
 
     def _results(self, arrays: Mapping[str, Any]) -> Any:
         results = [arrays[name] for name in self.binding.results]
@@ -96,7 +115,7 @@ class Call:
     def stream(self, stream: Any) -> int:
         if stream is not None:
             return stream_number(stream)
-        return int(self._library.current_stream(self.place)) if self._library else 0
+        return int(self.library.current_stream(self.place)) if self.library else 0
 
     def check(self, arguments: Arguments, mode: str | None, stream: Any, workspace: Any) -> None:
         """The refusals that depend on more than the signature."""
@@ -111,7 +130,7 @@ class Call:
     def run(self, arguments: Arguments, mode: str | None, stream: Any, workspace: Any) -> Any:
         if choose_mode(mode, self.place) == "sim":
             return self._simulate(arguments, None, stream, workspace)[0]
-        device, launcher, starts, needed = self._loaded or self._load()
+        device, launcher, starts, needed = self.loaded
         queue = self.stream(stream)
         self.make_results(arguments, None if stream is None else queue)
         if self._is_empty:
@@ -123,31 +142,31 @@ class Call:
             return self._results(arguments.arrays)
         addresses, numbers = arguments.addresses, arguments.numbers
         supplied = None if workspace is None else self._check_workspace(workspace, needed)
-        if starts:
-            scratch = Layout((max(needed, 1),), (1,), dtypes.U8, 16, self.place, True, self._library)
-            # Freed when this call returns, which is safe because the library reuses memory in stream order.
-            workspace, base = (
-                (workspace, supplied[1])
-                if supplied
-                else self._library.empty(arguments.arrays[self._first], scratch, queue)
-            )
-            addresses |= {name: base + start for name, start in starts.items()}
+        if supplied:
+            addresses["workspace"] = supplied[1]
+        elif starts:
+            like = arguments.arrays[self.first]
+            workspace, addresses["workspace"] = self.library.empty(like, self.fresh["workspace"], queue)
         key = (*addresses.values(), *map(float.hex, numbers.values()))
         packed = self._packed.get(key)
         if packed is None:
-            if supplied or len(self._made) < len(self._written):  # a new result cannot overlap anything
+            if supplied or self.overwritten:  # a new result cannot overlap anything
                 check_overlaps(self.binding, addresses, supplied)
             if len(self._packed) >= _MOST_PACKED:
                 self._packed.clear()
-            packed = self._packed[key] = launcher.pack(addresses, numbers)
+            packed = self._packed[key] = self.pack(addresses, numbers)
         if not self._hides_streams:
             launcher.launch(packed, queue)
             return self._results(arguments.arrays)
         borrowed = self._borrow([*arguments.arrays.values(), workspace], queue)
         launcher.launch(packed, queue)
         device.keep_until_done(borrowed, queue)
-        made = {name: self._library.hand_over(arguments.arrays[name], device, queue) for name in self._made}
+        made = {name: self.library.hand_over(arguments.arrays[name], device, queue) for name in self._made}
         return self._results(arguments.arrays | made)
+
+    def pack(self, addresses: dict[str, int], numbers: Mapping[str, float]) -> list[Packed]:
+        parts = {name: addresses["workspace"] + start for name, start in self.loaded.starts.items()}
+        return self.loaded.launcher.pack(addresses | parts, numbers)
 
     def _borrow(self, arrays: Iterable[Any], queue: int) -> list[Any]:
         libraries = [(array, library_of(array.__class__)) for array in arrays]
@@ -156,15 +175,20 @@ class Call:
     @contextlib.contextmanager
     def on_device(self, arguments: Arguments, copied_back: Collection[str], queue: int) -> Iterator[Callable[[], None]]:
         """Copies host arrays to the GPU, and yields a function that launches on the copies."""
-        device, launcher, starts, needed = self._loaded or self._load()
+        device, launcher, _, needed = self.loaded
         with (
             staging.device_memory(device, needed) as base,
             staging.on_device(device, self._arrays(arguments), copied_back, queue) as moved,
         ):
-            packed = launcher.pack(moved | {name: base + start for name, start in starts.items()}, arguments.numbers)
-            yield functools.partial(launcher.launch, packed, queue)
+            yield functools.partial(launcher.launch, self.pack(moved | {"workspace": base}, arguments.numbers), queue)
 
-    def _load(self) -> tuple[Device, Launcher, dict[str, int], int]:
+    @property
+    def loaded(self) -> Loaded:
+        # Not a cached_property, which in Python 3.11 would hold one lock for all calls while a kernel compiles.
+        self._loaded = self._loaded or self._load()
+        return self._loaded
+
+    def _load(self) -> Loaded:
         target = self.plan._program.target
         device = get_device(*self.place) if self.place else get_device()
         if device.target is not target and (target.name, device.target.name) != ("sm_80", "sm_90"):
@@ -174,8 +198,7 @@ class Call:
             )
         values, starts, needed = self._size_up(device.compute_units)
         functions = [] if self._is_empty else self.plan._functions(device)
-        self._loaded = device, Launcher(self.plan._program, self.plan.name, device, functions, values), starts, needed
-        return self._loaded
+        return Loaded(device, Launcher(self.plan._program, self.plan.name, device, functions, values), starts, needed)
 
     def _check_workspace(self, workspace: Any, needed: int) -> tuple[Layout, int]:
         library = library_of(workspace.__class__)

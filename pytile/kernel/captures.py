@@ -79,7 +79,7 @@ class Captures:
             now = list(read())
             if len(now) != len(values) or not all(map(operator.is_, now, values)):
                 return True
-        return self._opaque or any(array.tobytes() != data for array, data in self._arrays)
+        return self._opaque or (bool(self._arrays) and any(array.tobytes() != data for array, data in self._arrays))
 
     def _watch_entry(self, namespace: Any, key: str) -> None:
         value = namespace.get(key, _MISSING)

@@ -15,6 +15,7 @@ from pytile.kernel.arguments import Arguments, common_place
 from pytile.kernel.binding import Binding
 from pytile.kernel.call import Call
 from pytile.kernel.kind import Symbols
+from pytile.kernel.repeats import Repeats, fingerprint
 from pytile.lang.trace import ProgramTrace
 from pytile.runtime.arrays import Place
 from pytile.runtime.device import Device
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from pytile.runtime.compilers import CompiledKernel
     from pytile.sim.report import Report
 
-MOST_CALLS = 1024
+MOST_CALLS = 4096
 
 
 class Plan:
@@ -42,12 +43,13 @@ class Plan:
         self._program = lower(trace.finish())
         self._name, self._binding = spec._name(binding), binding
         self._calls: dict[Any, Call] = {}
+        self._repeats = Repeats()
         self._loaded: dict[Device, list[Any]] = {}
 
     def _for_sizes(self, binding: Binding) -> "Plan":
         """The same kernel, describing another call's sizes."""
         twin = object.__new__(Plan)
-        vars(twin).update(vars(self), _binding=binding, _calls={})
+        vars(twin).update(vars(self), _binding=binding, _calls={}, _repeats=Repeats())
         return twin
 
     @property
@@ -107,6 +109,9 @@ class Plan:
             ]
         return self._loaded[device]
 
+    def _arguments(self, args: Any, kwargs: Any) -> Arguments:
+        return self._spec._arguments(args, kwargs)
+
     def _call(self, arguments: Arguments) -> Call:
         call = self._calls.get(arguments.signature)
         if call is None:
@@ -130,14 +135,16 @@ class Plan:
         self, /, *args: Any, mode: str | None = None, stream: Any = None, workspace: Any = None, **kwargs: Any
     ) -> Any:
         """As calling the spec, with less to check."""
-        arguments = self._spec._arguments(args, kwargs)
-        return self._call(arguments).run(arguments, mode, stream, workspace)
+        key = fingerprint(args, kwargs) if mode is stream is workspace is None else None
+        if repeat := self._repeats.get(key):
+            return repeat(args, kwargs)
+        return self._repeats.run_first(key, self, args, kwargs, mode, stream, workspace)
 
     def simulate(
         self, /, *args: Any, blocks: Any = None, at: Any = None, options: SimulationOptions | None = None, **kwargs: Any
     ) -> "Report":
         """As the spec's `simulate`."""
-        arguments = self._spec._arguments(args, kwargs)
+        arguments = self._arguments(args, kwargs)
         return self._call(arguments).report(arguments, Request.of(blocks, at, options))
 
     def export(self, directory: str | os.PathLike[str], name: str | None = None) -> list[Path]:

@@ -15,6 +15,7 @@ from pytile.kernel.call import Call
 from pytile.kernel.captures import Captures
 from pytile.kernel.kind import Kind, Symbols
 from pytile.kernel.plan import MOST_CALLS, Plan
+from pytile.kernel.repeats import Repeats, fingerprint
 from pytile.lang.trace import ProgramTrace, reference_mode
 from pytile.lang.view import TensorView
 from pytile.runtime import staging
@@ -35,6 +36,7 @@ class _Memo:
     def __init__(self) -> None:
         self.plans: dict[Any, Plan] = {}
         self.calls: dict[Any, Call] = {}
+        self.repeats = Repeats()
         self.captures: Captures | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -110,8 +112,10 @@ class KernelSpec:
         self, /, *args: Any, mode: str | None = None, stream: Any = None, workspace: Any = None, **kwargs: Any
     ) -> Any:
         """Simulates host arrays and launches on device tensors; `mode="gpu"` or `"sim"` says otherwise."""
-        arguments = self._arguments(args, kwargs)
-        return self._call(arguments).run(arguments, mode, stream, workspace)
+        memo, key = self._memo, fingerprint(args, kwargs) if mode is stream is workspace is None else None
+        if (repeat := memo.repeats.get(key)) and memo.captures and not memo.captures.changed():
+            return repeat(args, kwargs)
+        return memo.repeats.run_first(key, self, args, kwargs, mode, stream, workspace)
 
     def simulate(
         self, /, *args: Any, blocks: Any = None, at: Any = None, options: SimulationOptions | None = None, **kwargs: Any
@@ -165,6 +169,7 @@ class KernelSpec:
     def _call(self, arguments: Arguments) -> Call:
         memo = self._memo
         if memo.captures is not None and memo.captures.changed():
+            memo.repeats.clear()
             memo.plans, memo.calls, memo.captures = {}, {}, None
         call = memo.calls.get(arguments.signature)
         if call is None:

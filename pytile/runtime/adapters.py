@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,16 @@ class _NumPy(Library):
 
 class _Torch(Library):
     def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
+        self._torch = torch = sys.modules["torch"]
+        self.fingerprint = lambda x: (
+            x.data_ptr(),
+            x.shape,
+            x.stride(),
+            x.dtype,
+            x.get_device(),
+            x.is_neg(),
+            x.requires_grad and torch.is_grad_enabled(),
+        )
 
     def describe(self, name: str, array: Any) -> tuple[Layout, int]:
         if array.requires_grad and self._torch.is_grad_enabled():
@@ -83,10 +93,16 @@ class _Torch(Library):
             cuda = self._torch.cuda
             with cuda.stream(cuda.ExternalStream(stream, like.device) if stream else cuda.default_stream(like.device)):
                 return self.empty(like, layout, None)
-        array = self._torch.empty_strided(
-            layout.shape, layout.strides, dtype=self._dtype(layout.dtype), device=like.device
-        )
-        return array, array.data_ptr()
+        return self.maker(layout)(like)
+
+    def maker(self, layout: Layout) -> Callable[[Any], tuple[Any, int]]:
+        shape, strides, dtype = layout.shape, layout.strides, self._dtype(layout.dtype)
+
+        def make(like: Any) -> tuple[Any, int]:
+            array = like.new_empty_strided(shape, strides, dtype=dtype)
+            return array, array.data_ptr()
+
+        return make
 
     def will_overwrite(self, array: Any) -> None:
         self._torch.autograd.graph.increment_version(array)  # or a backward pass that saved it would be wrong

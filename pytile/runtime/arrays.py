@@ -1,5 +1,6 @@
 """What is known of an array, whichever library it comes from."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import attrs
@@ -67,6 +68,13 @@ class Library:
 
     def current_stream(self, place: Place) -> int:
         return 0
+
+    # With these two, a call that has been made before takes a shorter way. The first reads all that `describe` does.
+    fingerprint: Callable[[Any], Any] | None = None
+
+    def maker(self, layout: Layout) -> Callable[[Any], tuple[Any, int]]:
+        """`empty` for the current stream, as a function of `like`."""
+        raise NotImplementedError
 
     # A library that keeps its stream to itself has to be told when its arrays are used.
     hides_its_stream = False

@@ -36,7 +36,18 @@ def _map_packer(device: Any, tensor_map: TensorMap, values: Mapping[Var, int]) -
     if 0 in lengths:  # the driver refuses an empty tensor, and no copy will use it
         return lambda addresses, scalars: bytes(_MAP_BYTES)
     shape = (itemsize, lengths, strides, tensor_map.box, tensor_map.swizzle, tensor_map.sweeps)
-    return lambda addresses, scalars: device.encode_tensor_map(addresses[name] + tensor_map.start * itemsize, *shape)
+    # Encoding takes as long as a launch, and a weight stays where it is while the other arrays move.
+    last: tuple[int | None, bytes] = None, b""
+
+    def pack(addresses: Mapping[str, int], scalars: Mapping[str, float]) -> bytes:
+        nonlocal last
+        address, encoded = last
+        if address != addresses[name]:
+            encoded = device.encode_tensor_map(addresses[name] + tensor_map.start * itemsize, *shape)
+            last = addresses[name], encoded
+        return encoded
+
+    return pack
 
 
 def _packer(device: Device, parameter: Parameter, values: Mapping[Var, int]) -> Packer:

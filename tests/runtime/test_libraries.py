@@ -130,3 +130,32 @@ def test_dlpacks_read_only_flag_is_obeyed():
     out = np.zeros((40, 48), np.float16)
     out.flags.writeable = False
     refusal(Gemm(), "out is read-only", A, B, out=Foreign(out))
+
+
+@pytest.mark.gpu
+def test_a_repeated_call_notices_all_that_has_changed(torch, monkeypatch):
+    """The arrays stay at their addresses, which is what lets a call take the short way."""
+    a, b = (torch.from_numpy(normal(64, 64, seed=seed)).cuda() for seed in (1, 2))
+    scale, out = [1], torch.empty(64, 64, device="cuda", dtype=torch.float16)
+    gemm = Gemm(split_k=2, epilogue=lambda c, alpha: alpha * scale[0] * c)
+
+    def check(a, b, alpha=1, **kwargs):
+        results = [gemm(a, b, alpha=alpha, **kwargs) for _ in range(3)]
+        assert len({result.data_ptr() for result in results}) == (3 if kwargs.get("out") is None else 1)
+        for result in results:
+            assert_product(result, alpha * scale[0] * a.detach().double(), b)
+
+    for arguments in [(a, b), (a.T, b), (b, a), (a[:32], b), (a, b, 2), (a, b, -0.5)]:
+        check(*arguments)
+    check(a.view(torch.bfloat16).copy_(b), a.view(torch.bfloat16))
+    check(a.copy_(b.flip(0)), b, out=None)
+    check(a, b, out=out)
+    assert out._version == 3
+    scale[0] = 4
+    check(a, b)
+    refusal(gemm, "negated view", a._neg_view(), b, alpha=1)
+    with torch.no_grad():
+        check(a.requires_grad_(), b)
+    refusal(gemm, "requires a gradient", a, b, alpha=1)
+    monkeypatch.setenv("PYTILE_MODE", "simulate")
+    refusal(gemm, "is not a mode", a.detach(), b, alpha=1)
