@@ -1,5 +1,7 @@
 """AMD's ck_tile programming model in Python: compose a kernel, simulate it, and compile and launch it."""
 
+import typing as _typing
+
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz
 
 from pytile import epilogue, lang, ops
@@ -40,6 +42,9 @@ from pytile.layout.curve import SpaceFillingCurve
 from pytile.runtime.arrays import TensorSpec
 from pytile.sim.options import SimulationOptions
 from pytile.sim.report import Report
+
+if _typing.TYPE_CHECKING:
+    from pytile.tuning.search import tune
 
 __version__ = "0.1.0"
 
@@ -89,4 +94,17 @@ __all__ = [
     "kernel",
     "lang",
     "ops",
+    "tune",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name != "tune":
+        raise AttributeError(f"module 'pytile' has no attribute {name!r}")
+    from pytile.tuning.search import tune  # on first use, to keep the import quick
+
+    return tune
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -136,6 +136,14 @@ def _bench(options: Any) -> None:
     print(f"{spec.plan(**keywords).name}\n{pt.benchmark(spec, **keywords)}")
 
 
+def _tune(options: Any) -> None:
+    spec, keywords = _on_arrays(options)
+    tuned = pt.tune(spec, budget=options.budget, records=options.records, **keywords)
+    for name, each in (("default", spec), ("tuned", tuned)):
+        print(f"# {name}: {pt.benchmark(each, **keywords)}")
+    print(tuned)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pytile", description="Looks at kernels, and at what they need.")
     parser.add_argument("--version", action="version", version=pt.__version__)
@@ -155,6 +163,9 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--target", choices=TARGETS, help="by default the spec's, the GPU's, or gfx942")
     show.add_argument("--what", choices=("source", "ir", "assembly", "resources"), default="source")
     command("bench", _bench, "time a kernel on random arrays", takes_spec=True)
+    tune = command("tune", _tune, "fill in a spec's open fields by timing candidates on random arrays", takes_spec=True)
+    tune.add_argument("--budget", type=float, default=30, metavar="SECONDS", help="30 by default")
+    tune.add_argument("--records", default=True, metavar="FILE", help="by default tuning.json in the cache directory")
     command("cache", _cache, "show the cache of compiled kernels, or clear it").add_argument(
         "action", nargs="?", choices=["clear"]
     )

@@ -97,3 +97,10 @@ def test_each_launch_is_logged(where, caplog):
     with caplog.at_level(logging.DEBUG, "pytile"):
         where(Gemm(), normal(64, 64), normal(64, 64))
     assert [text for text in caplog.messages if text.startswith("launching gemm") and "grid (" in text]
+
+
+@pytest.mark.gpu
+def test_tune_prints_a_spec_and_records_it(pytile, tmp_path):
+    *times, spec = pytile("tune", "specs.py:fused", *ARRAYS, "--budget=5", "--records=ours.json").splitlines()
+    assert len(times) == 2 and "epilogue=lambda c, alpha, bias: alpha * c + bias" in spec
+    assert "block_tile" in (tmp_path / "ours.json").read_text()

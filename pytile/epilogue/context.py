@@ -11,7 +11,7 @@ from pytile.core.dtypes import F32, F64, DType
 from pytile.core.origin import refuse
 from pytile.ir.values import Scalar
 from pytile.lang.tile import scalar_tile, type_of
-from pytile.lang.window import ArrayWindow
+from pytile.lang.window import ArrayWindow, vector_width
 from pytile.layout.curve import SpaceFillingCurve
 
 _IS_MACHINERY = True
@@ -21,6 +21,12 @@ def _padded(lengths: tuple[int, ...], dtype: DType, contiguous: int) -> lang.Ten
     """16 more bytes in each row move the next row's start to other banks."""
     pitch = lengths[contiguous] + 16 // dtype.itemsize
     return lang.make_naive_tensor_descriptor(lengths, (pitch, 1) if contiguous else (1, pitch))
+
+
+def _raked(lengths: tuple[int, ...], contiguous: int, run: int) -> lang.TileDistribution:
+    shape = lengths if contiguous else lengths[::-1]
+    raked = lang.make_raked_distribution(shape, lang.num_warps(), lang.target().warp_size, run, "block_raked")
+    return raked if contiguous else raked.transposed()
 
 
 class EpilogueContext:
@@ -47,6 +53,7 @@ class EpilogueContext:
         self._default_lds_dtype: DType = accumulator_dtype if out_window.dtype.itemsize == 1 else out_window.dtype
         self._lds_dtype = self._default_lds_dtype
         self._lds: dict[Any, Any] = {}
+        self._reader: lang.TileDistribution | None = None
         self._lds_windows: list[Any] = []  # handed out for this slice
         self._waits_in_lds = self._lds_is_idle = self._is_only_tile = False
 
@@ -135,10 +142,10 @@ class EpilogueContext:
         contiguous = 0 if lang.contiguous_axis(out.view) == 0 else 1
         if dtype not in self._lds:
             self._lds[dtype] = lang.allocate_lds(_padded(out.lengths, dtype, contiguous), dtype, "c")
-        lengths = out.lengths if contiguous else out.lengths[::-1]
-        raked = lang.make_raked_distribution(
-            lengths, lang.num_warps(), lang.target().warp_size, 16 // out.dtype.itemsize, "block_raked"
-        )
-        window = lang.make_tile_window(self._lds[dtype], out.lengths, None, raked if contiguous else raked.transposed())
+        if self._reader is None:
+            # Runs that are longer than one store would scatter each of a warp's stores over many cache lines.
+            widest = _raked(out.lengths, contiguous, 16 // out.dtype.itemsize)
+            self._reader = _raked(out.lengths, contiguous, vector_width(out, widest))
+        window = lang.make_tile_window(self._lds[dtype], out.lengths, None, self._reader)
         self._lds_windows.append(window)
         return window

@@ -11,6 +11,7 @@ from pytile.core import dtypes
 from pytile.core.checks import one_of, rule
 from pytile.core.errors import SpecError
 from pytile.core.origin import Origin
+from pytile.core.reprs import spec_repr
 from pytile.epilogue.chainer import EpilogueChainer, EpilogueOp, Keyword
 from pytile.epilogue.context import EpilogueContext
 from pytile.lang.window import UPDATES
@@ -62,7 +63,7 @@ def optional_type(value: Any) -> Any:
     return None if value is None else dtypes.element_type(value)
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class CastAndStoreToLdsOp(EpilogueOp):
     """A barrier, then rounds the slice to the LDS type and writes it there.
 
@@ -71,6 +72,8 @@ class CastAndStoreToLdsOp(EpilogueOp):
 
     dtype: Any = attrs.field(default=None, converter=optional_type)
     rounding: str = attrs.field(default="nearest_even", validator=one_of(*dtypes.ROUNDINGS))
+
+    __repr__ = spec_repr
 
     def __call__(self, ctx: EpilogueContext) -> None:
         ctx._lds_dtype = ctx._default_lds_dtype if self.dtype is None else self.dtype
@@ -131,11 +134,13 @@ def apply(function: Function, ctx: EpilogueContext) -> Any:
     return result
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class ElementwiseOp(EpilogueOp):
     """Replaces each value `c` by `fn(c, ...)`. The function's further parameters become keywords of the call."""
 
     fn: Function
+
+    __repr__ = spec_repr
 
     def __attrs_post_init__(self) -> None:
         self._keywords()
@@ -147,12 +152,14 @@ class ElementwiseOp(EpilogueOp):
         ctx.tile = apply(self.fn, ctx)
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class StoreOp(EpilogueOp):
     """Writes the slice to the result, or to the further output `to`: "set", "add", "atomic_add" or "atomic_max"."""
 
     op: str = attrs.field(default="set", validator=one_of("set", *UPDATES))
     to: str | None = attrs.field(default=None, validator=is_name)
+
+    __repr__ = spec_repr
 
     def _keywords(self) -> list[Keyword]:
         return [Keyword(self.to or "out", "output" if self.op == "set" else "update")]

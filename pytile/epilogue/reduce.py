@@ -10,6 +10,7 @@ from pytile import lang
 from pytile.core import dtypes
 from pytile.core.checks import is_int, one_of, plain, rule
 from pytile.core.errors import SpecError
+from pytile.core.reprs import spec_repr
 from pytile.epilogue.chainer import EpilogueOp, Keyword
 from pytile.epilogue.context import EpilogueContext
 from pytile.epilogue.ops import Function, apply, function_keywords, is_name
@@ -22,7 +23,7 @@ _ATOMIC = {"atomic_add": "sum", "atomic_max": "max"}
 _COMBINE = {"sum": operator.add, "max": lang.maximum, "min": lang.minimum}
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class ReduceOp(EpilogueOp):
     """Reduces the values, or `fn` of them, along the result's `axis` (all, if None) into the further output `to`.
 
@@ -38,6 +39,8 @@ class ReduceOp(EpilogueOp):
         converter=plain,
         validator=rule(lambda v: is_int(v) or (isinstance(v, tuple) and all(map(is_int, v))), "an int or ints"),
     )
+
+    __repr__ = spec_repr
 
     def __attrs_post_init__(self) -> None:
         self._keywords()

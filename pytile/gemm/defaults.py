@@ -1,5 +1,6 @@
 """Fills in the fields that a spec leaves open: lists the candidates that agree with it, and takes the cheapest."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -25,6 +26,7 @@ from pytile.targets.matrix import PTX_TYPES
 
 _ARRANGEMENTS = [(2, 2, 1), (4, 2, 1), (2, 4, 1), (4, 1, 1), (1, 4, 1), (2, 1, 1), (1, 2, 1), (1, 1, 1)]
 _LEAST_STEPS = 8  # that a split of K is worth
+_WORTH_TIMING = 1.6  # times the cycles of the best
 
 
 def _divides(tile: Sequence[int], warps: Sequence[int], warp_tile: Sequence[int]) -> bool:
@@ -51,10 +53,10 @@ def _single_role_shapes(given: TileGemmShape | None, dtype: DType, target: Targe
 @functools.lru_cache(maxsize=256)
 def _warp_specialized(given: TileGemmShape | None, pipeline: Any, dtype: DType, k_bytes: int = 128) -> list[Candidate]:
     depth, found = 32 // dtype.itemsize, []
-    tiles = [(m, n, k_bytes // dtype.itemsize) for m in (128, 256, 64) for n in (256, 224, 192, 160, 128, 96, 64)]
+    tiles = [(m, n, k_bytes // dtype.itemsize) for m in (128, 256, 192, 64) for n in (256, 224, 192, 160, 128, 96, 64)]
     for tile, (warps, pingpong), cluster in itertools.product(
         [given.block_tile] if given else tiles,
-        ((8, False), (4, False), (4, True)),
+        ((8, False), (12, False), (4, False), (4, True)),
         [pipeline.cluster] if pipeline.cluster else (1, 2),
     ):
         arrangement = (given and given.block_warps) or (warps, 1, 1)
@@ -217,3 +219,14 @@ def choose(spec: Any, problems: Sequence[Problem], target: Target, units: int) -
         raise refusals[0]
     chooser, candidate = min(best, key=lambda pair: pair[0].cycles(pair[1]))
     return chooser.fields(candidate)
+
+
+def candidates(spec: Any, problems: Sequence[Problem], target: Target, units: int) -> Iterator[dict[str, Any]]:
+    """Every field, for each candidate that the model does not rule out."""
+    found = []
+    for chooser in _choosers(spec, problems, target, units):
+        with contextlib.suppress(SpecError):  # which ends the ranking
+            for candidate in chooser.ranked():
+                found.append((chooser.cycles(candidate), chooser, candidate))
+    found.sort(key=lambda entry: entry[0])
+    return (chooser.fields(candidate) for cycles, chooser, candidate in found if cycles <= _WORTH_TIMING * found[0][0])

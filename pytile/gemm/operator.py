@@ -1,7 +1,7 @@
 """The base of the operators that come down to the universal GEMM kernel."""
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import attrs
@@ -19,6 +19,7 @@ from pytile.gemm import defaults
 from pytile.gemm.partitioners import TilePartitioner
 from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.problem import Problem
+from pytile.gemm.refinements import refinements
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.universal import trace_gemm
 from pytile.ir.values import Scalar
@@ -134,6 +135,7 @@ class GemmOperator(KernelSpec):
         raise NotImplementedError
 
     _own_keywords: ClassVar[tuple[str, ...]] = ()  # that `_geometry` reads
+    _tuned_fields = GEMM_FIELDS
     _may_realign: ClassVar[bool] = False  # by default; the other operators promise to copy nothing unless asked
 
     # ---- Arguments ----
@@ -248,6 +250,14 @@ class GemmOperator(KernelSpec):
                 )
         problems = self._problems(views, binding, None)
         return self.replace(**defaults.choose(self, problems, target, compute_units))
+
+    def _candidates(
+        self, binding: Binding, views: Mapping[str, TensorView], target: Target, compute_units: int
+    ) -> Iterable[dict[str, Any]]:
+        return defaults.candidates(self, self._problems(views, binding, None), target, compute_units)
+
+    def _refinements(self, best: Self) -> Iterable[dict[str, Any]]:
+        return refinements(self, best)
 
     def _trace(self, program: ProgramTrace, symbols: Symbols) -> None:
         for number, problem in enumerate(self._problems(symbols.views, symbols.kind, program)):

@@ -6,7 +6,7 @@ import attrs
 
 from pytile.core.checks import at_least, flag, is_int, plain, rule
 from pytile.core.errors import SpecError
-from pytile.kernel.spec import spec_repr
+from pytile.core.reprs import spec_repr
 
 Triple = tuple[int, int, int]
 _triple = rule(

@@ -22,6 +22,9 @@ class Launch:
     body: tuple[Op, ...]
     auxiliary: bool = False  # it only prepares for, or finishes, another launch's work
     parameters: tuple[Parameter, ...] = ()
+    # Launches run in order. To hide the gap, one may be started early, and then waits for the last before all else.
+    starts_early: bool = False
+    lets_next_start: bool = False
 
 
 @attrs.frozen(eq=False)

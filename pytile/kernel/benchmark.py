@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -11,7 +12,7 @@ from pytile.core.errors import SpecError
 from pytile.kernel.call import choose_mode
 from pytile.kernel.plan import Plan
 from pytile.kernel.spec import KernelSpec
-from pytile.runtime.device import get_device
+from pytile.runtime.device import Device, get_device
 
 _ROUNDS = 9
 _ROUND_SECONDS = 0.01
@@ -29,6 +30,24 @@ class Timing:
 
     def __str__(self) -> str:
         return f"{self.seconds * 1e6:.1f} us ({self.fastest * 1e6:.1f} to {self.slowest * 1e6:.1f}) on {self.device}"
+
+
+class Timer:
+    """Warms a launch up, and finds how many of it make a round."""
+
+    def __init__(self, device: Device, launch: Callable[[], object], stream: int) -> None:
+        self._device, self._launch, self._stream, self._count = device, launch, stream, 1
+        self.round()
+        self._count = max(1, min(_MOST_LAUNCHES, int(_ROUND_SECONDS / max(self.round(), 1e-7))))
+
+    def round(self) -> float:
+        """Seconds for each launch."""
+
+        def launches() -> None:
+            for _ in range(self._count):
+                self._launch()
+
+        return self._device.time(launches, self._stream) / self._count
 
 
 def benchmark(kernel: KernelSpec | Plan, /, *args: Any, stream: Any = None, **kwargs: Any) -> Timing:
@@ -50,11 +69,6 @@ def benchmark(kernel: KernelSpec | Plan, /, *args: Any, stream: Any = None, **kw
         else:
             call.make_results(arguments, None)
             launch = stack.enter_context(call.on_device(arguments, (), queue))
-
-        def each(count: int) -> float:
-            return device.time(lambda: [launch() is None for _ in range(count)], queue) / count
-
-        each(1)
-        count = max(1, min(_MOST_LAUNCHES, int(_ROUND_SECONDS / max(each(2), 1e-7))))
-        rounds = [each(count) for _ in range(_ROUNDS)]
+        timer = Timer(device, launch, queue)
+        rounds = [timer.round() for _ in range(_ROUNDS)]
     return Timing(statistics.median(rounds), min(rounds), max(rounds), device.name)

@@ -14,7 +14,7 @@ from pytile.runtime.arrays import TensorSpec as TensorSpec
 from pytile.runtime.arrays import spec_layout as spec_layout
 
 NUMBER = "a number"  # describes an argument that is a run-time scalar
-RESERVED = ("out", "mode", "stream", "workspace", "options", "blocks", "at")
+RESERVED = ("out", "mode", "stream", "workspace", "options", "blocks", "at", "budget", "records")
 # Sizes leave room below 2 ** 31 for a last tile that hangs over the edge.
 MAX_SIZE = 2**31 - 2**20
 

@@ -63,7 +63,7 @@ class Call:
         }
         self._written = [name for name, view in binding.views.items() if view.role != "input"]
         self.overwritten = [name for name in self._written if name in given]
-        self._is_empty = all(0 in binding.views[name].layout.shape for name in self._written)
+        self.is_empty = all(0 in binding.views[name].layout.shape for name in self._written)
         self._loaded: Loaded | None = None
         self._packed: dict[Any, list[Packed]] = {}
         self.workspace_bytes = self._size_up(plan._compute_units)[2]
@@ -72,7 +72,7 @@ class Call:
     def can_repeat(self) -> bool:
         """Whether a call is no more than making `fresh` and launching."""
         is_plain = all(layout.library is self.library and layout.dtype.kind != "c" for layout in self._layouts.values())
-        return bool(self.place and is_plain and not self._is_empty and not self.binding.returns_list)
+        return bool(self.place and is_plain and not self.is_empty and not self.binding.returns_list)
 
     @property
     def fresh(self) -> dict[str, Layout]:
@@ -84,7 +84,7 @@ class Call:
         """The host variables' values, where each workspace starts, and the bytes of them all."""
         program = self.plan._program
         values = self.plan._symbols.values(self.binding, compute_units)
-        found = [(limit, evaluate(limit.value, values)) for limit in program.limits if not self._is_empty]
+        found = [(limit, evaluate(limit.value, values)) for limit in program.limits if not self.is_empty]
         if reasons := [limit.reason.format(value) for limit, value in found if value > limit.most]:
             raise SpecError(*reasons)
         starts, total = {}, 0
@@ -93,9 +93,12 @@ class Call:
             total += ceil_div(evaluate(space.elements, values) * space.tensor.dtype.itemsize, 256) * 256
         return values, starts, total
 
-    def make_results(self, arguments: Arguments, stream: int | None) -> None:
+    def require_data(self) -> None:
         if self._stand_ins:
             raise SpecError(f"{self._stand_ins[0]} is a TensorSpec, which holds no data; only `plan` takes one.")
+
+    def make_results(self, arguments: Arguments, stream: int | None) -> None:
+        self.require_data()
         for name in self.overwritten:
             self._layouts[name].library.will_overwrite(arguments.arrays[name])  # type: ignore[union-attr]
         for name, layout in self._made.items():
@@ -133,7 +136,7 @@ class Call:
         device, launcher, starts, needed = self.loaded
         queue = self.stream(stream)
         self.make_results(arguments, None if stream is None else queue)
-        if self._is_empty:
+        if self.is_empty:
             return self._results(arguments.arrays)
         if self.place is None:
             self.check(arguments, mode, stream, workspace)
@@ -158,7 +161,7 @@ class Call:
         if not self._hides_streams:
             launcher.launch(packed, queue)
             return self._results(arguments.arrays)
-        borrowed = self._borrow([*arguments.arrays.values(), workspace], queue)
+        borrowed = self.borrow([*arguments.arrays.values(), workspace], queue)
         launcher.launch(packed, queue)
         device.keep_until_done(borrowed, queue)
         made = {name: self.library.hand_over(arguments.arrays[name], device, queue) for name in self._made}
@@ -168,7 +171,7 @@ class Call:
         parts = {name: addresses["workspace"] + start for name, start in self.loaded.starts.items()}
         return self.loaded.launcher.pack(addresses | parts, numbers)
 
-    def _borrow(self, arrays: Iterable[Any], queue: int) -> list[Any]:
+    def borrow(self, arrays: Iterable[Any], queue: int) -> list[Any]:
         libraries = [(array, library_of(array.__class__)) for array in arrays]
         return [library.borrow(array, self.place, queue) for array, library in libraries if library]
 
@@ -197,7 +200,7 @@ class Call:
                 "mode='sim'."
             )
         values, starts, needed = self._size_up(device.compute_units)
-        functions = [] if self._is_empty else self.plan._functions(device)
+        functions = [] if self.is_empty else self.plan._functions(device)
         return Loaded(device, Launcher(self.plan._program, self.plan.name, device, functions, values), starts, needed)
 
     def _check_workspace(self, workspace: Any, needed: int) -> tuple[Layout, int]:
@@ -228,10 +231,10 @@ class Call:
         self.make_results(arguments, None)
         device = get_device(*self.place) if self.place else None
         if device:
-            self._borrow(arguments.arrays.values(), self.stream(stream))
+            self.borrow(arguments.arrays.values(), self.stream(stream))
         with staging.on_host(device, self._arrays(arguments), self._written, self.stream(stream)) as views:
             tensors = {self.plan._symbols.tensors[name]: view for name, view in views.items()}
             simulation = Simulation(self.plan._program, values, arguments.numbers, tensors, request)
-            if not self._is_empty:
+            if not self.is_empty:
                 simulation.run(self.binding.results, fresh=self._made)
         return self._results(arguments.arrays), simulation

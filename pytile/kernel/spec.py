@@ -1,6 +1,6 @@
 """The base of every operator."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
@@ -9,6 +9,7 @@ import numpy as np
 from pytile.core.checks import one_of
 from pytile.core.dtypes import ELEMENT_TYPES
 from pytile.core.errors import SpecError
+from pytile.core.reprs import spec_repr
 from pytile.kernel.arguments import Arguments, common_place, layouts
 from pytile.kernel.binding import Binding
 from pytile.kernel.call import Call
@@ -43,14 +44,6 @@ class _Memo:
         return _Memo, ()
 
 
-def spec_repr(spec: Any) -> str:
-    """Only the fields that differ from their defaults, so that it reads as it was written."""
-    fields = [field for field in attrs.fields(type(spec)) if field.repr]
-    shown = [(f.alias, getattr(spec, f.name)) for f in fields if getattr(spec, f.name) is not f.default]
-    values = [f"{name}={str(value)!r}" if isinstance(value, np.dtype) else f"{name}={value!r}" for name, value in shown]
-    return f"{type(spec).__name__}({', '.join(values)})"
-
-
 @attrs.frozen(kw_only=True, repr=False)
 class KernelSpec:
     """A frozen description of a kernel. Fields that are left out are chosen for the target and the problem."""
@@ -63,6 +56,7 @@ class KernelSpec:
     # ---- What an operator supplies ----
 
     _operands: ClassVar[tuple[str, ...]]
+    _tuned_fields: ClassVar[tuple[str, ...]] = ()  # that decide its speed, and not its meaning
 
     @property
     def _symbol(self) -> str:
@@ -85,6 +79,16 @@ class KernelSpec:
     def _resolve(self, binding: Binding, views: Mapping[str, TensorView], target: Target, compute_units: int) -> Self:
         """The spec with every field filled in. The views have this call's sizes."""
         return self.replace(target=target.name)
+
+    def _candidates(
+        self, binding: Binding, views: Mapping[str, TensorView], target: Target, compute_units: int
+    ) -> Iterable[dict[str, Any]]:
+        """For the tuner: other ways to fill in the open fields, the most promising first. Some may be refused."""
+        return ()
+
+    def _refinements(self, best: Self) -> Iterable[dict[str, Any]]:
+        """For the tuner: small changes to the fastest so far, in fields that this spec leaves open."""
+        return ()
 
     def _trace(self, program: ProgramTrace, symbols: Symbols) -> None:
         raise NotImplementedError
@@ -166,7 +170,7 @@ class KernelSpec:
     def _arguments(self, args: Any, kwargs: Any) -> Arguments:
         return Arguments(self._symbol, self._positional(), self._is_literal, args, kwargs)
 
-    def _call(self, arguments: Arguments) -> Call:
+    def _call(self, arguments: Arguments, advises: bool = True) -> Call:
         memo = self._memo
         if memo.captures is not None and memo.captures.changed():
             memo.repeats.clear()
@@ -179,7 +183,7 @@ class KernelSpec:
             try:
                 call = self._new_call(binding, arguments.signature)
             except SpecError as error:
-                raise self._with_advice(error, arguments.signature) from None
+                raise (self._with_advice(error, arguments.signature) if advises else error) from None
             memo.calls[arguments.signature] = call
         return call
 

@@ -1,5 +1,6 @@
 """Permutation of axes. A tile spans the axis that is fastest in the input and the one that is fastest in the result."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -81,6 +82,7 @@ class Permute(KernelSpec):
 
     _operands = ("x",)
     _symbol = "permute"
+    _tuned_fields = ("block_tile", "vector")
 
     def __attrs_post_init__(self) -> None:
         rank = len(self.axes)
@@ -150,6 +152,10 @@ class Permute(KernelSpec):
         )
         tile = self.block_tile or (min(rows, elements // columns), columns)
         return self.replace(target=target.name, block_tile=tile, vector=self.vector or widest)
+
+    def _refinements(self, best: Self) -> Iterator[dict[str, Any]]:
+        for down, across in () if self.block_tile else itertools.product((1, 2, 4), repeat=2):
+            yield {"block_tile": (max(1, best.block_tile[0] * down // 2), max(1, best.block_tile[1] * across // 2))}
 
     def _alternatives(self) -> Iterator[dict[str, Any]]:
         yield from ({name: None} for name in ("vector", "block_tile") if getattr(self, name) is not None)

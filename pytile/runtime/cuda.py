@@ -29,6 +29,9 @@ _MAP_ARRAYS = {
     rank: tuple(struct.Struct(layout).pack for layout in (f"{rank}Q", f"{rank - 1}Q8x", f"{rank}I"))
     for rank in range(1, 6)
 }
+# A CUlaunchConfig, and its one CUlaunchAttribute: PROGRAMMATIC_STREAM_SERIALIZATION, set to 1.
+_pack_launch = struct.Struct("7IPPI4x").pack
+_STARTS_EARLY = (ctypes.c_int64 * 9)(6, 1)
 
 
 class CudaDevice(Device):
@@ -76,6 +79,19 @@ class CudaDevice(Device):
             (status,) = driver.cuLaunchKernel(function, x, y, z, threads, 1, 1, lds_bytes, stream, arguments, 0)
         if status:
             raise _failure(f"cuLaunchKernel({grid=}, {threads=}, {lds_bytes=}, {stream=:#x})", status)
+
+    def launch_early(
+        self, function: Any, grid: tuple[int, int, int], threads: int, lds_bytes: int, stream: int, arguments: int
+    ) -> None:
+        self._refuse_if_forked()
+        config = _pack_launch(*grid, threads, 1, 1, lds_bytes, stream, ctypes.addressof(_STARTS_EARLY), 1)
+        status, context = self._driver.cuCtxGetCurrent()
+        with self._current() if status or int(context) != self._context else contextlib.nullcontext():
+            pointers = ctypes.c_void_p(int(function)), ctypes.c_void_p(arguments)
+            status = self._library.cuLaunchKernelEx(config, *pointers, None)
+        if status:
+            call = f"cuLaunchKernelEx({grid=}, {threads=}, {lds_bytes=}, {stream=:#x})"
+            raise _failure(call, self._driver.CUresult(status))
 
     def allocate(self, nbytes: int) -> int:
         return int(self._call("cuMemAlloc", max(nbytes, 1), about=f"{nbytes} bytes"))  # the driver refuses 0

@@ -60,6 +60,12 @@ class Device(abc.ABC):
     ) -> None:
         """Queues a kernel. `arguments` is the address of an array of pointers to values, copied before it returns."""
 
+    def launch_early(
+        self, function: Any, grid: tuple[int, int, int], threads: int, lds_bytes: int, stream: int, arguments: int
+    ) -> None:
+        """For a kernel that itself waits for the one before it, and so may start before that ends."""
+        self.launch(function, grid, threads, lds_bytes, stream, arguments)
+
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> int: ...
 

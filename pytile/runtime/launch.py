@@ -26,6 +26,7 @@ class Packed(NamedTuple):
     threads: int
     lds_bytes: int
     arguments: int
+    starts_early: bool
     storage: Any  # what `arguments` points to
 
 
@@ -91,17 +92,19 @@ class Launcher:
                     launch.warps * self._lanes,
                     launch.lds_bytes,
                     _address_of(pointers),
+                    launch.starts_early,
                     (data, pointers),
                 )
             )
         return packed
 
     def launch(self, packed: Sequence[Packed], stream: int) -> None:
-        for function, grid, threads, lds_bytes, pointers, _ in packed:
+        for function, grid, threads, lds_bytes, pointers, starts_early, _ in packed:
             if _logger.isEnabledFor(logging.DEBUG):
                 text = "launching %s on %s: grid %s, %d threads, %d bytes of LDS, stream %#x"
                 _logger.debug(text, self._name, self._device.name, grid, threads, lds_bytes, stream)
-            self._device.launch(function, grid, threads, lds_bytes, stream, pointers)
+            launch = self._device.launch_early if starts_early else self._device.launch
+            launch(function, grid, threads, lds_bytes, stream, pointers)
 
 
 def _address_of(data: bytes) -> int:

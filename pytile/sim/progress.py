@@ -2,27 +2,22 @@
 
 import sys
 import time
-from typing import Any, Self
+
+from pytile.core.status import StatusLine
 
 QUIET_SECONDS = 1.0
 LONG_SECONDS = 120.0
 
 
-class Progress:
+class Progress(StatusLine):
     """A line that is rewritten on a terminal; and, anywhere, one early notice of a run of minutes."""
 
     def __init__(self, name: str, total: int) -> None:
+        super().__init__()
         self._name, self._total, self._done = name, total, 0
         self._start = time.monotonic()
         self._next = self._start + QUIET_SECONDS
         self._warned = False
-        self._shown = 0  # characters
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._show("")
 
     def advance(self) -> None:
         self._done += 1
@@ -33,16 +28,10 @@ class Progress:
         left = (now - self._start) / self._done * (self._total - self._done)
         if left > LONG_SECONDS and not self._warned:
             self._warned = True
-            self._show("")
+            self.show("")
             print(
                 f"pytile: simulating {self._name} will take about {left / 60:.0f} minutes. Ctrl-C stops it; "
                 "simulate(..., blocks=[0]) or at=(row, column) runs only a part.",
                 file=sys.stderr,
             )
-        if sys.stderr.isatty():
-            self._show(f"simulating {self._name}: {self._done / self._total:.0%}, {left:.0f} s left")
-
-    def _show(self, text: str) -> None:
-        if text or self._shown:
-            print(f"\r{text:{self._shown}}\r", end="", file=sys.stderr, flush=True)
-            self._shown = len(text)
+        self.show(f"simulating {self._name}: {self._done / self._total:.0%}, {left:.0f} s left")

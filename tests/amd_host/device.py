@@ -4,13 +4,13 @@ import contextlib
 import ctypes
 import threading
 import time
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
 from pytile.core.errors import DeviceError
 from pytile.runtime import device as devices
+from pytile.runtime.compilers import CompiledKernel, Resources
 from pytile.runtime.driver import Device
 from pytile.targets import TARGETS
 from tests.amd_host import build
@@ -52,11 +52,12 @@ class HostDevice(Device):
         """Meanwhile mode="gpu" means this device. A call that has run here keeps it, so use specs of its own."""
 
         def compile_source(source, target):
-            return SimpleNamespace(binary=source.encode())
+            return CompiledKernel(source.encode(), Resources(0, 0, 0), "none", "", "")
 
         with (
             _running,
             mock.patch.dict(devices._devices, {(None, 0): self}),
+            mock.patch("pytile.kernel.spec.find_device", lambda: self),
             mock.patch("pytile.runtime.compilers.compile_source", compile_source),
         ):
             yield self

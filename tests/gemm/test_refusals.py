@@ -89,3 +89,8 @@ def test_keywords_that_do_not_match(keywords, reason):
 def test_a_bad_field_is_refused_at_once(make, reason):
     with pytest.raises(pt.SpecError, match=reason):
         make()
+
+
+def test_a_wgmma_that_ptxas_could_not_place():
+    spec = Gemm(shape=pt.TileGemmShape((192, 224, 64), (12, 1, 1)), pipeline=pt.GemmPipelineWarpSpecialized())
+    refusal(spec.replace(target="sm_90"), "needs 138 registers .* start with 128", normal(8, 8), normal(8, 8))

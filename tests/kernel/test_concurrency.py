@@ -167,7 +167,7 @@ def test_a_cold_call_under_capture(torch):
 
 @pytest.mark.gpu
 def test_a_hundred_thousand_calls_over_changing_shapes_leak_nothing(torch):
-    a, b, gemm = signs(torch, 8192, 256), signs(torch, 256, 64), COMP_V3.replace(split_k=2)
+    a, b, gemm = signs(torch, 9200, 256), signs(torch, 256, 64), COMP_V3.replace(split_k=2)
 
     def held_after(rows):
         for m in rows:
@@ -175,12 +175,14 @@ def test_a_hundred_thousand_calls_over_changing_shapes_leak_nothing(torch):
                 e = gemm(a[:m], b)
         assert_product(e, a[:m], b)
         del e
-        gemm._memo.calls.clear()  # it is bounded, but how full it is depends on when it last overflowed
+        for memo in (gemm._memo.calls, gemm._memo.repeats):  # how full each is depends on when it last overflowed
+            assert len(memo) <= 4096
+            memo.clear()
         gc.collect()
         torch.cuda.synchronize()
         return sys.getallocatedblocks(), torch.cuda.memory_allocated()
 
-    before = held_after(range(8192, 5001, -1))
+    before = held_after(range(9200, 5001, -1))  # enough to fill the memo of layouts
     blocks, device_bytes = held_after(range(5001, 1, -1))
     assert blocks - before[0] < 2500, "a leak of one object for each shape would be 5000"
     assert device_bytes == before[1]

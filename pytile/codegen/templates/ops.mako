@@ -14,6 +14,12 @@ void ${name}(
 % for buffer, buffer_name in buffers:
   const pt_address ${buffer_name} = lds + ${buffer.start};  // ${" x ".join(map(str, buffer.shape))} of ${buffer.dtype.name}
 % endfor
+% if launch.starts_early:
+  asm volatile("griddepcontrol.wait;" ::: "memory");  // for the launch before to end
+% endif
+% if launch.lets_next_start:
+  asm volatile("griddepcontrol.launch_dependents;");
+% endif
 ${body}
 }
 </%def>

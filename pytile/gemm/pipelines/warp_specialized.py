@@ -13,6 +13,7 @@ from pytile import lang
 from pytile.core import dtypes
 from pytile.core.checks import at_least, flag, one_of, plain
 from pytile.core.index import Index
+from pytile.core.reprs import spec_repr
 from pytile.epilogue.ops import elementwise_ops
 from pytile.epilogue.runner import Handover
 from pytile.gemm.pipelines.base import GemmPipeline
@@ -21,7 +22,6 @@ from pytile.gemm.pipelines.layouts import copy_distribution, with_fastest
 from pytile.gemm.problem import Problem
 from pytile.gemm.shape import TileGemmShape
 from pytile.gemm.work import GemmWork, WorkItem
-from pytile.kernel.spec import spec_repr
 from pytile.lang.warpgroup_gemm import is_wgmma_width
 from pytile.targets import Target
 from pytile.targets.matrix import PTX_TYPES
@@ -29,6 +29,7 @@ from pytile.targets.matrix import PTX_TYPES
 _PRODUCER_WARPS = 4
 _MOST_STAGES = 8
 _SPARE_REGISTERS = 24  # that a consumer needs beside its accumulators
+_WGMMA_REGISTERS = 26  # that one instruction needs beside its own, before setmaxnreg counts
 
 
 def lds_axis(view: lang.TensorView) -> int:
@@ -85,10 +86,12 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def launch_warps(self, shape: TileGemmShape) -> int:
         return _PRODUCER_WARPS + self._teams * shape.num_warps
 
+    def _starting_registers(self, shape: TileGemmShape) -> int:
+        return min(256, 512 // (self.launch_warps(shape) // 4) // 8 * 8)
+
     def _registers(self, shape: TileGemmShape, gathers: bool) -> tuple[int, int]:
         """A producer's and a consumer's, which share what the block starts with."""
-        groups = self.launch_warps(shape) // 4
-        start = min(256, 512 // groups // 8 * 8)
+        groups, start = self.launch_warps(shape) // 4, self._starting_registers(shape)
         consumer = min(256, (start * groups - (72 if gathers else 24)) // (groups - 1) // 8 * 8)
         return min(start, start * groups - consumer * (groups - 1)), consumer
 
@@ -131,6 +134,11 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
                 f"the accumulator needs {'2 x ' * self._promotes(dtype)}{m} x {n} / {32 * shape.num_warps} threads = "
                 f"{needed} registers in each "
                 f"thread, and a consumer has {allowed}, less {_SPARE_REGISTERS} for the rest."
+            )
+        elif (least := n // 2 + _WGMMA_REGISTERS) > (start := self._starting_registers(shape)):
+            reasons.append(
+                f"ptxas needs {least} registers for one wgmma of N = {n}, and the threads of {self.launch_warps(shape)} "
+                f"warps start with {start}."
             )
         return reasons
 

@@ -11,10 +11,12 @@ from pytile.ir.verify import parameters, verify
 
 
 def lower(program: Program) -> Program:
-    def lower_launch(launch: Launch) -> Launch:
+    def lower_launch(at: int, launch: Launch) -> Launch:
         verify(launch, program.target.warp_size, program.host_variables)
         body = vectorize(forward_variables(launch.body), program.target)
         launch = attrs.evolve(launch, body=drop_repeated_warp_barriers(fuse_computes(body)))
+        if program.target.has("tma"):  # Hopper brought both
+            launch = attrs.evolve(launch, starts_early=at > 0, lets_next_start=at + 1 < len(program.launches))
         return attrs.evolve(launch, parameters=parameters(launch, program.host_variables))
 
-    return attrs.evolve(program, launches=tuple(map(lower_launch, program.launches)))
+    return attrs.evolve(program, launches=tuple(lower_launch(*pair) for pair in enumerate(program.launches)))

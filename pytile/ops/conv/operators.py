@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import attrs
@@ -123,6 +123,9 @@ class _Conv(GemmOperator):
         if self.algorithm == "naive":
             return self.replace(target=target.name, out_dtype=views["out"].dtype)
         return super()._resolve(binding, views, target, compute_units)
+
+    def _candidates(self, *problem: Any) -> Iterable[dict[str, Any]]:
+        return () if self.algorithm == "naive" else super()._candidates(*problem)
 
     def _trace(self, program: ProgramTrace, symbols: Symbols) -> None:
         if self.algorithm != "naive":

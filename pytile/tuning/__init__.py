@@ -1,0 +1,1 @@
+"""Fills in a spec's open fields by timing candidates, and keeps the results."""

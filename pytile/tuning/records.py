@@ -1,0 +1,144 @@
+"""The file of tuning results. docs/tuning.md has its format, of which every released version must stay readable."""
+
+import fcntl
+import json
+import os
+import shutil
+import types
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+import pytile
+from pytile.core.errors import SpecError
+from pytile.kernel.arguments import Literal
+from pytile.kernel.binding import Layout
+from pytile.kernel.spec import KernelSpec
+
+_FORMAT, _VERSION = "pytile-tuning", 1
+_KEY = ("device", "spec", "arguments")
+_MEMBERS = {
+    "device": dict,
+    "spec": dict,
+    "arguments": dict,
+    "fields": dict,
+    "seconds": int | float,
+    "budget": int | float,
+}
+Record = dict[str, Any]
+
+
+def _plain(value: Any) -> Any:
+    """As JSON that is the same in every process and release. Code is told apart only by the names that it uses."""
+    if isinstance(value, Layout):
+        strides = [stride if length > 1 else 0 for length, stride in zip(value.shape, value.strides)]
+        return {"dtype": value.dtype.name, "shape": [*value.shape], "strides": strides, "alignment": value.alignment}
+    if isinstance(value, Literal):
+        return _plain(value.value)
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    if isinstance(value, types.FunctionType):
+        return {"function": value.__name__, "uses": sorted(value.__code__.co_names)}
+    if attrs.has(type(value)):
+        # Defaults are left out, so that a new field does not change old keys.
+        fields = [f for f in attrs.fields(type(value)) if f.init and f.repr and getattr(value, f.name) != f.default]
+        return {"type": type(value).__name__} | {f.alias: _plain(getattr(value, f.name)) for f in fields}
+    if isinstance(value, np.dtype | np.generic | float):
+        return str(value)
+    return value if isinstance(value, int | str | None) else {"type": type(value).__name__}
+
+
+def key_of(device: Any, spec: KernelSpec, signature: Any) -> Record:
+    return {
+        "device": {"name": device.name, "target": device.target.name, "compute_units": device.compute_units},
+        "spec": _plain(spec),
+        "arguments": {name: _plain(value) for name, value in signature},
+    }
+
+
+def record_of(key: Record, tuned: KernelSpec, seconds: float, budget: float) -> Record:
+    fields = {name: value for name, value in _plain(tuned).items() if name in tuned._tuned_fields}
+    return key | {"fields": fields, "seconds": seconds, "budget": budget}
+
+
+def _filled(given: Any, value: Any) -> Any:
+    """Only what is open is filled in. Names are looked up among pytile's parts, and nothing is evaluated."""
+    if not isinstance(value, dict):
+        return value if given is None else given
+    name, fields = value.get("type"), {key: item for key, item in value.items() if key != "type"}
+    if given is None:
+        if name not in pytile.__all__ or not attrs.has(getattr(pytile, name)):
+            raise SpecError(f"pytile has no part called {name!r}.")
+        return getattr(pytile, name)(**fields)
+    if name != type(given).__name__ or not attrs.has(type(given)):
+        return given
+    return attrs.evolve(given, **{key: item for key, item in fields.items() if getattr(given, key, None) is None})
+
+
+def applied(record: Record, spec: KernelSpec) -> KernelSpec:
+    if others := record["fields"].keys() - set(spec._tuned_fields):
+        raise SpecError(f"{min(others)!r} is no field that is tuned.")
+    try:
+        return spec.replace(**{name: _filled(getattr(spec, name), value) for name, value in record["fields"].items()})
+    except TypeError as error:
+        raise SpecError(str(error)) from None
+
+
+def unusable(path: Path, reason: str) -> SpecError:
+    return SpecError(
+        f"the tuning records in {path} cannot be used: {reason.rstrip('.')}. The file is left as it is; mend or move "
+        "it, or pass another as records=."
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {"format": _FORMAT, "version": _VERSION, "records": []}
+    except OSError as error:
+        raise unusable(path, str(error.strerror)) from None
+    except (ValueError, RecursionError) as error:
+        raise unusable(path, f"the JSON is damaged ({error})") from None
+    if not isinstance(content, dict) or content.get("format") != _FORMAT:
+        raise unusable(path, f'it lacks "format": "{_FORMAT}"')
+    if isinstance(version := content.get("version"), int) and version > _VERSION:
+        raise unusable(path, f"a newer pytile wrote them in version {version}, and this one reads {_VERSION}; upgrade")
+    if version != _VERSION or not isinstance(content.get("records"), list):
+        raise unusable(path, f'it needs "version": {_VERSION} and a list of "records"')
+    for number, record in enumerate(content["records"], 1):
+        for name, kind in _MEMBERS.items():
+            if not isinstance(record, dict) or not isinstance(record.get(name), kind):
+                raise unusable(path, f'"{name}" of record {number} is missing or damaged')
+    return content
+
+
+def _matches(record: Record, key: Record) -> bool:
+    return all(record[name] == key[name] for name in _KEY)
+
+
+def find(path: Path, key: Record) -> Record | None:
+    return next((record for record in _read(path)["records"] if _matches(record, key)), None)
+
+
+def merge(path: Path, new: Record) -> None:
+    """Writers take turns by a lock that dies with its process. Readers need none, as the file is replaced by rename."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(f"{path}.lock", "ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        content = _read(path)
+        rivals = [new, *(record for record in content["records"] if _matches(record, new))]
+        kept = max(rivals, key=lambda record: (record["budget"], -record["seconds"]))
+        content["records"] = [*(record for record in content["records"] if not _matches(record, new)), kept]
+        temporary = Path(f"{path}.tmp")
+        try:
+            with temporary.open("w", encoding="utf-8") as file:
+                print(json.dumps(content, indent=1), file=file, flush=True)
+                os.fsync(file.fileno())
+            if path.exists():
+                shutil.copymode(path, temporary)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
