@@ -13,6 +13,7 @@ from pytile.targets import Target, instructions, registers_per_thread
 
 _SPILLING = 100  # times slower
 _MEMORY_BYTES_PER_CYCLE = 1400
+_KEPT_IN_L2 = 25e6  # bytes; an H100 has two halves of this size, and each keeps a copy of what its blocks read
 
 
 class Candidate(NamedTuple):
@@ -43,16 +44,23 @@ class Model:
         self._straddles = lang.contiguous_axis(problem.a) == 1 and self._depth * self._itemsize % 128
         self._inputs = len(problem.e.arrays)
         # A convolution sees each element once for each tap.
-        self._operand_bytes = self._itemsize * sum(
-            min(
+        self._operand_bytes = [
+            self._itemsize
+            * min(
                 self._batch * rows * self._depth,
                 math.inf if problem.groups else abs(view.descriptor.element_space_size),
             )
             for view, rows in ((problem.a, self._rows), (problem.b, self._columns))
-        )
+        ]
+        self._is_n_major = lang.contiguous_axis(problem.b) == 0
+        self._stores_in_bulk = not problem.groups and not lang.why_no_bulk_copy(problem.e.out, (16, 32))
         forms = [strided_axes(view.descriptor) for view in (problem.a, problem.b)]
         self._indexed = [form is None or any(len(parts) > 1 for parts in form) for form in forms]
-        self.repeats_b = forms[1] is None or (self._batch > 1 and True in repeats_along(problem.b)[0])
+        # Whether taps or batches share an operand's elements.
+        self._repeats = [
+            form is None or (self._batch > 1 and True in repeats_along(view)[0])
+            for form, view in zip(forms, (problem.a, problem.b))
+        ]
         self._operands = problem.a, problem.b
         self._transposes = [
             lang.contiguous_axis(view) == 0 and not (target.has("ldmatrix") and self._itemsize == 2)
@@ -75,6 +83,24 @@ class Model:
 
     def steps(self, candidate: Candidate) -> int:
         return int(lang.ceil_div(lang.ceil_div(self._depth, candidate.shape.block_tile[2]), candidate.split_k))
+
+    def waves(self, candidate: Candidate) -> int:
+        cluster = candidate.pipeline._cluster
+        clusters = self.tiles(candidate.shape, cluster) * candidate.split_k
+        return int(lang.ceil_div(clusters, max(1, self._units // cluster)))
+
+    def band(self, candidate: Candidate) -> int:
+        """The tile rows of a band in which a wave is nearly square, and so fetches least."""
+        m, n, _ = candidate.shape.block_tile
+        return 1 if self._columns <= 2 * n else 16 if m * candidate.pipeline._cluster <= 128 else 8
+
+    def passes_once(self, candidate: Candidate, side: int) -> bool:
+        """Whether all the blocks that read a part of A or B do so together, so that L2 need not keep it."""
+        m, n, _ = candidate.shape.block_tile
+        readers = lang.ceil_div(*((self._rows, m * candidate.pipeline._cluster) if side else (self._columns, n)))
+        is_large = self._operand_bytes[side] > _KEPT_IN_L2
+        together = self.waves(candidate) == 1 or readers <= 2
+        return not self._repeats[side] and ((together and is_large) or (readers == 1 and side == 1))
 
     def _summing(self, split_k: int) -> float:
         """A second launch, and the partial sums' way out and back."""
@@ -115,27 +141,31 @@ class Model:
         return float(total * (_SPILLING if self._spills(shape, pipeline) else 1) * (_SPILLING**2 if too_large else 1))
 
     def warp_specialized(self, candidate: Candidate) -> float:
-        """The constants are fitted to an H100's times for 40 tilings of 22 problems."""
+        """The constants are fitted to an H100's times for up to 40 tilings of some 60 problems."""
         shape, pipeline, split_k = candidate
         (m, n, k), cluster, is_fused = shape.block_tile, pipeline.cluster, self._is_fused and split_k == 1
-        clusters = self.tiles(shape, cluster) * split_k
-        waves = lang.ceil_div(clusters, max(1, self._units // cluster))
+        clusters, waves = self.tiles(shape, cluster) * split_k, self.waves(candidate)
         # wgmma reads B once for every 64 rows, and TMA's writes take LDS cycles too.
         in_lds = 1.16 * (m + n * m / 64) + 0.76 * (m + n)
         # Rows that straddle cache lines cost L2 over twice as much.
         straddling = 2.5 if self._straddles else 1
         from_l2 = (min(m, self._rows) + n / cluster) * straddling * clusters * cluster / waves / 67
-        step = _soft_maximum(m * n / 64, in_lds, from_l2, power=6) * k * self._itemsize / 128 + 40 * (cluster > 1)
-        main, epilogue = self.steps(candidate) * step, m * n * (2.85 if is_fused else 0.22) / shape.num_warps
+        # TMA moves a box row by row, however narrow a panel is.
+        by_tma = 1.93 * (m + n / cluster * (64 / math.gcd(64, n) if self._is_n_major else 1))
+        step = max(by_tma, _soft_maximum(m * n / 64, in_lds, from_l2, power=6)) * k * self._itemsize / 128
+        main = self.steps(candidate) * (step + 40 * (cluster > 1))
+        epilogue = m * n * (2.85 if is_fused else 0.22 if self._stores_in_bulk else 0.6) / min(8, shape.num_warps)
         total = waves * (main + epilogue)
         if pipeline.pingpong and waves > 1:
             total = (waves - 1) * max(main, (main + epilogue) / 2) + main + 0.66 * epilogue
+            total *= 1.06 if m == 64 else 1  # a team with one wgmma for each slice of K leaves gaps
+            total *= 0.92 if is_fused and cluster > 1 else 1  # multicast leaves L2 to the epilogue's inputs
         if pipeline._promotes(self._dtype) and shape.num_warps == 4:  # nothing multiplies while the only team adds
             total *= 1.5
-        operands = self._operand_bytes
+        operands = sum(self._operand_bytes)
         if cluster == 1 and operands > 80e6 and min(self._rows, self._columns) > 1024:
             total *= 1.08  # past L2, multicast saves memory's power too
         result = self._batch * self._rows * self._columns * self._out_bytes * (1 + 2 * is_fused)
         total = _soft_maximum(total, (operands + result) / _MEMORY_BYTES_PER_CYCLE, power=4)
-        spills = self._is_fused and m * n // (32 * shape.num_warps) > 128
+        spills = (self._is_fused or not self._stores_in_bulk) and m * n // (32 * shape.num_warps) > 128
         return (total + 1200 * (cluster > 1) + self._summing(split_k)) * (_SPILLING if spills else 1)

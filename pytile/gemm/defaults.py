@@ -15,7 +15,7 @@ from pytile.core.index import multiple_of
 from pytile.gemm.cost import Candidate, Model, copying
 from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner, GemmTile2DPartitioner, StreamKTilePartitioner
 from pytile.gemm.pipelines.single_role import GemmPipelineCompV3
-from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized, why_gathered
+from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized, gathered, why_gathered
 from pytile.gemm.problem import Problem
 from pytile.gemm.realign import realigned, unaligned
 from pytile.gemm.schedule import why_unschedulable
@@ -140,11 +140,15 @@ class _Chooser:
                 lambda axis, size, k: not any(why_gathered((p.a, p.b)[axis], (size, k)) for p in self._problems)
             )
             for k_bytes in (128, 64, 32):  # TMA's box may not straddle a short inner axis of K
-                candidates = _warp_specialized(spec.shape, GemmPipelineWarpSpecialized(), dtype, k_bytes)
+                candidates, found = _warp_specialized(spec.shape, GemmPipelineWarpSpecialized(), dtype, k_bytes), False
                 for candidate in self._in_order(candidates, self._model.warp_specialized):
                     m, n, k = candidate.shape.block_tile
-                    if fed(0, m, k) and fed(1, n, k) and not self._why_unsupported(candidate):
+                    has_idle_team = candidate.pipeline.pingpong and self._model.waves(candidate) == 1
+                    if fed(0, m, k) and fed(1, n, k) and not has_idle_team and not self._why_unsupported(candidate):
+                        found = True
                         yield candidate
+                if found:
+                    return
         if specialized:
             candidates = self._in_order(
                 _warp_specialized(spec.shape, spec.pipeline, dtype), self._model.warp_specialized
@@ -170,10 +174,11 @@ class _Chooser:
         if reasons := why_unschedulable(spec, problem):
             raise SpecError(*reasons)
         specialized = isinstance(pipeline, GemmPipelineWarpSpecialized)
-        if specialized and pipeline.stream_b is None:
-            # B is read once if there is one row of tiles, and neither taps nor batches share its elements.
-            once = problem.sizes[1] <= shape.block_tile[0] * pipeline._cluster and not self._model.repeats_b
-            pipeline = attrs.evolve(pipeline, stream_b=once)
+        if specialized:
+            for side, name in enumerate(("stream_a", "stream_b")):
+                if getattr(pipeline, name) is None:
+                    is_bulk = not any(gathered(shape, each.a, each.b)[side] for each in self._problems)
+                    pipeline = attrs.evolve(pipeline, **{name: is_bulk and self._model.passes_once(candidate, side)})
         # Groups come and go with the data, and TMA masks for nothing, so those kernels serve every size.
         chosen: dict[str, Any] = {
             f"pad_{name}": specialized or bool(problem.groups) or not self._divided(axis, shape.block_tile[axis])
@@ -184,10 +189,11 @@ class _Chooser:
         chosen |= {name: value for name, value in attrs.asdict(self._traits).items() if value is not None}
         resolved = [pipeline._resolved(shape, each, spec.epilogue, target) for each in self._problems]
         chiplets = 8 if target.name in ("gfx942", "gfx950") else 1
+        band = self._model.band(candidate) if specialized else 4
         return {
             "shape": shape,
             "pipeline": min(resolved, key=lambda one: getattr(one, "stages", 0)),
-            "partitioner": spec.partitioner or GemmSpatiallyLocalTilePartitioner(chiplets, 4),
+            "partitioner": spec.partitioner or GemmSpatiallyLocalTilePartitioner(chiplets, band),
             "traits": TileGemmTraits(**chosen),
             "split_k": split_k,
             "out_dtype": problem.e.out.dtype,

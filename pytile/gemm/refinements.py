@@ -28,12 +28,17 @@ def refinements(given: Any, best: Any) -> Iterator[dict[str, Any]]:
     pipeline = best.pipeline
     if given.partitioner is None:
         chiplets = getattr(best.partitioner, "group_num", 1)
-        yield from ({"partitioner": GemmSpatiallyLocalTilePartitioner(chiplets, rows)} for rows in (1, 8, 16))
+        yield from ({"partitioner": GemmSpatiallyLocalTilePartitioner(chiplets, rows)} for rows in (1, 4, 8, 16))
         if given.split_k in (None, 1) and getattr(given.traits, "persistent", None) is not False:
             traits = attrs.evolve(best.traits, persistent=True)
             yield {"partitioner": StreamKTilePartitioner(), "split_k": 1, "traits": traits}
     if isinstance(pipeline, GemmPipelineWarpSpecialized):
+        yield from part("pipeline", stream_a=not pipeline.stream_a)
         yield from part("pipeline", stream_b=not pipeline.stream_b)
+        m, n, k = best.shape.block_tile
+        if given.shape is None and k == 4 * best.shape.warp_tile[2]:  # twice the stages, of half the size
+            for change in part("pipeline", stages=None):
+                yield change | {"shape": attrs.evolve(best.shape, block_tile=(m, n, k // 2))}
     elif isinstance(pipeline, SingleRolePipeline):
         if given.pipeline is None:
             others = GemmPipelineCompV4(), GemmPipelineAsync(), GemmPipelineMem(), GemmPipelineMem("interwave")

@@ -54,7 +54,8 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     """`block_warps` counts the consumers, and four more warps produce. An operand that TMA cannot read is gathered.
 
     The blocks of a `cluster` stack along M, and each fetches a share of B for all. With `pingpong`, two teams of
-    `block_warps` take tiles in turn, so that one's epilogue hides behind the other's main loop.
+    `block_warps` take tiles in turn, so that one's epilogue hides behind the other's main loop. `stream_a` and
+    `stream_b` say that an operand passes through only once, so that L2 should evict it first.
 
     wgmma sums 8-bit floats with fewer bits than fp32 has, so each K tile's sum is added to a second accumulator.
     `fast_accumulate` saves those registers and that time, and loses accuracy as K grows.
@@ -63,7 +64,8 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     stages: int | None = attrs.field(default=None, converter=plain, validator=at_least(2))
     cluster: int | None = attrs.field(default=None, converter=plain, validator=one_of(1, 2, 4))
     pingpong: bool | None = attrs.field(default=None, validator=flag)
-    stream_b: bool | None = attrs.field(default=None, validator=flag)  # B is read once, so L2 should evict it first
+    stream_a: bool | None = attrs.field(default=None, validator=flag)
+    stream_b: bool | None = attrs.field(default=None, validator=flag)
     fast_accumulate: bool | None = attrs.field(default=None, validator=flag)
 
     __repr__ = spec_repr
@@ -122,6 +124,9 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         if reasons:
             return reasons
         reasons_to_gather = gathered(shape, problem.a, problem.b)
+        for name, cause in zip("ab", reasons_to_gather):
+            if cause and getattr(self, f"stream_{name}"):
+                reasons.append(f"stream_{name}=True is a hint to TMA, which cannot read {name}: {cause}.")
         share = 8 if lds_axis(problem.b) else math.gcd(64, n)
         if self._cluster > 1 and (reasons_to_gather[1] or n % (share * self._cluster)):
             cause = reasons_to_gather[1] or f"the block tile's N of {n} is no multiple of {share * self._cluster}"
@@ -137,8 +142,8 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             )
         elif (least := n // 2 + _WGMMA_REGISTERS) > (start := self._starting_registers(shape)):
             reasons.append(
-                f"ptxas needs {least} registers for one wgmma of N = {n}, and the threads of {self.launch_warps(shape)} "
-                f"warps start with {start}."
+                f"ptxas needs {least} registers for one wgmma of N = {n}, and the threads of "
+                f"{self.launch_warps(shape)} warps start with {start}."
             )
         return reasons
 
@@ -173,6 +178,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             stages=self.stages or stages,
             cluster=self._cluster,
             pingpong=bool(self.pingpong),
+            stream_a=bool(self.stream_a),
             stream_b=bool(self.stream_b),
             fast_accumulate=bool(self.fast_accumulate),
         )
@@ -257,7 +263,7 @@ class _Kernel:
                     rows, k = self.lengths[side]
                     sharers = blocks if side else 1
                     share = ((lang.cluster_rank() % sharers * (rows // sharers), 0), (rows // sharers, k))
-                    streaming = bool(side and self.pipeline.stream_b)
+                    streaming = bool((self.pipeline.stream_a, self.pipeline.stream_b)[side])
                     lang.bulk_load(
                         self._stage(side, stage).at(*share), windows[side].at(*share), full, sharers > 1, streaming
                     )
