@@ -16,10 +16,10 @@ from suites import SUITES
 
 def run_suite(name: str) -> bool:
     ratios, right = defaultdict(list), True
-    print(f"\n{name}")
+    print(f"\n{name}\n\n| Case | Ratio | Range | pytile, us | Others, us |\n|---|---|---|---|---|")
     for case in SUITES[name]():
         if not case.check(case.ours()):
-            print(f"  {case.name:52} WRONG RESULT")
+            print(f"| {case.name} | WRONG RESULT | | | |")
             right = False
             continue
         ours, *rest = interleaved([case.ours, *case.peers.values(), *case.beside.values()])
@@ -30,13 +30,10 @@ def run_suite(name: str) -> bool:
         for group in filter(None, ("all", case.group)):
             ratios[group].append(ratio)
         others = ", ".join(f"{key} {statistics.median(seconds) * 1e6:.1f}" for key, seconds in times.items())
-        spread = f"({min(by_round):.2f}-{max(by_round):.2f})"
-        print(
-            f"  {case.name:52} {ratio:.2f} {spread}  us: pytile {statistics.median(ours) * 1e6:.1f}, {others}",
-            flush=True,
-        )
+        spread, own = f"{min(by_round):.2f}-{max(by_round):.2f}", statistics.median(ours) * 1e6
+        print(f"| {case.name} | {ratio:.2f} | {spread} | {own:.1f} | {others} |", flush=True)
     for group, values in ratios.items():
-        print(f"  geometric mean, {group}: {statistics.geometric_mean(values):.3f} (lowest {min(values):.2f})")
+        print(f"| Geometric mean, {group} | {statistics.geometric_mean(values):.3f} | | | |")
     return right
 
 

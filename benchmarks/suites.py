@@ -31,7 +31,7 @@ def gemm_case(m: int, n: int, k: int, layout: str, spec: ops.Gemm | None = None)
         lambda: spec(a, b, out=out),
         {"cuBLAS": lambda: torch.matmul(a, b, out=theirs)},
         lambda e: within_tolerance(e, a.double() @ b.double(), a.double().abs() @ b.double().abs()),
-        "aligned, from 2048 cubed up" * (min(m, n, k) >= 2048 and not (m | n | k) % 128),
+        "without odd sizes" * (not (m | n | k) % 2),
     )
 
 

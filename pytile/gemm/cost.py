@@ -12,7 +12,7 @@ from pytile.layout.descriptor import strided_axes
 from pytile.targets import Target, instructions, registers_per_thread
 
 _SPILLING = 100  # times slower
-_MEMORY_BYTES_PER_CYCLE = 1400
+_MEMORY_BYTES_PER_CYCLE = 1770
 _KEPT_IN_L2 = 25e6  # bytes; an H100 has two halves of this size, and each keeps a copy of what its blocks read
 
 
@@ -25,6 +25,13 @@ class Candidate(NamedTuple):
 def _soft_maximum(*terms: float, power: int) -> float:
     """Work that overlaps costs a little more than its longest part."""
     return float(sum([term**power for term in terms]) ** (1 / power))
+
+
+def _straddles(view: lang.TensorView) -> bool:
+    """Whether rows start in the middle of cache lines."""
+    axes = strided_axes(view.descriptor)
+    pitch = axes[2 if lang.contiguous_axis(view) == 0 else 1][-1].stride if axes else view.shape[2]
+    return isinstance(pitch, int) and pitch * view.dtype.itemsize % 128 != 0
 
 
 def copying(nbytes: int) -> float:
@@ -41,7 +48,7 @@ class Model:
             problem.a.dtype.itemsize,
             problem.e.out.dtype.itemsize,
         )
-        self._straddles = lang.contiguous_axis(problem.a) == 1 and self._depth * self._itemsize % 128
+        self._straddles = [_straddles(problem.a), _straddles(problem.b), _straddles(problem.e.out)]
         self._inputs = len(problem.e.arrays)
         # A convolution sees each element once for each tap.
         self._operand_bytes = [
@@ -89,10 +96,9 @@ class Model:
         clusters = self.tiles(candidate.shape, cluster) * candidate.split_k
         return int(lang.ceil_div(clusters, max(1, self._units // cluster)))
 
-    def band(self, candidate: Candidate) -> int:
-        """The tile rows of a band in which a wave is nearly square, and so fetches least."""
-        m, n, _ = candidate.shape.block_tile
-        return 1 if self._columns <= 2 * n else 16 if m * candidate.pipeline._cluster <= 128 else 8
+    def band(self) -> int:
+        """Tile rows. Row by row is best while B stays in L2; past that, a wave that is nearly square fetches least."""
+        return 1 if self._operand_bytes[1] / max(1, self._batch) < _KEPT_IN_L2 / 2 else 8
 
     def passes_once(self, candidate: Candidate, side: int) -> bool:
         """Whether all the blocks that read a part of A or B do so together, so that L2 need not keep it."""
@@ -104,7 +110,7 @@ class Model:
 
     def _summing(self, split_k: int) -> float:
         """A second launch, and the partial sums' way out and back."""
-        return float(0 if split_k == 1 else 5000 + 8 * split_k * self._batch * self._rows * self._columns / 2500)
+        return float(0 if split_k == 1 else 7300 + 8 * split_k * self._batch * self._rows * self._columns / 2500)
 
     def _spills(self, shape: TileGemmShape, pipeline: Any) -> bool:
         (m, n, k), target = shape.block_tile, self._target
@@ -140,32 +146,43 @@ class Model:
         too_large = (m + n) * depth_bytes * pipeline._lds_stages > self._target.lds_bytes // self._blocks_per_cu
         return float(total * (_SPILLING if self._spills(shape, pipeline) else 1) * (_SPILLING**2 if too_large else 1))
 
-    def warp_specialized(self, candidate: Candidate) -> float:
-        """The constants are fitted to an H100's times for up to 40 tilings of some 60 problems."""
-        shape, pipeline, split_k = candidate
-        (m, n, k), cluster, is_fused = shape.block_tile, pipeline.cluster, self._is_fused and split_k == 1
-        clusters, waves = self.tiles(shape, cluster) * split_k, self.waves(candidate)
+    def _step(self, candidate: Candidate) -> float:
+        """One K tile, under the warp-specialised pipeline."""
+        (m, n, k), cluster = candidate.shape.block_tile, candidate.pipeline.cluster
         # wgmma reads B once for every 64 rows, and TMA's writes take LDS cycles too.
-        in_lds = 1.16 * (m + n * m / 64) + 0.76 * (m + n)
-        # Rows that straddle cache lines cost L2 over twice as much.
-        straddling = 2.5 if self._straddles else 1
-        from_l2 = (min(m, self._rows) + n / cluster) * straddling * clusters * cluster / waves / 67
+        in_lds = 0.73 * (m + n * m / 64) + 1.13 * (m + n)
+        blocks = self.tiles(candidate.shape, cluster) * candidate.split_k * cluster / self.waves(candidate)
+        a, b = (2.5 if straddles else 1 for straddles in self._straddles[:2])
+        from_l2 = (a * min(m, self._rows) + b * n / cluster) * blocks / 83
         # TMA moves a box row by row, however narrow a panel is.
-        by_tma = 1.93 * (m + n / cluster * (64 / math.gcd(64, n) if self._is_n_major else 1))
-        step = max(by_tma, _soft_maximum(m * n / 64, in_lds, from_l2, power=6)) * k * self._itemsize / 128
-        main = self.steps(candidate) * (step + 40 * (cluster > 1))
-        epilogue = m * n * (2.85 if is_fused else 0.22 if self._stores_in_bulk else 0.6) / min(8, shape.num_warps)
-        total = waves * (main + epilogue)
+        by_tma = 2.07 * (m + n / cluster * (64 / math.gcd(64, n) if self._is_n_major else 1))
+        busiest = max(by_tma, _soft_maximum(m * n / 29, in_lds, from_l2, power=6))
+        return float(busiest * k * self._itemsize / 128 + 18 + 30 * (cluster > 1))
+
+    def _epilogue(self, shape: TileGemmShape, is_fused: bool) -> float:
+        m, n, _ = shape.block_tile
+        each = 1.6 if is_fused else 0.18 if self._stores_in_bulk else 0.6
+        splits_lines = self._stores_in_bulk and n % 64 and self._straddles[2]
+        return float(m * n * each * (3 if splits_lines else 1) / min(8, shape.num_warps))
+
+    def warp_specialized(self, candidate: Candidate) -> float:
+        """The constants are fitted to an H100's times for 341 tilings of 59 problems."""
+        shape, pipeline, split_k = candidate
+        (m, n, _), cluster, is_fused = shape.block_tile, pipeline.cluster, self._is_fused and split_k == 1
+        main, epilogue = self.steps(candidate) * self._step(candidate), self._epilogue(shape, is_fused)
+        waves, operands = self.waves(candidate), sum(self._operand_bytes)
+        total = waves * (main + epilogue) * (1.04 if shape.num_warps > 8 else 1)
         if pipeline.pingpong and waves > 1:
-            total = (waves - 1) * max(main, (main + epilogue) / 2) + main + 0.66 * epilogue
-            total *= 1.06 if m == 64 else 1  # a team with one wgmma for each slice of K leaves gaps
-            total *= 0.92 if is_fused and cluster > 1 else 1  # multicast leaves L2 to the epilogue's inputs
+            total = (waves - 1) * max(main, (main + epilogue) / 2) + main + 0.62 * epilogue
+            total *= 1.09 if m == 64 else 1  # a team with one wgmma for each slice of K leaves gaps
+            total *= 0.93 if is_fused and cluster > 1 else 1  # multicast leaves L2 to the epilogue's inputs
         if pipeline._promotes(self._dtype) and shape.num_warps == 4:  # nothing multiplies while the only team adds
             total *= 1.5
-        operands = sum(self._operand_bytes)
         if cluster == 1 and operands > 80e6 and min(self._rows, self._columns) > 1024:
-            total *= 1.08  # past L2, multicast saves memory's power too
+            total *= 1.05  # past L2, multicast saves memory's power too
+        if self._indexed[0] and self._repeats[0] and self._operand_bytes[0] / waves > _KEPT_IN_L2:
+            total *= 1.15  # a wave's pixels have left L2 before the next tap wants them
         result = self._batch * self._rows * self._columns * self._out_bytes * (1 + 2 * is_fused)
         total = _soft_maximum(total, (operands + result) / _MEMORY_BYTES_PER_CYCLE, power=4)
         spills = (self._is_fused or not self._stores_in_bulk) and m * n // (32 * shape.num_warps) > 128
-        return (total + 1200 * (cluster > 1) + self._summing(split_k)) * (_SPILLING if spills else 1)
+        return (total + 1400 * (cluster > 1) + self._summing(split_k)) * (_SPILLING if spills else 1)

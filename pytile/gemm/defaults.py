@@ -189,7 +189,7 @@ class _Chooser:
         chosen |= {name: value for name, value in attrs.asdict(self._traits).items() if value is not None}
         resolved = [pipeline._resolved(shape, each, spec.epilogue, target) for each in self._problems]
         chiplets = 8 if target.name in ("gfx942", "gfx950") else 1
-        band = self._model.band(candidate) if specialized else 4
+        band = self._model.band() if specialized else 4
         return {
             "shape": shape,
             "pipeline": min(resolved, key=lambda one: getattr(one, "stages", 0)),
