@@ -41,7 +41,10 @@ def seconds(target: str, name: str, cache: str) -> float:
 
 
 def cold_and_warm(target: str, name: str) -> list[float]:
-    with tempfile.TemporaryDirectory() as cache, multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool,
+    ):
         return [pool.apply(seconds, (target, name, cache)) for _ in range(2)]
 
 

@@ -1,10 +1,11 @@
 """AMD's ck_tile programming model in Python: compose a kernel, simulate it, and compile and launch it."""
 
+import importlib as _importlib
 import typing as _typing
 
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz
 
-from pytile import epilogue, lang, ops
+from pytile import epilogue, lang
 from pytile.core.errors import (
     CompileError,
     DeadlockError,
@@ -34,16 +35,17 @@ from pytile.gemm.pipelines.single_role import (
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.work import GemmWork, WorkItem
-from pytile.kernel.benchmark import Timing, benchmark
 from pytile.kernel.decorator import Const, InOut, Out, kernel
 from pytile.kernel.plan import Plan
 from pytile.kernel.spec import KernelSpec
 from pytile.layout.curve import SpaceFillingCurve
 from pytile.runtime.arrays import TensorSpec
 from pytile.sim.options import SimulationOptions
-from pytile.sim.report import Report
 
 if _typing.TYPE_CHECKING:
+    from pytile import ops
+    from pytile.kernel.benchmark import Timing, benchmark
+    from pytile.sim.report import Report
     from pytile.tuning.search import tune
 
 __version__ = "0.1.0"
@@ -97,13 +99,16 @@ __all__ = [
     "tune",
 ]
 
+# These are imported on first use, to keep the import quick.
+_LATE = {"Report": "sim.report", "Timing": "kernel.benchmark", "benchmark": "kernel.benchmark", "tune": "tuning.search"}
+
 
 def __getattr__(name: str) -> _typing.Any:
-    if name != "tune":
+    if name == "ops":
+        return _importlib.import_module("pytile.ops")
+    if name not in _LATE:
         raise AttributeError(f"module 'pytile' has no attribute {name!r}")
-    from pytile.tuning.search import tune  # on first use, to keep the import quick
-
-    return tune
+    return getattr(_importlib.import_module(f"pytile.{_LATE[name]}"), name)
 
 
 def __dir__() -> list[str]:

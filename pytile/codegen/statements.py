@@ -10,7 +10,8 @@ from pytile.codegen.expressions import Expressions, c_type, is_packed, words
 from pytile.codegen.names import Names, comment
 from pytile.codegen.templates import fill
 from pytile.core.dtypes import BF16, F16, I8, I32
-from pytile.core.index import Index, bounds, linear, same, substitute, terms_of
+from pytile.core.evaluation import substitute
+from pytile.core.index import Index, bounds, linear, same, terms_of
 from pytile.ir import ops
 from pytile.ir.passes.vectorize import lane_dependent
 from pytile.ir.program import Launch

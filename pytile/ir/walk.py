@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 import attrs
 
-from pytile.core.index import Expr, Index, Var, substitute
+from pytile.core.evaluation import substitute
+from pytile.core.index import Expr, Index, Var
 from pytile.ir.ops import Block, Compute, Declare, Load, Op
 from pytile.ir.values import Node, Register
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from pytile.core import dtypes
 from pytile.core.errors import DeviceError, SpecError
-from pytile.core.index import ceil_div, evaluate
+from pytile.core.evaluation import evaluate
+from pytile.core.index import ceil_div
 from pytile.kernel.arguments import Arguments, check_overlaps, common_place, layouts
 from pytile.kernel.binding import Binding
 from pytile.runtime import staging

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import attrs
 
 from pytile.core.errors import SpecError
-from pytile.core.index import evaluate
+from pytile.core.evaluation import evaluate
 from pytile.ir.passes import lower
 from pytile.ir.printer import format_program
 from pytile.kernel.arguments import Arguments, common_place

@@ -9,7 +9,8 @@ import numpy as np
 
 from pytile.core import dtypes
 from pytile.core.dtypes import BF16, BOOL, F32, F64, I32, DType, arithmetic_type
-from pytile.core.index import INT32_MAX, Expr, Index, Var, evaluate
+from pytile.core.evaluation import evaluate
+from pytile.core.index import INT32_MAX, Expr, Index, Var
 from pytile.core.origin import here, refuse
 from pytile.ir import ops
 from pytile.ir.values import Constant, Operand, Register, Scalar, Slot, counted, slot_variable

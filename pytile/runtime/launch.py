@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytile.core.index import INT32_MAX, Var, evaluate
+from pytile.core.evaluation import evaluate
+from pytile.core.index import INT32_MAX, Var
 from pytile.ir.program import Launch, Parameter, Program
 from pytile.ir.values import Scalar, Tensor, TensorMap
 from pytile.runtime.driver import Device

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytile.core.errors import DeadlockError, RaceError, SimulationError
-from pytile.core.index import Var, evaluate
+from pytile.core.evaluation import evaluate
+from pytile.core.index import Var
 from pytile.ir import ops
 from pytile.ir.program import Launch
 from pytile.ir.values import LdsBuffer, Tensor, is_slot_variable

@@ -7,7 +7,8 @@ import numpy as np
 
 import pytile.sim.execute  # noqa: F401  (registers the executors)
 from pytile.core.dtypes import is_float
-from pytile.core.index import Var, evaluate
+from pytile.core.evaluation import evaluate
+from pytile.core.index import Var
 from pytile.ir.program import Launch, Program
 from pytile.ir.values import Tensor
 from pytile.sim import finite, survey

@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from pytile.core.index import Call, Expr, Index, Sum, Var, bounds, evaluator, linear, terms_of
+from pytile.core.evaluation import evaluator
+from pytile.core.index import Call, Expr, Index, Sum, Var, bounds, linear, terms_of
 from pytile.ir.values import is_per_thread
 from pytile.sim.threads import Threads
 

@@ -6,7 +6,8 @@ import pytest
 
 from pytile.core import index
 from pytile.core.errors import SpecError
-from pytile.core.index import INT32_MAX, Var, bounds, evaluate, maximum, minimum, same, select, substitute
+from pytile.core.evaluation import evaluate, substitute
+from pytile.core.index import INT32_MAX, Var, bounds, maximum, minimum, same, select
 
 # Terms are printed in the order in which their variables were made.
 k = Var("k", 8, 4096, multiple=8)

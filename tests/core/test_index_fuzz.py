@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytile.core import index
+from pytile.core import evaluation, index
 from pytile.core.index import INT32_MAX, Call, Expr, Sum, Var
 
 CONSTANTS = (0, 1, 1, 2, 2, 3, 4, 4, 5, 6, 7, 8, 8, 12, 15, 16, 24, 32, 64, -1, -2, -3, -8)
@@ -114,10 +114,10 @@ def check(node, points):
     if not defined:
         return 0
     case = f"{node.text} became {node.traced}, for {[(v.name, v.lo, v.hi, v.multiple) for v in points[0]]}"
-    assert [index.evaluate(node.traced, point) for point in defined] == expected, f"{case} at {defined}"
+    assert [evaluation.evaluate(node.traced, point) for point in defined] == expected, f"{case} at {defined}"
     for part in {id(part): part for part in parts(node.traced) if isinstance(part, Sum | Call)}.values():
         for point in defined:
-            value = index.evaluate(part, point)
+            value = evaluation.evaluate(part, point)
             assert part.lo <= value <= part.hi, f"{case}: {part} is {value} at {point}"
             assert value % part.multiple == 0, f"{case}: {part} is {value} at {point}"
     return len(defined)
@@ -136,7 +136,7 @@ def substituted(rng, node, variables, nodes):
 
     text = f"{node.text} with { {var.name: value.text for var, value in new.items()} }"
     try:
-        return Node(index.substitute(node.traced, {var: value.traced for var, value in new.items()}), exact, text)
+        return Node(evaluation.substitute(node.traced, {var: value.traced for var, value in new.items()}), exact, text)
     except (ZeroDivisionError, ValueError):
         # A divisor became the constant 0, which `check` confirms by finding the node defined nowhere.
         return Node(None, exact, text)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from pytile.core.errors import SpecError
-from pytile.core.index import Var, evaluate
+from pytile.core.evaluation import evaluate
+from pytile.core.index import Var
 from pytile.layout import transforms as t
 from pytile.layout.descriptor import make_naive_tensor_descriptor as naive
 from pytile.layout.descriptor import make_naive_tensor_descriptor_packed as packed

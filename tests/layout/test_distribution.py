@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytile.core.errors import SpecError
-from pytile.core.index import Var, evaluate
+from pytile.core.evaluation import evaluate
+from pytile.core.index import Var
 from pytile.layout.distribution import is_first_copy, make_raked_distribution, make_tile_distribution, sliced, slot_of
 
 PATTERNS = ("thread_raked", "warp_raked", "block_raked")

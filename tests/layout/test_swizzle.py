@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from pytile.core.errors import SpecError
-from pytile.core.index import Var, evaluate, multiple_of
+from pytile.core.evaluation import evaluate
+from pytile.core.index import Var, multiple_of
 from pytile.layout.swizzle import make_panel_lds_descriptor, make_xor_lds_descriptor, panel_swizzle, swizzle_bytes
 
 

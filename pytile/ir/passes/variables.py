@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 
 import attrs
 
-from pytile.core.index import INT32_MAX, Index, Var, bounds, multiple_of, substitute
+from pytile.core.evaluation import substitute
+from pytile.core.index import INT32_MAX, Index, Var, bounds, multiple_of
 from pytile.ir import ops
 from pytile.ir.walk import replace_variables, walk
 

@@ -14,7 +14,8 @@ from typing import Any
 import attrs
 
 from pytile.core.errors import SpecError
-from pytile.core.index import Index, Var, multiple_of, same, substitute, variables
+from pytile.core.evaluation import substitute
+from pytile.core.index import Index, Var, multiple_of, same, variables
 from pytile.ir import ops
 from pytile.ir.values import Access, LdsBuffer, Tensor, counted, lane_variable, slot_variable
 from pytile.ir.walk import mentioned, walk, written

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pytile.core.errors import OutOfBoundsError, RaceError
-from pytile.core.index import evaluate, evaluator
+from pytile.core.evaluation import evaluate, evaluator
 from pytile.ir import ops
 from pytile.layout.swizzle import swizzle_bytes
 from pytile.sim.execute.sync import find_barrier

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from pytile.core.errors import OutOfBoundsError
-from pytile.core.index import INT32_MAX, evaluator
+from pytile.core.evaluation import evaluator
+from pytile.core.index import INT32_MAX
 from pytile.ir import ops
 from pytile.sim.machine import Action, Blocked, Machine, executes
 from pytile.sim.tables import Patterns

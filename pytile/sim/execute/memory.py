@@ -7,7 +7,7 @@ import numpy as np
 
 from pytile.core.dtypes import arithmetic_type, convert
 from pytile.core.errors import OutOfBoundsError, RaceError
-from pytile.core.index import evaluator
+from pytile.core.evaluation import evaluator
 from pytile.ir import ops
 from pytile.ir.values import Access, LdsBuffer, Tensor
 from pytile.sim.execute.registers import require_whole_warps

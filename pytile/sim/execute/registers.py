@@ -7,7 +7,8 @@ import numpy as np
 
 from pytile.core.dtypes import convert
 from pytile.core.errors import DeadlockError
-from pytile.core.index import Expr, evaluate, evaluator
+from pytile.core.evaluation import evaluate, evaluator
+from pytile.core.index import Expr
 from pytile.ir import ops
 from pytile.ir.values import Constant, Operand, Scalar, Slot
 from pytile.sim.machine import Action, Machine, executes

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pytile.core.errors import DeadlockError, OutOfBoundsError, UninitializedError
-from pytile.core.index import evaluator
+from pytile.core.evaluation import evaluator
 from pytile.core.origin import Origin
 from pytile.ir import ops
 from pytile.ir.values import LdsBuffer
