@@ -184,5 +184,7 @@ class Model:
             total *= 1.15  # a wave's pixels have left L2 before the next tap wants them
         result = self._batch * self._rows * self._columns * self._out_bytes * (1 + 2 * is_fused)
         total = _soft_maximum(total, (operands + result) / _MEMORY_BYTES_PER_CYCLE, power=4)
-        spills = (self._is_fused or not self._stores_in_bulk) and m * n // (32 * shape.num_warps) > 128
+        # The registers that a chain was seen to need, beside the accumulator.
+        chain = (90 if self._is_fused else 24) + (0 if self._stores_in_bulk else 44)
+        spills = m * n // (32 * shape.num_warps) + chain > pipeline._registers(shape, gathers=False)[1]
         return (total + 1400 * (cluster > 1) + self._summing(split_k)) * (_SPILLING if spills else 1)

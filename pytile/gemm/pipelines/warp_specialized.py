@@ -23,11 +23,12 @@ from pytile.gemm.problem import Problem
 from pytile.gemm.shape import TileGemmShape
 from pytile.gemm.work import GemmWork, WorkItem
 from pytile.lang.warpgroup_gemm import is_wgmma_width
-from pytile.targets import Target
+from pytile.targets import TARGETS, Target
 from pytile.targets.matrix import PTX_TYPES
 
 _PRODUCER_WARPS = 4
 _MOST_STAGES = 8
+_LDS_BYTES = TARGETS["sm_90"].lds_bytes - 2048  # the rest is for barriers and alignment
 _SPARE_REGISTERS = 24  # that a consumer needs beside its accumulators
 _WGMMA_REGISTERS = 26  # that one instruction needs beside its own, before setmaxnreg counts
 
@@ -153,15 +154,18 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         lengths = slice_of(shape)
         if problem.groups or lang.why_no_bulk_copy(problem.e.out, (WARP_ROWS, lengths[1])):  # TMA knows no group's end
             return super()._ready_made(function, shape, problem)
-        lavish = problem.e.out.dtype.itemsize <= 2 and not any(
-            min(x.box) > 1 for x in prefetchable(problem.e, lengths).values()
-        )
+        (m, n, k), itemsize = shape.block_tile, problem.e.out.dtype.itemsize
+        # A second box for each warp helps, but less than a fourth stage does.
+        stage, boxes = (m + n) * k * problem.a.dtype.itemsize, self._teams * math.prod(lengths) * itemsize
+        costs_a_stage = boxes <= _LDS_BYTES - 4 * stage < 2 * boxes
+        has_inputs = any(min(x.box) > 1 for x in prefetchable(problem.e, lengths).values())
+        lavish = itemsize <= 2 and not has_inputs and not costs_a_stage
         return ep.EpilogueChainer([*elementwise_ops(function), BulkStoreOp(2 if lavish else 1), ep.MoveWindowsOp()])
 
     def _resolved(self, shape: TileGemmShape, problem: Problem, epilogue: Any, target: Target) -> Self:
         chain = epilogue if isinstance(epilogue, ep.EpilogueChainer) else self._ready_made(epilogue, shape, problem)
         (m, n, k), (rows, columns) = shape.block_tile, slice_of(shape)
-        out, sizes, spare = problem.e.out.dtype, set(), target.lds_bytes - 2048
+        out, sizes, spare = problem.e.out.dtype, set(), _LDS_BYTES
         for op in chain.ops:
             if isinstance(op, BulkStoreOp):
                 sizes.add(op.buffers * rows * columns * out.itemsize)
