@@ -109,7 +109,7 @@ def _cache(options: Any) -> None:
     if getattr(options, "action", None) == "clear":
         cache.clear()
     count, nbytes = cache.usage()
-    print(f"{cache.cache_dir()}: {count} kernels, {nbytes / 2**20:.1f} of {cache.limit_bytes() / 2**20:.0f} MiB")
+    print(f"{cache.cache_dir()}: {count} entries, {nbytes / 2**20:.1f} of {cache.limit_bytes() / 2**20:.0f} MiB")
 
 
 def _show(options: Any) -> None:

@@ -47,8 +47,8 @@ def test_show_compiles_into_the_cache_and_clear_empties_it(pytile, compiles):
     assert "0 bytes spilled" in pytile(*show, "resources")
     assert "v_mfma" in pytile(*show, "assembly")
     assert "barrier" in pytile(*show, "ir").lower()
-    assert ": 1 kernels" in pytile("cache")
-    assert ": 0 kernels" in pytile("cache", "clear")
+    assert ": 2 entries" in pytile("cache")
+    assert ": 0 entries" in pytile("cache", "clear")
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_info_says_what_to_install(pytile, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("ROCM_PATH", "nowhere")
     text = pytile("info")
-    assert "install your system's clang" in text and "Devices\n  amd" in text and "0 kernels" in text
+    assert "install your system's clang" in text and "Devices\n  amd" in text and "0 entries" in text
 
 
 @pytest.mark.gpu

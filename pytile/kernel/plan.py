@@ -16,11 +16,12 @@ from pytile.kernel.binding import Binding
 from pytile.kernel.call import Call
 from pytile.kernel.kind import Symbols
 from pytile.kernel.repeats import Repeats, fingerprint
+from pytile.kernel.sources import cached_source, rendered
 from pytile.lang.trace import ProgramTrace
 from pytile.runtime.arrays import Place
 from pytile.runtime.device import Device
 from pytile.sim.options import Request, SimulationOptions
-from pytile.targets import get_target
+from pytile.targets import Target, get_target
 
 if TYPE_CHECKING:
     from pytile.kernel.spec import KernelSpec
@@ -86,24 +87,24 @@ class Plan:
     @functools.cached_property
     def source(self) -> str:
         """Self-contained HIP."""
-        from pytile.codegen import render
+        return rendered(self._program, self._spec._symbol)
 
-        return render(self._program, self._spec._symbol)
+    def _compiled(self, target: Target) -> "CompiledKernel":
+        from pytile.runtime.compilers import compile_source
+
+        return compile_source(vars(self).get("source") or cached_source(self._program, self._spec._symbol), target)
 
     def compile(self) -> "CompiledKernel":
         """Compiles the source for the plan's target, or fetches it from the cache. Needs no GPU."""
-        from pytile.runtime.compilers import compile_source
-
-        compiled = compile_source(self.source, self._program.target)
+        compiled = self._compiled(self._program.target)
         lds_bytes = max(launch.lds_bytes for launch in self._program.launches)
         return attrs.evolve(compiled, resources=attrs.evolve(compiled.resources, lds_bytes=lds_bytes))
 
     def _functions(self, device: Device) -> list[Any]:
         if device not in self._loaded:
             from pytile.codegen.kernel import symbol
-            from pytile.runtime.compilers import compile_source
 
-            binary = compile_source(self.source, device.target).binary
+            binary = self._compiled(device.target).binary
             self._loaded[device] = [
                 device.load(binary, symbol(launch), launch.lds_bytes) for launch in self._program.launches
             ]
