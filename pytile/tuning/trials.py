@@ -31,7 +31,7 @@ class Trials:
     def __init__(
         self, stack: contextlib.ExitStack, device: Device, call: Call, arguments: Arguments, stream: int
     ) -> None:
-        self._stack, self._device, self._numbers, self._stream = stack, device, arguments.numbers, stream
+        self._device, self._numbers, self._stream = device, arguments.numbers, stream
         views, given = call.binding.views, dict(layouts(arguments.signature))
         self._layouts = {name: view.layout for name, view in views.items()}
         self._written = [name for name, view in views.items() if view.role != "input"]
