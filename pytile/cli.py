@@ -58,6 +58,8 @@ def _keywords(texts: Sequence[str]) -> dict[str, Any]:
     for name, equals, text in (text.partition("=") for text in texts):
         if not equals:
             raise pt.SpecError(f"{name!r} has no value; pass arguments {_ARGUMENTS}.")
+        if name.removesuffix("[]") in found and not (name.endswith("[]") and isinstance(found[name[:-2]], list)):
+            raise pt.SpecError(f"{name.removesuffix('[]')!r} is given twice; pass it once, or repeat 'NAME[]=...'.")
         if name.endswith("[]"):
             found.setdefault(name[:-2], []).append(_value(text))
         else:

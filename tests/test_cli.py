@@ -56,6 +56,7 @@ def test_show_compiles_into_the_cache_and_clear_empties_it(pytile, compiles):
     [
         (["nothing.py:fused"], "names no file; write FILE:SPEC"),
         (["specs.py:fuzed"], "no spec called 'fuzed'; it has fused, many"),
+        (["specs.py:fused", "a=1", "a[]=2"], "'a' is given twice"),
         (["specs.py:fused", "a"], "'a' has no value"),
         (["specs.py:fused", "a=float16[2,"], "is no value"),
         (["specs.py:fused", "a=flot16[2,2]"], "flot16"),

@@ -1,5 +1,6 @@
 """pytile.torch against PyTorch's own functions and gradients in float64."""
 
+import numpy as np
 import pytest
 
 import pytile as pt
@@ -193,3 +194,31 @@ def test_an_op_must_declare_what_it_writes(device):
 def test_bad_arguments(device, call, reason):
     with pytest.raises(pt.SpecError, match=reason):
         call(*tensors(device, (3, 8)))
+
+
+def test_forward_mode_is_refused_and_never_zero(device):
+    x, w = (t.detach() for t in tensors(device, (1, 2, 8), (8, 8)))
+    op = bridge.register(f"tests::plain_{device}", pt.ops.Gemm(), "(Tensor a, Tensor b) -> Tensor")
+    for function in (lambda x: bridge.linear(x, w), lambda x: bridge.conv1d(x, x), lambda x: op(x, w)):
+        function(x)
+        with pytest.raises(pt.SpecError, match="no forward-mode gradients"):
+            torch.func.jvp(function, (x,), (x,))
+    gemm, forward = pt.ops.Gemm(), torch.autograd.forward_ad
+    with forward.dual_level():
+        gemm(x, w)
+        with pytest.raises(pt.SpecError, match="a has a forward-mode tangent"):
+            gemm(forward.make_dual(x, x), w)
+
+
+def test_arguments_as_people_pass_them(device):
+    x, w, bias = (t.detach() for t in tensors(device, (1, 2, 8), (3, 2, 2), (5,)))
+    torch.testing.assert_close(bridge.conv1d(x, w, stride=np.int64(2)), F.conv1d(x.cpu(), w.cpu(), stride=2).to(device))
+    for call, reason in [
+        (lambda: bridge.conv1d(x, w, stride=2.0), "stride=2.0, but"),
+        (lambda: bridge.linear(x, x[0, :1], bias), "does not broadcast"),
+        (lambda: bridge.matmul(np.ones(2), np.ones(2)), "takes tensors, not ndarray"),
+        (lambda: bridge.einsum(x, [0, 1, 2]), "takes an equation"),
+        (lambda: bridge.register("plain", pt.ops.Gemm(), "(Tensor a, Tensor b) -> Tensor"), "has a namespace"),
+    ]:
+        with pytest.raises(pt.SpecError, match=reason):
+            call()

@@ -9,13 +9,16 @@ from typing import Any
 import attrs
 import numpy as np
 
+from pytile.core.parsing import PARSING
+
 
 @functools.lru_cache(maxsize=256)
 def _lambda_source(code: types.CodeType, filename: str) -> str | None:
     """The outermost lambda whose body is what the code was compiled from."""
     spans = [span for span in code.co_positions() if None not in span and span[:3:2] != span[1::2]]
     try:
-        tree = ast.parse("".join(linecache.getlines(filename)))
+        with PARSING:
+            tree = ast.parse("".join(linecache.getlines(filename)))
     except SyntaxError:
         return None
     found = [
@@ -29,9 +32,10 @@ def _lambda_source(code: types.CodeType, filename: str) -> str | None:
 
 
 def _spelt(value: Any) -> str:
-    if isinstance(value, types.FunctionType):
-        code = value.__code__
-        return (_lambda_source(code, code.co_filename) or repr(value)) if code.co_name == "<lambda>" else value.__name__
+    if isinstance(value, types.FunctionType) and value.__name__ == "<lambda>":
+        return _lambda_source(value.__code__, value.__code__.co_filename) or repr(value)
+    if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+        return "lang." * str(value.__module__).startswith("pytile.lang") + value.__name__
     return repr(str(value) if isinstance(value, np.dtype) else value)
 
 

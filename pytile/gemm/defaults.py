@@ -204,6 +204,8 @@ class _Chooser:
 def _choosers(spec: Any, problems: Sequence[Problem], target: Target, units: int) -> list[_Chooser]:
     """One for each open way to treat unaligned operands."""
     given, helps = spec.traits and spec.traits.realign, any(map(unaligned, problems))
+    if given and any(problem.groups for problem in problems):
+        raise SpecError("realign=True is not offered for groups.")
     if given and not helps:
         raise SpecError(
             "realign=True copies a strided operand whose rows are not aligned to 16 bytes, and there is none."

@@ -74,7 +74,7 @@ class GemmWork:
         self._finished, (slot, is_whole) = True, item._assignment[-2:]
         either = self._partial_sums and self._chain.ops
         if self._partial_sums:
-            with lang.when(~is_whole) if either else contextlib.nullcontext():
+            with lang.when(is_whole == 0) if either else contextlib.nullcontext():
                 self._partial_sums.store(item.origin, slot, accumulator)  # type: ignore[arg-type]
         if self._chain.ops:
             with lang.lds_scope(), lang.when(is_whole) if either else contextlib.nullcontext():

@@ -51,6 +51,7 @@ class _NumPy(Library):
 class _Torch(Library):
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
+        self._forward = forward = torch.autograd.forward_ad
         self.fingerprint = lambda x: (
             x.data_ptr(),
             x.shape,
@@ -59,13 +60,19 @@ class _Torch(Library):
             x.get_device(),
             x.is_neg(),
             x.requires_grad and torch.is_grad_enabled(),
+            forward._current_level >= 0 and self._has_tangent(x),
         )
+
+    def _has_tangent(self, array: Any) -> bool:
+        return self._forward.unpack_dual(array).tangent is not None
 
     def describe(self, name: str, array: Any) -> tuple[Layout, int]:
         if array.requires_grad and self._torch.is_grad_enabled():
             raise SpecError(
                 f"{name} requires a gradient, and a plain call records none; use pytile.torch, or pass {name}.detach()."
             )
+        if self._forward._current_level >= 0 and self._has_tangent(array):
+            raise SpecError(f"{name} has a forward-mode tangent, which would be lost; pass {name}.detach().")
         if array.is_neg():
             raise SpecError(f"{name} is a negated view, whose memory holds the other sign; pass {name}.resolve_neg().")
         if array.is_conj():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pytile.core.errors import SpecError
 from pytile.ops import BatchedContraction
-from pytile.torch.tensors import add_bias, autocast, unexpanded
+from pytile.torch.tensors import add_bias, autocast, refuse_forward_mode, unexpanded
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,6 +32,7 @@ def _result(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -
 @torch.library.custom_op("pytile::contract", mutates_args=())
 def contract(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """The subscripts are explicit, with no ellipsis or repeated label. The bias runs along the result's last axis."""
+    refuse_forward_mode()
     if a.element_size() == 1 and not a.is_floating_point():
         raise SpecError(f"a is {a.dtype}, whose products need a wider result; use pytile.ops.Gemm, which gives int32.")
     return _spec(subscripts, bias is not None)(unexpanded(a), unexpanded(b), bias=bias, out=_result(subscripts, a, b))
@@ -81,11 +82,18 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows, columns = string.ascii_uppercase[: input.dim() - 1], "n" * (weight.dim() - 1)
     is_fused = bias is not None and weight.dim() == 2 and bias.shape == weight.shape[:1]
     product = contract(f"{rows}k,{columns}k->{rows}{columns}", input, weight, bias if is_fused else None)
-    return product if is_fused or bias is None else product + bias
+    if is_fused or bias is None:
+        return product
+    if bias.dim() > product.dim() or any(
+        [n not in (1, size) for n, size in zip(bias.shape[::-1], product.shape[::-1])]
+    ):
+        raise SpecError(f"bias has the shape {bias.shape}, which does not broadcast to the result's {product.shape}.")
+    return (product + bias).to(product.dtype)
 
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """As `torch.matmul`."""
+    input, other = autocast(input, other)
     if not input.dim() or not other.dim() or input.shape[-1] != other.shape[-min(2, other.dim())]:
         raise SpecError(f"input has the shape {input.shape} and other {other.shape}; their inner sizes must be equal.")
     m, n = "m" * (input.dim() > 1), "n" * (other.dim() > 1)
@@ -112,6 +120,8 @@ def _without_diagonals(term: str, tensor: Tensor) -> tuple[str, Tensor]:
 
 def einsum(equation: str, *operands: Any) -> Tensor:
     """As `torch.einsum` with an equation. More than two operands are contracted from the left."""
+    if not isinstance(equation, str) or not operands:
+        raise SpecError("einsum takes an equation and then its operands, as in einsum('ik,kj->ij', a, b).")
     tensors = autocast(*(operands[0] if isinstance(operands[0], list | tuple) else operands))
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")

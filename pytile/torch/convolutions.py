@@ -4,23 +4,29 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pytile import ops
 from pytile.core.errors import SpecError
 from pytile.torch.contractions import sum_to_axis
-from pytile.torch.tensors import add_bias, autocast, unexpanded
+from pytile.torch.tensors import add_bias, autocast, refuse_forward_mode, unexpanded
 
 # An op's `geometry` is the groups, then for each spatial axis its stride, dilation, left pad and right pad.
 
 
 @functools.lru_cache(maxsize=1024)
-def _spec(kind: Any, geometry: tuple[int, ...], has_bias: bool = False) -> Any:
+def _cached_spec(kind: Any, geometry: tuple[int, ...], has_bias: bool) -> Any:
     groups, stride, dilation, padding = geometry[0], geometry[1::4], geometry[2::4], zip(geometry[3::4], geometry[4::4])
     return kind(
         groups=groups, stride=stride, dilation=dilation, padding=list(padding), epilogue=add_bias if has_bias else None
     )
+
+
+def _spec(kind: Any, geometry: Sequence[int], has_bias: bool = False) -> Any:
+    refuse_forward_mode()
+    return _cached_spec(kind, tuple(geometry), has_bias)
 
 
 def _empty(shape: Sequence[Any], *operands: Tensor) -> Tensor:
@@ -45,18 +51,18 @@ def _output(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Sequence[int]) 
 
 @torch.library.custom_op("pytile::convolution", mutates_args=())
 def convolution(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Sequence[int]) -> Tensor:
-    spec = _spec(ops.ConvForward, tuple(geometry), bias is not None)
+    spec = _spec(ops.ConvForward, geometry, bias is not None)
     return spec(unexpanded(x), w, bias=bias, out=_output(x, w, bias, geometry))
 
 
 @torch.library.custom_op("pytile::convolution_backward_data", mutates_args=())
 def backward_data(dy: Tensor, w: Tensor, shape: Sequence[int], geometry: Sequence[int]) -> Tensor:
-    return _spec(ops.ConvBackwardData, tuple(geometry))(unexpanded(dy), w, input_shape=shape, out=_empty(shape, dy, w))
+    return _spec(ops.ConvBackwardData, geometry)(unexpanded(dy), w, input_shape=shape, out=_empty(shape, dy, w))
 
 
 @torch.library.custom_op("pytile::convolution_backward_weight", mutates_args=())
 def backward_weight(x: Tensor, dy: Tensor, shape: Sequence[int], geometry: Sequence[int]) -> Tensor:
-    spec = _spec(ops.ConvBackwardWeight, tuple(geometry))
+    spec = _spec(ops.ConvBackwardWeight, geometry)
     return spec(x, unexpanded(dy), weight_shape=shape, out=_empty(shape, x, dy))
 
 
@@ -85,10 +91,10 @@ for _op, _roles in ((convolution, "xwy"), (backward_data, "ywx"), (backward_weig
 
 
 def _each(name: str, value: Any, rank: int, least: int) -> list[int]:
-    values = [value] if isinstance(value, int) else list(value)
-    if len(values) not in (1, rank) or not all([isinstance(n, int) and n >= least for n in values]):
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    if len(values) not in (1, rank) or not all([isinstance(n, (int, np.integer)) and n >= least for n in values]):
         raise SpecError(f"{name}={value!r}, but it must be an int of {least} or more, or {rank} of them.")
-    return values * (rank // len(values))
+    return [int(n) for n in values] * (rank // len(values))
 
 
 def _convolve(rank: int, x: Any, w: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Tensor:

@@ -8,6 +8,7 @@ from pytile.core.errors import SpecError
 from pytile.kernel.binding import Binding
 from pytile.kernel.spec import KernelSpec
 from pytile.runtime.arrays import TensorSpec
+from pytile.torch.tensors import refuse_forward_mode
 
 
 def _stand_in(value: Any) -> Any:
@@ -27,6 +28,8 @@ def register(name: str, spec: KernelSpec, schema: str) -> Any:
     """
     if not isinstance(spec, KernelSpec):
         raise SpecError(f"register got {spec!r}; pass a spec, such as pytile.ops.Gemm(...).")
+    if not isinstance(name, str) or name.count("::") != 1:
+        raise SpecError(f"name={name!r}, but an op's name has a namespace, as in 'mylib::fused'.")
     try:
         parsed = torch._C.parse_schema(name + schema)
     except (RuntimeError, TypeError) as error:
@@ -51,6 +54,7 @@ def register(name: str, spec: KernelSpec, schema: str) -> Any:
         return results if binding.returns_list else results[0] if len(results) == 1 else tuple(results)
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        refuse_forward_mode()
         arguments = spec._arguments((), given := named(args, kwargs))
         call = spec._call(arguments)
         keys = new_results(call.binding, given)

@@ -49,6 +49,7 @@ def test_it_is_refused_where_it_would_change_nothing():
     a, b = normal(8, 8), normal(8, 8)
     text = refusal(REALIGNING, "realign=True copies .* and there is none", a, b)
     assert_product(advised(text, r"spec\.replace", spec=REALIGNING)(a, b), a, b)
+    refusal(pt.ops.GroupedGemm(traits=REALIGNING.traits), "not offered for groups", [odd(7, 33)], [odd(33, 9)])
 
 
 def test_only_a_large_gemm_on_hopper_chooses_it_and_the_plan_says_so():

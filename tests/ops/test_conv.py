@@ -347,3 +347,21 @@ def test_bad_fields():
     ]:
         with pytest.raises(pt.SpecError, match=reason):
             ConvForward(**fields)
+
+
+@on("gfx942", "sm_90", "host:gfx942")
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"partitioner": pt.StreamKTilePartitioner()},
+        {"split_k": 2},
+        {"traits": pt.TileGemmTraits(realign=True)},
+        {"traits": pt.TileGemmTraits(persistent=True)},
+    ],
+    ids=["stream_k", "split_k", "realign", "persistent"],
+)
+def test_phases_that_no_tap_reaches_under_each_schedule(where, fields):
+    dy, w, expected = normal(2, 5, 4, 4), normal(6, 3, 1, 1)[1:], np.zeros((2, 3, 8, 8))
+    expected[..., ::2, ::2] = np.einsum("nkhw,kc->nchw", f64(dy), f64(w[..., 0, 0]))
+    dx = where(ConvBackwardData(stride=2, out_dtype="float32", **fields), dy, w, input_shape=expected.shape)
+    np.testing.assert_allclose(dx, expected, atol=1e-5)

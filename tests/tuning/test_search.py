@@ -149,6 +149,8 @@ def test_a_repr_spells_out_functions():
     assert repr(Gemm(epilogue=first)) == "Gemm(epilogue=lambda c, bias: lang.relu(c + bias))"
     chain = ep.ElementwiseOp(second) >> ep.CastAndStoreToLdsOp("float32") >> ep.StoreOp()
     assert repr(chain) == "ElementwiseOp(fn=lambda c: c * 2) >> CastAndStoreToLdsOp(dtype='float32') >> StoreOp()"
+    assert repr(Gemm(epilogue=lang.relu)) == "Gemm(epilogue=lang.relu)"
+    assert repr(ep.ReduceOp("max", to="top", fn=abs)) == "ReduceOp(op='max', to='top', fn=abs)"
     assert repr(Permute((1, 0), elementwise=timed)) == "Permute(axes=(1, 0), elementwise=timed)"
 
 

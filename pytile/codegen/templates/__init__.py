@@ -5,6 +5,7 @@ import re
 from importlib import resources
 from typing import Any
 
+from pytile.core.parsing import PARSING
 from pytile.targets import Target
 
 _DEFINITION = re.compile(
@@ -25,7 +26,8 @@ def _template(name: str) -> Any:
     # Mako is slow to parse too, so each def is compiled when first used.
     found = re.search(rf'<%def name="{name}\(.*?</%def>', "".join(map(_read, _MAKO_FILES)), re.S)
     assert found, name
-    return Template(found[0], strict_undefined=True).get_def(name)
+    with PARSING:
+        return Template(found[0], strict_undefined=True).get_def(name)
 
 
 def fill(template: str, /, **values: Any) -> str:
