@@ -98,3 +98,9 @@ def test_an_operand_and_a_result_of_over_2_to_the_31_elements():
         large = gemm(a, b)
         assert_product(large[-64:], a[-64:], b)
         assert_product(gemm(large, c)[-64:], large[-64:], c)
+
+
+def test_fewer_warps_than_wgmma_needs_get_another_pipeline():
+    a = pt.TensorSpec((64, 64), "float16")
+    plan = Gemm(target="sm_90", shape=pt.TileGemmShape((32, 32, 32), (1, 2, 1))).plan(a, a)
+    assert plan.spec.pipeline == pt.GemmPipelineCompV3()

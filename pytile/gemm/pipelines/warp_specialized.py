@@ -94,7 +94,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
 
     def _registers(self, shape: TileGemmShape, gathers: bool) -> tuple[int, int]:
         """A producer's and a consumer's, which share what the block starts with."""
-        groups, start = self.launch_warps(shape) // 4, self._starting_registers(shape)
+        groups, start = lang.ceil_div(self.launch_warps(shape), 4), self._starting_registers(shape)
         consumer = min(256, (start * groups - (72 if gathers else 24)) // (groups - 1) // 8 * 8)
         return min(start, start * groups - consumer * (groups - 1)), consumer
 
