@@ -17,7 +17,8 @@ _TILE, _WARPS = (16, 256), 8
 
 def _is_unaligned(view: lang.TensorView) -> bool:
     axes, itemsize = strided_axes(view.descriptor), view.dtype.itemsize
-    if axes is None or any(same(length, 0) for length in view.shape):  # a convolution's taps would each get a copy
+    # A convolution's taps would each get a copy, and a phase with no taps has nothing to copy.
+    if axes is None or any(same(length, 0) for length in view.shape):
         return False
     strides = [part.stride for axis in axes for part in axis if not same(part.length, 1) and not same(part.stride, 1)]
     starts_aligned = view._memory.alignment % 16 == 0

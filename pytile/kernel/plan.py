@@ -92,7 +92,9 @@ class Plan:
     def _compiled(self, target: Target) -> "CompiledKernel":
         from pytile.runtime.compilers import compile_source
 
-        return compile_source(vars(self).get("source") or cached_source(self._program, self._spec._symbol), target)
+        if "source" not in vars(self):
+            self.source = cached_source(self._program, self._spec._symbol)
+        return compile_source(self.source, target)
 
     def compile(self) -> "CompiledKernel":
         """Compiles the source for the plan's target, or fetches it from the cache. Needs no GPU."""

@@ -152,10 +152,8 @@ def tune(
         raise SpecError(f"{spec._symbol} has no fields to leave open; compare its variants with pytile.benchmark.")
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise SpecError(f"budget={budget!r}, but it must be a positive number of seconds.")
-    path, mode, stream, _ = (
-        _records_path(records),
-        *(kwargs.pop(name, None) for name in ("mode", "stream", "workspace")),
-    )
+    path = _records_path(records)
+    mode, stream, _ = (kwargs.pop(name, None) for name in ("mode", "stream", "workspace"))
     if mode not in (None, "gpu"):
         raise SpecError(f"mode={mode!r}, but only a GPU can be timed; leave mode out.")
     arguments = spec._arguments(args, kwargs)

@@ -89,12 +89,15 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def launch_warps(self, shape: TileGemmShape) -> int:
         return _PRODUCER_WARPS + self._teams * shape.num_warps
 
+    def _warpgroups(self, shape: TileGemmShape) -> int:
+        return int(lang.ceil_div(self.launch_warps(shape), 4))
+
     def _starting_registers(self, shape: TileGemmShape) -> int:
-        return min(256, 512 // (self.launch_warps(shape) // 4) // 8 * 8)
+        return min(256, 512 // self._warpgroups(shape) // 8 * 8)
 
     def _registers(self, shape: TileGemmShape, gathers: bool) -> tuple[int, int]:
         """A producer's and a consumer's, which share what the block starts with."""
-        groups, start = lang.ceil_div(self.launch_warps(shape), 4), self._starting_registers(shape)
+        groups, start = self._warpgroups(shape), self._starting_registers(shape)
         consumer = min(256, (start * groups - (72 if gathers else 24)) // (groups - 1) // 8 * 8)
         return min(start, start * groups - consumer * (groups - 1)), consumer
 
