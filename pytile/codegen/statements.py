@@ -323,6 +323,8 @@ class Statements(Expressions):
 
     @_prints(ops.Barrier)
     def barrier(self, op: ops.Barrier) -> str:
+        if op.scope == "role" and op.orders_global and self.target.vendor == "amd":  # NVIDIA's barriers always do
+            return "pt_block_sync_global();"
         return self.team.barrier if op.scope == "role" else f"pt_{op.scope}_sync();"
 
     @_prints(ops.Fence)

@@ -230,6 +230,7 @@ class Wgmma(Op):
 @attrs.frozen(eq=False)
 class Barrier(Op):
     scope: str  # "warp", "role" or "cluster"
+    orders_global: bool = False  # its threads' accesses to global memory, as well as those to LDS
 
 
 @attrs.frozen(eq=False)
