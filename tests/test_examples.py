@@ -16,8 +16,7 @@ EXAMPLES = sorted((Path(__file__).resolve().parents[1] / "examples").glob("*.py"
 [PARALLEL] = [path for path in EXAMPLES if "torchrun" in path.read_text()]
 
 
-@pytest.mark.parametrize("path", [path for path in EXAMPLES if path != PARALLEL], ids=lambda path: path.stem)
-def test_it_runs_and_says_what_it_did(path, capsys, monkeypatch, tmp_path):
+def run_alone(path, capsys, monkeypatch, tmp_path):
     if "import torch" in path.read_text():
         pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
@@ -25,16 +24,25 @@ def test_it_runs_and_says_what_it_did(path, capsys, monkeypatch, tmp_path):
     assert capsys.readouterr().out
 
 
-def test_two_ranks_make_one_layer():
+def run_on_two_ranks(path):
     pytest.importorskip("torch")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
     loopback = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
     result = subprocess.run(
-        [sys.executable, *torchrun, PARALLEL], env=os.environ | loopback, capture_output=True, text=True, timeout=120
+        [sys.executable, *torchrun, path], env=os.environ | loopback, capture_output=True, text=True, timeout=120
     )
     assert (result.returncode, result.stdout.count("the sum is right")) == (0, 2), result.stderr
+
+
+@pytest.mark.parametrize("path", [path for path in EXAMPLES if path != PARALLEL], ids=lambda path: path.stem)
+def test_it_runs_and_says_what_it_did(path, capsys, monkeypatch, tmp_path):
+    run_alone(path, capsys, monkeypatch, tmp_path)
+
+
+def test_two_ranks_make_one_layer():
+    run_on_two_ranks(PARALLEL)
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
