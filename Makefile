@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 # The GPU's bindings, where its vendor's tools are installed.
-GPU := $(if $(shell command -v nvidia-smi),cuda,$(if $(shell command -v rocminfo),hip))
+CUDA = $(if $(shell nvidia-smi | grep "CUDA Version: 12"),cuda12,cuda)
+GPU := $(if $(shell command -v nvidia-smi),$(CUDA),$(if $(shell command -v rocminfo),hip))
 comma := ,
 
 .PHONY: demo test lint

@@ -10,11 +10,12 @@ from pytile.core.errors import DeviceError
 from pytile.runtime.driver import SPAWN_ADVICE, Device
 from pytile.targets import TARGETS
 
+INSTALL_ADVICE = 'run `pip install ".[cuda]"` in pytile\'s source directory, or ".[cuda12]" for a CUDA 12 driver'
 _ADVICE = {
     "CUDA_ERROR_NOT_INITIALIZED": SPAWN_ADVICE,
     "CUDA_ERROR_NO_DEVICE": "No NVIDIA GPU is visible; check CUDA_VISIBLE_DEVICES.",
     "CUDA_ERROR_NO_BINARY_FOR_GPU": "The kernel was compiled for another target; leave `target` out.",
-    "CUDA_ERROR_INVALID_IMAGE": "The driver may be older than NVRTC; update it.",
+    "CUDA_ERROR_INVALID_IMAGE": f"The driver may be older than NVRTC; update it, or {INSTALL_ADVICE}.",
 }
 
 # The values of CUtensorMapDataType (a copy needs only the element's size), CUtensorMapSwizzle and their kin.
@@ -47,7 +48,7 @@ class CudaDevice(Device):
             self._driver = driver
             self._query("cuInit", 0)
         except (ImportError, RuntimeError) as error:
-            raise DeviceError(f'{error}; run `pip install ".[cuda]"` in pytile\'s source directory.') from error
+            raise DeviceError(f"{error}; {INSTALL_ADVICE}.") from error
         self._driver_started(self._query("cuDeviceGetCount"), "NVIDIA")
         self._handle = self._query("cuDeviceGet", ordinal)
         self._context = -1  # retained on first use: it takes device memory, and choosing a target needs none

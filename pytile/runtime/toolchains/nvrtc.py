@@ -1,11 +1,15 @@
 """Compiles for NVIDIA with NVRTC, to a cubin."""
 
+import ctypes
 import re
+import sys
+from pathlib import Path
 from typing import Any
 
 import attrs
 
 from pytile.core.errors import CompileError
+from pytile.runtime.cuda import INSTALL_ADVICE
 from pytile.runtime.libraries import loaded_library
 from pytile.runtime.toolchains import Compiler, Output, Resources, UnavailableError, file_identity
 from pytile.targets import Target
@@ -43,18 +47,29 @@ class Nvrtc(Compiler):
 
 def find(target: Target) -> Compiler:
     try:
-        from cuda.bindings import nvrtc
+        from cuda.bindings import __version__, nvrtc
 
+        if __version__.startswith("12."):
+            _load_nvrtc_12()
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        raise UnavailableError(f'{cause}; run `pip install ".[cuda]"` in pytile\'s source directory') from error
+        raise UnavailableError(f"{cause}; {INSTALL_ADVICE}") from error
     architecture = f"{target.name}a" if target.has("wgmma") else target.name
     flags = (f"--gpu-architecture={architecture}", "--std=c++17", "--ptxas-options=-v")
     # NVRTC's own cache would duplicate pytile's, and the resources come from a log that only a real compile writes.
     no_cache = ("--no-cache",) if (major, minor) >= (12, 9) else ()
     library = loaded_library(f"libnvrtc.so.{major}")
     return Nvrtc(f"nvrtc {major}.{minor}", file_identity(library) if library else "", flags + no_cache)
+
+
+def _load_nvrtc_12() -> None:
+    """The bindings take an NVRTC that is loaded, or else the newest. A CUDA 12 driver cannot load what 13 compiles."""
+    for directory in sys.path:
+        library = Path(directory, "nvidia", "cuda_nvrtc", "lib", "libnvrtc.so.12")
+        if library.exists():
+            ctypes.CDLL(str(library))
+            return
 
 
 def _read_resources(log: str) -> Resources:
