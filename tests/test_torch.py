@@ -1,5 +1,9 @@
 """pytile.torch against PyTorch's own functions and gradients in float64."""
 
+import inspect
+import re
+import types
+
 import numpy as np
 import pytest
 
@@ -222,3 +226,13 @@ def test_arguments_as_people_pass_them(device):
     ]:
         with pytest.raises(pt.SpecError, match=reason):
             call()
+
+
+def test_the_ops_are_written_as_pytorch_2_6_needs(device):
+    """`.ci/run` runs this file under 2.6 itself."""
+    modules = bridge.contractions, bridge.convolutions
+    ops = [op for module in modules for op in vars(module).values() if isinstance(op, torch.library.CustomOpDef)]
+    annotations = [each for op in ops for each in inspect.get_annotations(op._init_fn).values()]
+    assert annotations and not any(isinstance(each, types.GenericAlias) for each in annotations)  # it infers no schema
+    for module in (*modules, bridge.tensors):
+        assert not re.findall(r"isinstance\(.*\w \| \w", inspect.getsource(module))  # torch.compile stops at a union

@@ -122,7 +122,7 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     """As `torch.einsum` with an equation. More than two operands are contracted from the left."""
     if not isinstance(equation, str) or not operands:
         raise SpecError("einsum takes an equation and then its operands, as in einsum('ik,kj->ij', a, b).")
-    tensors = autocast(*(operands[0] if isinstance(operands[0], list | tuple) else operands))
+    tensors = autocast(*(operands[0] if isinstance(operands[0], (list, tuple)) else operands))
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")
     if len(terms) != len(tensors):

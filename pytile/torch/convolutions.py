@@ -1,8 +1,7 @@
 """Convolutions. The three directions are ops, and each one's gradients are the other two."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Sequence  # noqa: UP035  (PyTorch 2.6 infers no schema from that of collections.abc)
 
 import numpy as np
 import torch
@@ -91,7 +90,7 @@ for _op, _roles in ((convolution, "xwy"), (backward_data, "ywx"), (backward_weig
 
 
 def _each(name: str, value: Any, rank: int, least: int) -> list[int]:
-    values = list(value) if isinstance(value, list | tuple) else [value]
+    values = list(value) if isinstance(value, (list, tuple)) else [value]
     if len(values) not in (1, rank) or not all([isinstance(n, (int, np.integer)) and n >= least for n in values]):
         raise SpecError(f"{name}={value!r}, but it must be an int of {least} or more, or {rank} of them.")
     return [int(n) for n in values] * (rank // len(values))
