@@ -18,13 +18,15 @@ from pytile.gemm.work import GemmWork
 from pytile.ir.program import Limit
 from pytile.kernel.binding import size_limit
 from pytile.lang.trace import ProgramTrace
-from pytile.lang.view import repeats_along
+from pytile.lang.view import in_epilogue, repeats_along
 
 
 def _unmasked(view: lang.TensorView, *safe: bool) -> lang.TensorView:
     """The batch is always in range, and rows that repeat can do no harm."""
-    harmless = view._memory.role == "input" and repeats_along(view)[1] == {True}  # type: ignore[union-attr]
-    return view.in_bounds(0, *(1 + at for at, flag in enumerate(safe) if flag), *[1] * harmless)
+    axes = [0, *(1 + at for at, flag in enumerate(safe) if flag)]
+    if view._memory.role == "input" and repeats_along(view)[1] == {True}:  # type: ignore[union-attr]
+        axes.append(1)
+    return view.in_bounds(*axes)
 
 
 def _promises(spec: Any, problem: Problem) -> Iterator[Limit]:
@@ -45,8 +47,8 @@ def _without_needless_masks(spec: Any, problem: Problem) -> Problem:
     traits = spec.traits
     # A cluster's last blocks may lie wholly below the result.
     m, n, k = not traits.pad_m and spec.pipeline._cluster == 1, not traits.pad_n, not traits.pad_k
-    arrays = {key: _unmasked(view, m, n) for key, view in problem.e.arrays.items()}
-    result = attrs.evolve(problem.e, out=_unmasked(problem.e.out, m, n), arrays=arrays)
+    arrays = {key: in_epilogue(_unmasked(view, m, n)) for key, view in problem.e.arrays.items()}
+    result = attrs.evolve(problem.e, out=in_epilogue(_unmasked(problem.e.out, m, n)), arrays=arrays)
     return attrs.evolve(problem, a=_unmasked(problem.a, m, k), b=_unmasked(problem.b, n, k), e=result)
 
 

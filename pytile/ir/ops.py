@@ -235,9 +235,11 @@ class Barrier(Op):
 
 @attrs.frozen(eq=False)
 class Fence(Op):
-    """ "proxy" orders LDS writes before TMA and wgmma; "wgmma" orders register accesses before wgmma."""
+    """ "proxy" orders LDS accesses before TMA and wgmma; "wgmma" orders register accesses before wgmma."""
 
     kind: str
+    # A ring's full and empty barriers, if the fence is wanted only where TMA refills its stages. A pass settles that.
+    ring: tuple[LdsBuffer, LdsBuffer] | None = None
 
 
 @attrs.frozen(eq=False)

@@ -153,6 +153,8 @@ class Access(Node):
     width: int = 1
     form: str = "vector"  # or "matrix", or "transposed_matrix"
     limit: str = ""  # why the vectors are no wider
+    may_be_output: bool = False  # it reads an input that a call may also pass as an output
+    stores_apart: bool = False  # no two plain stores that say so meet at an element
 
     @property
     def vector_bytes(self) -> int:

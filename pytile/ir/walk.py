@@ -7,8 +7,8 @@ import attrs
 
 from pytile.core.evaluation import substitute
 from pytile.core.index import Expr, Index, Var
-from pytile.ir.ops import Block, Compute, Declare, Load, Op
-from pytile.ir.values import Node, Register
+from pytile.ir.ops import Block, BulkStore, Compute, Declare, Load, Op, Store
+from pytile.ir.values import Node, Register, Tensor
 
 N = TypeVar("N", bound=Node)
 
@@ -62,6 +62,17 @@ def walk(body: Iterable[Op]) -> Iterator[Op]:
         yield op
         if isinstance(op, Block):
             yield from walk(op.body)
+
+
+def stored_tensors(body: Iterable[Op]) -> set[Tensor]:
+    """The arrays that the ops may change."""
+    found: set[Tensor] = set()
+    for op in walk(body):
+        if isinstance(op, BulkStore):
+            found.add(op.map.tensor)
+        elif isinstance(op, Store) and isinstance(op.access.memory, Tensor):
+            found.update(op.access.memory.among or [op.access.memory])
+    return found
 
 
 def map_bodies(body: Iterable[Op], change: Callable[[list[Op]], Iterable[Op]]) -> tuple[Op, ...]:

@@ -11,7 +11,7 @@ from pytile.ir.passes.vectorize import async_copy_sizes, widest
 from pytile.ir.values import Access, counted, slot_variable
 from pytile.lang.control import thread_id
 from pytile.lang.trace import emit, kernel, require
-from pytile.lang.view import is_global, locate
+from pytile.lang.view import access_at, is_global
 from pytile.lang.window import TileWindow, chosen_distribution, shifted, window_access
 from pytile.layout.distribution import TileDistribution
 
@@ -42,10 +42,9 @@ def _in_lds_order(destination: TileWindow, source: TileWindow, order: str, nbyte
         return [number // math.prod(rest) % length for rest, length in zip(slower, lengths)]
 
     element = unflattened(destination.view.descriptor.offset(*unflattened(position)))
-    offset, mask = locate(source.view, shifted(source.origin, element))
     return [
         Access(destination.view._memory, destination.view._start + position, position < size, count),
-        Access(source.view._memory, offset, mask & (position < size), count),
+        access_at(source.view, shifted(source.origin, element), count, position < size),
     ]
 
 

@@ -12,7 +12,7 @@ from pytile.ir import ops
 from pytile.ir.values import Access
 from pytile.lang.tile import Tile, own_coordinates, own_element
 from pytile.lang.trace import emit
-from pytile.lang.view import TensorView, locate
+from pytile.lang.view import TensorView, access_at
 from pytile.lang.window import TileWindow, chosen_distribution, load_through, shifted, store_through, stored_once
 from pytile.layout.distribution import TileDistribution
 
@@ -46,7 +46,7 @@ def _access(place: Any, indices: Sequence[Any], like: TileDistribution | None) -
     coordinates = [kept if index is None else _coordinate(index, distribution) for index, kept in zip(indices, own)]
     if any(coordinate is None for coordinate in coordinates):
         refuse("None keeps a window's own coordinate, and a view has none; make a window first.")
-    return Access(view._memory, *locate(view, coordinates), distribution.slots), distribution
+    return access_at(view, coordinates, distribution.slots), distribution
 
 
 def gather(source: TensorView | TileWindow, *indices: Any, fill: Any = 0) -> Tile:

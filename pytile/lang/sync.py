@@ -19,7 +19,7 @@ _QUEUES = {"copy": "async_copy", "bulk": "tma", "wgmma": "wgmma"}
 
 
 def block_sync_lds() -> None:
-    """A barrier for the block, or inside a role for its team: LDS accesses before it precede those after it."""
+    """A barrier for the block, or inside a role for its team: accesses before it precede those after it."""
     emit(ops.Barrier, "role")
 
 
@@ -36,7 +36,7 @@ def cluster_sync() -> None:
 
 
 def fence_async_proxy() -> None:
-    """Orders this thread's LDS writes before bulk copies and wgmmas. It goes before the barrier that publishes them."""
+    """Orders this thread's LDS accesses before bulk copies and wgmmas. It goes before the barrier or the arrival."""
     require("tma", "lang.fence_async_proxy")
     emit(ops.Fence, "proxy")
 
@@ -127,7 +127,11 @@ class Ring:
         return use % self.stages
 
     def release(self, use: Index) -> None:
-        """Gives the stage back, once for each warp. Put `warp_sync` between the warp's loads and this."""
+        """Gives the stage back, once for each warp. Put `warp_sync` between the warp's loads and this.
+
+        Where bulk copies refill what ordinary loads have read, it passes the proxy fence that they need.
+        """
+        emit(ops.Fence, "proxy", (self._full[0].buffer, self._empty[0].buffer))
         with when(lane_id() < self._blocks):
             self._empty.arrive(use % self.stages, block=lane_id() if self._blocks > 1 else None)
 

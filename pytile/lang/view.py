@@ -24,6 +24,9 @@ class TensorView:
     _start: Index = 0  # elements
     _unchecked: frozenset[int] = frozenset()
     _stage_size: int = 0  # elements
+    # See `Access`.
+    _may_be_output: bool = False
+    _stores_apart: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -85,6 +88,22 @@ def locate(view: TensorView, coordinates: Sequence[Any]) -> tuple[Any, Any]:
     checked = [axis for axis in range(len(coordinates)) if is_global(view) and axis not in view._unchecked]
     inside = all_of((coordinates[axis] >= 0) & (coordinates[axis] < view.shape[axis]) for axis in checked)
     return view._start + offset, inside & valid
+
+
+def access_at(view: TensorView, coordinates: Sequence[Index], count: int, wanted: Index = 1) -> Access:
+    """Each thread's `count` elements, where `wanted` holds."""
+    offset, exists = locate(view, coordinates)
+    mask = exists if same(wanted, 1) else exists & wanted
+    return Access(view._memory, offset, mask, count, may_be_output=view._may_be_output, stores_apart=view._stores_apart)
+
+
+def in_epilogue(view: TensorView) -> TensorView:
+    """The view, with what holds for an array of a GEMM's chain, which saves barriers from ordering global memory.
+
+    A chain stores each element once. An input may be the result's own memory, unless it repeats.
+    """
+    is_input = isinstance(view._memory, Tensor) and view._memory.role == "input"
+    return attrs.evolve(view, may_be_output=is_input and {True} not in repeats_along(view)[1:], stores_apart=True)
 
 
 def cut_short(view: TensorView, lengths: Sequence[Any]) -> TensorView:

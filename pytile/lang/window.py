@@ -26,7 +26,7 @@ from pytile.lang.tile import (
     select,
 )
 from pytile.lang.trace import emit
-from pytile.lang.view import TensorView, locate
+from pytile.lang.view import TensorView, access_at
 from pytile.layout.distribution import TileDistribution, is_first_copy, reshaped
 
 UPDATES = ("add", "atomic_add", "atomic_max")
@@ -121,9 +121,7 @@ def window_access(window: TileWindow, distribution: TileDistribution, use: str =
             "equal."
         )
     origin = window.origin
-    access = Access(
-        window.view._memory, *locate(window.view, shifted(origin, own_coordinates(distribution))), distribution.slots
-    )
+    access = access_at(window.view, shifted(origin, own_coordinates(distribution)), distribution.slots)
     if use:
         window._history.append((use, origin))
     return stored_once(access, distribution) if use in ("store", "update") else access

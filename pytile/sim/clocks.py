@@ -8,40 +8,55 @@ NEVER = np.iinfo(np.int32).max
 class Clocks:
     """Vector clocks. An access is stamped with its agent's `now`, and precedes any agent that `known`s that time.
 
-    Row `a` of `known` is what agent `a` has heard: for each agent its time; then the same counting only what a proxy
-    fence has passed; then for each mbarrier the number of its phases that are complete.
+    Row `a` of `known` is what agent `a` has heard. Its columns are, in turn:
+      - for each agent, the time up to which its LDS accesses are ordered;
+      - from `fenced` on, the same, counting only what a proxy fence has passed;
+      - for each mbarrier, the number of its phases that are complete;
+      - from `in_global` on, for each agent, the time up to which its accesses to global memory are ordered.
     """
 
-    def __init__(self, agents: int, barriers: int) -> None:
-        self.agents = agents
+    def __init__(self, agents: int, per_warp: int, barriers: int) -> None:
+        self.agents, self.per_warp = agents, per_warp
+        self.fenced, self.in_global = agents, 2 * agents + barriers
         self.now = np.ones(agents, np.int32)
-        self.known = np.zeros((agents, 2 * agents + barriers), np.int32)
+        self.known = np.zeros((agents, self.in_global + agents), np.int32)
+        self.global_barriers = 0  # that every agent has passed
         self._next_column = 2 * agents
 
     def new_column(self) -> int:
         self._next_column += 1
         return self._next_column - 1
 
-    def release(self, agents: np.ndarray, whole: np.ndarray) -> np.ndarray:
-        """What these agents tell others. Only those that take part with every lane vouch for their own accesses."""
+    def heard(self, agents: np.ndarray) -> np.ndarray:
+        """What these agents can pass on, without vouching for their own accesses."""
         message: np.ndarray = self.known[agents].max(0)
-        message[whole] = self.now[whole]
-        self.now[whole] += 1
+        return message
+
+    def release(self, agents: np.ndarray) -> np.ndarray:
+        """What these agents tell others."""
+        message = self.heard(agents)
+        message[agents] = message[self.in_global + agents] = self.now[agents]
+        self.now[agents] += 1
         return message
 
     def acquire(self, agents: np.ndarray, message: np.ndarray) -> None:
         self.known[agents] = np.maximum(self.known[agents], message)
 
-    def barrier(self, agents: np.ndarray) -> None:
-        self.known[agents] = self.release(agents, agents)
+    def barrier(self, agents: np.ndarray, orders_global: bool) -> None:
+        columns = slice(None if orders_global else self.in_global)
+        self.known[agents, columns] = self.release(agents)[columns]
+        if orders_global and len(agents) == self.agents:
+            self.global_barriers += 1
 
     def warp_barrier(self, agents: np.ndarray) -> None:
-        self.known[agents, agents] = self.now[agents]
+        """`agents` are those of whole warps, in order."""
+        self.known[agents, agents] = self.known[agents, self.in_global + agents] = self.now[agents]
         self.now[agents] += 1
-        self.known[agents] = np.maximum(self.known[agents], self.known[agents ^ 1])
+        by_warp = agents.reshape(-1, self.per_warp)
+        self.known[by_warp] = self.known[by_warp].max(1, keepdims=True)
 
-    def proxy_fence(self, agents: np.ndarray, whole: np.ndarray) -> None:
-        fenced = slice(self.agents, 2 * self.agents)
+    def proxy_fence(self, agents: np.ndarray) -> None:
+        fenced = slice(self.fenced, self.fenced + self.agents)
         self.known[agents, fenced] = np.maximum(self.known[agents, fenced], self.known[agents, : self.agents])
-        self.known[whole, self.agents + whole] = self.now[whole]
-        self.now[whole] += 1
+        self.known[agents, self.fenced + agents] = self.now[agents]
+        self.now[agents] += 1

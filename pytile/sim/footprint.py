@@ -1,13 +1,14 @@
 """Which agents touch which bytes of LDS. Two footprints are compared once, however often they recur."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from pytile.ir.values import LdsBuffer
-from pytile.sim.threads import agent_of
+from pytile.sim.agents import Agents
 
-SEVERAL = -1
+_NOBODY = -1
 
 
 class Overlap(NamedTuple):
@@ -16,10 +17,6 @@ class Overlap(NamedTuple):
     mine: np.ndarray
     theirs: np.ndarray
     distinct: np.ndarray  # false where, within one block, both are always the same thread
-
-
-def _bits(mask: int) -> list[int]:
-    return [bit for bit in range(mask.bit_length()) if mask >> bit & 1]
 
 
 class Footprint:
@@ -31,59 +28,65 @@ class Footprint:
         addresses: np.ndarray,
         threads: np.ndarray,
         grain: int,
-        lanes: int,
+        agents: Agents,
         writes: bool,
         engine: str = "",
     ) -> None:
-        self.buffer, self.grain, self.lanes, self.writes = buffer, grain, lanes, writes
+        self.buffer, self.grain, self.writes, self._agents = buffer, grain, writes, agents
         self.engine = engine  # "copy", "bulk" or "wgmma", if it is asynchronous
         self.addresses, self.threads = addresses, threads
         self.start, self.stop = int(addresses.min()), int(addresses.max()) + grain
         cells = (addresses - self.start) // grain
-        self.agents = np.zeros((self.stop - self.start) // grain, np.uint64)
-        np.bitwise_or.at(self.agents, cells, np.uint64(1) << agent_of(threads, lanes).astype(np.uint64))
-        self.owner = np.full(len(self.agents), SEVERAL, np.int16)
-        self.owner[cells] = threads
-        self.shared = addresses[self.owner[cells] != threads]
-        self.owner[(self.shared - self.start) // grain] = SEVERAL
-        self.bytes = np.repeat(self.agents != 0, grain)
+        self._owner = np.full((self.stop - self.start) // grain, _NOBODY, np.int16)
+        self._owner[cells] = threads
+        self.shared = addresses[self._owner[cells] != threads]  # by several threads, which only a read may be
+        self.bytes = np.repeat(self._owner != _NOBODY, grain)
         self._overlaps: dict[Footprint, Overlap | None] = {}
 
+    @functools.cached_property
+    def agents(self) -> np.ndarray:
+        return np.unique(self._agents.of_thread[self.threads])
+
     def overlap(self, other: "Footprint") -> Overlap | None:
+        """One of the two must write."""
         if other not in self._overlaps:
             if len(self._overlaps) > 1024:
                 self._overlaps.clear()
             self._overlaps[other] = self._compare(other)
         return self._overlaps[other]
 
+    def _meetings(self, other: "Footprint") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each address that both touch, with a thread of this footprint and one of the other, in every pairing."""
+        if not self.writes:
+            addresses, theirs, mine = other._meetings(self)
+            return addresses, mine, theirs
+        parts = np.arange(0, other.grain, min(self.grain, other.grain))
+        addresses, theirs = (other.addresses[:, None] + parts).ravel(), other.threads.repeat(len(parts))
+        near = (addresses >= self.start) & (addresses < self.stop)
+        addresses, theirs = addresses[near], theirs[near]
+        mine = self._owner[(addresses - self.start) // self.grain]
+        met = mine != _NOBODY
+        return addresses[met], mine[met], theirs[met]
+
     def _compare(self, other: "Footprint") -> Overlap | None:
-        common = np.arange(max(self.start, other.start), min(self.stop, other.stop), min(self.grain, other.grain))
-        here, there = (common - self.start) // self.grain, (common - other.start) // other.grain
-        apart = (self.owner[here] != other.owner[there]) | (self.owner[here] == SEVERAL)
-        pairs: dict[tuple[int, int], bool] = {}
-        for mine, theirs, distinct in set(
-            zip(self.agents[here].tolist(), other.agents[there].tolist(), apart.tolist())
-        ):
-            for pair in ((a, b) for a in _bits(mine) for b in _bits(theirs)):
-                # Lane 0 is an agent by itself, and never races with its own past.
-                pairs[pair] = pairs.get(pair, False) or (distinct and (pair[0] != pair[1] or pair[0] % 2 == 1))
-        if not pairs:
+        if self.stop <= other.start or other.stop <= self.start:
             return None
-        agents = np.array(sorted(pairs))
-        return Overlap(agents[:, 0], agents[:, 1], np.array([pairs[pair] for pair in sorted(pairs)]))
+        _, mine, theirs = self._meetings(other)
+        if not len(mine):
+            return None
+        agent, count = self._agents.of_thread, self._agents.per_block
+        keys = agent[mine] * count + agent[theirs]
+        pairs = np.flatnonzero(np.bincount(keys))
+        distinct = np.bincount(keys, mine != theirs)[pairs] > 0
+        return Overlap(pairs // count, pairs % count, distinct)
 
-    def witness(self, agent: int, other: "Footprint", other_agent: int) -> tuple[int, int, int]:
+    def witness(self, agent: int, other: "Footprint", other_agent: int, one_block: bool) -> tuple[int, int, int]:
         """A byte that the two agents both touch, and a thread of each; different threads if there are such."""
-        grain = min(self.grain, other.grain)
-
-        def touches(footprint: Footprint, wanted: int) -> list[tuple[int, int]]:
-            own = agent_of(footprint.threads, footprint.lanes) == wanted
-            found = zip(footprint.addresses[own].tolist(), footprint.threads[own].tolist())
-            return [(at + part, thread) for at, thread in found for part in range(0, footprint.grain, grain)]
-
-        theirs = dict(touches(other, other_agent))
-        common = [(at, thread, theirs[at]) for at, thread in touches(self, agent) if at in theirs]
-        return min(common, key=lambda found: (found[1] == found[2], found))
+        meetings = np.stack(self._meetings(other), 1)
+        of_agents = (self._agents.of_thread[meetings[:, 1:]] == (agent, other_agent)).all(1)
+        found = meetings[of_agents].tolist()
+        address, thread, theirs = min([x for x in found if x[1] != x[2] or not one_block] or found)
+        return address, thread, theirs
 
 
 def element_name(buffer: LdsBuffer, address: int) -> str:

@@ -9,6 +9,7 @@ from pytile.core.errors import RaceError, UninitializedError
 from pytile.core.origin import Origin
 from pytile.sim.clocks import NEVER
 from pytile.sim.footprint import Footprint, element_name
+from pytile.sim.touch import MEANS
 
 if TYPE_CHECKING:
     from pytile.sim.machine import Block
@@ -50,14 +51,15 @@ class Lds:
                     times = earlier.times[theirs]
                     apart = overlap.distinct | (times == NEVER) | (block is not earlier.block)
                     unordered = (clocks.known[mine, theirs] < times) & apart
-                    plain_write = earlier.footprint.writes and earlier.footprint.engine not in _ASYNC_PROXY
-                    if plain_write and footprint.engine in _ASYNC_PROXY and not unordered.any():
-                        unfenced = clocks.known[mine, theirs + clocks.agents] < times
+                    crosses_proxies = footprint.engine in _ASYNC_PROXY and earlier.footprint.engine not in _ASYNC_PROXY
+                    if crosses_proxies and not unordered.any():
+                        unfenced = clocks.known[mine, clocks.fenced + theirs] < times
                         if unfenced.any():
                             raise self._race(footprint, origin, block, earlier, int(unfenced.argmax()), fence=True)
                 if unordered.any():
                     # A pair from two warps is the better witness: its cure also mends a race within a warp.
-                    worst = (unordered * (1 + (mine // 2 != theirs // 2))).argmax()
+                    across = unordered & (mine // clocks.per_warp != theirs // clocks.per_warp)
+                    worst = (across if across.any() else unordered).argmax()
                     raise self._race(footprint, origin, block, earlier, int(worst))
         if footprint not in self._settled:
             self._settle(footprint, origin, block)
@@ -92,25 +94,26 @@ class Lds:
         before = earlier.footprint
         overlap = footprint.overlap(before)
         assert overlap is not None
-        address, thread, other = footprint.witness(int(overlap.mine[pair]), before, int(overlap.theirs[pair]))
+        mine, theirs = int(overlap.mine[pair]), int(overlap.theirs[pair])
+        address, thread, other = footprint.witness(mine, before, theirs, one_block=block is earlier.block)
         if fence:
-            state, advice = (
-                "has passed no proxy fence",
-                "call lang.fence_async_proxy() between that write and the barrier",
-            )
+            state = "has passed no proxy fence"
+            between = "that write and the barrier" if before.writes else "that read and the arrival or barrier after it"
+            advice = f"call lang.fence_async_proxy() between {between}"
         elif earlier.column is not None:
             state, advice = "may still be in flight", "wait for the phase of the mbarrier that it signals"
-        elif earlier.times[overlap.theirs[pair] + earlier.block.first_agent] == NEVER:
-            state, advice = "may still be in flight", f"commit it, and call lang.wait_group({before.engine!r}) first"
+        elif earlier.times[theirs + earlier.block.first_agent] == NEVER:
+            state = "may still be in flight"
+            advice = (
+                f"commit it, and call lang.wait_group({before.engine!r}) first, both in every thread that issued it"
+            )
         else:
             one_warp = block is earlier.block and thread // block.lanes == other // block.lanes
             state, advice = "is unordered", f"put {'lang.warp_sync() or ' * one_warp}a barrier between them"
         place = element_name(footprint.buffer, address) + (f" of {self._owner}" if block is not self._owner else "")
         if before.buffer is not footprint.buffer:
             place += f" (the same bytes as {element_name(before.buffer, address)})"
-        how = {"": "", "copy": " by an asynchronous copy", "bulk": " by a bulk copy", "wgmma": " by wgmma"}[
-            footprint.engine
-        ]
+        how = MEANS[footprint.engine]
         return RaceError(
             f"{origin}: {block.who(thread)} {'writes' if footprint.writes else 'reads'} {place}{how} while the "
             f"{_ENGINES[before.engine]}{'write' if before.writes else 'read'} at {earlier.origin} by "

@@ -14,13 +14,14 @@ from pytile.ir import ops
 from pytile.ir.program import Launch
 from pytile.ir.values import LdsBuffer, Tensor, is_slot_variable
 from pytile.ir.walk import operands, walk
+from pytile.sim.agents import Agents
 from pytile.sim.clocks import Clocks
 from pytile.sim.lds import Lds
 from pytile.sim.mbarrier import Mbarrier
 from pytile.sim.memory import GlobalMemory
 from pytile.sim.observer import Observer
 from pytile.sim.queues import Queue
-from pytile.sim.threads import Threads
+from pytile.sim.threads import Active, Threads
 from pytile.targets import Target
 
 
@@ -47,8 +48,8 @@ def executes(*kinds: type) -> Callable[[Executor], Executor]:
 
 class Cluster:
     def __init__(self, machine: "Machine", first_block: int) -> None:
-        launch = machine.launch
-        self.clocks = Clocks(2 * launch.warps * launch.cluster, machine.barrier_count * launch.cluster)
+        launch, agents = machine.launch, machine.agents
+        self.clocks = Clocks(agents.per_block * launch.cluster, agents.per_warp, machine.barrier_count * launch.cluster)
         self.blocks = [Block(machine, self, first_block + rank, rank) for rank in range(launch.cluster)]
         self.arrived = 0  # at cluster barriers, over all time
         self._tasks: dict[Iterator[Blocked], Blocked | None] = {}
@@ -77,11 +78,21 @@ class Block:
         self.ids = tuple(int(index) for index in np.unravel_index(number, machine.grid, order="F"))
         self._name = f"block {self.ids if machine.grid[1] * machine.grid[2] > 1 else number}"
         self.lanes, self.warp_word = machine.target.warp_size, "wave" if machine.target.vendor == "amd" else "warp"
-        self.first_agent = 2 * machine.launch.warps * rank
-        self.agents = self.first_agent + np.arange(2 * machine.launch.warps)
+        self._agents = machine.agents
+        # Within the cluster:
+        self.first_agent, self.first_thread = machine.agents.per_block * rank, machine.launch.warps * self.lanes * rank
+        self.agents = self.first_agent + np.arange(machine.agents.per_block)
         self.lds = Lds(machine.launch.lds_bytes, self)
         self.mbarriers: dict[tuple[LdsBuffer, int], Mbarrier] = {}
         self.queues: dict[str, Queue] = defaultdict(lambda: Queue(self.clocks.agents))
+
+    def agents_of(self, active: Active) -> np.ndarray:
+        return self._agents.of(active) + self.first_agent
+
+    def agent_of(self, threads: np.ndarray) -> np.ndarray:
+        """The agent of each of these threads of the block, numbered in the cluster."""
+        agents: np.ndarray = self._agents.of_thread[threads] + self.first_agent
+        return agents
 
     def who(self, thread: int, with_block: bool = True) -> str:
         return f"{self}, " * with_block + f"{self.warp_word} {thread // self.lanes}, lane {thread % self.lanes}"
@@ -92,7 +103,7 @@ class Block:
             if queue.operations:
                 raise RaceError(
                     f"{queue.operations[0].origin}: {self} ends while this may still be using its LDS; commit it, "
-                    f"and call lang.wait_group({name!r}) before the end."
+                    f"and call lang.wait_group({name!r}) before the end, both in every thread that issued it."
                 )
         for barrier in self.mbarriers.values():
             if barrier.remote and self.clocks.known[self.agents, barrier.column].max() < barrier.remote[0]:
@@ -119,6 +130,7 @@ class Machine:
         self.launch, self.target, self.scalars, self.memories = launch, target, scalars, memories
         self.observer, self._executors = observer, executors
         self.grid = tuple(int(evaluate(size, values)) for size in launch.grid)
+        self.agents = Agents(launch, target.warp_size)
         every = list(walk(launch.body))
         self.barrier_count = sum(math.prod(op.buffer.shape) for op in every if isinstance(op, ops.InitBarriers))
         self.uses_async_proxy = any(isinstance(op, ops.BulkLoad | ops.BulkStore | ops.Wgmma) for op in every)

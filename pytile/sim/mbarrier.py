@@ -23,18 +23,18 @@ class Mbarrier:
         self.column = self.clocks.new_column()
         self.completed, self.missing, self.bytes_due = 0, arrivals, 0
         self.remote: tuple[int, Origin] | None = None  # the newest phase that another block has a part in
-        self._maker = int(threads.active.agents[0]) + self.block.first_agent
+        self._maker = int(threads.agents[0])
         self._made_at, self._origin = int(self.clocks.now[self._maker]), origin
         self._gathering = np.zeros(self.clocks.known.shape[1], np.int32)
         self._message = self._gathering.copy()
         self._waits: list[tuple[np.ndarray, np.ndarray, Origin]] = []
 
     def _agents(self, threads: Threads, active: Active, origin: Origin, fenced: bool = False) -> np.ndarray:
-        agents = active.agents + threads.block.first_agent
+        agents = threads.block.agents_of(active)
         known = self.clocks.known
         if ((known[agents, self._maker] < self._made_at) & (agents != self._maker)).any():
             advice = "lang.cluster_sync()"
-        elif fenced and known[agents, self._maker + self.clocks.agents].min() < self._made_at:
+        elif fenced and known[agents, self.clocks.fenced + self._maker].min() < self._made_at:
             advice = "lang.fence_async_proxy() and then lang.cluster_sync()"
         else:
             return agents
@@ -53,10 +53,11 @@ class Mbarrier:
                 f"wrong phase: {self.state()}. Check the numbers of arrivals and of expected bytes, and wait for the "
                 "stage before reusing it."
             )
-        whole = (active.whole_agents if arrivals else active.agents[:0]) + threads.block.first_agent
-        np.maximum(self._gathering, self.clocks.release(agents, whole), out=self._gathering)
+        message = self.clocks.release(agents) if arrivals else self.clocks.heard(agents)
         if threads.block is not self.block:
             self.remote = (self.completed + 1, origin)
+            message[self.clocks.in_global :] = 0  # arrivals and waits order global memory only within a block
+        np.maximum(self._gathering, message, out=self._gathering)
         self.missing -= arrivals
         self.bytes_due += nbytes
         if self.missing or self.bytes_due:

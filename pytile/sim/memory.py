@@ -1,40 +1,14 @@
-"""An array in global memory: its bounds, and which block wrote and read each element."""
+"""An array in global memory: its bounds, and the checks of each access to it."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from pytile.core.errors import OutOfBoundsError, RaceError, UninitializedError
-from pytile.core.origin import Origin
 from pytile.ir.values import Tensor
-
-if TYPE_CHECKING:
-    from pytile.sim.machine import Block
-
-
-class Touch(NamedTuple):
-    """One execution of an op. `threads[i]`, numbered in the block, touches element `base + offsets[i]`."""
-
-    kind: str  # "reads", "writes" or "updates", which is atomic
-    origin: Origin
-    block: "Block"
-    base: int
-    offsets: np.ndarray
-    threads: np.ndarray
-
-
-class _Past(NamedTuple):
-    """A touch, without keeping its block's LDS alive."""
-
-    kind: str
-    origin: Origin
-    block_name: str
-    warp_word: str
-    lanes: int
-    base: int
-    offsets: np.ndarray
-    threads: np.ndarray
+from pytile.sim.history import History
+from pytile.sim.touch import MEANS, Touch
 
 
 class GlobalMemory:
@@ -56,11 +30,7 @@ class GlobalMemory:
         nested = all(step >= below for (step, _), below in zip(self._steps, reach))
         self.count = math.prod(n for _, n in steps) if nested and array.size else self.span
         self.has_gaps = self.count != self.span
-        self.tracked = tensor.role != "input"
-        # For each element, the number of the touch that last wrote it, and that first read it since.
-        self._writer, self._reader = (np.zeros(self.count * self.tracked, np.uint32) for _ in range(2))
-        self._past: list[Any] = [None]
-        self._launch_start = 1
+        self.history = None if tensor.role == "input" else History(self.count)
         self._vectors: dict[int, tuple[np.ndarray, int]] = {}
 
     def vectors(self, width: int) -> tuple[np.ndarray, int]:
@@ -103,8 +73,10 @@ class GlobalMemory:
                 coordinates[axis] = digit if stride > 0 else n - 1 - digit
         return f"{self.name}{coordinates}" if rest == 0 else f"offset {offset} of {self.name}"
 
-    def start_launch(self) -> None:
-        self._launch_start = len(self._past)
+    def is_alias_of(self, other: "GlobalMemory") -> bool:
+        """Whether both have the very same elements, as an input and an output that is computed in place have."""
+        own, theirs = ((x.address, x.array.itemsize, x.zero, x.span, x._steps) for x in (self, other))
+        return own == theirs
 
     def check(self, touch: Touch) -> None:
         numbers = self.numbers(touch.base + touch.offsets)
@@ -115,64 +87,27 @@ class GlobalMemory:
                 f"{self.element_name(touch.base + int(touch.offsets[at]))}, outside its shape {self.array.shape}; mask "
                 "the access (drop `in_bounds` or a pad flag of False), or mend the window's origin or the descriptor."
             )
-        if self.tracked and numbers.size:
-            self._track(touch, numbers)
-
-    def _track(self, touch: Touch, numbers: np.ndarray) -> None:
-        block = touch.block
-        writers, readers = self._writer[numbers], self._reader[numbers]
-        if touch.kind != "writes" and self.tensor.role != "update" and not writers.all():
-            at = int(writers.argmin())
-            raise UninitializedError(f"{self._describe(touch, at)}, which nothing has written; store to it first.")
-        for earlier in (writers, *([readers] if touch.kind != "reads" else [])):
-            if earlier.max() < self._launch_start:
-                continue
-            for number in np.unique(earlier[earlier >= self._launch_start]).tolist():
-                past = self._past[number]
-                again = past.kind == touch.kind == "writes"
-                clash = earlier == number
-                if past.block_name != str(block) and not past.kind == touch.kind == "updates":
-                    advice = "blocks run in any order, so give each element to one block, or use atomics"
-                elif again and (clash := clash & (readers == 0)).any():
-                    advice = "write each element once; check the window's moves and the distribution"
-                else:
-                    continue
-                raise self._race(touch, int(clash.argmax()), past, advice)
-        number = len(self._past)
-        self._past.append(_Past(touch.kind, touch.origin, str(block), block.warp_word, block.lanes, *touch[3:]))
-        if touch.kind == "reads":
-            self._reader[numbers[readers < self._launch_start]] = number
+        if self.history is None or not numbers.size:
             return
-        if touch.kind == "writes":
-            marks = np.arange(len(numbers), dtype=np.uint32)
-            self._writer[numbers] = marks
-            if (twice := self._writer[numbers] != marks).any():
-                raise self._race(
-                    touch, int(twice.argmax()), self._past[-1], "give each element to one thread", last=True
-                )
-        self._writer[numbers] = number
-        if readers.any():
-            self._reader[numbers] = 0
+        starts_empty = self.tensor.role in ("output", "workspace")
+        if starts_empty and touch.kind != "writes" and (unwritten := self.history.unwritten(numbers)).any():
+            at = int(unwritten.argmax())
+            raise UninitializedError(f"{self._describe(touch, at)}, which nothing has written; store to it first.")
+        if self.history.can_change and (clash := self.history.add(touch, numbers, written_once=starts_empty)):
+            raise RaceError(f"{self._describe(touch, clash.at)}, which {clash.earlier}; {clash.advice}.")
 
     def _describe(self, touch: Touch, at: int) -> str:
         element = self.element_name(touch.base + int(touch.offsets[at]))
-        return f"{touch.origin}: {touch.block.who(int(touch.threads[at]))} {touch.kind} {element}"
-
-    def _race(self, touch: Touch, at: int, past: _Past, advice: str, last: bool = False) -> RaceError:
-        matches = np.flatnonzero(past.base + past.offsets == touch.base + touch.offsets[at])
-        warp, lane = divmod(int(past.threads[matches[-1 if last else 0]]), past.lanes)
-        return RaceError(
-            f"{self._describe(touch, at)}, which {past.block_name}, {past.warp_word} {warp}, lane {lane} also "
-            f"{past.kind} at {past.origin}; {advice}."
-        )
+        return f"{touch.origin}: {touch.block.who(int(touch.threads[at]))} {touch.kind} {element}{MEANS[touch.means]}"
 
     def check_all_written(self) -> None:
-        if self.tensor.role != "output" or self._writer.all():
+        if self.tensor.role != "output" or self.history is None or not (unwritten := self.history.unwritten()).any():
             return
-        missed = self.by_coordinates(self._writer == 0)
+        missed = self.by_coordinates(unwritten)
         first = [int(index) for index in np.unravel_index(missed.argmax(), missed.shape)]
-        last_store = next((f"{past.origin}: " for past in self._past[:0:-1] if past.kind == "writes"), "")
+        store = self.history.last_store()
         raise UninitializedError(
-            f"{last_store}{int(missed.sum())} of the {missed.size} elements of {self.name} are never written, the "
-            f"first being {self.name}{first}; check the grid, the partitioner and the windows' moves."
+            f"{f'{store}: ' if store else ''}{int(missed.sum())} of the {missed.size} elements of {self.name} are "
+            f"never written, the first being {self.name}{first}; check the grid, the partitioner and the windows' "
+            "moves."
         )

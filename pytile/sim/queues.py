@@ -8,7 +8,6 @@ import numpy as np
 from pytile.core.errors import RaceError
 from pytile.core.origin import Origin
 from pytile.ir.values import Register
-from pytile.sim.lds import Record
 
 if TYPE_CHECKING:
     from pytile.sim.threads import Threads
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 @attrs.define(eq=False)
 class Operation:
     origin: Origin
-    records: list[Record]
+    times: list[np.ndarray]  # of each of its accesses, by agent; a wait fills them in
     groups: np.ndarray  # by agent: the group that it belongs to
     unfinished: np.ndarray  # by agent
 
@@ -37,10 +36,10 @@ class Queue:
         self._committed = np.zeros(agents, np.int64)
         self.operations: list[Operation] = []
 
-    def issue(self, agents: np.ndarray, origin: Origin, records: list[Record]) -> Operation:
+    def issue(self, agents: np.ndarray, origin: Origin, times: list[np.ndarray]) -> Operation:
         unfinished = np.zeros(len(self._committed), bool)
         unfinished[agents] = True
-        self.operations.append(Operation(origin, records, self._committed.copy(), unfinished))
+        self.operations.append(Operation(origin, times, self._committed.copy(), unfinished))
         return self.operations[-1]
 
     def commit(self, agents: np.ndarray) -> None:
@@ -52,6 +51,6 @@ class Queue:
         for operation in self.operations:
             finished = agents[operation.unfinished[agents] & (operation.groups[agents] < closed)]
             operation.unfinished[finished] = False
-            for record in operation.records:
-                record.times[finished] = now[finished]
+            for times in operation.times:
+                times[finished] = now[finished]
         self.operations = [operation for operation in self.operations if operation.unfinished.any()]

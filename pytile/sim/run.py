@@ -1,5 +1,6 @@
 """Simulates a whole program, or the blocks of it that were asked for."""
 
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
@@ -11,6 +12,7 @@ from pytile.core.evaluation import evaluate
 from pytile.core.index import Var
 from pytile.ir.program import Launch, Program
 from pytile.ir.values import Tensor
+from pytile.ir.walk import stored_tensors
 from pytile.sim import finite, survey
 from pytile.sim.machine import EXECUTORS, Machine
 from pytile.sim.memory import GlobalMemory
@@ -39,6 +41,11 @@ class Simulation:
         self.observer = Observer(program.target, explains=request is not None)
         spaces = {s.tensor: _aligned_zeros(evaluate(s.elements, values), s.tensor.dtype) for s in program.workspaces}
         self._memories = {tensor: GlobalMemory(tensor, array) for tensor, array in {**arrays, **spaces}.items()}
+        self._written = [memory for memory in self._memories.values() if memory.history]
+        inputs = [memory for memory in self._memories.values() if not memory.history]
+        for memory, result in itertools.product(inputs, self._written):
+            if memory.is_alias_of(result):
+                memory.history = result.history
         self.grids = {launch: tuple(int(evaluate(n, values)) for n in launch.grid) for launch in program.launches}
         # For each launch, the first block of each cluster that runs.
         self.chosen: dict[Launch, Sequence[int]] = dict.fromkeys(program.launches, ())
@@ -61,8 +68,10 @@ class Simulation:
             with Progress(self.program.main.name, sum(map(len, self.chosen.values()))) as progress:
                 for launch, firsts in self.chosen.items():
                     machine = self._machine(launch, self.observer, executors)
-                    for memory in self._memories.values():
-                        memory.start_launch()
+                    stored = stored_tensors(launch.body)
+                    for memory in self._written:
+                        assert memory.history is not None
+                        memory.history.start_launch(can_change=memory.tensor in stored)
                     for first in firsts:
                         self.observer.keeps_timeline = (
                             request is not None and launch is self.program.main and first == firsts[0]

@@ -16,10 +16,7 @@ if TYPE_CHECKING:
 
 
 class Active:
-    """A set of a role's threads. Equal sets are one object, so they key caches cheaply.
-
-    Ordering is tracked between *agents*. Each warp is two: lane 0, which often acts alone, and its other lanes.
-    """
+    """A set of a role's threads. Equal sets are one object, so they key caches cheaply."""
 
     def __init__(self, first_warp: int, lanes: int, mask: np.ndarray) -> None:
         self.first_warp, self.lanes, self.mask = first_warp, lanes, mask
@@ -29,11 +26,6 @@ class Active:
         self.whole_warps = bool((by_warp.any(1) == by_warp.all(1)).all())
         self.warps = int(by_warp.any(1).sum())
 
-        def agents(others: Any) -> np.ndarray:
-            return np.flatnonzero(np.stack([by_warp[:, 0], others], 1)) + 2 * first_warp
-
-        self.agents, self.whole_agents = agents(by_warp[:, 1:].any(1)), agents(by_warp[:, 1:].all(1))
-
     def narrowed(self, condition: Any) -> "Active":
         mask = self.mask & (np.reshape(condition, -1) != 0)
         return _active(self.first_warp, self.lanes, mask.tobytes())
@@ -42,10 +34,6 @@ class Active:
 @functools.lru_cache(maxsize=1024)
 def _active(first_warp: int, lanes: int, mask: bytes) -> Active:
     return Active(first_warp, lanes, np.frombuffer(mask, bool))
-
-
-def agent_of(thread: Any, lanes: int) -> Any:
-    return thread // lanes * 2 + (thread % lanes != 0)
 
 
 class Threads:
@@ -65,6 +53,11 @@ class Threads:
         self._partly_written: dict[Register, np.ndarray] = {}
         self.in_flight: dict[Register, Any] = {}  # registers that a wgmma owns
         self.fenced: set[Any] = set()  # untouched since the last wgmma fence
+
+    @property
+    def agents(self) -> np.ndarray:
+        """Those of the active threads, numbered in the cluster."""
+        return self.block.agents_of(self.active)
 
     def declare(self, register: Register) -> None:
         self.registers.pop(register, None)

@@ -2,7 +2,8 @@
 
 import attrs
 
-from pytile.ir.passes.barriers import drop_repeated_warp_barriers
+from pytile.ir.passes.barriers import drop_repeated_warp_barriers, order_global_memory
+from pytile.ir.passes.fences import fence_refills
 from pytile.ir.passes.fuse import fuse_computes
 from pytile.ir.passes.variables import forward_variables
 from pytile.ir.passes.vectorize import vectorize
@@ -14,7 +15,8 @@ def lower(program: Program) -> Program:
     def lower_launch(at: int, launch: Launch) -> Launch:
         verify(launch, program.target.warp_size, program.host_variables)
         body = vectorize(forward_variables(launch.body), program.target)
-        launch = attrs.evolve(launch, body=drop_repeated_warp_barriers(fuse_computes(body)))
+        body = fence_refills(drop_repeated_warp_barriers(fuse_computes(body)))
+        launch = attrs.evolve(launch, body=order_global_memory(body, program.target))
         if program.target.has("tma"):  # Hopper brought both
             launch = attrs.evolve(launch, starts_early=at > 0, lets_next_start=at + 1 < len(program.launches))
         return attrs.evolve(launch, parameters=parameters(launch, program.host_variables))

@@ -1,19 +1,92 @@
-"""Parts that are written apart each order their own LDS accesses; side by side, one warp barrier may serve both."""
+"""Settles what each barrier has to order, and drops those that order nothing new."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
+
+import attrs
 
 from pytile.ir import ops
-from pytile.ir.values import LdsBuffer
+from pytile.ir.passes.hazards import Cuts, still_to_come
+from pytile.ir.values import LdsBuffer, Tensor
 from pytile.ir.walk import map_bodies, walk
+from pytile.targets import Target
+
+
+class _Use(NamedTuple):
+    """An access to global memory that may change during the launch."""
+
+    tensor: Tensor
+    how: str  # "read", or a store's `combine`
+    stores_apart: bool
+
+
+def _uses(op: ops.Op) -> list[_Use]:
+    if not isinstance(op, ops.Load | ops.Store | ops.AsyncCopy):
+        return []
+    access = op.source if isinstance(op, ops.AsyncCopy) else op.access
+    memory, how = access.memory, op.combine if isinstance(op, ops.Store) else "read"
+    if isinstance(memory, LdsBuffer) or (memory.role == "input" and not access.may_be_output):
+        return []
+    return [_Use(tensor, how, access.stores_apart) for tensor in memory.among or [memory]]
+
+
+def _may_race(earlier: _Use, later: _Use) -> bool:
+    if earlier.tensor.role == "input":  # a call may pass it as an output only if each element is read first
+        return later.how != "read" and earlier.tensor.dtype.itemsize == later.tensor.dtype.itemsize
+    if earlier.tensor is not later.tensor:
+        return False
+    if earlier.how == later.how == "set":
+        return not (earlier.stores_apart and later.stores_apart)
+    return earlier.how != later.how
+
+
+def order_global_memory(body: tuple[ops.Op, ...], target: Target) -> tuple[ops.Op, ...]:
+    """Sets `orders_global`. On AMD that may drain a wave's loads, prefetches too, so few barriers get it.
+
+    They are the first on each path after an access that a later one could race with. A block's next tile thus pays at
+    its first barrier, and not in its main loop.
+    """
+    barriers = [op for op in walk(body) if isinstance(op, ops.Barrier)]
+    ordering: set[ops.Op] = {op for op in barriers if target.vendor == "nvidia" or op.scope == "warp"}  # at no cost
+    if len(ordering) < len(barriers):
+        ordering |= _needed_for_global_memory(body)
+    return map_bodies(
+        body,
+        lambda block: [
+            attrs.evolve(op, orders_global=True) if isinstance(op, ops.Barrier) and op in ordering else op
+            for op in block
+        ],
+    )
+
+
+def _needed_for_global_memory(body: tuple[ops.Op, ...]) -> set[ops.Op]:
+    to_come = still_to_come(body, _uses)
+    copied = [use for op in walk(body) if isinstance(op, ops.AsyncCopy) for use in _uses(op)]
+
+    def finished_by(op: ops.Op) -> list[_Use]:
+        """An asynchronous copy goes on reading until a wait."""
+        if isinstance(op, ops.WaitGroups):
+            return copied
+        return [] if isinstance(op, ops.AsyncCopy) else _uses(op)
+
+    def separates(op: ops.Op, unordered: frozenset[_Use]) -> bool:
+        is_block_barrier = isinstance(op, ops.Barrier) and op.scope != "warp"
+        return is_block_barrier and any(_may_race(earlier, later) for earlier in unordered for later in to_come[op])
+
+    return Cuts(body, finished_by, separates).chosen
 
 
 def _needs_ordering(op: ops.Op) -> bool:
     if isinstance(op, ops.Load | ops.Store):
-        return isinstance(op.access.memory, LdsBuffer)
-    return isinstance(op, ops.WaitGroups | ops.WaitPhase | ops.Fence | ops.InitBarriers | ops.AsyncCopy)
+        return isinstance(op.access.memory, LdsBuffer) or bool(_uses(op))
+    if isinstance(op, ops.Fence):
+        return op.ring is None  # a ring's own fence serves only the arrival that follows it
+    return isinstance(op, ops.WaitGroups | ops.WaitPhase | ops.InitBarriers | ops.AsyncCopy)
 
 
 def drop_repeated_warp_barriers(body: tuple[ops.Op, ...]) -> tuple[ops.Op, ...]:
+    """Parts that are written apart each order their own accesses; side by side, one warp barrier may serve both."""
+
     def drop(block: list[ops.Op]) -> Iterator[ops.Op]:
         joined = False
         for op in block:

@@ -12,15 +12,15 @@ from pytile.layout.swizzle import swizzle_bytes
 from pytile.sim.execute.sync import find_barrier
 from pytile.sim.footprint import Footprint
 from pytile.sim.machine import Action, Machine, executes
-from pytile.sim.memory import Touch
 from pytile.sim.threads import Threads
+from pytile.sim.touch import Touch
 
 
 class BoxPort:
     """Decodes one op's tensor map."""
 
     def __init__(self, op: ops.BulkLoad | ops.BulkStore, machine: Machine) -> None:
-        self.op, self.memory = op, machine.memories[op.map.tensor]
+        self.op, self.memory, self._agents = op, machine.memories[op.map.tensor], machine.agents
         self.kind = "reads" if isinstance(op, ops.BulkLoad) else "writes"
         # Outermost first, as NumPy has them.
         self.box = op.map.box[::-1]
@@ -52,7 +52,7 @@ class BoxPort:
             pieces = swizzle_bytes(np.arange(address, address + self.nbytes, 16), op.map.swizzle)
             owners = np.full(len(pieces), thread)
             self._footprints[thread, offset] = Footprint(
-                op.buffer, pieces, owners, 16, 32, self.kind == "reads", "bulk"
+                op.buffer, pieces, owners, 16, self._agents, self.kind == "reads", "bulk"
             )
         return self._footprints[thread, offset]
 
@@ -75,25 +75,27 @@ class BoxPort:
         )
         owners = np.broadcast_to(threads.first_warp * 32 + row, offsets.shape)
         return tuple(slice(*limits) for limits in inside), Touch(
-            self.kind, self.op.origin, threads.block, base, offsets, owners
+            self.kind, self.op.origin, threads.block, base, offsets, owners, "bulk"
         )
 
-    def elements(self, threads: Threads, row: int, start: list[int]) -> tuple[tuple[slice, ...], np.ndarray]:
+    def elements(
+        self, threads: Threads, row: int, start: list[int], signals: tuple[int, int] | None = None
+    ) -> tuple[tuple[slice, ...], np.ndarray]:
         inside, touch = self.clip(threads, row, start)
         memory, shape = self.memory, [part.stop - part.start for part in inside]
         if not touch.offsets.size:
             return inside, np.empty(shape, memory.flat.dtype)
         lowest, highest = (memory.zero + touch.base + int(touch.offsets[end]) for end in (0, -1))
-        if memory.tracked or memory.has_gaps or lowest < 0 or highest >= memory.span:
-            memory.check(touch)
+        if memory.history or memory.has_gaps or lowest < 0 or highest >= memory.span:
+            memory.check(touch._replace(signals=signals))
         self.tally(touch.offsets.size * self.itemsize)
         return inside, np.lib.stride_tricks.as_strided(
             memory.flat[lowest:], shape, [s * self.itemsize for s in self.strides]
         )
 
-    def read(self, threads: Threads, row: int, start: list[int]) -> np.ndarray:
+    def read(self, threads: Threads, row: int, start: list[int], signals: tuple[int, int]) -> np.ndarray:
         box = np.zeros(self.box, self.memory.flat.dtype)
-        inside, elements = self.elements(threads, row, start)
+        inside, elements = self.elements(threads, row, start, signals)
         box[inside] = elements
         return box
 
@@ -101,7 +103,7 @@ class BoxPort:
 class Im2colPort(BoxPort):
     """Walks the pixels as the hardware does, from the map's corners and steps."""
 
-    def read(self, threads: Threads, row: int, start: list[int]) -> np.ndarray:
+    def read(self, threads: Threads, row: int, start: list[int], signals: tuple[int, int]) -> np.ndarray:
         sweeps, (pixels, channels), memory = self.op.map.sweeps[::-1], self.box, self.memory
         taps, (image, *corner, channel) = start[: len(sweeps)], start[len(sweeps) :]
         counts = [(n - 1 + upper - lower) // step + 1 for n, (lower, upper, step) in zip(self.lengths[1:], sweeps)]
@@ -116,9 +118,8 @@ class Im2colPort(BoxPort):
         rows = ((places >= 0) & (places < self.lengths[:-1])).all(1)
         columns = np.arange(channel, min(channel + channels, self.lengths[-1]))
         offsets = self.op.map.start + (places[rows] @ self.strides[:-1])[:, None] + columns
-        memory.check(
-            Touch("reads", self.op.origin, threads.block, 0, offsets.ravel(), np.broadcast_to(row, offsets.size))
-        )
+        owners = np.broadcast_to(threads.first_warp * 32 + row, offsets.size)
+        memory.check(Touch("reads", self.op.origin, threads.block, 0, offsets.ravel(), owners, "bulk", signals=signals))
         box = np.zeros(self.box, memory.flat.dtype)
         box[rows, : len(columns)] = memory.flat[memory.zero + offsets]
         self.tally(offsets.size * self.itemsize)
@@ -136,7 +137,9 @@ def _bulk_load(op: ops.BulkLoad, machine: Machine) -> Action:
                 "`with lang.when(lang.lane_id() == 0):`."
             )
         for row, (offset, *start, index) in port.issuers(threads, barrier_index):
-            footprint, box = port.footprint(threads, row, offset), port.read(threads, row, start)
+            footprint = port.footprint(threads, row, offset)
+            own = find_barrier(threads, threads.block, op.barrier.buffer, index, op.origin)
+            box = port.read(threads, row, start, signals=(own.column, own.completed + 1))
             issuer = (
                 threads.active if threads.active.count == 1 else threads.active.narrowed(np.arange(threads.size) == row)
             )
@@ -155,13 +158,13 @@ def _bulk_store(op: ops.BulkStore, machine: Machine) -> Action:
     port = BoxPort(op, machine)
 
     def run(threads: Threads) -> None:
-        block, records = threads.block, []
+        block, times = threads.block, []
         for row, (offset, *start) in port.issuers(threads):
             footprint = port.footprint(threads, row, offset)
-            records.append(block.lds.access(footprint, op.origin, block))
+            times.append(block.lds.access(footprint, op.origin, block).times)
             box = block.lds.bytes.view("V16").take(footprint.addresses // 16).view(port.memory.flat.dtype)
             inside, elements = port.elements(threads, row, start)
             elements[...] = box.reshape(port.box)[inside]
-        block.queues["bulk"].issue(threads.active.agents + block.first_agent, op.origin, records)
+        block.queues["bulk"].issue(threads.agents, op.origin, times)
 
     return run

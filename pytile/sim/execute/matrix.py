@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from pytile.core.dtypes import F32, F64, I32, convert
-from pytile.core.errors import OutOfBoundsError, RaceError
+from pytile.core.errors import DeadlockError, OutOfBoundsError, RaceError
 from pytile.ir import ops
 from pytile.ir.values import MatrixDescriptor, Register
 from pytile.layout.distribution import TileDistribution
 from pytile.layout.swizzle import swizzle_bytes
+from pytile.sim.agents import Agents
 from pytile.sim.execute.registers import require_whole_warps
 from pytile.sim.footprint import Footprint
 from pytile.sim.machine import Action, Machine, executes
@@ -60,7 +61,20 @@ def _mma(op: ops.Mma, machine: Machine) -> Action:
     return run
 
 
-def _operand_port(op: ops.Wgmma, matrix: MatrixDescriptor, is_a: bool) -> Patterns[tuple[np.ndarray, Footprint]]:
+def _require_whole_warpgroups(threads: Threads, op: ops.Wgmma) -> None:
+    if threads.active.everyone:
+        return
+    by_group = threads.active.mask.reshape(-1, 4 * threads.block.lanes)
+    if (absent := by_group.any(1, keepdims=True) & ~by_group).any():
+        raise DeadlockError(
+            f"{op.origin}: wgmma needs all four warps of a warpgroup, and a branch or a loop keeps "
+            f"{threads.who(int(absent.argmax()))} away; let whole warpgroups take the branch."
+        )
+
+
+def _operand_port(
+    op: ops.Wgmma, matrix: MatrixDescriptor, agents: Agents, is_a: bool
+) -> Patterns[tuple[np.ndarray, Footprint]]:
     """Decodes the descriptors into element numbers of LDS, as [warp, row, k]; b has one entry if all warps agree."""
     buffer = matrix.buffer
     itemsize, span = buffer.dtype.itemsize, matrix.swizzle
@@ -85,10 +99,9 @@ def _operand_port(op: ops.Wgmma, matrix: MatrixDescriptor, is_a: bool) -> Patter
         pieces = np.stack([own[own % 16 == 0] for own in addresses])
         running = threads.first_warp + warp[threads.active.mask[::32]]
         pieces = np.broadcast_to(pieces, (threads.warps, pieces.shape[1]))[running - threads.first_warp]
-        readers = np.repeat(32 * running, pieces.shape[1])
-        footprint = Footprint(
-            buffer, np.tile(pieces.ravel(), 2), np.concatenate([readers, readers + 1]), 16, 32, False, "wgmma"
-        )
+        # One lane stands for each agent of a warp.
+        readers = (agents.first_lanes[:, None] + np.repeat(32 * running, pieces.shape[1])).ravel()
+        footprint = Footprint(buffer, np.tile(pieces.ravel(), agents.per_warp), readers, 16, agents, False, "wgmma")
         return addresses // itemsize, footprint
 
     return Patterns(matrix.starts, build)
@@ -97,16 +110,18 @@ def _operand_port(op: ops.Wgmma, matrix: MatrixDescriptor, is_a: bool) -> Patter
 @executes(ops.Wgmma)
 def _wgmma(op: ops.Wgmma, machine: Machine) -> Action:
     dtype = op.b.buffer.dtype
-    a_port = _operand_port(op, op.a, True) if isinstance(op.a, MatrixDescriptor) else None
+    a_port = _operand_port(op, op.a, machine.agents, True) if isinstance(op.a, MatrixDescriptor) else None
     a_slots = _fragments(instructions(machine.target, dtype)[0].a, op.bands, op.depth)[1]
-    b_port, elements = _operand_port(op, op.b, False), _fragments(warpgroup_accumulator(op.n), op.bands, 1)[0]
+    b_port = _operand_port(op, op.b, machine.agents, False)
+    elements = _fragments(warpgroup_accumulator(op.n), op.bands, 1)[0]
     accumulates = Patterns([op.accumulate], lambda threads, value: bool(np.any(value)))
     owned = [register for register in (op.accumulator, op.a) if isinstance(register, Register)]
     name = f"wgmma.m64n{op.n}k{32 // dtype.itemsize}.{dtype.name}"
 
     def run(threads: Threads) -> None:
-        block, records = threads.block, []
+        block, times = threads.block, []
         require_whole_warps(threads, op, "wgmma")
+        _require_whole_warpgroups(threads, op)
         for register in owned:
             if register not in threads.fenced:
                 raise RaceError(
@@ -116,7 +131,7 @@ def _wgmma(op: ops.Wgmma, machine: Machine) -> Action:
 
         def from_lds(port: Patterns[tuple[np.ndarray, Footprint]]) -> np.ndarray:
             where, footprint = port(threads)
-            records.append(block.lds.access(footprint, op.origin, block))
+            times.append(block.lds.access(footprint, op.origin, block).times)
             return _widened(block.lds.bytes.view(f"u{dtype.itemsize}").take(where).view(dtype))
 
         a = (
@@ -134,7 +149,7 @@ def _wgmma(op: ops.Wgmma, machine: Machine) -> Action:
             op.origin,
         )
         threads.fenced.add(op.accumulator)
-        operation = block.queues["wgmma"].issue(threads.active.agents + block.first_agent, op.origin, records)
+        operation = block.queues["wgmma"].issue(threads.agents, op.origin, times)
         threads.in_flight.update(dict.fromkeys(owned, operation))
         machine.observer.count_matrix(name, threads.active.warps // 4 * op.bands * op.depth)
 

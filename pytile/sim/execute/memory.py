@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from pytile.core.dtypes import arithmetic_type, convert
@@ -10,15 +11,17 @@ from pytile.core.errors import OutOfBoundsError, RaceError
 from pytile.core.evaluation import evaluator
 from pytile.ir import ops
 from pytile.ir.values import Access, LdsBuffer, Tensor
+from pytile.sim.clocks import NEVER
 from pytile.sim.execute.registers import require_whole_warps
 from pytile.sim.footprint import Footprint, element_name
 from pytile.sim.lds import Record
 from pytile.sim.machine import Action, Machine, executes
-from pytile.sim.memory import GlobalMemory, Touch
+from pytile.sim.memory import GlobalMemory
 from pytile.sim.observer import Observer
 from pytile.sim.tables import Patterns, split
 from pytile.sim.tally import Pattern
 from pytile.sim.threads import Threads
+from pytile.sim.touch import Touch
 
 
 def _pattern(threads: Threads, access: Access, offsets: Any, mask: Any) -> Pattern:
@@ -53,6 +56,7 @@ class LdsPort:
     def __init__(self, op: ops.Op, access: Access, machine: Machine, writes: bool, engine: str = "") -> None:
         assert isinstance(access.memory, LdsBuffer)
         self.op, self.access, self.buffer, self.writes, self.engine = op, access, access.memory, writes, engine
+        self._agents = machine.agents
         self._patterns = Patterns([access.offset, access.mask], self._build)
         self._tally = machine.observer.tally(op, access, writes)
 
@@ -80,7 +84,7 @@ class LdsPort:
         footprint = None
         if used.any():
             owners = np.nonzero(used)[0] + pattern.first_thread
-            footprint = Footprint(buffer, addresses[used], owners, grain, threads.block.lanes, self.writes, self.engine)
+            footprint = Footprint(buffer, addresses[used], owners, grain, self._agents, self.writes, self.engine)
             if self.writes and len(footprint.shared):
                 first, *_, last = owners[footprint.addresses == footprint.shared[0]].tolist()
                 raise RaceError(
@@ -131,9 +135,9 @@ def _scatter(vectors: np.ndarray, where: np.ndarray, values: np.ndarray, used: n
 class GlobalPort:
     """Where one op's threads reach into global memory."""
 
-    def __init__(self, op: ops.Op, access: Access, machine: Machine, kind: str) -> None:
+    def __init__(self, op: ops.Op, access: Access, machine: Machine, kind: str, means: str = "") -> None:
         assert isinstance(access.memory, Tensor)
-        self.op, self.access, self.kind = op, access, kind
+        self.op, self.access, self.kind, self._means = op, access, kind, means
         self._tensor = access.memory
         self.memory: GlobalMemory = machine.memories[(access.memory.among or [access.memory])[0]]
         shared, rest = split(access.offset)
@@ -158,7 +162,7 @@ class GlobalPort:
         places = (base + pattern.offsets[..., None] + np.arange(pattern.width)).reshape(threads.size, -1)
         return places, pattern.used.repeat(pattern.width, 1)
 
-    def _touch(self, threads: Threads) -> tuple[Pattern, np.ndarray]:
+    def _touch(self, threads: Threads, finished_at: np.ndarray | None = None) -> tuple[Pattern, np.ndarray]:
         """Checks the access, and returns the aligned vectors from the pattern's lowest on."""
         pattern, base = self.locate(threads)
         memory, width = self.memory, pattern.width
@@ -166,8 +170,10 @@ class GlobalPort:
         if pattern.is_empty:
             return pattern, np.zeros(1, vectors.dtype)
         lowest = memory.zero + base + pattern.lowest
-        if memory.tracked or memory.has_gaps or lowest < 0 or lowest + pattern.reach > memory.span:
-            memory.check(Touch(self.kind, self.op.origin, threads.block, base, *pattern.elements))
+        if memory.history or memory.has_gaps or lowest < 0 or lowest + pattern.reach > memory.span:
+            memory.check(
+                Touch(self.kind, self.op.origin, threads.block, base, *pattern.elements, self._means, finished_at)
+            )
         if (lowest - skip) % width or not pattern.in_step:
             at = ((memory.zero + base + pattern.offsets - skip) % width * pattern.used != 0).argmax()
             raise OutOfBoundsError(
@@ -179,8 +185,8 @@ class GlobalPort:
         self._tally(pattern, memory.address % 16 + lowest * memory.array.itemsize)
         return pattern, vectors[(lowest - skip) // width :]
 
-    def load(self, threads: Threads) -> np.ndarray:
-        pattern, vectors = self._touch(threads)
+    def load(self, threads: Threads, finished_at: np.ndarray | None = None) -> np.ndarray:
+        pattern, vectors = self._touch(threads, finished_at)
         return _zeroed(vectors.take(pattern.vectors), pattern.partly).view(self.access.memory.dtype)
 
     def store(self, threads: Threads, values: np.ndarray) -> None:
@@ -222,8 +228,13 @@ def _follow(op: ops.Store | ops.Probe, label: str, port: GlobalPort, threads: Th
 
 @executes(ops.Store)
 def _store(op: ops.Store, machine: Machine) -> Action:
-    in_lds, kind = isinstance(op.access.memory, LdsBuffer), "writes" if op.combine == "set" else "updates"
-    port = LdsPort(op, op.access, machine, True) if in_lds else GlobalPort(op, op.access, machine, kind)
+    port: LdsPort | GlobalPort
+    if isinstance(op.access.memory, LdsBuffer):
+        port = LdsPort(op, op.access, machine, True)
+    elif op.combine == "set":
+        port = GlobalPort(op, op.access, machine, "writes")
+    else:
+        port = GlobalPort(op, op.access, machine, "updates", op.combine)
 
     def run(threads: Threads) -> None:
         if op.access.form != "vector":
@@ -241,14 +252,16 @@ def _store(op: ops.Store, machine: Machine) -> Action:
 
 @executes(ops.AsyncCopy)
 def _async_copy(op: ops.AsyncCopy, machine: Machine) -> Action:
-    source, destination = (
-        GlobalPort(op, op.source, machine, "reads"),
-        LdsPort(op, op.destination, machine, True, "copy"),
-    )
+    # A lane with no place in LDS reads nothing.
+    reads = attrs.evolve(op.source, mask=op.source.mask & op.destination.mask)
+    source = GlobalPort(op, reads, machine, "reads", "copy")
+    destination = LdsPort(op, op.destination, machine, True, "copy")
 
     def run(threads: Threads) -> None:
-        if record := destination.store(threads, source.load(threads)):
-            threads.block.queues["copy"].issue(threads.active.agents + threads.block.first_agent, op.origin, [record])
+        block = threads.block
+        read_at = np.full_like(block.clocks.now, NEVER)
+        if record := destination.store(threads, source.load(threads, read_at)):
+            block.queues["copy"].issue(record.footprint.agents + block.first_agent, op.origin, [record.times, read_at])
 
     return run
 

@@ -29,13 +29,13 @@ def _require_everyone(threads: Threads, op: ops.Op) -> None:
 def _barrier(op: ops.Barrier, machine: Machine) -> Action:
     def warp(threads: Threads) -> None:
         require_whole_warps(threads, op, "a warp barrier")
-        threads.block.clocks.warp_barrier(threads.active.agents + threads.block.first_agent)
+        threads.block.clocks.warp_barrier(threads.agents)
 
     def role(threads: Threads) -> None:
         _require_everyone(threads, op)
         block = threads.block
-        block.clocks.barrier(threads.active.agents + block.first_agent)
-        if 2 * threads.warps == block.clocks.agents and not machine.uses_async_proxy:
+        block.clocks.barrier(threads.agents, op.orders_global)
+        if len(threads.agents) == block.clocks.agents and not machine.uses_async_proxy:
             block.lds.forget_finished()
 
     def cluster(threads: Threads) -> Iterator[Blocked]:
@@ -44,7 +44,7 @@ def _barrier(op: ops.Barrier, machine: Machine) -> Action:
         group.arrived += 1
         goal = math.ceil(group.arrived / size) * size
         if group.arrived == goal:
-            group.clocks.barrier(np.arange(group.clocks.agents))
+            group.clocks.barrier(np.arange(group.clocks.agents), op.orders_global)
         yield Blocked(lambda: group.arrived >= goal, lambda: f"{op.origin}: {threads.block} waits for its cluster.")
 
     actions: dict[str, Action] = {"warp": warp, "role": role, "cluster": cluster}
@@ -59,8 +59,7 @@ def _hint(op: ops.Hint, machine: Machine) -> Action:
 @executes(ops.Fence)
 def _fence(op: ops.Fence, machine: Machine) -> Action:
     def proxy(threads: Threads) -> None:
-        first = threads.block.first_agent
-        threads.block.clocks.proxy_fence(threads.active.agents + first, threads.active.whole_agents + first)
+        threads.block.clocks.proxy_fence(threads.agents)
 
     def wgmma(threads: Threads) -> None:
         threads.fenced = set(machine.wgmma_registers)
@@ -70,14 +69,18 @@ def _fence(op: ops.Fence, machine: Machine) -> Action:
 
 @executes(ops.Commit)
 def _commit(op: ops.Commit, machine: Machine) -> Action:
-    return lambda threads: threads.block.queues[op.queue].commit(threads.active.agents + threads.block.first_agent)
+    def run(threads: Threads) -> None:
+        if op.queue == "wgmma":
+            require_whole_warps(threads, op, "a commit of wgmma")
+        threads.block.queues[op.queue].commit(threads.agents)
+
+    return run
 
 
 @executes(ops.WaitGroups)
 def _wait_groups(op: ops.WaitGroups, machine: Machine) -> Action:
     def run(threads: Threads) -> None:
-        block = threads.block
-        agents = threads.active.agents + block.first_agent
+        block, agents = threads.block, threads.agents
         block.queues[op.queue].wait(agents, op.pending, block.clocks.now)
         if op.queue == "wgmma":  # the instruction makes a warp's lanes meet
             require_whole_warps(threads, op, "a wait for wgmma")

@@ -1,0 +1,128 @@
+"""Who has touched each element of an array that a launch may write, and whether a new access races with them."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from pytile.core.origin import Origin
+from pytile.sim.ordering import AccessLog
+from pytile.sim.touch import Clash, Touch, also, commute
+
+if TYPE_CHECKING:
+    from pytile.sim.clocks import Clocks
+
+_BULK_ADVICE = (
+    "no wait or fence orders a bulk copy after a write to global memory, nor anything after a bulk store's write, so "
+    "use load_tile and store_tile, or two kernels"
+)
+
+
+class _Past(NamedTuple):
+    """A touch, without keeping its block alive."""
+
+    kind: str
+    means: str
+    origin: Origin
+    warp_name: str  # all but the warp's number
+    lanes: int
+    base: int
+    offsets: np.ndarray
+    threads: np.ndarray
+
+    @staticmethod
+    def of(touch: Touch) -> "_Past":
+        block = touch.block
+        where = (touch.base, touch.offsets, touch.threads)
+        return _Past(touch.kind, touch.means, touch.origin, f"{block}, {block.warp_word}", block.lanes, *where)
+
+    def clash(self, touch: Touch, at: int, advice: str) -> Clash:
+        matches = np.flatnonzero(self.base + self.offsets == touch.base + touch.offsets[at])
+        warp, lane = divmod(int(self.threads[matches[-1]]), self.lanes)
+        return Clash(at, also(f"{self.warp_name} {warp}, lane {lane}", self.kind, self.means, self.origin), advice)
+
+
+class History:
+    """Elements are known by their rank in memory.
+
+    Nothing orders two clusters, and they are simulated one after another, so between them the first touch of each use
+    tells all. Within a cluster, the log decides.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        # By use, for each element: the touch that was first in the latest launch that had one; 0 if none had.
+        self._first: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(count, np.uint32))
+        self._past: dict[int, _Past] = {}
+        self._launch_start = self._cluster_start = 1  # numbers of touches
+        self._log = AccessLog(count)
+        self._clocks: Clocks | None = None  # of the cluster that is running
+        self._barriers_seen = 0
+        self.can_change = False  # in this launch
+
+    def start_launch(self, can_change: bool) -> None:
+        self._launch_start, self.can_change = len(self._past) + 1, can_change
+
+    def unwritten(self, numbers: np.ndarray | None = None) -> np.ndarray:
+        """Which of these elements, or of all, no store has reached."""
+        missed = np.ones(self._count if numbers is None else len(numbers), bool)
+        for use in self._first.keys() & {"writes", "bulk writes"}:
+            missed &= (self._first[use] if numbers is None else self._first[use][numbers]) == 0
+        return missed
+
+    def last_store(self) -> Origin | None:
+        return next((past.origin for past in reversed(self._past.values()) if past.kind == "writes"), None)
+
+    def add(self, touch: Touch, numbers: np.ndarray, written_once: bool) -> Clash | None:
+        """Records the touch, unless it races."""
+        self._forget_what_is_ordered(touch.block.clocks)
+        clash = self._check(touch, numbers, written_once) or self._note_first(touch, numbers)
+        if clash is None and touch.use != "bulk writes":
+            self._log.add(touch, numbers)
+        return clash
+
+    def _forget_what_is_ordered(self, clocks: "Clocks") -> None:
+        if clocks is not self._clocks:
+            self._clocks, self._cluster_start = clocks, len(self._past) + 1
+            self._log.clear()
+        elif clocks.global_barriers > self._barriers_seen and not self._log.has_asynchronous:
+            self._log.clear()
+        self._barriers_seen = clocks.global_barriers
+
+    def _check(self, touch: Touch, numbers: np.ndarray, written_once: bool) -> Clash | None:
+        meets_own_cluster = False
+        for use, first in self._first.items():
+            if commute(use, touch.use) or (earlier := first[numbers]).max() < self._launch_start:
+                continue
+            met = earlier >= self._launch_start
+            if (foreign := met & (earlier < self._cluster_start)).any():
+                at = int(foreign.argmax())
+                past = self._past[int(earlier[at])]
+                return past.clash(touch, at, _advice_for_blocks(past.kind, touch.kind))
+            if use == "bulk writes" or (touch.means == "bulk" and use != "reads"):
+                at = int(met.argmax())
+                return self._past[int(earlier[at])].clash(touch, at, _BULK_ADVICE)
+            meets_own_cluster = True
+        return self._log.clash(touch, numbers, written_once) if meets_own_cluster else None
+
+    def _note_first(self, touch: Touch, numbers: np.ndarray) -> Clash | None:
+        first, number = self._first[touch.use], len(self._past) + 1
+        earlier = first[numbers]
+        if touch.kind == "writes":
+            first[numbers] = marks = np.arange(len(numbers), dtype=np.uint32)
+            if (twice := first[numbers] != marks).any():
+                return _Past.of(touch).clash(touch, int(twice.argmax()), "give each element to one thread")
+        is_new = earlier < self._launch_start
+        if is_new.any():
+            self._past[number] = _Past.of(touch)
+            earlier[is_new] = number
+        first[numbers] = earlier
+        return None
+
+
+def _advice_for_blocks(*kinds: str) -> str:
+    if set(kinds) == {"updates"}:
+        return "blocks run in any order, and the result depends on which of two different atomics comes first"
+    if "updates" in kinds:
+        return "blocks run in any order, so set up what atomics update before this kernel, and read it after"
+    return "blocks run in any order, so give each element to one block, or use atomics"

@@ -1,0 +1,138 @@
+"""Judges, by the clocks, the threads of one cluster that meet at an element of global memory."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from pytile.sim.clocks import NEVER
+from pytile.sim.touch import Clash, Touch, also, commute
+
+# An entry is one thread's access to one element. It precedes the agents that know its time in its column.
+_ENTRY = np.dtype([(name, np.int32) for name in ("touch", "thread", "column", "time", "older")])
+
+
+class AccessLog:
+    """For each element and use, a linked list of the accesses since its last write, newest first. Entry 0 ends a list.
+
+    Most elements are touched once, so touches are only set aside until a check needs the lists.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._newest: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(count, np.int32))
+        self._entries, self._size = np.zeros(1, _ENTRY), 1
+        self._touches: list[tuple[Touch, np.ndarray, np.ndarray]] = []  # with their elements, and times by agent
+        self._linked = 0  # of the touches
+        self.has_asynchronous = False
+
+    def clear(self) -> None:
+        for touch, numbers, _ in self._touches[: self._linked]:
+            self._newest[touch.use][numbers] = 0
+        self._touches, self._linked, self._size, self.has_asynchronous = [], 0, 1, False
+
+    def add(self, touch: Touch, numbers: np.ndarray) -> None:
+        times = touch.block.clocks.now.copy() if touch.finished_at is None else touch.finished_at
+        self._touches.append((touch, numbers, times))
+        self.has_asynchronous |= touch.means in ("copy", "bulk")
+
+    def clash(self, touch: Touch, numbers: np.ndarray, written_once: bool) -> Clash | None:
+        """An earlier access that nothing orders. With `written_once`, a thread may not even repeat its own write."""
+        while self._linked < len(self._touches):
+            self._link(self._linked)
+            self._linked += 1
+        block, clocks = touch.block, touch.block.clocks
+        threads, agents = touch.threads + block.first_thread, block.agent_of(touch.threads)
+        for use, newest in self._newest.items():
+            if commute(use, touch.use):
+                continue
+            repeats = np.zeros(len(numbers), bool)
+            if written_once and use == touch.use == "writes":
+                repeats = ~self._used_since_write(numbers)
+            links = newest[numbers]
+            at = np.arange(len(numbers))
+            while links.any():
+                at, entries = at[links != 0], self._entries[links[links != 0]]
+                self._note_waits(entries, clocks.in_global)
+                finished = (entries["time"] != NEVER) & (entries["column"] >= clocks.in_global)
+                own = finished & (entries["thread"] == threads[at]) & ~repeats[at]
+                unordered = (clocks.known[agents[at], entries["column"]] < entries["time"]) & ~own
+                if unordered.any():
+                    # A pair from two warps is the better witness: its cure also mends a race within a warp.
+                    other_warp = entries["thread"] // block.lanes != threads[at] // block.lanes
+                    worst = int((unordered & other_warp if (unordered & other_warp).any() else unordered).argmax())
+                    return self._describe(touch, int(at[worst]), entries[worst])
+                links = entries["older"]
+        return None
+
+    def _used_since_write(self, numbers: np.ndarray) -> np.ndarray:
+        used = np.zeros(len(numbers), bool)
+        for use, newest in self._newest.items():
+            if use != "writes":
+                used |= newest[numbers] != 0
+        return used
+
+    def _note_waits(self, entries: np.ndarray, first_column: int) -> None:
+        """Gives the entries of asynchronous copies the times of the waits that have seen them finish since."""
+        if not self.has_asynchronous:
+            return
+        for number in np.unique(entries["touch"][entries["time"] == NEVER]).tolist():
+            own = entries["touch"] == number
+            entries["time"][own] = self._touches[number][2][entries["column"][own] - first_column]
+
+    def _link(self, number: int) -> None:
+        touch, elements, times = self._touches[number]
+        block, newest = touch.block, self._newest[touch.use]
+        threads, older = touch.threads, newest[elements]
+        newest[elements] = links = self._size + np.arange(len(elements), dtype=np.int32)
+        if (newest[elements] != links).any():  # several threads have one element, so they follow each other in its list
+            kept = _two_of_each_agent(elements, threads, block.agent_of(threads))
+            elements, threads, older, links = elements[kept], threads[kept], older[kept], links[: len(kept)]
+            follows = np.append(False, elements[1:] == elements[:-1])
+            older[follows] = links[follows] - 1
+            last = np.append(~follows[1:], True)
+            newest[elements[last]] = links[last]
+        elif touch.kind == "writes":  # it was ordered after all else, so it stands for them
+            older[:] = 0
+            for use, others in self._newest.items():
+                if use != "writes":
+                    others[elements] = 0
+        elif not self.has_asynchronous and older.any():  # a thread's access stands for its own last one
+            before = self._entries[older]
+            older = np.where(before["thread"] == threads + block.first_thread, before["older"], older)
+        entries = self._new_entries(len(links))
+        entries["touch"], entries["thread"], entries["older"] = number, threads + block.first_thread, older
+        if touch.signals:
+            entries["column"], entries["time"] = touch.signals
+        else:
+            agents = block.agent_of(threads)
+            entries["column"], entries["time"] = block.clocks.in_global + agents, times[agents]
+
+    def _new_entries(self, count: int) -> np.ndarray:
+        self._size += count
+        if self._size > len(self._entries):
+            self._entries = np.concatenate([self._entries, np.zeros(self._size, _ENTRY)])
+        return self._entries[self._size - count : self._size]
+
+    def _describe(self, touch: Touch, at: int, entry: np.void) -> Clash:
+        earlier, block = self._touches[entry["touch"]][0], touch.block
+        thread, other = int(touch.threads[at]), int(entry["thread"]) - earlier.block.first_thread
+        if earlier.signals:
+            advice = "that may still be in flight, so wait for the phase of the mbarrier that it signals"
+        elif entry["time"] == NEVER:
+            advice = "that may still be in flight, so commit it, and call lang.wait_group('copy') first"
+        elif earlier.block is not block:
+            advice = "between the blocks of a cluster, only lang.cluster_sync() orders global memory"
+        elif thread == other:
+            advice = "write each element once; check the window's moves and the distribution"
+        elif thread // block.lanes == other // block.lanes:
+            advice = "nothing orders them, so put lang.warp_sync() or a barrier between them"
+        else:
+            advice = "nothing orders them, so put a barrier between them"
+        return Clash(at, also(earlier.block.who(other), earlier.kind, earlier.means, earlier.origin), advice)
+
+
+def _two_of_each_agent(elements: np.ndarray, threads: np.ndarray, agents: np.ndarray) -> np.ndarray:
+    """Positions, sorted by element, of each agent's first and last thread there. Any thread differs from one of two."""
+    order = np.lexsort((threads, agents, elements))
+    changes = (np.diff(elements[order]) != 0) | (np.diff(agents[order]) != 0)
+    kept: np.ndarray = order[np.append(True, changes) | np.append(changes, True)]
+    return kept
