@@ -82,6 +82,20 @@ def test_convolutions(device, name, shapes, options):
     check(ours, theirs, tensors(device, *shapes))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_convolution_without_channels(device, compiled):
+    convolve = torch.compile(bridge.conv2d, fullgraph=True, backend="aot_eager") if compiled else bridge.conv2d
+    inputs = tensors(device, (2, 0, 5, 5), (4, 0, 3, 3), (4,))
+    grad = torch.ones_like(F.conv2d(*inputs))
+    torch.testing.assert_close(with_gradients(convolve, inputs, grad), with_gradients(F.conv2d, inputs, grad))
+
+
+def test_a_convolution_without_filters_is_refused(device):
+    for convolve, error in ((F.conv2d, RuntimeError), (bridge.conv2d, pt.SpecError)):
+        with pytest.raises(error, match=r"0, 4, 3, 3"):
+            convolve(*tensors(device, (2, 4, 5, 5), (0, 4, 3, 3)))
+
+
 def test_channels_last_stays_so(device):
     x, w = tensors(device, (2, 8, 5, 5), (8, 8, 3, 3), dtype=torch.bfloat16)
     x = x.detach().contiguous(memory_format=torch.channels_last).requires_grad_()

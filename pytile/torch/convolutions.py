@@ -45,7 +45,8 @@ def _output(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Sequence[int]) 
         raise SpecError(
             f"a filter of {tuple(w.shape[2:])} reaches past the padded input of {tuple(x.shape[2:])}; pad more."
         )
-    return _empty([x.shape[0], w.shape[0], *sizes], x, w)
+    channels = 0 if x.shape[1] == 0 else w.shape[0]  # as in PyTorch
+    return _empty([x.shape[0], channels, *sizes], x, w)
 
 
 @torch.library.custom_op("pytile::convolution", mutates_args=())
@@ -79,7 +80,9 @@ def _backward(roles: str, ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         "y": lambda: convolution(t["x"], t["w"], None, ctx.geometry),
     }
     first, second = (gradients[role]() if wanted else None for role, wanted in zip(roles[:2], ctx.needs_input_grad))
-    return first, second, sum_to_axis(grad, 1) if ctx.needs_input_grad[2] is True else None, None
+    if ctx.needs_input_grad[2] is not True:
+        return first, second, None, None
+    return first, second, grad.new_zeros(t["w"].shape[0]) if grad.shape[1] == 0 else sum_to_axis(grad, 1), None
 
 
 convolution.register_fake(_output)

@@ -288,6 +288,47 @@ def test_an_empty_batch(where):
     assert not where(ConvBackwardWeight(), x, dy, weight_shape=w.shape).any()
 
 
+@on("gfx942", "sm_90", "host:gfx942")
+@pytest.mark.parametrize("algorithm", ["implicit_gemm", "naive"])
+@pytest.mark.parametrize(("batch", "rank", "groups"), [(2, 2, 1), (1, 1, 2), (0, 3, 1)])
+def test_no_input_channels_as_in_pytorch(where, algorithm, batch, rank, groups):
+    """Its output has no channels either, and its gradients take a dy with or without them."""
+    torch = pytest.importorskip("torch")
+    x, w, bias = normal(batch, 0, *[7] * rank), normal(4, 0, *[3] * rank), normal(4)
+    options, fields = {"stride": 2, "groups": groups}, {"stride": 2, "groups": groups, "algorithm": algorithm}
+    expected = getattr(torch, f"conv{rank}d")(*map(torch.from_numpy, (x, w, bias)), **options).numpy()
+    forward = ConvForward(epilogue=lambda c, bias: c + bias, **fields)
+    y = where(forward, x, w, bias=bias)
+    assert (y.shape, y.dtype) == (expected.shape, expected.dtype)
+    assert forward.reference(x, w, bias=bias).shape == expected.shape
+    for dy in (y, normal(batch, 4, *y.shape[2:])):
+        dx = getattr(torch.nn.grad, f"conv{rank}d_input")(x.shape, torch.tensor(w), torch.tensor(dy), **options)
+        dw = getattr(torch.nn.grad, f"conv{rank}d_weight")(torch.tensor(x), w.shape, torch.tensor(dy), **options)
+        assert where(ConvBackwardData(**fields), dy, w, input_shape=x.shape).shape == dx.shape
+        assert where(ConvBackwardWeight(**fields), x, dy, weight_shape=w.shape).shape == dw.shape
+
+
+@on("gfx942", "sm_90", "host:gfx942")
+def test_no_input_channels_last_and_under_a_reduction(where):
+    x, w, total = normal(2, 5, 5, 0), normal(4, 3, 3, 0), np.full((2, 3, 3), np.nan, F32)
+    chain = ep.ReduceOp("sum", "total", axis=3) >> ep.Default2DEpilogue(lambda c, bias: c + bias)
+    spec = ConvForward(axes="NHWC", epilogue=chain)
+    assert where(spec, x, w, bias=normal(1, 1, 4), total=total).shape == (2, 3, 3, 0)
+    assert not total.any()
+    refusal(spec, "does not broadcast", x, w, bias=normal(3), total=total)
+
+
+@each_direction
+@pytest.mark.parametrize("channels", [4, 0])
+def test_no_filters_are_refused_as_in_pytorch(direction, channels):
+    problem = Problem(2, channels, 0, (5, 5), (3, 3))
+    spec, operands, keywords = problem.call(direction)
+    refusal(spec, "only the batch and the input's channels may be empty", *operands, **keywords)
+    if reference is by_pytorch:
+        with pytest.raises(RuntimeError, match="expected weight to be at least 1"):
+            problem.expected(direction)
+
+
 @on("gfx942")
 def test_the_naive_kernel_sums_in_double(where):
     x, w = np.array([2**30, 1, -(2**30)], F32).reshape(1, 3, 1), np.ones((1, 3, 1), F32)

@@ -8,7 +8,7 @@ backward data    (n, input)    channel       (tap, filter), for each phase of th
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pytile import lang
@@ -60,6 +60,20 @@ def filters(w: TensorView, conv: Convolution) -> TensorView:
     split = _transformed(w, [_grouped(w.shape[0], conv.groups), *map(keep, w.shape[1:])])
     group, number, channel, *taps = range(len(split.shape))
     return simplified(split.merge([group], [number], [*taps, channel]))
+
+
+def without_channels(
+    first: TensorView, second: TensorView, result: TensorView, is_weight: bool
+) -> tuple[TensorView, TensorView, Callable[[TensorView], TensorView]]:
+    """An empty GEMM, in any direction. It is traced all the same, since its epilogue may reduce the nothing."""
+    space = range(2, len(result.shape))
+    rows, columns = ([0], [1, *space]) if is_weight else ([0, *space], [1])
+
+    def like_result(view: TensorView) -> TensorView:
+        return view.merge([], rows, columns)
+
+    a, b = (lang.make_naive_tensor_descriptor((1, size, 0), (0, 16, 1)) for size in like_result(result).shape[1:])
+    return first.with_descriptor(a), second.with_descriptor(b), like_result
 
 
 class Phases(NamedTuple):

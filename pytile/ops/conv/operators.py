@@ -11,6 +11,7 @@ import numpy as np
 from pytile.core.checks import at_least, one_of, plain, rule
 from pytile.core.dtypes import BF16, F16, F32
 from pytile.core.errors import SpecError
+from pytile.epilogue.chainer import Keyword
 from pytile.gemm.operator import GEMM_FIELDS, GemmOperator, Geometry
 from pytile.kernel.arguments import Literal
 from pytile.kernel.binding import Binding, Layout, TensorSpec, View, own_strides
@@ -74,8 +75,11 @@ class _Conv(GemmOperator):
         for keyword in self._own_keywords:
             shapes[self._roles[2]], names[self._roles[2]] = _shape_argument(given, keyword), keyword
         conv = convolution(self, (names["x"], names["w"]), shapes["x"], shapes["w"])
-        y_shape = conv.as_given([shapes["x"][0], conv.groups * conv.filters, *(axis.outputs for axis in conv.space)])
-        if shapes.setdefault("y", y_shape) != y_shape:
+        y_shape, with_all_filters = (
+            conv.as_given([shapes["x"][0], channels, *(axis.outputs for axis in conv.space)])
+            for channels in (conv.output_channels, conv.groups * conv.filters)
+        )
+        if shapes.setdefault("y", y_shape) not in (y_shape, with_all_filters):
             raise SpecError(
                 f"{names['x']} is {shapes['x']} and {names['w']} is {shapes['w']}, so dy.shape must be {y_shape}, not "
                 f"{shapes['y']}; check them, and the stride, padding and dilation."
@@ -83,12 +87,15 @@ class _Conv(GemmOperator):
         axes: dict[str, Any] = {role: shape if role == "w" else ("batch", *shape[1:]) for role, shape in shapes.items()}
         layouts = zip(self._operands, self._roles, (first, second))
         shape, channel = shapes[self._roles[2]], 0 if self._roles[2] == "w" else conv.order[1]
+        sizes, result_axes = {"batch": shapes["x"][0]}, [*axes[self._roles[2]]]
+        if not conv.channels:  # a GEMM can be empty only in a size that is known at run time
+            sizes["channels"], result_axes[conv.order[1]] = 0, "channels"
         others = tuple(at for at in range(len(shape)) if at != channel)
         return Geometry(
-            sizes={"batch": shapes["x"][0]},
+            sizes=sizes,
             operands={name: View(layout, axes[role], own_strides(layout)) for name, role, layout in layouts},
             result=TensorSpec(shape, first.dtype, _strides_like(first, shape, conv)),
-            axes=axes[self._roles[2]],
+            axes=tuple(result_axes),
             rows=others if channel else (0,),
             columns=(channel,) if channel else others,
             vector_axis=channel,
@@ -104,7 +111,20 @@ class _Conv(GemmOperator):
         ):
             raise SpecError(f"algorithm='naive' takes float32, float16 or bfloat16, not {dtype}; leave it out.")
         conv: Any = binding.constants
+        if not conv.channels:
+            return binding
         return attrs.evolve(binding, views={name: _static(view, conv) for name, view in binding.views.items()})
+
+    def _bind_array(self, geometry: Geometry, name: str, layout: Layout, keyword: Keyword) -> View:
+        """An output with no channels still takes a bias for each filter, and reads none of it."""
+        conv: Any = geometry.constants
+        if not conv.channels and self._roles[2] == "y" and keyword.use not in ("output", "update", "scalar"):
+            shape = [*layout.shape]
+            at = -1 if len(shape) == 1 else conv.order[1] - len(conv.order)
+            if -at <= len(shape) and shape[at] == conv.groups * conv.filters:
+                shape[at] = 0
+            layout = layout._replace(shape=tuple(shape))
+        return super()._bind_array(geometry, name, layout, keyword)
 
     def _gemms(self, first: TensorView, second: TensorView, conv: Convolution) -> Iterator[tuple[Any, ...]]:
         raise NotImplementedError
@@ -115,11 +135,20 @@ class _Conv(GemmOperator):
 
         first, second = (ordered(views[name]) for name in self._operands)
         whole = implicit.filters if self._roles[2] == "w" else implicit.pixels
-        naive = [(first, second, lambda view: whole(view, constants))]
-        for a, b, like_e in naive if self.algorithm == "naive" else self._gemms(first, second, constants):
+        problems: Iterable[tuple[Any, ...]]
+        if not constants.channels:
+            problems = [implicit.without_channels(first, second, ordered(views["out"]), self._roles[2] == "w")]
+        elif self.algorithm == "naive":
+            problems = [(first, second, lambda view: whole(view, constants))]
+        else:
+            problems = self._gemms(first, second, constants)
+        for a, b, like_e in problems:
             yield a, b, lambda view, like_e=like_e: like_e(ordered(view))
 
     def _resolve(self, binding: Binding, views: Mapping[str, TensorView], target: Target, compute_units: int) -> Self:
+        conv: Any = binding.constants
+        if self.algorithm == "naive" and not conv.channels:  # there is nothing to sum
+            return self.replace(algorithm="implicit_gemm")._resolve(binding, views, target, compute_units)
         if self.algorithm == "naive":
             return self.replace(target=target.name, out_dtype=views["out"].dtype)
         return super()._resolve(binding, views, target, compute_units)
@@ -140,6 +169,10 @@ class _Conv(GemmOperator):
             if self.algorithm == "naive"
             else super()._name(binding)
         )
+
+    def _reference(self, binding: Binding, values: Mapping[str, Any]) -> Any:
+        conv: Any = binding.constants
+        return super()._reference(binding, values) if conv.channels else np.zeros(binding.details.result.shape)
 
     def _product(self, values: Mapping[str, Any], binding: Binding) -> np.ndarray:
         """One einsum for each tap, over the inputs that it meets."""

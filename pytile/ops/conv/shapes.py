@@ -37,6 +37,11 @@ class Convolution(NamedTuple):
     space: tuple[Axis, ...]
     order: tuple[int, ...]  # which of the caller's axes are N, C and each spatial one
 
+    @property
+    def output_channels(self) -> int:
+        """As in PyTorch, an input with no channels gives an output with none, however many filters there are."""
+        return self.groups * self.filters if self.channels else 0
+
     def as_given(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """From [N, C, *space] to the caller's order."""
         return tuple(values[self.order.index(at)] for at in range(len(values)))
@@ -71,8 +76,8 @@ def convolution(spec: Any, names: Sequence[str], x_shape: Sequence[int], w_shape
         raise SpecError(f"{shapes}, but both must have {wanted}.")
     order = (0, rank + 1, *range(1, rank + 1)) if spec.axes and spec.axes[-1] == "C" else tuple(range(rank + 2))
     (_, channels, *sizes), (filters, per_group, *taps) = ([shape[at] for at in order] for shape in (x_shape, w_shape))
-    if 0 in (*x_shape[1:], *w_shape):
-        raise SpecError(f"{shapes}, but only the batch may be empty.")
+    if 0 in (*sizes, filters, *taps):
+        raise SpecError(f"{shapes}, but, as in PyTorch, only the batch and the input's channels may be empty.")
     if channels % spec.groups or filters % spec.groups:
         raise SpecError(
             f"{shapes}, and groups={spec.groups} must divide both the {channels} channels and the {filters} filters."
