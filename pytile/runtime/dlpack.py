@@ -11,6 +11,7 @@ from pytile.layout.transforms import packed_strides
 from pytile.runtime.arrays import Layout, Library, Place
 
 _VENDORS = {1: None, 2: "nvidia", 3: None, 10: "amd", 11: None, 13: "nvidia"}  # pinned memory counts as the host's
+_DEFAULT_STREAMS: dict[str | None, int] = {"nvidia": 1, "amd": 0}
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _NAMES = {6: "bool", 10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz"}
 _READ_ONLY, _COPIED = 1, 2
@@ -47,6 +48,13 @@ def _is_jax(array: Any) -> bool:
     return "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array)
 
 
+def _stream_for_looking(array: Any) -> int | None:
+    """No stream means the default one in DLPack, but JAX then makes the host wait until the array is computed."""
+    if not _is_jax(array):
+        return None
+    return _DEFAULT_STREAMS.get(_VENDORS.get(array.__dlpack_device__()[0]))
+
+
 class _Written:
     """Offers an array to a consumer, whose stream then waits for the one that writes it."""
 
@@ -64,7 +72,7 @@ class DLPack(Library):
 
     def describe(self, name: str, array: Any) -> tuple[Layout, int]:
         try:
-            capsule = _export(array)
+            capsule = _export(array, _stream_for_looking(array))
         except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
             raise SpecError(
                 f"{name} does not give its memory by DLPack ({error}); pass a concrete array on one device."
@@ -104,7 +112,7 @@ class DLPack(Library):
         )
 
     def borrow(self, array: Any, place: Place, stream: int) -> Any:
-        return _export(array, stream or int(place is not None and place[0] == "nvidia"))  # CUDA's default stream is 1
+        return _export(array, stream or (_DEFAULT_STREAMS[place[0]] if place else 0))
 
     def hand_over(self, array: Any, device: Any, stream: int) -> Any:
         return array.__array_namespace__().from_dlpack(_Written(array, device, stream))

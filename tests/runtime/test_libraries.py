@@ -114,6 +114,39 @@ def test_jax_in_and_out(platform):
         jax.jit(lambda x: gemm(x, b))(a)
 
 
+@pytest.mark.parametrize(("device_type", "stream"), [(1, None), (2, 1), (10, 0)], ids=["cpu", "cuda", "rocm"])
+def test_jax_is_given_a_stream_whenever_a_gpus_array_is_looked_at(monkeypatch, device_type, stream):
+    """Without one, it makes the host wait."""
+    a = pytest.importorskip("jax").numpy.asarray(A, device=sys.modules["jax"].devices("cpu")[0])
+    export, streams = type(a).__dlpack__, []
+    monkeypatch.setattr(type(a), "__dlpack_device__", lambda self: (device_type, 0))
+    monkeypatch.setattr(type(a), "__dlpack__", lambda self, stream, **_: streams.append(stream) or export(self))
+    Gemm().plan(a, B)
+    assert streams == [stream]
+
+
+@pytest.mark.gpu
+def test_a_jax_call_returns_while_its_operand_is_still_being_computed():
+    jax = pytest.importorskip("jax")
+
+    @jax.jit
+    def slowly(x, identity):
+        for _ in range(40):  # about a second on an H100
+            x = jax.numpy.matmul(x, identity, precision="highest")
+        return x, x[:40, :64].astype("float16")
+
+    gpu, whole = jax.devices("gpu")[0], np.zeros((8192, 8192), np.float32)
+    whole[:40, :64] = A
+    x, identity, b = jax.block_until_ready(jax.device_put([whole, np.eye(8192, dtype=np.float32), B], gpu))
+    gemm = COMP_V3.replace(split_k=2)  # so that there is a workspace too
+    for scale in (1, 2, 4):  # the first round compiles and loads
+        _, a = slowly(scale * x, identity)
+        doubled = 2 * gemm(a, b)
+        assert scale == 1 or not a.is_ready()
+        del a
+        assert_product(np.asarray(doubled), 2 * scale * A, B)
+
+
 @on_each_device
 def test_anything_with_dlpack(torch, device):
     a, b = (torch.from_numpy(x).to(device) for x in (A, B.T.copy()))
