@@ -4,10 +4,13 @@ import argparse
 import ast
 import contextlib
 import logging
+import os
 import re
 import runpy
 import sys
-from collections.abc import Sequence
+import sysconfig
+import traceback
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,41 @@ _ARGUMENTS = (
     "and @1024,1 gives strides. Repeat 'ds[]=...' for a list. Anything else is a Python literal"
 )
 _ARRAY = re.compile(r"(\w+)\[([\d, ]*)\](?:(\.T)|@([-\d, ]+))?")
+# These count bits. To NumPy, f16 and i8 would count bytes.
+_SHORT_DTYPES = {
+    **{prefix + bits: f"float{bits}" for prefix in ("f", "fp") for bits in ("16", "32", "64")},
+    **{"bf16": "bfloat16", "i8": "int8", "u8": "uint8", "i32": "int32"},
+}
+_LIBRARIES = (
+    "<",
+    *(f"{folder}{os.sep}" for folder in (Path(__file__).parent, *map(sysconfig.get_path, ("stdlib", "purelib")))),
+)
+
+
+def _users_traceback(error: BaseException, path: str) -> str | None:
+    """As Python would print it, with only the user's own lines. None if they had no part in it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename == path or not frame.filename.startswith(_LIBRARIES)]
+    if not own and not isinstance(error, SyntaxError):
+        return None
+    return "".join([*traceback.format_list(own), *traceback.format_exception_only(error)]).rstrip()
+
+
+@contextlib.contextmanager
+def _running(path: str) -> Iterator[None]:
+    """The file's code runs when it is loaded and when its spec is traced. It sees none of our arguments."""
+    ours, sys.argv = sys.argv, [path]
+    try:
+        yield
+    except SystemExit as error:
+        advice = 'Put what it does as a script under `if __name__ == "__main__":`.'
+        raise pt.SpecError(f"{path} exits:\n{_users_traceback(error, path)}\n{advice}") from error
+    except Exception as error:
+        if isinstance(error, BrokenPipeError) or (text := _users_traceback(error, path)) is None:
+            raise
+        raise pt.SpecError(f"{path} fails:\n{text}") from error
+    finally:
+        sys.argv = ours
 
 
 def _load(reference: str, target: str | None) -> pt.KernelSpec:
@@ -50,7 +88,7 @@ def _value(text: str) -> Any:
     if array[3]:
         swapped = packed_strides([*shape[:-2], *shape[:-3:-1]])
         strides = [*swapped[:-2], *swapped[:-3:-1]]
-    return pt.TensorSpec(shape, array[1], strides or None)
+    return pt.TensorSpec(shape, _SHORT_DTYPES.get(array[1], array[1]), strides or None)
 
 
 def _keywords(texts: Sequence[str]) -> dict[str, Any]:
@@ -184,8 +222,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.basicConfig(format="%(name)s: %(message)s")
         logging.getLogger("pytile").setLevel(logging.INFO if options.verbose == 1 else logging.DEBUG)
     try:
-        options.run(options)
+        with _running(options.spec.rpartition(":")[0]) if hasattr(options, "spec") else contextlib.nullcontext():
+            options.run(options)
     except pt.PytileError as error:
+        logging.getLogger("pytile").debug("the whole traceback:", exc_info=True)
         print(f"pytile: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

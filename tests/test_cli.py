@@ -67,6 +67,55 @@ def test_mistakes_get_a_message_and_no_traceback(pytile, arguments, reason):
     assert reason in pytile("show", *arguments, status=1)
 
 
+@pytest.mark.parametrize(
+    ("short", "name"),
+    [
+        *((short, "float16") for short in ("fp16", "f16", "half")),
+        ("bf16", "bfloat16"),
+        ("f32", "float32"),
+        ("i8", "int8"),
+    ],
+)
+def test_a_dtype_has_its_short_names(pytile, short, name):
+    show = "show", "specs.py:many", "--what=ir", "ds[]=fp32[8]"
+    assert pytile(*show, f"a={short}[8,8]", f"b={short}[8,8]") == pytile(*show, f"a={name}[8,8]", f"b={name}[8,8]")
+
+
+@pytest.mark.parametrize("command", ["show", "bench", "tune"])
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("gemm = 1 / 0", "ZeroDivisionError"),
+        ("import json; json.loads('{')", "JSONDecodeError"),
+        ("gemm = Gemm(split_k=0)", "split_k=0"),
+        ("gemm = Gemm(", "SyntaxError"),
+        ("raise SystemExit(0)", "__main__"),
+    ],
+)
+def test_a_file_that_raises_is_told_by_its_own_line(pytile, tmp_path, command, line, reason):
+    (tmp_path / "bad.py").write_text(f"from pytile.ops import Gemm\n{line}\n")
+    text = pytile(command, "bad.py:gemm", *ARRAYS[:2], status=1)
+    assert 'File "bad.py", line 2' in text and line in text and reason in text
+    assert text.count("File ") == 1
+
+
+def test_so_is_a_function_that_raises_when_it_is_traced(pytile, tmp_path):
+    (tmp_path / "bad.py").write_text("from pytile.ops import Gemm\ngemm = Gemm(epilogue=lambda c: c + missing)")
+    text = pytile("show", "bad.py:gemm", *ARRAYS[:2], status=1)
+    assert "bad.py" in text and "'missing' is not defined" in text and text.count("File ") <= 1
+
+
+def test_a_file_that_parses_its_arguments_sees_none_of_ours(pytile, tmp_path, monkeypatch):
+    (tmp_path / "script.py").write_text(
+        "import argparse\nfrom pytile.ops import Gemm\nparser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--target', default='gfx90a')\ngemm = Gemm(target=parser.parse_args().target)"
+    )
+    ours = ["pytile", "show", "script.py:gemm", *ARRAYS[:2]]
+    monkeypatch.setattr(sys, "argv", [*ours])
+    assert "gfx90a" in pytile(*ours[1:])
+    assert sys.argv == ours
+
+
 def test_info_says_what_to_install(pytile, monkeypatch):
     monkeypatch.setenv("PYTILE_COMPILER", "clang")
     monkeypatch.setenv("PATH", "")
@@ -78,6 +127,7 @@ def test_info_says_what_to_install(pytile, monkeypatch):
 @pytest.mark.gpu
 def test_bench_times_on_the_gpu(pytile):
     assert f" on {find_device().name}" in pytile("bench", "specs.py:fused", *ARRAYS)
+    assert " us " in pytile("bench", "specs.py:fused", "a=bf16[64,64]", "b=bf16[64,64]", "bias=f32[64]", "alpha=1")
 
 
 def test_bench_needs_a_gpu(pytile):
