@@ -11,10 +11,11 @@ import numpy as np
 
 from pytile.core import dtypes
 from pytile.core.errors import DeviceError, SpecError
-from pytile.core.evaluation import evaluate
-from pytile.core.index import ceil_div
+from pytile.core.index import Var, ceil_div
+from pytile.ir.host import host_value, launch_expressions
 from pytile.kernel.arguments import Arguments, check_overlaps, common_place, layouts
 from pytile.kernel.binding import Binding
+from pytile.kernel.workspace import refusing, require_room, spelt_size
 from pytile.runtime import staging
 from pytile.runtime.adapters import library_of, stream_number
 from pytile.runtime.arrays import Layout, Place, array_at
@@ -85,14 +86,24 @@ class Call:
         """The host variables' values, where each workspace starts, and the bytes of them all."""
         program = self.plan._program
         values = self.plan._symbols.values(self.binding, compute_units)
-        found = [(limit, evaluate(limit.value, values)) for limit in program.limits if not self.is_empty]
-        if reasons := [limit.reason.format(value) for limit, value in found if value > limit.most]:
-            raise SpecError(*reasons)
         starts, total = {}, 0
         for space in program.workspaces:
             starts[space.tensor.name] = total
-            total += ceil_div(evaluate(space.elements, values) * space.tensor.dtype.itemsize, 256) * 256
+            elements = host_value(f"the size of the workspace {space.tensor.name}", space.elements, values)
+            total += ceil_div(elements * space.tensor.dtype.itemsize, 256) * 256
+        if self.is_empty:  # nothing is launched
+            return values, starts, total
+        self._check_launches(values)
+        found = [(limit, host_value("a size in the kernel", limit.value, values)) for limit in program.limits]
+        if reasons := [limit.reason.format(value) for limit, value in found if value > limit.most]:
+            if total >= 2**30:
+                reasons[-1] += f" Its workspace would take {spelt_size(total)}."
+            raise SpecError(*reasons)
         return values, starts, total
+
+    def _check_launches(self, values: Mapping[Var, int]) -> None:
+        for what, expression in launch_expressions(self.plan._program):
+            host_value(what, expression, values)
 
     def require_data(self) -> None:
         if self._stand_ins:
@@ -123,13 +134,18 @@ class Call:
 
     def check(self, arguments: Arguments, mode: str | None, stream: Any, workspace: Any) -> None:
         """The refusals that depend on more than the signature."""
-        choose_mode(mode, self.place)
+        mode = choose_mode(mode, self.place)
         if stream is not None:
             stream_number(stream)
         supplied = None if workspace is None else self._check_workspace(workspace, self.workspace_bytes)
         check_overlaps(self.binding, arguments.addresses, supplied)
-        if self.place is None and not self._stand_ins:
+        if self._stand_ins:
+            return
+        if self.place is None:
             self.plan.spec._check_values({name: array_at(*array) for name, array in self._given(arguments)})
+        if self.workspace_bytes and not self.is_empty:
+            with contextlib.suppress(DeviceError):  # that there is no GPU is no reason against the arguments
+                require_room(self.workspace_bytes, get_device(*self.place or ()) if mode == "gpu" else None)
 
     def run(self, arguments: Arguments, mode: str | None, stream: Any, workspace: Any) -> Any:
         if choose_mode(mode, self.place) == "sim":
@@ -149,8 +165,8 @@ class Call:
         if supplied:
             addresses["workspace"] = supplied[1]
         elif starts:
-            like = arguments.arrays[self.first]
-            workspace, addresses["workspace"] = self.library.empty(like, self.fresh["workspace"], queue)
+            like, empty = arguments.arrays[self.first], refusing(self.library.empty, needed, device)
+            workspace, addresses["workspace"] = empty(like, self.fresh["workspace"], queue)
         key = (*addresses.values(), *map(float.hex, numbers.values()))
         packed = self._packed.get(key)
         if packed is None:
@@ -180,10 +196,9 @@ class Call:
     def on_device(self, arguments: Arguments, copied_back: Collection[str], queue: int) -> Iterator[Callable[[], None]]:
         """Copies host arrays to the GPU, and yields a function that launches on the copies."""
         device, launcher, _, needed = self.loaded
-        with (
-            staging.device_memory(device, needed) as base,
-            staging.on_device(device, self._arrays(arguments), copied_back, queue) as moved,
-        ):
+        with contextlib.ExitStack() as stack:
+            base = refusing(lambda: stack.enter_context(staging.device_memory(device, needed)), needed, device)()
+            moved = stack.enter_context(staging.on_device(device, self._arrays(arguments), copied_back, queue))
             yield functools.partial(launcher.launch, self.pack(moved | {"workspace": base}, arguments.numbers), queue)
 
     @property
@@ -201,6 +216,7 @@ class Call:
                 "mode='sim'."
             )
         values, starts, needed = self._size_up(device.compute_units)
+        require_room(needed, device)
         functions = [] if self.is_empty else self.plan._functions(device)
         return Loaded(device, Launcher(self.plan._program, self.plan.name, device, functions, values), starts, needed)
 
@@ -220,22 +236,28 @@ class Call:
         from pytile.sim.summary import summarize
 
         result, simulation = self._simulate(arguments, request)
+        assert simulation is not None
         return summarize(simulation, self.plan.name, result)
 
     def _simulate(
         self, arguments: Arguments, request: "Request | None", stream: Any = None, workspace: Any = None
-    ) -> tuple[Any, "Simulation"]:
+    ) -> tuple[Any, "Simulation | None"]:
         from pytile.sim.run import Simulation  # slow to import, and a launch never needs it
 
-        values = self._size_up((request and request.options.compute_units) or self.plan._compute_units)[0]
+        values, _, needed = self._size_up((request and request.options.compute_units) or self.plan._compute_units)
         self.check(arguments, "sim", stream, workspace)
         self.make_results(arguments, None)
+        if self.is_empty:
+            if request is None:
+                return self._results(arguments.arrays), None
+            self._check_launches(values)  # a report gives the grid
         device = get_device(*self.place) if self.place else None
         if device:
             self.borrow(arguments.arrays.values(), self.stream(stream))
         with staging.on_host(device, self._arrays(arguments), self._written, self.stream(stream)) as views:
             tensors = {self.plan._symbols.tensors[name]: view for name, view in views.items()}
-            simulation = Simulation(self.plan._program, values, arguments.numbers, tensors, request)
+            new_simulation = refusing(Simulation, needed, None)  # it keeps records of each element, too
+            simulation = new_simulation(self.plan._program, values, arguments.numbers, tensors, request)
             if not self.is_empty:
                 simulation.run(self.binding.results, fresh=self._made)
         return self._results(arguments.arrays), simulation

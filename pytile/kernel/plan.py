@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import attrs
 
 from pytile.core.errors import SpecError
-from pytile.core.evaluation import evaluate
+from pytile.ir.host import host_value
 from pytile.ir.passes import lower
 from pytile.ir.printer import format_program
 from pytile.kernel.arguments import Arguments, common_place
@@ -67,7 +67,7 @@ class Plan:
     def grid(self) -> tuple[int, ...]:
         """The main launch's blocks along x, y and z, for the sizes that the plan was made with."""
         values = self._symbols.values(self._binding, self._compute_units)
-        return tuple(int(evaluate(size, values)) for size in self._program.main.grid)
+        return tuple(host_value("the grid", size, values) for size in self._program.main.grid)
 
     @property
     def block(self) -> int:

@@ -3,19 +3,20 @@
 Every check has passed once and would pass again, so only the new arrays and the launch are left.
 """
 
-import ctypes
 import operator
+import os
 from collections.abc import Callable
 from typing import Any
 
 from pytile.kernel.arguments import Arguments
 from pytile.kernel.call import Call
+from pytile.kernel.workspace import refusing
 from pytile.runtime.adapters import library_of
 
 _MOST_REPEATS = 4096
 _MOST_PACKED = 16
-_getenv = ctypes.PyDLL(None).getenv  # it sees what os.environ is given, and takes a fifth of the time
-_getenv.restype = ctypes.c_char_p
+# The dict behind os.environ, whose own `get` takes a microsecond to miss.
+_ENVIRONMENT, _MODE = os.environ._data, os.environ.encodekey("PYTILE_MODE")  # type: ignore[attr-defined]
 
 
 def _each(values: Any) -> Any:
@@ -39,7 +40,7 @@ _fingerprints = _Fingerprints(dict.fromkeys((float, int, bool, str, type(None)),
 
 def fingerprint(args: Any, kwargs: Any) -> Any:
     """None if the call has to go the long way."""
-    if _getenv(b"PYTILE_MODE"):
+    if _ENVIRONMENT.get(_MODE):
         return None
     try:
         values = (*args, *kwargs.values()) if kwargs else args
@@ -55,6 +56,8 @@ class Repeat:
         self._library, self._place, self._launch = call.library, call.place, call.loaded.launcher.launch
         self._fresh = call.fresh
         self._makers = [call.library.maker(layout) for layout in self._fresh.values()]
+        if "workspace" in self._fresh:  # it comes last
+            self._makers[-1] = refusing(self._makers[-1], call.loaded.workspace_bytes, call.loaded.device)
         names = [*("" if name in self._fresh else name for name in names), *self._fresh]  # as in out=None
         self._first, self._overwritten = names.index(call.first), [names.index(name) for name in call.overwritten]
         self._results = operator.itemgetter(*map(names.index, call.binding.results))

@@ -83,6 +83,8 @@ def _checksum(key: str, payload: bytes) -> bytes:
 def _private(directory: Path) -> Path:
     """Entries are code that will run, so nobody else may be able to plant one."""
     status = directory.stat()
+    if not hasattr(os, "geteuid"):  # on Windows a status tells no owner, and no kernel is launched
+        return directory
     if status.st_uid != os.geteuid():
         raise PermissionError(f"it belongs to user {status.st_uid}")
     if status.st_mode & 0o022:

@@ -60,6 +60,7 @@ class CudaDevice(Device):
         self.name = self._query("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode().strip()
         self.compute_units = attribute("MULTIPROCESSOR_COUNT")
         self.lds_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.memory_bytes = self._query("cuDeviceTotalMem", self._handle)
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         if major != 8 and (major, minor) != (9, 0):
             raise DeviceError(f"{self.name} has compute capability {major}.{minor}, but pytile supports 8.x and 9.0.")

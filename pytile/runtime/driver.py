@@ -4,6 +4,7 @@ import abc
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -28,6 +29,7 @@ class Device(abc.ABC):
     target: Target
     compute_units: int
     lds_bytes: int  # the most that one block may have
+    memory_bytes: int = sys.maxsize
 
     _started: ClassVar[bool] = False  # this process, or an ancestor, has started a driver
     _forked: ClassVar[bool] = False  # it was an ancestor
@@ -154,4 +156,5 @@ def _after_fork() -> None:
     Device._forked = Device._started
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_after_fork)

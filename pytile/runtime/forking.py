@@ -33,4 +33,5 @@ def _drain() -> None:
             pass
 
 
-os.register_at_fork(before=_drain, after_in_parent=_entrance.release, after_in_child=_entrance.release)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(before=_drain, after_in_parent=_entrance.release, after_in_child=_entrance.release)

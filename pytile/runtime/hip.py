@@ -41,6 +41,7 @@ class HipDevice(Device):
         self.name = _text(properties.name) or architecture
         self.compute_units = properties.multiProcessorCount
         self.lds_bytes = properties.sharedMemPerBlock
+        self.memory_bytes = properties.totalGlobalMem
         if architecture not in TARGETS:
             known = ", ".join(name for name, target in TARGETS.items() if target.vendor == "amd")
             raise DeviceError(f"{self.name} is a {architecture}, but pytile supports {known}.")

@@ -1,6 +1,5 @@
 """The file of tuning results. docs/tuning.md has its format, of which every released version must stay readable."""
 
-import fcntl
 import json
 import os
 import shutil
@@ -125,6 +124,8 @@ def find(path: Path, key: Record) -> Record | None:
 
 def merge(path: Path, new: Record) -> None:
     """Writers take turns by a lock that dies with its process. Readers need none, as the file is replaced by rename."""
+    import fcntl  # Windows lacks it, and only reads records, as it cannot launch
+
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(f"{path}.lock", "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import pytile as pt
+from pytile import lang
 from pytile.ops import ConvBackwardData, Gemm
 from pytile.runtime.libraries import rocm_library
 from tests.amd_host import build
@@ -134,6 +135,21 @@ def test_a_plan_of_several_launches(exported):
     assert exported(spec, dy, w, input_shape=dx.shape)(dy_ptr=dy, w_ptr=w, out_ptr=dx) is None
     slack = 2.0**-18 * spec.reference(abs(dy), abs(w), input_shape=dx.shape)
     assert_close(dx, spec.reference(dy, w, input_shape=dx.shape), slack)
+
+
+@everywhere
+def test_a_grid_that_divides_by_zero_is_reported_unless_there_is_nothing_to_write(exported):
+    @pt.kernel(grid=lambda out, n: lang.ceil_div(out.shape[0], n), warps=1)
+    def fill(out: pt.Out, n: int):
+        lang.store_tile(lang.make_tile_window(out, (1,), (lang.block_id(),)), n)
+
+    out = np.zeros(4, np.int32)
+    call = exported(fill, out, 1)
+    assert re.search("divides by zero.* n_size is 0", call(out_ptr=out, n_size=0))
+    assert call(out_ptr=out, n_size=0, out_shape_0_size=0) is None
+    assert not out.any()
+    assert call(out_ptr=out) is None
+    assert list(out) == [1] * 4
 
 
 @pytest.mark.parametrize("target", ["gfx1201", "sm_80", "sm_90"])

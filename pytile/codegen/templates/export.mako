@@ -53,7 +53,12 @@ ${name}.bin: ${name}.hip
 </%def>
 
 <%def name="export_launcher(name, title, launcher, symbol, target, amd, **rest)">
-<% api = "hip" if amd else "cu" %>\
+<%
+    from pytile.ir.host import launch_expressions
+
+    api = "hip" if amd else "cu"
+    launch_sizes = dict.fromkeys(launcher.expression(x) for _, x in launch_expressions(launcher.program))
+%>\
 // The host side of ${title}, exported by pytile.
 #include "${name}.h"
 
@@ -90,8 +95,13 @@ void check(int status, const char* call) {
   if (status) throw Failure(std::string(call) + " failed with status " + std::to_string(status) + "; this kernel is for ${target.name}.");
 }
 
-[[maybe_unused]] int64_t floor_div(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
-[[maybe_unused]] int64_t floor_mod(int64_t a, int64_t b) { return b ? a - floor_div(a, b) * b : 0; }
+struct DivisionByZero {};
+
+[[maybe_unused]] int64_t floor_div(int64_t a, int64_t b) {
+  if (!b) throw DivisionByZero();
+  return a / b - (a % b && (a < 0) != (b < 0));
+}
+[[maybe_unused]] int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) * b; }
 
 struct Array {
   std::string name;
@@ -128,10 +138,35 @@ void check_arrays(std::vector<Array>& arrays) {
     }
 }
 
-void check_sizes([[maybe_unused]] const ${name}_arguments& x) {
+std::vector<Array> arrays_of(const ${name}_arguments& x) {
+  return {
+% for array in launcher.arrays():
+      ${array},
+% endfor
+  };
+}
+
+bool writes_nothing(const ${name}_arguments& x) {
+  const auto arrays = arrays_of(x);
+  return std::all_of(arrays.begin(), arrays.end(), [](const Array& array) { return !array.is_written || array.is_empty(); });
+}
+
+Failure divided_by_zero(const ${name}_arguments& x) {
+  std::string reason = "A size of the launch divides by zero, where";
+% for field in launcher.planned:
+  reason += " ${field} is " + std::to_string(x.${field}) + "${"." if loop.last else ","}";
+% endfor
+  return Failure(reason);
+}
+
+void check_sizes(const ${name}_arguments& x) try {
 % for condition, message in launcher.size_checks():
   if (${condition}) throw Failure(${message});
 % endfor
+  // So that no launch fails after an earlier one was queued.
+  [[maybe_unused]] const int64_t launch_sizes[] = {${", ".join(launch_sizes)}};
+} catch (const DivisionByZero&) {
+  if (!writes_nothing(x)) throw divided_by_zero(x);
 }
 % if not amd:
 
@@ -182,12 +217,14 @@ void launch(void* function, int64_t x, int64_t y, int64_t z, int threads, int ld
 }
 
 // Where each workspace starts, and after them their end.
-std::vector<int64_t> workspace_starts([[maybe_unused]] const ${name}_arguments& x) {
+std::vector<int64_t> workspace_starts(const ${name}_arguments& x) try {
   std::vector<int64_t> starts = {0};
 % for nbytes in launcher.workspaces():
   starts.push_back(starts.back() + (${nbytes} + 255) / 256 * 256);
 % endfor
   return starts;
+} catch (const DivisionByZero&) {
+  throw divided_by_zero(x);
 }
 
 }  // namespace
@@ -212,14 +249,10 @@ const char* ${name}_launch(const ${name}_arguments* arguments, void* workspace, 
   check_sizes(x);
   const auto starts = workspace_starts(x);
   if (workspace_bytes < starts.back()) throw Failure("The workspace needs " + std::to_string(starts.back()) + " bytes.");
-  std::vector<Array> arrays = {
-% for array in launcher.arrays():
-      ${array},
-% endfor
-      {"workspace", (const char*)workspace, 1, 16, 0, 1, {{starts.back(), 1}}},
-  };
+  auto arrays = arrays_of(x);
+  arrays.push_back({"workspace", (const char*)workspace, 1, 16, 0, 1, {{starts.back(), 1}}});
   check_arrays(arrays);
-  if (std::all_of(arrays.begin(), arrays.end() - 1, [](const Array& array) { return !array.is_written || array.is_empty(); })) return nullptr;
+  if (writes_nothing(x)) return nullptr;
   const auto& loaded = functions();
 % for at, launch in enumerate(launcher.program.launches):
   launch(loaded[${at}], ${", ".join(map(launcher.expression, launch.grid))},

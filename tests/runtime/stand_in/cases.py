@@ -45,7 +45,7 @@ def device():
 def test_devices_describe_themselves(device):
     second = get_device(VENDOR, 1)
     assert (device.name, device.ordinal, device.compute_units, device.lds_bytes) == ("Stand-in", 0, 100, 65536)
-    assert (second.ordinal, second.compute_units) == (1, 101)
+    assert (second.ordinal, second.compute_units, second.memory_bytes) == (1, 101, 2**33)
     assert [device.target.name, second.target.name] == (["gfx942", "gfx1100"] if AMD else ["sm_90", "sm_80"])
     assert get_device(VENDOR) is device
     assert find_device() is get_device() is get_device(find_device().target.vendor)

@@ -102,6 +102,17 @@ def test_running_out_of_memory_frees_what_was_allocated(room):
         COMP_V3(A, B, out=among_sentinels(70, 88), mode="gpu")
 
 
+@pytest.mark.parametrize("split_k", [2**15, 2**18], ids=["more than is free", "more than there is"])
+def test_a_workspace_that_the_driver_cannot_allocate_is_refused_with_its_size(split_k):
+    gemm, out = COMP_V3.replace(split_k=split_k), among_sentinels(70, 88)
+    needed = gemm.plan(A, B, out=out).workspace_bytes
+    with pytest.raises(pt.SpecError, match=f"workspace of {needed} bytes .* on Stand-in") as caught:
+        gemm(A, B, out=out, mode="gpu")
+    assert is_untouched(out)
+    foretold = caught.value.reasons if needed > get_device().memory_bytes else []
+    assert gemm.why_unsupported(A, B, out=out, mode="gpu") == foretold
+
+
 def test_a_kernel_for_another_target_is_refused():
     with pytest.raises(pt.DeviceError, match="is for gfx90a, but Stand-in is gfx942"):
         COMP_V3.replace(target="gfx90a")(A, B, mode="gpu")

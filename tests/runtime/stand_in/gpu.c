@@ -95,6 +95,7 @@ int hipGetLastError(void) { int status = last_error; last_error = OK; return sta
 int hipGetDevicePropertiesR0600(char* p, int device) {
   memset(p, 0, 1472);
   strcpy(p, "Stand-in");
+  *(size_t*)(p + 288) = 1ul << 33;  // totalGlobalMem
   *(size_t*)(p + 296) = 65536;  // sharedMemPerBlock
   *(int*)(p + 388) = 100 + device;  // multiProcessorCount
   strcpy(p + 1160, (char*[]){"gfx942:sramecc+:xnack-", "gfx1100", "gfx906"}[device]);  // gcnArchName
@@ -133,6 +134,7 @@ int cuDriverGetVersion(int* version) { *version = 13000; return OK; }
 int cuDeviceGetCount(int* n) { return count(n); }
 int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return OK; }
 int cuDeviceGetName(char* name, int length, int device) { snprintf(name, length, "Stand-in"); return OK; }
+int cuDeviceTotalMem(size_t* bytes, int device) { *bytes = 1ul << 33; return OK; }
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   switch (attribute) {
     case 16: *value = 100 + device; return OK;  // multiprocessors
