@@ -9,6 +9,7 @@ from pytile.core.index import Index, Var
 from pytile.core.origin import Origin
 from pytile.ir.values import (
     Access,
+    Bounds,
     LdsBuffer,
     MatrixDescriptor,
     Mbarrier,
@@ -182,6 +183,7 @@ class BulkLoad(Op):
     barrier: Mbarrier
     multicast: int = 1
     streaming: bool = False  # the data is read once, so L2 should evict it first
+    bounds: Bounds | None = attrs.field(kw_only=True, default=None)  # of the window on LDS
 
 
 @attrs.frozen(eq=False)
@@ -192,6 +194,7 @@ class BulkStore(Op):
     address: Index
     map: TensorMap
     coordinates: tuple[Index, ...]
+    bounds: Bounds | None = attrs.field(kw_only=True, default=None)  # of the window on LDS
 
 
 # ---- Matrix instructions ----

@@ -25,7 +25,7 @@ def format_program(program: Program) -> str:
         if isinstance(value, TensorMap):
             return f"map({value.tensor.name}, box={value.box}, swizzle={value.swizzle})"
         if isinstance(value, Node):
-            fields = [f.name for f in attrs.fields(type(value)) if f.name not in ("origin", "body")]  # type: ignore[arg-type]
+            fields = [f.name for f in attrs.fields(type(value)) if f.name not in ("origin", "body", "bounds")]  # type: ignore[arg-type]
             return f"{type(value).__name__}({', '.join(show(getattr(value, name)) for name in fields)})"
         if isinstance(value, tuple):
             return f"[{', '.join(map(show, value))}]"

@@ -140,6 +140,19 @@ Operand: TypeAlias = Slot | Scalar | Constant | Expr
 
 
 @attrs.frozen(eq=False)
+class Bounds(Node):
+    """The coordinates of each thread's `count` elements, which along `axes` should lie within `lengths`.
+
+    Only the simulator looks at them, so they are no operands: they must not change what is printed.
+    """
+
+    coordinates: tuple[Index, ...]
+    lengths: tuple[Index, ...]
+    axes: tuple[int, ...]
+    count: int
+
+
+@attrs.frozen(eq=False)
 class Access(Node):
     """Vector `i` of each thread is the `width` elements at `offset`, where `mask` holds.
 
@@ -155,6 +168,7 @@ class Access(Node):
     limit: str = ""  # why the vectors are no wider
     may_be_output: bool = False  # it reads an input that a call may also pass as an output
     stores_apart: bool = False  # no two plain stores that say so meet at an element
+    bounds: Bounds | None = None
 
     @property
     def vector_bytes(self) -> int:

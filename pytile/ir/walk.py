@@ -8,7 +8,7 @@ import attrs
 from pytile.core.evaluation import substitute
 from pytile.core.index import Expr, Index, Var
 from pytile.ir.ops import Block, BulkStore, Compute, Declare, Load, Op, Store
-from pytile.ir.values import Node, Register, Tensor
+from pytile.ir.values import Bounds, Node, Register, Tensor
 
 N = TypeVar("N", bound=Node)
 
@@ -24,10 +24,12 @@ def _operand_fields(node: Any) -> tuple[str, ...]:
 
 
 def operands(node: Node) -> list[Any]:
-    """Everything that the op itself refers to; its body is left out."""
+    """Everything that the op itself refers to; its body and its `Bounds` are left out."""
     found: list[Any] = []
 
     def visit(value: Any) -> None:
+        if isinstance(value, Bounds):
+            return
         if isinstance(value, Node):
             for name in _operand_fields(value):
                 visit(getattr(value, name))

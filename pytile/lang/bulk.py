@@ -1,16 +1,17 @@
 """Hopper's bulk copies (TMA): one thread moves a whole box between global memory and LDS."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pytile.core.index import Index, multiple_of, same
 from pytile.core.origin import refuse
 from pytile.ir import ops
-from pytile.ir.values import LdsBuffer, Mbarrier, Tensor, TensorMap
+from pytile.ir.values import Bounds, LdsBuffer, Mbarrier, Tensor, TensorMap, slot_variable
 from pytile.lang.im2col import Mapping, im2col
 from pytile.lang.trace import emit, kernel, require
-from pytile.lang.view import TensorView, contiguous_axis
-from pytile.lang.window import TileWindow
+from pytile.lang.view import TensorView, contiguous_axis, unguarded
+from pytile.lang.window import TileWindow, shifted
 from pytile.layout.descriptor import strided_axes
 from pytile.layout.swizzle import PanelSwizzle, panel_shape, panel_swizzle
 
@@ -99,8 +100,10 @@ def why_no_bulk_copy(view: TensorView, lengths: Sequence[int]) -> str | None:
     return found if isinstance(found, str) else None
 
 
-def _boxes(lds: TileWindow, tensor: TileWindow) -> list[tuple[LdsBuffer, Index, TensorMap, tuple[Index, ...]]]:
-    """One copy for each panel of the LDS window."""
+def _boxes(
+    lds: TileWindow, tensor: TileWindow
+) -> tuple[list[tuple[LdsBuffer, Index, TensorMap, tuple[Index, ...]]], Bounds | None]:
+    """One copy for each panel of the LDS window, and that window's corners."""
     require("tma", "a bulk copy")
     swizzle: PanelSwizzle | None = panel_swizzle(lds.view.descriptor)
     buffer, memory = lds.view._memory, tensor.view._memory
@@ -123,13 +126,21 @@ def _boxes(lds: TileWindow, tensor: TileWindow) -> list[tuple[LdsBuffer, Index, 
         refuse(f"{tensor.view} cannot be bulk-copied: {found}. Use load_tile and store_tile.")
     fields: Any = (memory, found.lengths, found.strides, found.box, swizzle.span, tensor.view._start, found.sweeps)
     tensor_map = kernel().tensor_maps.setdefault((memory, repr(fields[1:])), TensorMap(*fields))
-    copies = []
+    copies, corners = [], None
     for row in range(0, lds.lengths[0], box[0]):
         for column in range(0, lds.lengths[1], box[1]):
             coordinates = found.coordinates(tensor.at((row, column)).origin)
-            element = lds.view._start + swizzle.unswizzled(lds.at((row, column)).origin)
+            origin = lds.at((row, column)).origin
+            if row == column == 0:
+                corners = _corners(lds, origin)
+            element = lds.view._start + swizzle.unswizzled(origin)
             copies.append((buffer, element * lds.dtype.itemsize, tensor_map, coordinates))
-    return copies
+    return copies, corners
+
+
+def _corners(lds: TileWindow, origin: Sequence[Index]) -> Bounds | None:
+    """The window's first element and its last."""
+    return unguarded(lds.view, shifted(origin, [slot_variable(2) * (length - 1) for length in lds.lengths]), 2)
 
 
 def bulk_load(
@@ -139,16 +150,23 @@ def bulk_load(
 
     With `multicast` it lands, and signals, in every block of the cluster. `streaming` marks data that is read once.
     """
-    for copy in _boxes(destination, source):
-        emit(ops.BulkLoad, *copy, barrier, kernel().cluster if multicast else 1, streaming)
+    copies, corners = _boxes(destination, source)
+    for copy in copies:
+        emit(
+            functools.partial(ops.BulkLoad, bounds=corners),
+            *copy,
+            barrier,
+            kernel().cluster if multicast else 1,
+            streaming,
+        )
     source._history.append(("load", source.origin))
 
 
 def bulk_store(destination: TileWindow, source: TileWindow) -> None:
     """Starts a copy out of LDS, in the queue "bulk". One thread issues it; elements outside the tensor are dropped."""
-    copies = _boxes(source, destination)
+    copies, corners = _boxes(source, destination)
     if copies[0][2].tensor.role == "input":
         refuse(f"{destination.view} is an input, so it cannot be stored to; declare it as an output.")
     for copy in copies:
-        emit(ops.BulkStore, *copy)
+        emit(functools.partial(ops.BulkStore, bounds=corners), *copy)
     destination._history.append(("store", destination.origin))

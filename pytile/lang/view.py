@@ -6,10 +6,10 @@ from typing import Any
 import attrs
 
 from pytile.core.dtypes import DType
-from pytile.core.index import Index, Var, all_of, same
+from pytile.core.index import Index, Var, all_of, bounds, same
 from pytile.core.origin import refuse
 from pytile.ir.passes.vectorize import widest
-from pytile.ir.values import Access, LdsBuffer, Tensor, slot_variable
+from pytile.ir.values import Access, Bounds, LdsBuffer, Tensor, slot_variable
 from pytile.layout.affine import affine_form, coalesced
 from pytile.layout.descriptor import TensorDescriptor, merge_dimensions, strided_axes, transform_tensor_descriptor
 from pytile.layout.transforms import Transform
@@ -59,7 +59,7 @@ class TensorView:
         return self.merge(*([axis] for axis in (*range(rank - 2), rank - 1, rank - 2)))
 
     def in_bounds(self, *axes: int) -> "TensorView":
-        """Promises that windows never pass the ends of these axes, which then need no mask."""
+        """Promises that windows never pass the ends of these axes, which then need no mask. The simulator checks."""
         return attrs.evolve(self, unchecked=self._unchecked | {axis % len(self.shape) for axis in axes})
 
     def stage(self, number: Index) -> "TensorView":
@@ -90,11 +90,33 @@ def locate(view: TensorView, coordinates: Sequence[Any]) -> tuple[Any, Any]:
     return view._start + offset, inside & valid
 
 
+def unguarded(view: TensorView, coordinates: Sequence[Index], count: int) -> Bounds | None:
+    """What the simulator has to check of these coordinates: the axes that have no mask, and may be passed."""
+    unmasked = sorted(view._unchecked) if is_global(view) else range(len(coordinates))
+    axes = [
+        axis
+        for axis in unmasked
+        if bounds(coordinates[axis])[0] < 0 or bounds(coordinates[axis])[1] >= bounds(view.shape[axis])[0]
+    ]
+    if axes:  # past the end of an axis that repeats, there is the same element again
+        repeats = repeats_along(view)
+        axes = [axis for axis in axes if repeats[axis] != {True}]
+    return Bounds(tuple(coordinates), view.shape, tuple(axes), count) if axes else None
+
+
 def access_at(view: TensorView, coordinates: Sequence[Index], count: int, wanted: Index = 1) -> Access:
     """Each thread's `count` elements, where `wanted` holds."""
     offset, exists = locate(view, coordinates)
     mask = exists if same(wanted, 1) else exists & wanted
-    return Access(view._memory, offset, mask, count, may_be_output=view._may_be_output, stores_apart=view._stores_apart)
+    return Access(
+        view._memory,
+        offset,
+        mask,
+        count,
+        may_be_output=view._may_be_output,
+        stores_apart=view._stores_apart,
+        bounds=unguarded(view, coordinates, count),
+    )
 
 
 def in_epilogue(view: TensorView) -> TensorView:

@@ -48,6 +48,7 @@ class Observer:
         self.timeline: list[Event] = []
         self.followed: tuple[GlobalMemory, int] | None = None  # the element that `at=` names, by its offset
         self.sightings: list[Sighting] = []
+        self.warned: set[tuple[str, int]] = set()  # files and lines
 
     def after(self, op: ops.Op, threads: Threads) -> None:
         activity = _activity(op)

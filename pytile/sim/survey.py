@@ -71,6 +71,11 @@ def _used(op: ops.Op) -> set[Any]:
     return {value for value in mentioned(op) if not (isinstance(op, _Look) and isinstance(value, Register))}
 
 
+def _unchecked(op: ops.Op) -> ops.Op:
+    """Without its bounds, whose variables may not be worked out."""
+    return attrs.evolve(op, access=attrs.evolve(op.access, bounds=None)) if isinstance(op, ops.Load) else op
+
+
 def _addresses_only(launch: Launch, matters: Callable[[ops.Op], bool]) -> Launch | None:
     """The launch with looks in place of the accesses that matter; None if their addresses come through LDS."""
     needed: set[Any] = set()
@@ -81,7 +86,7 @@ def _addresses_only(launch: Launch, matters: Callable[[ops.Op], bool]) -> Launch
                 yield _Look(op)
             # A role stays even when empty, since the next one's warps follow its own.
             if written(op) & needed or (isinstance(op, ops.Block) and op.body) or isinstance(op, ops.Role | ops.Choose):
-                yield op
+                yield _unchecked(op)
 
     while True:
         body = map_bodies(launch.body, prune)

@@ -17,6 +17,7 @@ class MatrixInstruction:
     b: TileDistribution
     c: TileDistribution
     operand_type: str = ""  # the element of the vectors that AMD's builtin takes
+    flushes_subnormals: bool = False  # to zero: those of `a` and `b`, and those of `c` on the way in and out
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -100,7 +101,10 @@ _CDNA = (
 _CDNA3_INT8 = _mfma_pair("mfma_i32_{}_i8", I8, 16, "long")
 
 # Where several instructions fit a warp tile, the first listed is taken.
-CDNA2 = (*_CDNA, *_mfma_pair("mfma_i32_{}i8", I8, 8, "int"))
+CDNA2 = (
+    *(attrs.evolve(mfma, flushes_subnormals=mfma.dtype in (F16, BF16)) for mfma in _CDNA),
+    *_mfma_pair("mfma_i32_{}i8", I8, 8, "int"),
+)
 CDNA3 = (*_CDNA, *_CDNA3_INT8, *_mfma_float8(E4M3_FNUZ, E5M2_FNUZ))
 CDNA4 = (
     *_mfma_pair("mfma_f32_{}_f16", F16, 16, "_Float16"),

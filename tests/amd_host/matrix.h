@@ -52,6 +52,18 @@ struct Instruction {
   int operand_slots() const { return targets == gfx1100 ? depth : size * depth / lanes(); }
   int sum_slots() const { return size * size / lanes(); }
 
+  // MI200's 16-bit float instructions take a subnormal operand or sum as zero, and give zero for a subnormal result.
+  bool flushes(int target) const { return target == gfx90a && (element == F16 || element == BF16); }
+
+  float operand_as_taken(float x, int target) const {
+    const float least_normal = element == F16 ? 0x1p-14f : 0x1p-126f;
+    return flushes(target) && __builtin_fabsf(x) < least_normal ? __builtin_copysignf(0, x) : x;
+  }
+
+  float sum_as_kept(float x, int target) const {
+    return flushes(target) && __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x;
+  }
+
   // A lane's slot holds A[lane % size][k] and B[k][lane % size].
   int k(int lane, int slot) const {
     if (targets == gfx1100) return slot;

@@ -9,6 +9,7 @@ from pytile.core.errors import OutOfBoundsError, RaceError
 from pytile.core.evaluation import evaluate, evaluator
 from pytile.ir import ops
 from pytile.layout.swizzle import swizzle_bytes
+from pytile.sim.bounds import BoundsCheck
 from pytile.sim.execute.sync import find_barrier
 from pytile.sim.footprint import Footprint
 from pytile.sim.machine import Action, Machine, executes
@@ -33,6 +34,8 @@ class BoxPort:
         self._footprints: dict[tuple[int, int], Footprint] = {}
         self._offsets: dict[Any, np.ndarray] = {}
         self.tally = machine.observer.tally_bulk(op)
+        verb = "writes" if isinstance(op, ops.BulkLoad) else "reads"
+        self._check_bounds = op.bounds and BoundsCheck(op.bounds, op.buffer, verb, op.origin, machine)
 
     def issuers(self, threads: Threads, *more: Any) -> list[tuple[int, list[int]]]:
         """Each issuing thread with its LDS address and coordinates."""
@@ -54,6 +57,8 @@ class BoxPort:
             self._footprints[thread, offset] = Footprint(
                 op.buffer, pieces, owners, 16, self._agents, self.kind == "reads", "bulk"
             )
+        if self._check_bounds:
+            self._check_bounds(threads, threads.active.mask[:, None])
         return self._footprints[thread, offset]
 
     def clip(self, threads: Threads, row: int, start: list[int]) -> tuple[tuple[slice, ...], Touch]:

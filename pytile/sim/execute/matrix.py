@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from pytile.core.dtypes import F32, F64, I32, convert
+from pytile.core.dtypes import F32, F64, I32, DType, convert
 from pytile.core.errors import DeadlockError, OutOfBoundsError, RaceError
 from pytile.ir import ops
 from pytile.ir.values import MatrixDescriptor, Register
@@ -38,6 +39,11 @@ def _widened(values: np.ndarray) -> np.ndarray:
     return values.astype(F64) if values.dtype.kind == "i" else convert(values, F32)
 
 
+def _flushed(values: np.ndarray, dtype: DType) -> np.ndarray:
+    """With zeros for those that are subnormal in `dtype`."""
+    return np.where(np.abs(values) < np.float32(ml_dtypes.finfo(dtype).smallest_normal), values * 0, values)
+
+
 def _in_slots(product: np.ndarray, threads: Threads, elements: np.ndarray) -> np.ndarray:
     product = product.astype(np.int64).astype(I32) if product.dtype == F64 else product
     return product.reshape(threads.warps, -1).take(elements, 1).reshape(threads.size, -1)
@@ -53,9 +59,16 @@ def _mma(op: ops.Mma, machine: Machine) -> Action:
         require_whole_warps(threads, op, "a matrix instruction")
         a = _widened(threads.read(op.a, op.origin)).reshape(threads.warps, -1).take(a_slots, 1)
         b = _widened(threads.read(op.b, op.origin)).reshape(threads.warps, -1).take(b_slots, 1)
-        threads.write(
-            op.accumulator, threads.read(op.accumulator, op.origin) + _in_slots(a @ b, threads, elements), op.origin
-        )
+        total = threads.read(op.accumulator, op.origin)
+        if instruction.flushes_subnormals:
+            a, b, total = _flushed(a, instruction.dtype), _flushed(b, instruction.dtype), _flushed(total, F32)
+            depth = instruction.shape[2]
+            for start in range(0, k * depth, depth):  # each instruction flushes its own result
+                product = a[..., start : start + depth] @ b[:, start : start + depth]
+                total = _flushed(total + _in_slots(product, threads, elements), F32)
+        else:
+            total = total + _in_slots(a @ b, threads, elements)
+        threads.write(op.accumulator, total, op.origin)
         machine.observer.count_matrix(instruction.name, threads.active.warps * m * n * k)
 
     return run

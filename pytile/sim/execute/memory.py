@@ -11,6 +11,7 @@ from pytile.core.errors import OutOfBoundsError, RaceError
 from pytile.core.evaluation import evaluator
 from pytile.ir import ops
 from pytile.ir.values import Access, LdsBuffer, Tensor
+from pytile.sim.bounds import BoundsCheck
 from pytile.sim.clocks import NEVER
 from pytile.sim.execute.registers import require_whole_warps
 from pytile.sim.footprint import Footprint, element_name
@@ -59,6 +60,8 @@ class LdsPort:
         self._agents = machine.agents
         self._patterns = Patterns([access.offset, access.mask], self._build)
         self._tally = machine.observer.tally(op, access, writes)
+        verb = "writes" if writes else "reads"
+        self._check_bounds = access.bounds and BoundsCheck(access.bounds, self.buffer, verb, op.origin, machine)
 
     def _build(self, threads: Threads, offsets: Any, mask: Any) -> _LdsPattern:
         access, buffer, origin = self.access, self.buffer, self.op.origin
@@ -97,6 +100,8 @@ class LdsPort:
 
     def _touch(self, threads: Threads) -> tuple[_LdsPattern, np.ndarray, Record | None]:
         found, lds = self._patterns(threads), threads.block.lds
+        if self._check_bounds:
+            self._check_bounds(threads, found.pattern.used)
         record = lds.access(found.footprint, self.op.origin, threads.block) if found.footprint else None
         self._tally(found.pattern, 0)
         return found, lds.bytes.view(f"V{found.grain}"), record
@@ -140,6 +145,7 @@ class GlobalPort:
         self.op, self.access, self.kind, self._means = op, access, kind, means
         self._tensor = access.memory
         self.memory: GlobalMemory = machine.memories[(access.memory.among or [access.memory])[0]]
+        self._check_bounds = access.bounds and BoundsCheck(access.bounds, access.memory, kind, op.origin, machine)
         shared, rest = split(access.offset)
         self._base = evaluator(shared)
         self._patterns = Patterns([rest, access.mask], lambda threads, *tables: _pattern(threads, access, *tables))
@@ -169,6 +175,8 @@ class GlobalPort:
         vectors, skip = memory.vectors(width)
         if pattern.is_empty:
             return pattern, np.zeros(1, vectors.dtype)
+        if self._check_bounds:
+            self._check_bounds(threads, pattern.used)
         lowest = memory.zero + base + pattern.lowest
         if memory.history or memory.has_gaps or lowest < 0 or lowest + pattern.reach > memory.span:
             memory.check(

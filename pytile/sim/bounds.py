@@ -1,0 +1,78 @@
+"""Checks the coordinates that no mask guards: those of `in_bounds` promises, and of windows on LDS."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from pytile.core.errors import OutOfBoundsError
+from pytile.core.evaluation import evaluate, evaluator
+from pytile.core.index import bounds as range_of
+from pytile.core.origin import Origin
+from pytile.ir.values import Bounds, LdsBuffer, Tensor, slot_variable
+from pytile.sim.machine import Machine
+from pytile.sim.tables import split
+from pytile.sim.threads import Threads
+
+_SHOWN: dict[Any, Any] = {}  # where Python's filters note the warnings that they show only once
+
+
+class BoundsCheck:
+    """One op's. A stray coordinate is an error in global memory, and a warning in LDS, where a kernel may mean it."""
+
+    def __init__(self, bounds: Bounds, memory: Tensor | LdsBuffer, verb: str, origin: Origin, machine: Machine) -> None:
+        self._bounds, self._memory, self._verb, self._origin = bounds, memory, verb, origin
+        self._warned = machine.observer.warned
+        self._axes = []
+        for axis in bounds.axes:
+            shared, own = split(bounds.coordinates[axis])
+            self._axes.append((evaluator(shared), *range_of(own), evaluator(bounds.lengths[axis])))
+
+    def __call__(self, threads: Threads, used: np.ndarray) -> None:
+        """`used` marks what is touched, as [thread, vector]."""
+        line = (self._origin.file, self._origin.line)
+        is_lds = isinstance(self._memory, LdsBuffer)
+        if self._is_surely_inside(threads) or (is_lds and line in self._warned):
+            return
+        if (stray := self._find_stray(threads, used)) is None:
+            return
+        text, axis = stray
+        if not is_lds:
+            raise OutOfBoundsError(
+                f"{text}, though in_bounds({axis}) promises that no window passes that end; drop the promise, or mend "
+                "the window's origin or the grid."
+            )
+        self._warned.add(line)
+        warnings.warn_explicit(
+            f"{text}. LDS windows are not masked, so this is part of another row or stage; check the window's origin "
+            "and lengths, or, if it is meant, see the buffer through with_descriptor.",
+            UserWarning,
+            *line,
+            registry=_SHOWN,
+        )
+
+    def _is_surely_inside(self, threads: Threads) -> bool:
+        for shared, lowest, highest, length in self._axes:
+            start, end = shared(threads.values), length(threads.values)
+            if isinstance(start, np.ndarray) or isinstance(end, np.ndarray):
+                return False
+            if start + lowest < 0 or start + highest >= end:
+                return False
+        return True
+
+    def _find_stray(self, threads: Threads, used: np.ndarray) -> tuple[str, int] | None:
+        """The words for the first access outside the view's shape, and the axis."""
+        bounds, shape = self._bounds, (threads.size, self._bounds.count)
+        values = threads.values | {slot_variable(bounds.count): np.arange(bounds.count)[None]}
+        coordinates, lengths = (
+            [np.broadcast_to(evaluate(index, values), shape) for index in indices]
+            for indices in (bounds.coordinates, bounds.lengths)
+        )
+        touched = used.repeat(bounds.count // used.shape[1], 1)
+        for axis in bounds.axes:
+            if (outside := touched & ((coordinates[axis] < 0) | (coordinates[axis] >= lengths[axis]))).any():
+                at = np.unravel_index(outside.argmax(), shape)
+                element = f"{self._memory.name}{[int(table[at]) for table in coordinates]}"
+                access = f"{self._origin}: {threads.who(int(at[0]))} {self._verb} {element}"
+                return f"{access}, outside its shape {tuple(int(table[at]) for table in lengths)}", axis
+        return None
