@@ -4,4 +4,5 @@ import os
 import threading
 
 PARSING = threading.Lock()
-os.register_at_fork(before=PARSING.acquire, after_in_parent=PARSING.release, after_in_child=PARSING.release)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(before=PARSING.acquire, after_in_parent=PARSING.release, after_in_child=PARSING.release)
