@@ -91,11 +91,11 @@ class Agents:
         self.per_warp = len(distinct)
         self.per_block = self.per_warp * launch.warps
         self.of_thread = (self.per_warp * np.arange(launch.warps)[:, None] + in_warp).ravel()
-        self._of_active: dict[Active, np.ndarray] = {}
+        self._of_active: dict[tuple[Active, int], np.ndarray] = {}
 
-    def of(self, active: Active) -> np.ndarray:
-        """Those that have an active thread, in order."""
-        if active not in self._of_active:
+    def of(self, active: Active, first: int) -> np.ndarray:
+        """Those that have an active thread, in order, and numbered from `first`."""
+        if (active, first) not in self._of_active:
             threads = active.first_warp * self.lanes + np.flatnonzero(active.mask)
-            self._of_active[active] = np.unique(self.of_thread[threads])
-        return self._of_active[active]
+            self._of_active[active, first] = first + np.unique(self.of_thread[threads])
+        return self._of_active[active, first]

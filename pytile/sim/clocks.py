@@ -44,8 +44,9 @@ class Clocks:
 
     def barrier(self, agents: np.ndarray, orders_global: bool) -> None:
         columns = slice(None if orders_global else self.in_global)
-        self.known[agents, columns] = self.release(agents)[columns]
-        if orders_global and len(agents) == self.agents:
+        everyone = len(agents) == self.agents
+        self.known[slice(None) if everyone else agents, columns] = self.release(agents)[columns]
+        if orders_global and everyone:
             self.global_barriers += 1
 
     def warp_barrier(self, agents: np.ndarray) -> None:

@@ -12,6 +12,7 @@ from pytile.sim.touch import Clash, Touch, also, commute
 if TYPE_CHECKING:
     from pytile.sim.clocks import Clocks
 
+_STORES = {"writes", "bulk writes"}
 _BULK_ADVICE = (
     "no wait or fence orders a bulk copy after a write to global memory, nor anything after a bulk store's write, so "
     "use load_tile and store_tile, or two kernels"
@@ -66,9 +67,13 @@ class History:
     def unwritten(self, numbers: np.ndarray | None = None) -> np.ndarray:
         """Which of these elements, or of all, no store has reached."""
         missed = np.ones(self._count if numbers is None else len(numbers), bool)
-        for use in self._first.keys() & {"writes", "bulk writes"}:
-            missed &= (self._first[use] if numbers is None else self._first[use][numbers]) == 0
+        for use in self._first.keys() & _STORES:
+            missed &= (self._first[use] if numbers is None else self._first[use].take(numbers)) == 0
         return missed
+
+    def is_all_written(self) -> bool:
+        by_one_use = any(self._first[use].all() for use in self._first.keys() & _STORES)  # which needs no new array
+        return by_one_use or not self.unwritten().any()
 
     def last_store(self) -> Origin | None:
         return next((past.origin for past in reversed(self._past.values()) if past.kind == "writes"), None)
@@ -92,7 +97,7 @@ class History:
     def _check(self, touch: Touch, numbers: np.ndarray, written_once: bool) -> Clash | None:
         meets_own_cluster = False
         for use, first in self._first.items():
-            if commute(use, touch.use) or (earlier := first[numbers]).max() < self._launch_start:
+            if commute(use, touch.use) or (earlier := first.take(numbers)).max() < self._launch_start:
                 continue
             met = earlier >= self._launch_start
             if (foreign := met & (earlier < self._cluster_start)).any():
@@ -107,10 +112,10 @@ class History:
 
     def _note_first(self, touch: Touch, numbers: np.ndarray) -> Clash | None:
         first, number = self._first[touch.use], len(self._past) + 1
-        earlier = first[numbers]
+        earlier = first.take(numbers)
         if touch.kind == "writes":
             first[numbers] = marks = np.arange(len(numbers), dtype=np.uint32)
-            if (twice := first[numbers] != marks).any():
+            if (twice := first.take(numbers) != marks).any():
                 return _Past.of(touch).clash(touch, int(twice.argmax()), "give each element to one thread")
         is_new = earlier < self._launch_start
         if is_new.any():

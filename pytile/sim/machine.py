@@ -87,11 +87,11 @@ class Block:
         self.queues: dict[str, Queue] = defaultdict(lambda: Queue(self.clocks.agents))
 
     def agents_of(self, active: Active) -> np.ndarray:
-        return self._agents.of(active) + self.first_agent
+        return self._agents.of(active, self.first_agent)
 
     def agent_of(self, threads: np.ndarray) -> np.ndarray:
         """The agent of each of these threads of the block, numbered in the cluster."""
-        agents: np.ndarray = self._agents.of_thread[threads] + self.first_agent
+        agents: np.ndarray = self._agents.of_thread.take(threads) + self.first_agent
         return agents
 
     def who(self, thread: int, with_block: bool = True) -> str:
@@ -166,6 +166,7 @@ class Machine:
             for block in cluster.blocks:
                 block.check_exit()
         finally:
-            # Blocks and their records refer to each other, and the collector would let their LDS pile up.
+            # Blocks and their records refer to each other, and the collector would let their arrays pile up.
+            del cluster.clocks
             for block in cluster.blocks:
-                del block.lds, block.mbarriers, block.queues
+                del block.lds, block.clocks, block.mbarriers, block.queues

@@ -73,10 +73,10 @@ class GlobalMemory:
                 coordinates[axis] = digit if stride > 0 else n - 1 - digit
         return f"{self.name}{coordinates}" if rest == 0 else f"offset {offset} of {self.name}"
 
-    def is_alias_of(self, other: "GlobalMemory") -> bool:
-        """Whether both have the very same elements, as an input and an output that is computed in place have."""
-        own, theirs = ((x.address, x.array.itemsize, x.zero, x.span, x._steps) for x in (self, other))
-        return own == theirs
+    @property
+    def place(self) -> tuple[object, ...]:
+        """Equal for arrays with the very same elements, such as an input and an output that is computed in place."""
+        return self.address, self.array.itemsize, self.span, *self._steps
 
     def check(self, touch: Touch) -> None:
         numbers = self.numbers(touch.base + touch.offsets)
@@ -101,9 +101,9 @@ class GlobalMemory:
         return f"{touch.origin}: {touch.block.who(int(touch.threads[at]))} {touch.kind} {element}{MEANS[touch.means]}"
 
     def check_all_written(self) -> None:
-        if self.tensor.role != "output" or self.history is None or not (unwritten := self.history.unwritten()).any():
+        if self.tensor.role != "output" or self.history is None or self.history.is_all_written():
             return
-        missed = self.by_coordinates(unwritten)
+        missed = self.by_coordinates(self.history.unwritten())
         first = [int(index) for index in np.unravel_index(missed.argmax(), missed.shape)]
         store = self.history.last_store()
         raise UninitializedError(

@@ -1,14 +1,22 @@
 """Judges, by the clocks, the threads of one cluster that meet at an element of global memory."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from pytile.sim.clocks import NEVER
 from pytile.sim.touch import Clash, Touch, also, commute
 
-# An entry is one thread's access to one element. It precedes the agents that know its time in its column.
-_ENTRY = np.dtype([(name, np.int32) for name in ("touch", "thread", "column", "time", "older")])
+
+class _Entries(NamedTuple):
+    """An entry is one thread's access to one element. It precedes the agents that know its `time` in its `column`."""
+
+    touch: np.ndarray
+    thread: np.ndarray  # in the cluster
+    column: np.ndarray
+    time: np.ndarray
+    older: np.ndarray  # the next entry of its list
 
 
 class AccessLog:
@@ -19,7 +27,7 @@ class AccessLog:
 
     def __init__(self, count: int) -> None:
         self._newest: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(count, np.int32))
-        self._entries, self._size = np.zeros(1, _ENTRY), 1
+        self._entries, self._size = np.zeros((len(_Entries._fields), 1), np.int32), 1
         self._touches: list[tuple[Touch, np.ndarray, np.ndarray]] = []  # with their elements, and times by agent
         self._linked = 0  # of the touches
         self.has_asynchronous = False
@@ -40,84 +48,86 @@ class AccessLog:
             self._link(self._linked)
             self._linked += 1
         block, clocks = touch.block, touch.block.clocks
-        threads, agents = touch.threads + block.first_thread, block.agent_of(touch.threads)
+        threads = touch.threads + block.first_thread
         for use, newest in self._newest.items():
             if commute(use, touch.use):
                 continue
             repeats = np.zeros(len(numbers), bool)
             if written_once and use == touch.use == "writes":
                 repeats = ~self._used_since_write(numbers)
-            links = newest[numbers]
+            links = newest.take(numbers)
             at = np.arange(len(numbers))
             while links.any():
-                at, entries = at[links != 0], self._entries[links[links != 0]]
-                self._note_waits(entries, clocks.in_global)
-                finished = (entries["time"] != NEVER) & (entries["column"] >= clocks.in_global)
-                own = finished & (entries["thread"] == threads[at]) & ~repeats[at]
-                unordered = (clocks.known[agents[at], entries["column"]] < entries["time"]) & ~own
-                if unordered.any():
-                    # A pair from two warps is the better witness: its cure also mends a race within a warp.
-                    other_warp = entries["thread"] // block.lanes != threads[at] // block.lanes
-                    worst = int((unordered & other_warp if (unordered & other_warp).any() else unordered).argmax())
-                    return self._describe(touch, int(at[worst]), entries[worst])
-                links = entries["older"]
+                if not links.all():
+                    at, links = at[links != 0], links[links != 0]
+                entries = _Entries(*self._entries.take(links, 1))
+                own = (entries.thread == threads.take(at)) & ~repeats.take(at)
+                if self.has_asynchronous:  # a thread does race with its own copies, until they are waited for
+                    self._note_waits(entries, clocks.in_global)
+                    own &= (entries.time != NEVER) & (entries.column >= clocks.in_global)
+                if not own.all():
+                    unordered = ~own & (clocks.known[block.agent_of(touch.threads[at]), entries.column] < entries.time)
+                    if unordered.any():
+                        # A pair from two warps is the better witness: its cure also mends a race within a warp.
+                        across = unordered & (entries.thread // block.lanes != threads[at] // block.lanes)
+                        worst = int((across if across.any() else unordered).argmax())
+                        return self._describe(touch, int(at[worst]), entries, worst)
+                links = entries.older
         return None
 
     def _used_since_write(self, numbers: np.ndarray) -> np.ndarray:
         used = np.zeros(len(numbers), bool)
         for use, newest in self._newest.items():
             if use != "writes":
-                used |= newest[numbers] != 0
+                used |= newest.take(numbers) != 0
         return used
 
-    def _note_waits(self, entries: np.ndarray, first_column: int) -> None:
+    def _note_waits(self, entries: _Entries, first_column: int) -> None:
         """Gives the entries of asynchronous copies the times of the waits that have seen them finish since."""
-        if not self.has_asynchronous:
-            return
-        for number in np.unique(entries["touch"][entries["time"] == NEVER]).tolist():
-            own = entries["touch"] == number
-            entries["time"][own] = self._touches[number][2][entries["column"][own] - first_column]
+        for number in np.unique(entries.touch[entries.time == NEVER]).tolist():
+            own = entries.touch == number
+            entries.time[own] = self._touches[number][2][entries.column[own] - first_column]
 
     def _link(self, number: int) -> None:
         touch, elements, times = self._touches[number]
         block, newest = touch.block, self._newest[touch.use]
-        threads, older = touch.threads, newest[elements]
-        newest[elements] = links = self._size + np.arange(len(elements), dtype=np.int32)
-        if (newest[elements] != links).any():  # several threads have one element, so they follow each other in its list
+        threads, older = touch.threads, newest.take(elements)
+        newest[elements] = links = np.arange(self._size, self._size + len(elements), dtype=np.int32)
+        if touch.kind == "writes":  # it was ordered after all else, so it stands for them
+            older[:] = 0
+            for use, others in self._newest.items():
+                if use != "writes":
+                    others[elements] = 0
+        elif (newest.take(elements) != links).any():  # threads that share an element follow each other in its list
             kept = _two_of_each_agent(elements, threads, block.agent_of(threads))
             elements, threads, older, links = elements[kept], threads[kept], older[kept], links[: len(kept)]
             follows = np.append(False, elements[1:] == elements[:-1])
             older[follows] = links[follows] - 1
             last = np.append(~follows[1:], True)
             newest[elements[last]] = links[last]
-        elif touch.kind == "writes":  # it was ordered after all else, so it stands for them
-            older[:] = 0
-            for use, others in self._newest.items():
-                if use != "writes":
-                    others[elements] = 0
         elif not self.has_asynchronous and older.any():  # a thread's access stands for its own last one
-            before = self._entries[older]
-            older = np.where(before["thread"] == threads + block.first_thread, before["older"], older)
+            before = _Entries(*self._entries.take(older, 1))
+            older = np.where(before.thread == threads + block.first_thread, before.older, older)
         entries = self._new_entries(len(links))
-        entries["touch"], entries["thread"], entries["older"] = number, threads + block.first_thread, older
+        entries.touch[:], entries.thread[:], entries.older[:] = number, threads + block.first_thread, older
         if touch.signals:
-            entries["column"], entries["time"] = touch.signals
+            entries.column[:], entries.time[:] = touch.signals
         else:
             agents = block.agent_of(threads)
-            entries["column"], entries["time"] = block.clocks.in_global + agents, times[agents]
+            entries.column[:], entries.time[:] = block.clocks.in_global + agents, times.take(agents)
 
-    def _new_entries(self, count: int) -> np.ndarray:
+    def _new_entries(self, count: int) -> _Entries:
         self._size += count
-        if self._size > len(self._entries):
-            self._entries = np.concatenate([self._entries, np.zeros(self._size, _ENTRY)])
-        return self._entries[self._size - count : self._size]
+        if self._size > self._entries.shape[1]:
+            self._entries = np.pad(self._entries, [(0, 0), (0, self._size)])
+        return _Entries(*self._entries[:, self._size - count : self._size])
 
-    def _describe(self, touch: Touch, at: int, entry: np.void) -> Clash:
-        earlier, block = self._touches[entry["touch"]][0], touch.block
-        thread, other = int(touch.threads[at]), int(entry["thread"]) - earlier.block.first_thread
+    def _describe(self, touch: Touch, at: int, entries: _Entries, entry: int) -> Clash:
+        earlier, block = self._touches[entries.touch[entry]][0], touch.block
+        thread, other = int(touch.threads[at]), int(entries.thread[entry]) - earlier.block.first_thread
         if earlier.signals:
             advice = "that may still be in flight, so wait for the phase of the mbarrier that it signals"
-        elif entry["time"] == NEVER:
+        elif entries.time[entry] == NEVER:
             advice = "that may still be in flight, so commit it, and call lang.wait_group('copy') first"
         elif earlier.block is not block:
             advice = "between the blocks of a cluster, only lang.cluster_sync() orders global memory"

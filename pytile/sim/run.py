@@ -1,6 +1,5 @@
 """Simulates a whole program, or the blocks of it that were asked for."""
 
-import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
@@ -41,11 +40,10 @@ class Simulation:
         self.observer = Observer(program.target, explains=request is not None)
         spaces = {s.tensor: _aligned_zeros(evaluate(s.elements, values), s.tensor.dtype) for s in program.workspaces}
         self._memories = {tensor: GlobalMemory(tensor, array) for tensor, array in {**arrays, **spaces}.items()}
-        self._written = [memory for memory in self._memories.values() if memory.history]
-        inputs = [memory for memory in self._memories.values() if not memory.history]
-        for memory, result in itertools.product(inputs, self._written):
-            if memory.is_alias_of(result):
-                memory.history = result.history
+        self._histories = {tensor: memory.history for tensor, memory in self._memories.items() if memory.history}
+        by_place = {self._memories[tensor].place: history for tensor, history in self._histories.items()}
+        for memory in self._memories.values():
+            memory.history = memory.history or by_place.get(memory.place)
         self.grids = {launch: tuple(int(evaluate(n, values)) for n in launch.grid) for launch in program.launches}
         # For each launch, the first block of each cluster that runs.
         self.chosen: dict[Launch, Sequence[int]] = dict.fromkeys(program.launches, ())
@@ -69,9 +67,8 @@ class Simulation:
                 for launch, firsts in self.chosen.items():
                     machine = self._machine(launch, self.observer, executors)
                     stored = stored_tensors(launch.body)
-                    for memory in self._written:
-                        assert memory.history is not None
-                        memory.history.start_launch(can_change=memory.tensor in stored)
+                    for tensor, history in self._histories.items():
+                        history.start_launch(can_change=tensor in stored)
                     for first in firsts:
                         self.observer.keeps_timeline = (
                             request is not None and launch is self.program.main and first == firsts[0]

@@ -74,6 +74,20 @@ def test_lanes_that_a_distribution_leaves_idle_need_not_wait():
         copy(X[:, :8], np.zeros((1, 8), F32), 7)
 
 
+def test_on_amd_the_lanes_of_a_wave_copy_to_one_window():
+    @kernel("gfx942")
+    def copy(x, out: pt.Out, rows: int):
+        staged = row(lang.allocate_lds((2, ROW), F32), lang.let("top", lang.lane_id() % rows))
+        lang.async_load_tile(staged, row(x), staged.distribution)
+        lang.commit_group("copy")
+        lang.wait_group("copy")
+        store_tile(row(out), load_tile(staged))
+
+    assert np.array_equal(copy(X, 0 * X, 1), X)
+    with pytest.raises(pt.SimulationError, match=rf"{LINE}: block 0, wave 0, lane 1 copies to a place of its own"):
+        copy(X, 0 * X, 2)
+
+
 def test_a_loop_whose_length_differs_between_lanes_tells_them_apart():
     @kernel("sm_80")
     def copy(x, out: pt.Out, least: int):

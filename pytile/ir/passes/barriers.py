@@ -15,7 +15,7 @@ from pytile.targets import Target
 class _Use(NamedTuple):
     """An access to global memory that may change during the launch."""
 
-    tensor: Tensor
+    tensor: Tensor  # the first stands for all that a `Choose` picks from
     how: str  # "read", or a store's `combine`
     stores_apart: bool
 
@@ -27,7 +27,7 @@ def _uses(op: ops.Op) -> list[_Use]:
     memory, how = access.memory, op.combine if isinstance(op, ops.Store) else "read"
     if isinstance(memory, LdsBuffer) or (memory.role == "input" and not access.may_be_output):
         return []
-    return [_Use(tensor, how, access.stores_apart) for tensor in memory.among or [memory]]
+    return [_Use((memory.among or [memory])[0], how, access.stores_apart)]
 
 
 def _may_race(earlier: _Use, later: _Use) -> bool:

@@ -41,7 +41,13 @@ def _widened(values: np.ndarray) -> np.ndarray:
 
 def _flushed(values: np.ndarray, dtype: DType) -> np.ndarray:
     """With zeros for those that are subnormal in `dtype`."""
-    return np.where(np.abs(values) < np.float32(ml_dtypes.finfo(dtype).smallest_normal), values * 0, values)
+    small = np.abs(values) < _least_normal(dtype)
+    return np.where(small, values * 0, values) if small.any() else values
+
+
+@functools.cache
+def _least_normal(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).smallest_normal)
 
 
 def _in_slots(product: np.ndarray, threads: Threads, elements: np.ndarray) -> np.ndarray:

@@ -7,8 +7,9 @@ import attrs
 import numpy as np
 
 from pytile.core.dtypes import arithmetic_type, convert
-from pytile.core.errors import OutOfBoundsError, RaceError
+from pytile.core.errors import OutOfBoundsError, RaceError, SimulationError
 from pytile.core.evaluation import evaluator
+from pytile.core.origin import Origin
 from pytile.ir import ops
 from pytile.ir.values import Access, LdsBuffer, Tensor
 from pytile.sim.bounds import BoundsCheck
@@ -51,6 +52,22 @@ def _deal_matrices(rows: np.ndarray, access: Access) -> tuple[np.ndarray, int]:
     return np.stack(halves, -1).reshape(len(rows), -1), 2
 
 
+def _require_lane_order(threads: Threads, pattern: Pattern, origin: Origin) -> None:
+    """AMD's copies take one LDS address for each wave, and put lane l's vector l places after it."""
+    lanes = threads.block.lanes
+    shape = (threads.warps, lanes, -1)
+    used, starts = (
+        pattern.used.reshape(shape),
+        pattern.offsets.reshape(shape) - pattern.width * np.arange(lanes)[:, None],
+    )
+    first = np.take_along_axis(starts, used.argmax(1, keepdims=True), 1)
+    if (astray := (used & (starts != first)).any(2)).any():
+        raise SimulationError(
+            f"{origin}: {threads.who(int(astray.argmax()))} copies to a place of its own in LDS, but AMD puts a wave's "
+            "vectors side by side; give all its lanes one window, or copy with load_tile and store_tile."
+        )
+
+
 class LdsPort:
     """Where one op's threads reach into LDS."""
 
@@ -58,6 +75,7 @@ class LdsPort:
         assert isinstance(access.memory, LdsBuffer)
         self.op, self.access, self.buffer, self.writes, self.engine = op, access, access.memory, writes, engine
         self._agents = machine.agents
+        self._lands_in_lane_order = engine == "copy" and machine.target.vendor == "amd"
         self._patterns = Patterns([access.offset, access.mask], self._build)
         self._tally = machine.observer.tally(op, access, writes)
         verb = "writes" if writes else "reads"
@@ -81,6 +99,8 @@ class LdsPort:
                 f"{addresses[at] - buffer.start} of {buffer.name} (shape {buffer.shape}), which is {fault}; LDS "
                 "windows are not masked, so check the window's origin and lengths."
             )
+        if self._lands_in_lane_order:
+            _require_lane_order(threads, pattern, origin)
         if access.form != "vector":
             addresses, grain = _deal_matrices(addresses, access)
             used = np.broadcast_to(used[:, :1], addresses.shape)
