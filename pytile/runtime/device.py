@@ -7,7 +7,7 @@ from pytile.runtime.cuda import CudaDevice
 from pytile.runtime.driver import Device
 from pytile.runtime.hip import HipDevice
 
-__all__ = ["Device", "find_device", "get_device"]
+__all__ = ["Device", "find_device", "get_device", "is_driver_started"]
 
 _VENDORS = {"amd": HipDevice, "nvidia": CudaDevice}
 _devices: dict[tuple[str | None, int], Device] = {}
@@ -26,6 +26,11 @@ def find_device() -> Device | None:
         return get_device()
     except DeviceError:
         return None
+
+
+def is_driver_started() -> bool:
+    """Whether pytile has opened a GPU in this process, or in one that it was forked from."""
+    return bool(_devices)
 
 
 def _open(vendor: str | None, ordinal: int) -> Device:

@@ -1,0 +1,142 @@
+"""Says which GPU `find_device` would open, without starting its driver: that is slow, and no forked child could use it.
+
+The kernel's topology lists AMD's cards, and NVML lists NVIDIA's. Where all are alike, their order does not matter. Any
+other case (mixed cards, MIG, cards that are picked by UUID) is left to the driver itself, in a process of its own.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from pytile.runtime.hip import _find_runtime
+from pytile.runtime.libraries import package_dir
+from pytile.targets import TARGETS, Target
+
+_DEVICES = Path("/dev")
+_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
+# With these, a driver shows something other than the hardware.
+_AMD_OVERRIDES = ("HSA_OVERRIDE_GFX_VERSION", "HSA_CU_MASK", "ROC_GLOBAL_CU_MASK", "GPU_ENABLE_WGP_MODE")
+_NVIDIA_OVERRIDES = ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",)
+# For each compute capability: the target, and the cores of a multiprocessor, since NVML counts only cores.
+_NVIDIA_CARDS = {(8, 0): ("sm_80", 64), (8, 6): ("sm_80", 128), (8, 9): ("sm_80", 128), (9, 0): ("sm_90", 128)}
+_NVML_NOT_SUPPORTED = 3
+_ASK_THE_DRIVER = """
+import sys
+sys.path[:] = sys.argv[1:]
+from pytile.runtime.device import find_device
+device = find_device()
+print("card:", *((device.target.name, device.compute_units) if device else ()))
+"""
+
+
+class Card(NamedTuple):
+    target: Target
+    compute_units: int
+
+
+class _Undecided(Exception):
+    """Only the driver can tell."""
+
+
+@functools.cache
+def first_card() -> Card | None:
+    try:
+        return _amd_card() or _nvidia_card()
+    except _Undecided:
+        command = [sys.executable, "-c", _ASK_THE_DRIVER, *map(str, sys.path)]
+        output = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True).stdout
+        answer = output.rpartition("card:")[2].split() if "card:" in output else []
+        return Card(TARGETS[answer[0]], int(answer[1])) if answer else None
+
+
+def _only_kind(cards: list[Card], overrides: tuple[str, ...], filters: tuple[str, ...]) -> Card:
+    """`filters` are the variables that list the visible cards, each among those that the one before has left."""
+    count = len(cards)
+    if len(set(cards)) != 1 or any(name in os.environ for name in overrides):
+        raise _Undecided
+    for listed in (os.environ[name].split(",") for name in filters if name in os.environ):
+        if len(set(listed)) < len(listed) or not set(listed) <= set(map(str, range(count))):
+            raise _Undecided
+        count = len(listed)
+    return cards[0]
+
+
+def _amd_card() -> Card | None:
+    has_interface = (_DEVICES / "kfd").exists() or (_DEVICES / "dxg").exists()  # the latter under WSL
+    if not (has_interface and package_dir("hip") and _find_runtime()):
+        return None
+    if not os.access(_DEVICES / "kfd", os.R_OK | os.W_OK):
+        raise _Undecided
+    cards = [card for node in _TOPOLOGY.glob("*") if (card := _amd_node(node))]
+    filters = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+    return _only_kind(cards, _AMD_OVERRIDES, filters)
+
+
+def _amd_node(node: Path) -> Card | None:
+    """None for a CPU, and for a GPU that a container has not been given."""
+    try:
+        words = (node / "properties").read_text().split()
+    except OSError:
+        return None
+    properties = dict(zip(words[::2], map(int, words[1::2])))
+    if not properties.get("simd_count"):
+        return None
+    if not os.access(_DEVICES / "dri" / f"renderD{properties.get('drm_render_minor')}", os.R_OK | os.W_OK):
+        return None
+    version = properties.get("gfx_target_version", 0)  # gfx90a is 90010
+    target = TARGETS.get(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
+    if target is None:
+        raise _Undecided
+    units = properties["simd_count"] // properties["simd_per_cu"]
+    return Card(target, units // 2 if target.warp_size == 32 else units)  # on RDNA, HIP counts pairs
+
+
+def _nvidia_card() -> Card | None:
+    try:
+        ctypes.CDLL("libcuda.so.1")  # loading it starts nothing
+        has_bindings = importlib.util.find_spec("cuda.bindings") is not None
+    except (OSError, ImportError):
+        return None
+    if not has_bindings or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        _require(nvml.nvmlInit_v2())
+        try:
+            cards = [_nvml_card(nvml, index) for index in range(_numbers(nvml.nvmlDeviceGetCount_v2)[0])]
+        finally:
+            nvml.nvmlShutdown()
+    except (OSError, AttributeError):  # there is no NVML, or an old one
+        raise _Undecided from None
+    return _only_kind(cards, _NVIDIA_OVERRIDES, ("CUDA_VISIBLE_DEVICES",))
+
+
+def _nvml_card(nvml: ctypes.CDLL, index: int) -> Card:
+    handle, mig, pending = ctypes.c_void_p(), ctypes.c_uint(), ctypes.c_uint()
+    _require(nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)))
+    status = nvml.nvmlDeviceGetMigMode(handle, ctypes.byref(mig), ctypes.byref(pending))
+    major, minor = _numbers(nvml.nvmlDeviceGetCudaComputeCapability, handle, count=2)
+    if status not in (0, _NVML_NOT_SUPPORTED) or mig.value or (major, minor) not in _NVIDIA_CARDS:
+        raise _Undecided
+    name, cores_in_each = _NVIDIA_CARDS[major, minor]
+    units, left_over = divmod(_numbers(nvml.nvmlDeviceGetNumGpuCores, handle)[0], cores_in_each)
+    if left_over or not units:
+        raise _Undecided
+    return Card(TARGETS[name], units)
+
+
+def _numbers(query: Callable[..., int], *arguments: object, count: int = 1) -> list[int]:
+    results = [ctypes.c_uint() for _ in range(count)]
+    _require(query(*arguments, *map(ctypes.byref, results)))
+    return [result.value for result in results]
+
+
+def _require(status: int) -> None:
+    if status:
+        raise _Undecided
