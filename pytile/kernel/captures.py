@@ -1,169 +1,376 @@
-"""Notices when something that a spec's Python code reads has changed, so that a stale kernel is never run.
+"""Finds all that a spec's Python can reach, and watches it, so that a stale kernel is never run.
 
-It follows globals, closure cells, defaults, attributes and containers from the spec outwards, through the user's code
-only. Where that cannot settle the matter, the spec is traced again at every call.
+The search starts at the spec's fields. Of a function it follows what the code reads (reads.py), and of anything else,
+everything: items, attributes, the class and its methods. It ends at the closed list of watchable.py, or at the first
+value of no known kind, which makes the spec unwatchable.
 """
 
-import builtins
+import abc
+import collections
 import enum
 import functools
-import operator
+import importlib.util
+import inspect
 import sys
-import sysconfig
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+import typing
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+import attrs
 import numpy as np
 
-_MISSING = object()
-_MOST_WATCHED = 2000
-_IMMUTABLE = (
-    *(type(None), bool, int, float, complex, str, bytes, range, slice),
-    *(np.generic, np.dtype, np.ufunc, enum.Enum),
-    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
-)
-_PURE_PACKAGES = {
-    *("pytile", "numpy", "ml_dtypes", "attr", "attrs", "math", "operator", "functools", "itertools", "builtins"),
-    *("abc", "collections", "contextlib", "dataclasses", "enum", "typing", "_operator", "_functools", "_abc"),
+from pytile import lang
+from pytile.core.origin import Origin
+from pytile.kernel import lookup, watchable
+from pytile.kernel.reads import Path, reads, words
+from pytile.kernel.warning import is_library_file
+from pytile.kernel.watches import MISSING, Site, Watches
+from pytile.runtime.adapters import library_of
+
+_MOST_COST = 4000  # comparisons, which take about a tenth of the time of a small trace
+_MOST_ARRAY_BYTES = 1 << 16
+_ARRAY_METADATA = ("shape", "ndim", "dtype")
+_COLLECTORS = ((list, "append"), (collections.deque, "append"), (set, "add"))  # they read nothing
+
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__", "__attrs_pre_init__", "__attrs_post_init__")
+# Without one of these words, code that has only an instance cannot make another.
+_WAYS_TO_A_CLASS = {*_CONSTRUCTORS, "type", "__class__", "__objclass__", "replace", "evolve", "copy", "deepcopy"}
+# Attributes that matter only to code that names them.
+_DESCRIPTIONS = {
+    *("__name__", "__qualname__", "__module__", "__doc__", "__annotations__", "__annotate__", "__orig_bases__"),
+    *("__parameters__", "__type_params__", "__dataclass_fields__", "__dataclass_params__", "__attrs_attrs__"),
+    *("__attrs_props__", "__slots__", "__firstlineno__", "__static_attributes__"),
 }
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_BOOKKEEPING = {
+    *("__dict__", "__weakref__", "_abc_impl", "__abstractmethods__", "__slotnames__", "__replace__"),
+    *("__annotate_func__", "__annotations_cache__", "__classdictcell__", "__protocol_attrs__"),
+}
 
 
-def _is_pure(value: Any) -> bool:
-    module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
-    return str(module).partition(".")[0] in _PURE_PACKAGES and "random" not in str(module)
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
-        elif isinstance(constant, str):  # getattr(config, "scale")
-            yield constant
-
-
-def _cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _MISSING
+class Unwatchable(NamedTuple):
+    site: Site
+    what: str
 
 
 class Captures:
-    def __init__(self, root: object) -> None:
-        self._entries: list[tuple[Any, str, Any]] = []  # a namespace, a key and its value
-        self._readers: list[tuple[Callable[[], Any], list[Any]]] = []
-        self._arrays: list[tuple[np.ndarray, bytes]] = []
-        self._opaque = False
-        self._seen: dict[int, object] = {}
-        self._attributes: set[str] = set()  # that the code mentions
-        self._modules: dict[types.ModuleType, set[str]] = {}
-        self._queue = [root]
-        while self._queue and not self._opaque:
-            while self._queue and not self._opaque:
-                self._follow(self._queue.pop())
-                self._opaque |= len(self._seen) > _MOST_WATCHED
-            for module, done in self._modules.items():
-                for name in (self._attributes & vars(module).keys()) - done:
-                    done.add(name)
-                    self._watch_entry(vars(module), name)
-        del self._seen, self._queue
+    """Made before a trace, so that what the trace itself changes counts as a change."""
 
-    def changed(self) -> bool:
-        for namespace, key, value in self._entries:
-            if namespace.get(key, _MISSING) is not value:
-                return True
-        for read, values in self._readers:
-            now = list(read())
-            if len(now) != len(values) or not all(map(operator.is_, now, values)):
-                return True
-        return self._opaque or (bool(self._arrays) and any(array.tobytes() != data for array, data in self._arrays))
+    def __init__(self, root: object, name: str) -> None:
+        self.watches = Watches()
+        self._root, self._name = root, name
+        self.unwatchable: Unwatchable | None = None
+        try:
+            _Search(self.watches).run(root, Site(name))
+        except _GiveUp as stop:
+            self.unwatchable = Unwatchable(*stop.args)
+        except Exception as error:  # such as a metaclass whose classes cannot be hashed
+            self.unwatchable = Unwatchable(Site(name), f"an object that raises {error!r} when it is looked at")
+        self.changed = self.watches.checker()
 
-    def _watch_entry(self, namespace: Any, key: str) -> None:
-        value = namespace.get(key, _MISSING)
-        self._entries.append((namespace, key, value))
-        self._queue.append(value)
+    def anew(self) -> "Captures":
+        return Captures(self._root, self._name)
 
-    def _watch(self, read: Callable[[], Any]) -> None:
-        self._readers.append((read, list(read())))
-        self._queue += self._readers[-1][1]
 
-    def _follow(self, value: Any) -> None:
-        if value is _MISSING or isinstance(value, _IMMUTABLE) or id(value) in self._seen:
-            return
-        self._seen[id(value)] = value
-        if isinstance(value, tuple | frozenset):
-            self._queue += value
-        elif isinstance(value, list | set):
-            self._watch(value.__iter__)
-        elif isinstance(value, dict):
-            self._watch(lambda: (*value, *value.values()))
-        elif isinstance(value, np.ndarray):
-            self._opaque |= value.nbytes > 1 << 16
-            self._arrays.append((value, b"" if self._opaque else value.tobytes()))
-        elif isinstance(value, types.MethodType):
-            self._queue += [value.__func__, value.__self__]
-        elif isinstance(value, functools.partial):
-            self._queue += [value.func, value.args, value.keywords]
-        elif isinstance(value, staticmethod | classmethod | property):
-            self._queue.append(value.fget if isinstance(value, property) else value.__func__)
-        elif isinstance(value, types.BuiltinFunctionType):
-            self._opaque |= not _is_pure(value)
-        elif isinstance(value, types.FunctionType):
-            self._follow_function(value)
-        elif isinstance(value, types.ModuleType):
-            if not _is_pure(value):
-                self._modules[value] = set()
-        elif isinstance(value, type):
-            if not _is_pure(value):
-                self._queue += value.__bases__
-                names = [name for name in vars(value) if not name.startswith(("__", "_abc")) or name == "__call__"]
-                for name in names:
-                    self._watch_entry(vars(value), name)
-        else:
-            self._follow_object(value)
+class _GiveUp(Exception):
+    """Its arguments are those of an `Unwatchable`."""
 
-    def _follow_function(self, function: types.FunctionType) -> None:
-        code = function.__code__
-        if function.__globals__.get("__name__", "").partition(".")[0] in _PURE_PACKAGES:
-            self._queue += map(_cell_contents, function.__closure__ or ())  # it may wrap the user's function
-            return
-        # The standard library's own state (the clock, the environment, files) cannot be watched.
-        self._opaque |= (
-            code.co_filename.startswith(("<frozen", _STANDARD_LIBRARY)) and "-packages" not in code.co_filename
-        )
-        names = set(_names(code))
-        self._attributes |= names
-        self._queue += [
-            sys.modules[name] for name in code.co_names if name in sys.modules and name not in function.__globals__
-        ]
-        for name in names & (function.__globals__.keys() | vars(builtins).keys()):
-            self._watch_entry(function.__globals__, name)
-        self._opaque |= bool({"open", "input", "globals", "eval"} & set(code.co_names))
-        cells = function.__closure__ or ()
-        self._watch(
-            lambda: (function.__code__, function.__defaults__, function.__kwdefaults__, *map(_cell_contents, cells))
-        )
-        if vars(function):
-            self._queue.append(vars(function))
 
-    def _follow_object(self, value: Any) -> None:
+def _described(value: object) -> str:
+    kind = type(value)
+    if issubclass(kind, type) or kind in (types.BuiltinFunctionType, *watchable.C_DESCRIPTORS):
+        return str(getattr(value, "__qualname__", ""))
+    return f"an object of the type {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
+
+
+def _inside(site: Site, name: str) -> Site:
+    return site if site.origin else Site(f"{site.expression}.{name}")
+
+
+def _cell_contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _is_enum_table(name: str) -> bool:
+    return name.startswith("_") and name.endswith("_") and not name.endswith("__") and name != "_missing_"
+
+
+class _Search:
+    def __init__(self, watches: Watches) -> None:
+        self._watches = watches
+        self._queue: collections.deque[tuple[object, Site]] = collections.deque()
+        self._seen: dict[int, object] = {}  # it holds the values, so that their ids stay theirs
+        self._methods: set[tuple[int, int]] = set()
+        self._classes: set[int] = set()
+        self._words: set[str] = set()
+        # What is to be done if the code turns out to use one of some words.
+        self._waiting: list[tuple[set[str], Callable[[], object]]] = []
+
+    def run(self, root: object, site: Site) -> None:
+        self._reach([root], site)
+        while self._queue:
+            value, site = self._queue.popleft()
+            self._follow(value, site)
+            if self._watches.cost > _MOST_COST:
+                raise _GiveUp(site, f"more than {_MOST_COST} values")
+            while not self._queue and (due := [entry for entry in self._waiting if entry[0] & self._words]):
+                self._waiting = [entry for entry in self._waiting if not entry[0] & self._words]
+                for _, action in due:
+                    action()
+
+    def _reach(self, values: Iterable[object], site: Site) -> None:
+        """The code may do anything with these."""
+        for value in values:
+            if type(value) is str:
+                self._mention(value.split("."), site)
+            elif type(value) not in watchable.ATOMS and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._queue.append((value, site))
+
+    def _mention(self, names: Iterable[str], site: Site) -> None:
+        self._words.update(names)
+        if ways_out := self._words & watchable.WAYS_OUT:
+            raise _GiveUp(site, f"the attribute {min(ways_out)}")
+
+    def _when_named(self, owner: object, names: Iterable[str], site: Site) -> None:
+        def watch(name: str) -> None:
+            if isinstance(getattr(owner, name, None), str):
+                self._watches.equal_attribute(owner, name, site)
+            else:
+                self._reach([self._watches.attribute(owner, name, site)], site)
+
+        self._waiting += [({name}, functools.partial(watch, name)) for name in names]
+
+    # ---- The kinds of values ----
+
+    def _follow(self, value: object, site: Site) -> None:
         kind = type(value)
-        if isinstance(value, types.CodeType) or getattr(kind, "_unwatched", False):
+        if watchable.is_listed(value):
+            self._mention([getattr(value, "__name__", "")], site)
+        elif type(value) is types.FunctionType:
+            self._function(value, MISSING, site)
+        elif type(value) is types.MethodType:
+            self._method(value, site)
+        elif issubclass(kind, type):
+            self._callable_class(typing.cast(type, value), site)
+        elif type(value) is types.ModuleType:
+            self._module(value, site)
+        elif type(value) is np.ndarray:
+            self._array(value, site)
+        elif kind in watchable.HOLDERS:
+            self._reach([self._watches.attribute(value, name, site) for name in watchable.HOLDERS[kind]], site)
+            if kind is classmethod:
+                self._mention(["__class__"], site)
+        elif (parts := watchable.fixed_parts(value)) is not None:
+            self._reach(parts, site)
+        elif watchable.is_own_record(kind):
+            for field in attrs.fields(typing.cast(type[attrs.AttrsInstance], kind)):
+                if field.name != "_memo":
+                    self._reach([getattr(value, field.name, None)], _inside(site, field.name))
+        elif all(map(watchable.shows_its_state, kind.__mro__)):
+            self._instance(value, site)
+        else:
+            raise _GiveUp(site, _described(value))
+
+    def _module(self, module: types.ModuleType, site: Site) -> None:
+        """One that is passed around, as to `getattr`, and not just asked for some names."""
+        namespace = vars(module)
+        self._watches.attribute(module, "__class__", site)
+        self._watches.length(namespace, site)
+        names = [name for name in namespace if name == "__getattr__" or not name.startswith("__")]
+        if module.__name__.startswith("pytile."):  # its submodules are private
+            names = namespace.get("__all__", names)
+        self._reach([self._watches.entry(namespace, name, site) for name in names], site)
+
+    def _array(self, array: np.ndarray, site: Site) -> None:
+        if array.nbytes > _MOST_ARRAY_BYTES:
+            raise _GiveUp(site, f"an array of more than {_MOST_ARRAY_BYTES} bytes")
+        if array.dtype.hasobject or array.dtype.kind == "T":  # its bytes are only addresses
+            raise _GiveUp(site, "an array of objects")
+        self._watches.result(lambda: (array.shape, array.strides, array.dtype, array.tobytes()), site)
+        self._reach([array.dtype], site)
+        self._when_named(array, ["base"], site)
+
+    def _instance(self, value: object, site: Site) -> None:
+        kind = type(value)
+        if not lookup.is_ordinary(kind):
+            raise _GiveUp(site, _described(value))
+        self._contents(value, site)
+        if kind not in watchable.TRANSPARENT:
+            self._watches.attribute(value, "__class__", site)
+            self._class(kind, site)
+        for name, slot in lookup.slots(kind).items():
+            if inspect.getattr_static(kind, name) is not slot:
+                raise _GiveUp(site, f"the hidden slot {kind.__qualname__}.{name}")
+            self._reach([self._watches.attribute(value, name, site)], _inside(site, name))
+        if kind.__dictoffset__:
+            self._namespace(value, site)
+
+    def _namespace(self, owner: object, site: Site) -> None:
+        namespace = typing.cast(dict[str, object], self._watches.attribute(owner, "__dict__", site))
+        self._watches.length(namespace, site)
+        for name in list(namespace):
+            if not issubclass(type(owner), enum.Enum) or name not in ("_name_", "__objclass__", "_sort_order_"):
+                self._reach([self._watches.entry(namespace, name, site)], _inside(site, str(name)))
+        self._waiting.append(({"__dict__"}, functools.partial(self._reach, [namespace], site)))  # for its order
+
+    def _contents(self, value: object, site: Site) -> None:
+        """Read by the methods of the built-in base, since a subclass's own may say anything."""
+        bases = (*watchable.SEQUENCES, *watchable.MAPPINGS)
+        base: typing.Any = next((base for base in bases if issubclass(type(value), base)), None)
+        if base in (tuple, frozenset):
+            self._reach(base.__iter__(value), site)
+        elif base in watchable.SEQUENCES:
+            self._reach(self._watches.items(functools.partial(base.__iter__, value), site), site)
+        elif base in watchable.MAPPINGS:
+            self._reach(self._watches.items(lambda: (*base.keys(value), *base.values(value)), site), site)
+        if issubclass(type(value), collections.defaultdict):
+            self._reach([self._watches.attribute(value, "default_factory", site)], site)
+
+    def _class(self, kind: type, site: Site) -> None:
+        """All that its instances can do."""
+        if id(kind) in self._classes or watchable.is_listed(kind) or kind in watchable.TRANSPARENT:
             return
-        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if not name.startswith("__")]
-        if str(kind.__module__).startswith("pytile."):  # frozen, so only what its fields hold can change
-            self._queue += [getattr(value, name, None) for name in slots] + list(
-                getattr(value, "__dict__", {}).values()
-            )
+        self._classes.add(id(kind))
+        if watchable.is_own(kind):
             return
-        # An object of a C type keeps its state where it cannot be seen.
-        in_python = all(
-            base is object or base is types.SimpleNamespace or base.__flags__ & 1 << 9 for base in kind.__mro__
+        if not watchable.is_readable(kind):
+            raise _GiveUp(site, _described(kind))
+        namespace = vars(kind)
+        self._watches.attribute(kind, "__mro__", site)
+        self._watches.length(namespace, site)
+        for name, member in list(namespace.items()):
+            is_enum_part = issubclass(kind, enum.Enum) and (_is_enum_table(name) or name in kind.__members__)
+            is_slot = type(member) in (types.MemberDescriptorType, watchable.TUPLE_FIELD)
+            if is_slot:
+                self._watches.entry(namespace, name, site)
+            elif not is_enum_part and name not in (*_CONSTRUCTORS, *_DESCRIPTIONS, *_BOOKKEEPING):
+                self._reach([self._watches.entry(namespace, name, site)], _inside(site, name))
+        self._when_named(kind, _DESCRIPTIONS, site)
+        for base in (*kind.__bases__, type(kind)):
+            self._class(base, site)
+        if any(watchable.is_own(base) and attrs.has(base) for base in kind.__mro__):  # pytile makes changed copies
+            self._reach([kind], site)
+        self._waiting.append((_WAYS_TO_A_CLASS, functools.partial(self._reach, [kind], site)))
+
+    def _callable_class(self, kind: type, site: Site) -> None:
+        if watchable.is_own(kind) or kind in (np.ndarray, types.NoneType):  # the latter two are named for isinstance
+            return
+        self._class(kind, site)
+        self._watches.attribute(kind, "__class__", site)
+        self._reach([*kind.__bases__, type(kind)], site)
+        self._reach([self._watches.entry(vars(kind), name, site) for name in _CONSTRUCTORS if name in vars(kind)], site)
+        if issubclass(kind, enum.Enum):
+            self._reach(kind.__members__.values(), site)
+        if isinstance(kind, abc.ABCMeta):  # registering a class changes what isinstance says
+            self._watches.result(abc.get_cache_token, site)
+
+    # ---- Code ----
+
+    def _method(self, method: types.MethodType, site: Site) -> None:
+        function, owner = method.__func__, method.__self__
+        if (
+            type(function) is types.FunctionType
+            and watchable.needs_reading(function)
+            and _names_its_owner(function.__code__)
+        ):
+            if (id(function), id(owner)) not in self._methods:
+                self._methods.add((id(function), id(owner)))
+                self._function(function, owner, site)
+        else:
+            self._reach([function, owner], site)
+
+    def _function(self, function: types.FunctionType, first_argument: object, site: Site) -> None:
+        """`first_argument` is MISSING if it may be anything that the code can reach."""
+        if watchable.is_wrapper(function):
+            self._reach([vars(function)["__wrapped__"]], site)
+            return
+        if watchable.is_own(function) and not watchable.is_global_of(function.__module__, function):
+            self._reach(map(_cell_contents, function.__closure__ or ()), site)  # it may wrap the user's function
+        if not watchable.needs_reading(function):
+            return
+        code = function.__code__
+        self._watches.attribute(function, "__code__", site)
+        self._reach(
+            [self._watches.attribute(function, name, site) for name in ("__defaults__", "__kwdefaults__")], site
         )
-        self._opaque |= not in_python or not (hasattr(value, "__dict__") or hasattr(kind, "__slots__"))
-        self._queue += [kind, getattr(value, "__dict__", None)]
-        if slots:
-            self._watch(lambda: [getattr(value, name, _MISSING) for name in slots])
+        self._namespace(function, site)
+        self._when_named(function, _DESCRIPTIONS, site)
+        self._waiting.append(({"__closure__"}, lambda: self._cells(function, site)))
+
+        def site_of(expression: str, line: int) -> Site:
+            """Inside a library, the user's way into it says more."""
+            if site.origin and is_library_file(code.co_filename):
+                return site
+            return Site(expression, Origin(code.co_filename, line))
+
+        self._mention(words(code), site_of(code.co_name, code.co_firstlineno))
+        for read in reads(code):
+            here = site_of(str(read.path), read.line)
+            resolve = functools.partial(self._resolve, function, first_argument, site=here)
+            # The trace only passes on what lang.debug is given. The simulator calls it, on the state of that moment.
+            is_passed_on = read.only_for is not None and resolve(read.only_for)[0] is lang.debug
+            if is_passed_on and read.is_in_callback:
+                continue
+            value, rest = resolve(read.path)
+            if not (is_passed_on and lookup.is_whole(value, rest)) and (type(value), *rest) not in _COLLECTORS:
+                self._reach([value], here)
+
+    def _cells(self, function: types.FunctionType, site: Site) -> None:
+        self._reach([self._cell(cell, site) for cell in function.__closure__ or ()], site)
+
+    def _cell(self, cell: types.CellType, site: Site) -> object:
+        if _cell_contents(cell) is MISSING:  # the attribute would raise
+            self._watches.items(lambda: [_cell_contents(cell)], site)
+            return MISSING
+        return self._watches.attribute(cell, "cell_contents", site)
+
+    def _resolve(
+        self, function: types.FunctionType, first_argument: object, path: Path, site: Site
+    ) -> tuple[object, tuple[str, ...]]:
+        """Watches each step of a path for as long as it is a plain one. Gives the last value, and the steps left."""
+        if path.scope == "global":
+            value = self._watches.entry(function.__globals__, path.name, site)
+            if value is MISSING:
+                value = self._watches.entry(function.__builtins__, path.name, site)  # type: ignore[attr-defined]
+        elif path.scope == "cell":
+            assert function.__closure__
+            value = self._cell(function.__closure__[function.__code__.co_freevars.index(path.name)], site)
+        elif path.scope == "import":
+            value = self._imported(path.name, function.__globals__.get("__package__"), site)
+        else:
+            value = first_argument
+        for at, name in enumerate(path.attributes):
+            kind: type = type(value)
+            if kind in watchable.ATOMS:
+                break
+            if name in _ARRAY_METADATA and library_of(kind) and lookup.has_c_attribute(value, name):
+                self._watches.equal_attribute(value, name, site)
+                return None, ()
+            if type(value) is types.ModuleType and name not in vars(value):
+                self._watches.entry(vars(value), name, site)
+                return self._watches.entry(vars(value), "__getattr__", site), path.attributes[at:]
+            if not lookup.has_plain_attribute(value, name):
+                return value, path.attributes[at:]
+            owner, value = value, getattr(value, name, MISSING)
+            if type(value) is types.MethodType:
+                self._watches.equal_attribute(owner, name, site)
+            else:
+                self._watches.attribute(owner, name, site)
+        return value, ()
+
+    def _imported(self, name: str, package: str | None, site: Site) -> object:
+        if name.startswith(".") and package:
+            name = importlib.util.resolve_name(name, package)
+        module = self._watches.entry(sys.modules, name, site)
+        if module is MISSING:
+            raise _GiveUp(site, f"the module {name}, which has not been imported")
+        return module
+
+
+def _names_its_owner(code: types.CodeType) -> bool:
+    """Whether a method gets at its object only by its first parameter's name, and not by *args or super()."""
+    return code.co_argcount > 0 and "super" not in words(code)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -11,17 +12,17 @@ from pytile.core.errors import SpecError
 from pytile.ir.host import host_value
 from pytile.ir.passes import lower
 from pytile.ir.printer import format_program
+from pytile.ir.program import Program
 from pytile.kernel.arguments import Arguments, common_place
 from pytile.kernel.binding import Binding
 from pytile.kernel.call import Call
 from pytile.kernel.kind import Symbols
 from pytile.kernel.repeats import Repeats, fingerprint
 from pytile.kernel.sources import cached_source, rendered
-from pytile.lang.trace import ProgramTrace
 from pytile.runtime.arrays import Place
 from pytile.runtime.device import Device
 from pytile.sim.options import Request, SimulationOptions
-from pytile.targets import Target, get_target
+from pytile.targets import Target
 
 if TYPE_CHECKING:
     from pytile.kernel.spec import KernelSpec
@@ -35,23 +36,24 @@ class Plan:
     """Made by `spec.plan(...)`. It serves any sizes of its kind, never recompiles, and refuses another kind."""
 
     def __init__(
-        self, spec: "KernelSpec", symbols: Symbols, binding: Binding, place: Place, compute_units: int
+        self, spec: "KernelSpec", trace: Program, symbols: Symbols, binding: Binding, place: Place, compute_units: int
     ) -> None:
-        assert spec.target is not None
         self._spec, self._symbols, self._place, self._compute_units = spec, symbols, place, compute_units
-        trace = ProgramTrace(get_target(spec.target), symbols.variables)
-        spec._trace(trace, symbols)
-        self._program = lower(trace.finish())
+        self._program = lower(trace)
         self._name, self._binding = spec._name(binding), binding
         self._calls: dict[Any, Call] = {}
         self._repeats = Repeats()
         self._loaded: dict[Device, list[Any]] = {}
 
-    def _for_sizes(self, binding: Binding) -> "Plan":
-        """The same kernel, describing another call's sizes."""
-        twin = object.__new__(Plan)
-        vars(twin).update(vars(self), _binding=binding, _calls={}, _repeats=Repeats())
-        return twin
+    def _for_call(self, signature: Hashable, call: Call) -> "Plan":
+        """The same kernel, describing this call's sizes. It keeps the call as it was bound."""
+        plan = self
+        if self._binding.views != call.binding.views:
+            plan = object.__new__(Plan)
+            vars(plan).update(vars(self), _binding=call.binding, _calls={}, _repeats=Repeats())
+        if len(plan._calls) < MOST_CALLS:
+            plan._calls[signature] = call
+        return plan
 
     @property
     def spec(self) -> Any:

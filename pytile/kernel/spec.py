@@ -1,6 +1,6 @@
 """The base of every operator."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
@@ -14,14 +14,17 @@ from pytile.kernel.arguments import Arguments, common_place, layouts
 from pytile.kernel.binding import Binding
 from pytile.kernel.call import Call
 from pytile.kernel.captures import Captures
+from pytile.kernel.digest import digest
 from pytile.kernel.kind import Kind, Symbols
-from pytile.kernel.plan import MOST_CALLS, Plan
-from pytile.kernel.repeats import Repeats, fingerprint
+from pytile.kernel.memo import Known, Memo, Reading, Signature, Traced
+from pytile.kernel.plan import Plan
+from pytile.kernel.repeats import fingerprint
 from pytile.lang.trace import ProgramTrace, reference_mode
 from pytile.lang.view import TensorView
 from pytile.runtime import staging
 from pytile.runtime.adapters import library_of
-from pytile.runtime.device import find_device, get_device
+from pytile.runtime.device import Device, find_device, get_device, is_driver_started
+from pytile.runtime.inventory import Card, first_card
 from pytile.sim.options import Request, SimulationOptions
 from pytile.targets import DEFAULT_TARGET, TARGETS, Target
 
@@ -29,19 +32,9 @@ if TYPE_CHECKING:
     from pytile.sim.report import Report
 
 
-class _Memo:
-    """A spec's plans. A copy or a pickle of the spec starts without them."""
-
-    _unwatched = True
-
-    def __init__(self) -> None:
-        self.plans: dict[Any, Plan] = {}
-        self.calls: dict[Any, Call] = {}
-        self.repeats = Repeats()
-        self.captures: Captures | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Memo, ()
+def _card_for_host_arrays() -> Card | Device | None:
+    """The GPU that `mode="gpu"` would use. They may only be simulated, so no driver is started for it."""
+    return find_device() if is_driver_started() else first_card()
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -49,7 +42,7 @@ class KernelSpec:
     """A frozen description of a kernel. Fields that are left out are chosen for the target and the problem."""
 
     target: str | None = attrs.field(default=None, validator=one_of(*TARGETS))
-    _memo: _Memo = attrs.field(factory=_Memo, init=False, eq=False, repr=False)
+    _memo: Memo = attrs.field(factory=Memo, init=False, eq=False, repr=False)
 
     __repr__ = spec_repr
 
@@ -80,6 +73,10 @@ class KernelSpec:
         """The spec with every field filled in. The views have this call's sizes."""
         return self.replace(target=target.name)
 
+    def _choices(self) -> Hashable:
+        """All that `_resolve` reads of the spec. Until it changes, a call that is traced again keeps its defaults."""
+        return repr(self)
+
     def _candidates(
         self, binding: Binding, views: Mapping[str, TensorView], target: Target, compute_units: int
     ) -> Iterable[dict[str, Any]]:
@@ -89,6 +86,10 @@ class KernelSpec:
     def _refinements(self, best: Self) -> Iterable[dict[str, Any]]:
         """For the tuner: small changes to the fastest so far, in fields that this spec leaves open."""
         return ()
+
+    def _allowed(self, recorded: Self) -> Self:
+        """For the tuner: the fields of a record, less the choices that may not be made for this spec."""
+        return recorded
 
     def _trace(self, program: ProgramTrace, symbols: Symbols) -> None:
         raise NotImplementedError
@@ -117,8 +118,11 @@ class KernelSpec:
     ) -> Any:
         """Simulates host arrays and launches on device tensors; `mode="gpu"` or `"sim"` says otherwise."""
         memo, key = self._memo, fingerprint(args, kwargs) if mode is stream is workspace is None else None
-        if (repeat := memo.repeats.get(key)) and memo.captures and not memo.captures.changed():
+        captures = memo.captures
+        if (repeat := memo.repeats.get(key)) and captures and not captures.changed() and not captures.unwatchable:
             return repeat(args, kwargs)
+        if mode == "gpu":
+            find_device()  # it will be started anyway, and knows the card best
         return memo.repeats.run_first(key, self, args, kwargs, mode, stream, workspace)
 
     def simulate(
@@ -130,15 +134,16 @@ class KernelSpec:
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Traces the kernel for this kind of arguments, which may be arrays or `TensorSpec`s. Needs no GPU."""
-        call = self._call(self._arguments(args, kwargs))
-        return call.plan if call.plan._binding.views == call.binding.views else call.plan._for_sizes(call.binding)
+        arguments = self._arguments(args, kwargs)
+        call = self._call(arguments, warns=False)
+        return call.plan._for_call(arguments.signature, call)
 
     def why_unsupported(self, /, *args: Any, **kwargs: Any) -> list[str]:
         """The reasons why this call would be refused; empty if it would not."""
         try:
             options = [kwargs.pop(name, None) for name in ("mode", "stream", "workspace")]
             arguments = self._arguments(args, kwargs)
-            self._call(arguments).check(arguments, *options)
+            self._call(arguments, warns=False).check(arguments, *options)
         except SpecError as error:
             return error.reasons
         return []
@@ -170,44 +175,55 @@ class KernelSpec:
     def _arguments(self, args: Any, kwargs: Any) -> Arguments:
         return Arguments(self._symbol, self._positional(), self._is_literal, args, kwargs)
 
-    def _call(self, arguments: Arguments, advises: bool = True) -> Call:
-        memo = self._memo
-        if memo.captures is not None and memo.captures.changed():
-            memo.repeats.clear()
-            memo.plans, memo.calls, memo.captures = {}, {}, None
-        call = memo.calls.get(arguments.signature)
-        if call is None:
-            if len(memo.calls) >= MOST_CALLS:
-                memo.calls.clear()
-            binding = self._bind(dict(arguments.signature))
-            try:
-                call = self._new_call(binding, arguments.signature)
-            except SpecError as error:
-                raise (self._with_advice(error, arguments.signature) if advises else error) from None
-            memo.calls[arguments.signature] = call
-        return call
+    def _call(self, arguments: Arguments, advises: bool = True, warns: bool = True) -> Call:
+        memo, signature = self._memo, arguments.signature
+        last = memo.calls.get(signature)
+        if last and last.reading.holds(memo.captures, signature):
+            return last.call
+        captures = memo.current_captures(self)
+        binding = self._bind(dict(signature))
+        try:
+            known = self._work_out(binding, signature, captures, last)
+        except SpecError as error:
+            raise (self._with_advice(error, signature) if advises else error) from None
+        memo.keep_call(signature, known)
+        if warns:
+            memo.warn_once(self._symbol, known.reading, last)
+        return known.call
 
-    def _new_call(self, binding: Binding, signature: Any) -> Call:
-        place, memo = common_place(signature), self._memo
-        device = get_device(*place) if place else None if self.target else find_device()
-        target = TARGETS[self.target] if self.target else device.target if device else DEFAULT_TARGET
-        compute_units = device.compute_units if device else target.compute_units
-        symbols = Symbols(Kind.of(binding))
-        resolved = self._resolve(binding, symbols.actual_views(binding), target, compute_units)
+    def _work_out(self, binding: Binding, signature: Signature, captures: Captures, last: Known | None) -> Known:
+        """Keeps as much as it can: the last call's defaults, and the last plan if the trace is the same."""
+        place, symbols, choices = common_place(signature), Symbols(Kind.of(binding)), self._choices()
+        if last and last.choices == choices and last.binding == binding:
+            resolved, compute_units = last.call.plan.spec, last.call.plan._compute_units
+        else:
+            last = None
+            device = get_device(*place) if place else None if self.target else _card_for_host_arrays()
+            target = TARGETS[self.target] if self.target else device.target if device else DEFAULT_TARGET
+            compute_units = device.compute_units if device else target.compute_units
+            resolved = self._resolve(binding, symbols.actual_views(binding), target, compute_units)
         key = (symbols.kind, place, repr(resolved))
-        plan = memo.plans.get(key)
-        if plan is None:
-            plan = Plan(resolved, symbols, binding, place, compute_units)
-            memo.plans[key] = plan
-            memo.captures = Captures((self, *(kind.constants for kind, _, _ in memo.plans)))
-        return Call(plan, binding, signature)
+        traced = self._memo.plans.get(key)
+        if not (traced and traced.reading.holds(captures, signature)):
+            reading = Reading.of(captures, signature)
+            trace = ProgramTrace(TARGETS[resolved.target], symbols.variables)
+            resolved._trace(trace, symbols)
+            program = trace.finish()
+            if traced and traced.digest == digest(program):
+                traced.reading = reading
+            else:
+                traced = Traced(Plan(resolved, program, symbols, binding, place, compute_units), program, reading)
+            self._memo.keep_plan(key, traced)
+        call = last.call if last and last.call.plan is traced.plan else Call(traced.plan, binding, signature)
+        return Known(call, traced.reading, binding, choices, traced.reading.changed())
 
-    def _with_advice(self, error: SpecError, signature: Any) -> SpecError:
+    def _with_advice(self, error: SpecError, signature: Signature) -> SpecError:
         """Adds a nearby spec that has been seen to work."""
         for changes in self._alternatives():
             try:
                 other = self.replace(**changes)
-                chosen = other._new_call(other._bind(dict(signature)), signature).plan.spec
+                captures = other._memo.current_captures(other)
+                chosen = other._work_out(other._bind(dict(signature)), signature, captures, None).call.plan.spec
             except SpecError:
                 continue
             fix = ", ".join(f"{name}={getattr(chosen, name)!r}" for name in changes)

@@ -80,6 +80,7 @@ def test_a_closure_that_holds_an_array_is_refused():
         refusal(Gemm(epilogue=function), "keyword", ONES, ONES)
 
 
+@pytest.mark.filterwarnings("ignore:.*traced again")
 def test_a_good_call_follows_an_exception_in_a_trace_or_a_simulation():
     failures = [ZeroDivisionError("in the trace"), None, KeyError("in the simulation"), None]
 

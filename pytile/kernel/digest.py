@@ -1,0 +1,59 @@
+"""Tells whether two traces are the same, without lowering either."""
+
+import functools
+import hashlib
+
+import attrs
+import numpy as np
+
+from pytile.core.index import Expr, Var
+from pytile.ir.program import Program
+from pytile.ir.values import LdsBuffer, is_per_thread
+from pytile.targets import Target
+from pytile.targets.matrix import MatrixInstruction
+
+_SPELT = (type(None), int, float, str, np.generic, np.dtype, Target)  # their repr says all
+_DERIVED = ("__weakref__", "order", "variables")  # from the rest of an expression, and different in each trace
+
+
+@functools.cache
+def _fields(kind: type) -> list[str] | None:
+    if issubclass(kind, Expr):
+        return [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name not in _DERIVED]
+    if attrs.has(kind) and kind is not MatrixInstruction:
+        # A buffer's `offset_of` is a new function each time, and only names elements in reports.
+        return [field.name for field in attrs.fields(kind) if (kind, field.name) != (LdsBuffer, "offset_of")]
+    return None
+
+
+def digest(program: Program) -> bytes:
+    """Registers and variables are numbered as they appear, so equal digests mean the same ops on the same values.
+
+    What cannot be spelt out, such as a function for `lang.debug`, goes by its address. So compare only with the digest
+    of a program that is still held.
+    """
+    words: list[object] = []
+    numbers: dict[int, int] = {}
+    pending: list[object] = [program]
+    while pending:
+        value = pending.pop()
+        kind: type = type(value)
+        if kind is int or isinstance(value, _SPELT):
+            words.append(value)
+        elif isinstance(value, tuple):
+            words.append([len(value)])
+            pending += value
+        elif isinstance(value, frozenset):
+            pending.append(tuple(sorted(value, key=repr)))
+        elif (fields := _fields(kind)) is None:
+            words.append(("at", id(value)))
+        elif id(value) in numbers:
+            words.append((numbers[id(value)],))
+        else:
+            if kind.__hash__ is object.__hash__:  # it matters which one it is
+                numbers[id(value)] = len(numbers)
+            words.append(kind)
+            pending += [getattr(value, name) for name in fields]
+            if isinstance(value, Var):
+                pending.append(is_per_thread(value))
+    return hashlib.sha256(repr(words).encode()).digest()

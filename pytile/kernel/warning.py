@@ -1,0 +1,28 @@
+"""Warns at the user's own line."""
+
+import os
+import sys
+import sysconfig
+import types
+import warnings
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def is_library_file(filename: str) -> bool:
+    installed = (sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+    return filename.startswith((_PACKAGE, "<frozen", "<attrs generated", *installed))
+
+
+def warn_of_retracing(kernel: str, cause: str) -> None:
+    frame: types.FrameType | None = sys._getframe()
+    level = 1
+    # A registered op is called through PyTorch.
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("pytile", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(
+        f"{kernel} is traced again at every call, which takes milliseconds: {cause}. Pass the value as an argument, "
+        "or copy it to a plain variable outside the function; or call a plan, from spec.plan(...), which keeps the "
+        "meaning that it was made with.",
+        stacklevel=level,
+    )
