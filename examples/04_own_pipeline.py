@@ -8,6 +8,8 @@ from pytile.ops import Gemm
 
 
 class DoubleBuffered(pt.GemmPipeline):
+    sums_over_k = True  # partial results add up, so the defaults and the tuner may split K
+
     def __call__(self, work):
         shape, dtype = work.shape, work.a.dtype
         (m, n, k), pack = shape.block_tile, 16 // dtype.itemsize

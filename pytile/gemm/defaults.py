@@ -20,6 +20,7 @@ from pytile.gemm.problem import Problem
 from pytile.gemm.realign import realigned, unaligned
 from pytile.gemm.schedule import why_unschedulable
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
+from pytile.gemm.splitting import sums_over_k, why_unsplittable
 from pytile.lang.trace import ProgramTrace
 from pytile.targets import Target, instructions, registers_per_thread
 from pytile.targets.matrix import PTX_TYPES
@@ -67,6 +68,9 @@ def _warp_specialized(given: TileGemmShape | None, pipeline: Any, dtype: DType, 
     return found
 
 
+_uncached_specialized = _warp_specialized.__wrapped__
+
+
 class _Chooser:
     def __init__(self, spec: Any, problems: Sequence[Problem], target: Target, units: int, realigns: bool) -> None:
         self._spec, self._target, self._units, self._realigns = spec, target, units, realigns
@@ -108,10 +112,17 @@ class _Chooser:
             )
         return reasons
 
+    def _why_unschedulable(self) -> list[str]:
+        spec = self._spec
+        return why_unschedulable(spec, self._problem) + why_unsplittable(spec.pipeline, spec.split_k, spec.partitioner)
+
     def _with_splits(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
+        spec = self._spec
+        is_open = spec.split_k is None and not isinstance(spec.partitioner, StreamKTilePartitioner)
+        may_split = is_open and sums_over_k(spec.pipeline)
         for candidate in candidates:
-            yield candidate._replace(split_k=self._spec.split_k or 1)
-            if self._spec.split_k is None and not isinstance(self._spec.partitioner, StreamKTilePartitioner):
+            yield candidate._replace(split_k=spec.split_k or 1)
+            if may_split:
                 blocks = self._model.tiles(candidate.shape, candidate.pipeline._cluster) * candidate.pipeline._cluster
                 most = self._model.steps(candidate) // _LEAST_STEPS
                 splits = {min(most, waves * self._units // blocks) for waves in (1, 2)}
@@ -150,17 +161,15 @@ class _Chooser:
                 if found:
                     return
         if specialized:
-            candidates = self._in_order(
-                _warp_specialized(spec.shape, spec.pipeline, dtype), self._model.warp_specialized
-            )
+            # Not by the cache, in which a user's subclass could meet an equal one with other fields of its own.
+            listed = _warp_specialized if type(spec.pipeline) is GemmPipelineWarpSpecialized else _uncached_specialized
+            candidates = self._in_order(listed(spec.shape, spec.pipeline, dtype), self._model.warp_specialized)
         else:
             shapes, pipeline = _single_role_shapes(spec.shape, dtype, target), spec.pipeline or GemmPipelineCompV3()
             candidates = self._in_order([Candidate(shape, pipeline) for shape in shapes], self._model.single_role)
         yield from (candidate for candidate in candidates if not self._why_unsupported(candidate))
         fitting = f"no arrangement of warps and of {target}'s {dtype} instructions fits {spec.shape}."
-        raise SpecError(
-            *why_unschedulable(spec, self._problem), *self._why_unsupported(candidates[0]) if candidates else [fitting]
-        )
+        raise SpecError(*self._why_unschedulable(), *self._why_unsupported(candidates[0]) if candidates else [fitting])
 
     def cycles(self, candidate: Candidate) -> float:
         is_specialized = isinstance(candidate.pipeline, GemmPipelineWarpSpecialized)
@@ -171,7 +180,7 @@ class _Chooser:
         """Every field of the spec."""
         spec, problem, target = self._spec, self._problem, self._target
         shape, pipeline, split_k = candidate
-        if reasons := why_unschedulable(spec, problem):
+        if reasons := self._why_unschedulable():
             raise SpecError(*reasons)
         specialized = isinstance(pipeline, GemmPipelineWarpSpecialized)
         if specialized:

@@ -16,11 +16,12 @@ from pytile.epilogue.chainer import Keyword, keywords
 from pytile.epilogue.reduce import Reduction
 from pytile.epilogue.runner import ChainArguments, evaluate_chain
 from pytile.gemm import defaults
-from pytile.gemm.partitioners import TilePartitioner
+from pytile.gemm.partitioners import StreamKTilePartitioner, TilePartitioner
 from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.problem import Problem
 from pytile.gemm.refinements import refinements
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
+from pytile.gemm.splitting import sums_over_k
 from pytile.gemm.universal import trace_gemm
 from pytile.ir.values import Scalar
 from pytile.kernel.binding import (
@@ -251,6 +252,9 @@ class GemmOperator(KernelSpec):
         problems = self._problems(views, binding, None)
         return self.replace(**defaults.choose(self, problems, target, compute_units))
 
+    def _choices(self) -> Hashable:
+        return super()._choices(), sums_over_k(self.pipeline)
+
     def _candidates(
         self, binding: Binding, views: Mapping[str, TensorView], target: Target, compute_units: int
     ) -> Iterable[dict[str, Any]]:
@@ -259,6 +263,14 @@ class GemmOperator(KernelSpec):
     def _refinements(self, best: Self) -> Iterable[dict[str, Any]]:
         return refinements(self, best)
 
+    def _allowed(self, recorded: Self) -> Self:
+        if sums_over_k(self.pipeline):
+            return recorded
+        is_stream_k = isinstance(recorded.partitioner, StreamKTilePartitioner)
+        return recorded.replace(
+            split_k=self.split_k, partitioner=self.partitioner if is_stream_k else recorded.partitioner
+        )
+
     def _trace(self, program: ProgramTrace, symbols: Symbols) -> None:
         for number, problem in enumerate(self._problems(symbols.views, symbols.kind, program)):
             trace_gemm(program, self, problem, symbols.compute_units, self._symbol + (f"_{number}" if number else ""))
@@ -266,6 +278,8 @@ class GemmOperator(KernelSpec):
 
     def _alternatives(self) -> Iterator[dict[str, Any]]:
         given = [name for name in GEMM_FIELDS if getattr(self, name) is not None]
+        if sums_over_k(self.pipeline) is False:  # any other pipeline would compute something else
+            given.remove("pipeline")
         for count in range(1, len(given) + 1):
             yield from map(dict.fromkeys, itertools.combinations(given, count))
 

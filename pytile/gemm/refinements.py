@@ -14,6 +14,7 @@ from pytile.gemm.pipelines.single_role import (
     SingleRolePipeline,
 )
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
+from pytile.gemm.splitting import sums_over_k
 
 
 def refinements(given: Any, best: Any) -> Iterator[dict[str, Any]]:
@@ -29,7 +30,8 @@ def refinements(given: Any, best: Any) -> Iterator[dict[str, Any]]:
     if given.partitioner is None:
         chiplets = getattr(best.partitioner, "group_num", 1)
         yield from ({"partitioner": GemmSpatiallyLocalTilePartitioner(chiplets, rows)} for rows in (1, 4, 8, 16))
-        if given.split_k in (None, 1) and getattr(given.traits, "persistent", None) is not False:
+        may_split = given.split_k in (None, 1) and sums_over_k(given.pipeline)
+        if may_split and getattr(given.traits, "persistent", None) is not False:
             traits = attrs.evolve(best.traits, persistent=True)
             yield {"partitioner": StreamKTilePartitioner(), "split_k": 1, "traits": traits}
     if isinstance(pipeline, GemmPipelineWarpSpecialized):

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class _Search:
 
     def _compiled(self, spec: KernelSpec) -> Call | None:
         try:
-            call = spec._call(self._arguments, advises=False)
+            call = spec._call(self._arguments, advises=False, warns=False)
             call.check(self._arguments, "gpu", None, None)
             spills = call.plan.compile().resources.spills
         except (SpecError, CompileError) as error:
@@ -165,7 +165,7 @@ def tune(
     key = record_file.key_of(device, spec, arguments.signature)
     if path and (record := record_file.find(path, key)) and record["budget"] >= budget:
         try:
-            recorded = record_file.applied(record, spec)
+            recorded = spec._allowed(cast(Spec, record_file.applied(record, spec)))
         except SpecError as error:
             raise record_file.unusable(path, f"the fields for this problem are damaged: {error}") from None
         if not recorded.why_unsupported(*args, **kwargs):  # it may be for another epilogue of the same name

@@ -15,7 +15,13 @@ from pytile.targets import Target, instructions
 
 
 class GemmPipeline:
-    """Subclass it and write `__call__`: loop over `work.items()`, and give each accumulator to `work.finish`."""
+    """Subclass it and write `__call__`: loop over `work.items()`, and give each accumulator to `work.finish`.
+
+    Set `sums_over_k = True` if the accumulators of two runs of K steps add up to that of both, so that K may be split
+    by default; or `False` if they do not, so that `split_k` and Stream-K are refused.
+    """
+
+    sums_over_k: bool | None = None
 
     # What the choice of a default shape has to leave room for.
     _lds_stages = _fragment_sets = 1

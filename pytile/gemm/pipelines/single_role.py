@@ -43,6 +43,8 @@ def reclaim_lds(work: GemmWork) -> None:
 class GemmPipelineV1(SingleRolePipeline):
     """One tile in flight: G(0) W(0), then G(i+1) | R(i) X(i) | W(i+1) for each i but the last, which is | R X."""
 
+    sums_over_k = True
+
     def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
         operands = Operands(work, item)
         fetched = operands.load(0)
@@ -67,6 +69,8 @@ class GemmPipelineMem(SingleRolePipeline):
     """
 
     scheduler: str = attrs.field(default="intrawave", validator=one_of("intrawave", "interwave"))
+
+    sums_over_k = True
 
     def _fetched_tiles(self, shape: TileGemmShape, itemsize: int) -> int:
         (m, n, k), blocks = shape.block_tile, max(1, 4 // shape.num_warps)
@@ -120,6 +124,8 @@ class GemmPipelineCompV3(SingleRolePipeline):
     G(0) W(0) G(1) | R(0), then | W(i+1) G(i+2) X(i) | R(i+1) for each i but the last, which is just X.
     """
 
+    sums_over_k = True
+
     def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
         operands = Operands(work, item)
         fetched = operands.load(0)
@@ -147,6 +153,7 @@ class GemmPipelineCompV4(SingleRolePipeline):
     G(0) W(0) G(1) | R(0) W(1) G(2), then | R(i+1) W(i+2) G(i+3) X(i) in pairs, then the one or two tiles that are left.
     """
 
+    sums_over_k = True
     _lds_stages = _fragment_sets = 2
 
     def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
@@ -187,6 +194,8 @@ class GemmPipelineAsync(SingleRolePipeline):
     """
 
     stages: int | None = attrs.field(default=None, converter=plain, validator=at_least(2))
+
+    sums_over_k = True
 
     @property
     def _lds_stages(self) -> int:  # type: ignore[override]

@@ -69,6 +69,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     stream_b: bool | None = attrs.field(default=None, validator=flag)
     fast_accumulate: bool | None = attrs.field(default=None, validator=flag)
 
+    sums_over_k = True
     __repr__ = spec_repr
 
     @property

@@ -1,0 +1,32 @@
+"""Whether K may be split, which adds up the results of a pipeline's runs over parts of it."""
+
+from pytile.gemm.partitioners import StreamKTilePartitioner, TilePartitioner
+from pytile.gemm.pipelines.base import GemmPipeline
+
+
+def sums_over_k(pipeline: GemmPipeline | None) -> bool | None:
+    """What the pipeline promises. A subclass that replaces a part of its base does not inherit the base's True."""
+    if pipeline is None:
+        return True
+    if not pipeline.sums_over_k:
+        return None if pipeline.sums_over_k is None else False
+    if "sums_over_k" in getattr(pipeline, "__dict__", ()):
+        return True
+    classes = type(pipeline).__mro__
+    promiser = next(kind for kind in classes if "sums_over_k" in vars(kind))
+    added = [name for kind in classes if kind not in promiser.__mro__ for name in vars(kind)]
+    # Of the special names, which every class has some of, only `__call__` takes part in the main loop.
+    replaced = [name for name in added if hasattr(promiser, name) and (name == "__call__" or not name.startswith("__"))]
+    return None if replaced else True
+
+
+def why_unsplittable(
+    pipeline: GemmPipeline | None, split_k: int | None, partitioner: TilePartitioner | None
+) -> list[str]:
+    if sums_over_k(pipeline) is not False:
+        return []
+    asked = [f"split_k={split_k}"] if split_k not in (None, 1) else []
+    if isinstance(partitioner, StreamKTilePartitioner):
+        asked.append(type(partitioner).__name__)
+    name = type(pipeline).__name__
+    return [f"{what} adds up results over parts of K, but {name} sets sums_over_k = False." for what in asked]
