@@ -20,15 +20,15 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from pytile import lang
 from pytile.core.origin import Origin
 from pytile.kernel import lookup, watchable
 from pytile.kernel.reads import Path, reads, words
 from pytile.kernel.warning import is_library_file
 from pytile.kernel.watches import MISSING, Site, Watches
+from pytile.lang import debug
 from pytile.runtime.adapters import library_of
 
-_MOST_COST = 4000  # comparisons, which take about a tenth of the time of a small trace
+_MOST_COST = 4000  # comparisons at each call
 _MOST_ARRAY_BYTES = 1 << 16
 _ARRAY_METADATA = ("shape", "ndim", "dtype")
 _COLLECTORS = ((list, "append"), (collections.deque, "append"), (set, "add"))  # they read nothing
@@ -312,7 +312,7 @@ class _Search:
             here = site_of(str(read.path), read.line)
             resolve = functools.partial(self._resolve, function, first_argument, site=here)
             # The trace only passes on what lang.debug is given. The simulator calls it, on the state of that moment.
-            is_passed_on = read.only_for is not None and resolve(read.only_for)[0] is lang.debug
+            is_passed_on = read.only_for is not None and resolve(read.only_for)[0] is debug
             if is_passed_on and read.is_in_callback:
                 continue
             value, rest = resolve(read.path)

@@ -3,6 +3,7 @@
 import functools
 import types
 from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -17,8 +18,11 @@ from pytile.kernel.plan import MOST_CALLS, Plan
 from pytile.kernel.repeats import Repeats
 from pytile.kernel.warning import warn_of_retracing
 
+if TYPE_CHECKING:
+    from pytile.kernel.spec import KernelSpec
+
 Signature = tuple[tuple[str, object], ...]
-_MOST_PLANS_FOR_OBJECTS = 256  # a caller may pass a new lambda each time
+_MOST_PASSING_PLANS = 256
 _MOST_DEPTH = 8
 
 
@@ -112,6 +116,7 @@ class Known:
     reading: Reading
     binding: Binding
     choices: Hashable  # what the defaults were chosen by, beside the binding
+    resolved: "KernelSpec"
     trace_changed_state: bool
 
 
@@ -139,11 +144,15 @@ class Memo:
         return captures
 
     def keep_plan(self, key: Hashable, traced: Traced) -> None:
-        if traced.reading.objects and key not in self.plans:
-            for_others = {other: kept for other, kept in self.plans.copy().items() if not kept.reading.objects}
-            if len(self.plans) - len(for_others) >= _MOST_PLANS_FOR_OBJECTS:
-                self.plans, self.calls = for_others, {}
+        if key not in self.plans and len(self.plans) >= _MOST_PASSING_PLANS:
+            lasting = {other: kept for other, kept in self.plans.copy().items() if self._is_lasting(kept.reading)}
+            if len(self.plans) - len(lasting) >= _MOST_PASSING_PLANS:
+                self.plans, self.calls = lasting, {}
         self.plans[key] = traced
+
+    def _is_lasting(self, reading: Reading) -> bool:
+        """Otherwise its key may never come again: it has a caller's new lambda, or a repr that has since changed."""
+        return reading.of_spec is self.captures and not reading.of_spec.unwatchable and not reading.objects
 
     def keep_call(self, signature: Signature, known: Known) -> None:
         if len(self.calls) >= MOST_CALLS:

@@ -75,7 +75,7 @@ class KernelSpec:
 
     def _choices(self) -> Hashable:
         """All that `_resolve` reads of the spec. Until it changes, a call that is traced again keeps its defaults."""
-        return repr(self)
+        return repr(self), *(id(getattr(self, field.name)) for field in attrs.fields(type(self)))
 
     def _candidates(
         self, binding: Binding, views: Mapping[str, TensorView], target: Target, compute_units: int
@@ -195,7 +195,7 @@ class KernelSpec:
         """Keeps as much as it can: the last call's defaults, and the last plan if the trace is the same."""
         place, symbols, choices = common_place(signature), Symbols(Kind.of(binding)), self._choices()
         if last and last.choices == choices and last.binding == binding:
-            resolved, compute_units = last.call.plan.spec, last.call.plan._compute_units
+            resolved, compute_units = last.resolved, last.call.plan._compute_units
         else:
             last = None
             device = get_device(*place) if place else None if self.target else _card_for_host_arrays()
@@ -206,7 +206,7 @@ class KernelSpec:
         traced = self._memo.plans.get(key)
         if not (traced and traced.reading.holds(captures, signature)):
             reading = Reading.of(captures, signature)
-            trace = ProgramTrace(TARGETS[resolved.target], symbols.variables)
+            trace = ProgramTrace(TARGETS[str(resolved.target)], symbols.variables)
             resolved._trace(trace, symbols)
             program = trace.finish()
             if traced and traced.digest == digest(program):
@@ -215,7 +215,7 @@ class KernelSpec:
                 traced = Traced(Plan(resolved, program, symbols, binding, place, compute_units), program, reading)
             self._memo.keep_plan(key, traced)
         call = last.call if last and last.call.plan is traced.plan else Call(traced.plan, binding, signature)
-        return Known(call, traced.reading, binding, choices, traced.reading.changed())
+        return Known(call, traced.reading, binding, choices, resolved, traced.reading.changed())
 
     def _with_advice(self, error: SpecError, signature: Signature) -> SpecError:
         """Adds a nearby spec that has been seen to work."""

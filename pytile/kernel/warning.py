@@ -1,5 +1,6 @@
 """Warns at the user's own line."""
 
+import functools
 import os
 import sys
 import sysconfig
@@ -9,6 +10,7 @@ import warnings
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+@functools.lru_cache(maxsize=256)
 def is_library_file(filename: str) -> bool:
     installed = (sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
     return filename.startswith((_PACKAGE, "<frozen", "<attrs generated", *installed))

@@ -194,6 +194,8 @@ def fixed_parts(value: object) -> Iterable[object] | None:
     kind = type(value)
     if kind is Target or (issubclass(kind, np.dtype) and typing.cast(np.dtype, value).names is None):
         return []
+    if _home(kind) == "torch" and kind.__name__ in ("dtype", "device"):
+        return []
     if kind in (types.BuiltinMethodType, types.MethodWrapperType):
         owner = typing.cast(types.BuiltinMethodType, value).__self__
         return None if owner is None or isinstance(owner, types.ModuleType) else [owner]

@@ -8,12 +8,12 @@ import ctypes
 import functools
 import importlib.util
 import os
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from pytile.runtime.device import find_device
 from pytile.runtime.hip import _find_runtime
 from pytile.runtime.libraries import package_dir
 from pytile.targets import TARGETS, Target
@@ -49,10 +49,20 @@ def first_card() -> Card | None:
     try:
         return _amd_card() or _nvidia_card()
     except _Undecided:
-        command = [sys.executable, "-c", _ASK_THE_DRIVER, *map(str, sys.path)]
-        output = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True).stdout
-        answer = output.rpartition("card:")[2].split() if "card:" in output else []
-        return Card(TARGETS[answer[0]], int(answer[1])) if answer else None
+        return _card_by_the_driver()
+
+
+def _card_by_the_driver() -> Card | None:
+    import subprocess  # slow to import, and seldom needed
+
+    command = [sys.executable, "-c", _ASK_THE_DRIVER, *map(str, sys.path)]
+    try:
+        output = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):  # the right target matters more than a later fork
+        device = find_device()
+        return Card(device.target, device.compute_units) if device else None
+    answer = output.rpartition("card:")[2].split()
+    return Card(TARGETS[answer[0]], int(answer[1])) if answer else None
 
 
 def _only_kind(cards: list[Card], overrides: tuple[str, ...], filters: tuple[str, ...]) -> Card:

@@ -16,6 +16,7 @@ import pytest
 import pytile as pt
 from pytile import epilogue as ep
 from pytile import lang, ops
+from pytile.kernel import memo
 from pytile.kernel import plan as plans
 from pytile.kernel import spec as specs
 from pytile.kernel.captures import Captures
@@ -316,7 +317,7 @@ PARTS = {
         "pt.ops.Gemm(epilogue=o)",
     ),
     "a bound method": ("Plain.f = lambda self, c: c * self.s\no = plain(2)", "pt.ops.Gemm(epilogue=o.f)"),
-    "a reduction's function": (
+    "a partial": (
         "o = plain(2)\ndef f(c): return c * o.s",
         "pt.ops.Gemm(epilogue=ep.ElementwiseOp(functools.partial(f)) >> ep.Default2DEpilogue())",
     ),
@@ -415,6 +416,35 @@ def test_a_new_function_at_each_call_does_not_pile_up():
     for number in range(300):
         kernel.plan(np.zeros(1, F32), function=lambda number=number: number)
     assert len(kernel._memo.plans) <= 256 and len(kernel._memo.calls) <= 256
+
+
+def test_nor_do_the_plans_of_a_part_whose_repr_keeps_changing(monkeypatch):
+    @dataclasses.dataclass
+    class Scale(ep.EpilogueOp):
+        factor: int
+
+        def __call__(self, ctx):
+            ctx.tile = ctx.tile * self.factor
+
+    monkeypatch.setattr(memo, "_MOST_PASSING_PLANS", 2)
+    gemm = COMP_V3.replace(epilogue=(op := Scale(0)) >> ep.CShuffleEpilogue())
+    for op.factor in range(5):
+        assert scale(gemm) == op.factor and len(gemm._memo.plans) <= 2
+
+
+def test_an_operators_subclass_that_is_not_frozen():
+    class Mutable(ops.Gemm):
+        __setattr__ = object.__setattr__
+
+    def times(factors):
+        return lambda c: c * factors[0]
+
+    gemm = Mutable(target="gfx942")
+    for factors in ([2], [3], [3]):
+        gemm.epilogue = times(factors)
+        assert scale(gemm) == factors[0]
+    factors[0] = 4
+    assert scale(gemm) == 4
 
 
 # ---- What tracing again costs ----

@@ -153,6 +153,17 @@ WATCHED = {
     ),
     "an attrs class": ("@attrs.define\nclass C: s: int\no = C(2)", "of(o).s", "o.s = 3"),
     "an attrs converter": ("@attrs.frozen\nclass C: s: int = attrs.field(converter=lambda x: G)", "C(0).s", "G = 3"),
+    "an abstract, generic class": (
+        "T = typing.TypeVar('T')\nclass B(abc.ABC, typing.Generic[T]):\n @abc.abstractmethod\n def get(self): ...\n"
+        "class C(B[int]):\n def get(self): return G\no = C()",
+        "of(o).get()",
+        "G = 3",
+    ),
+    "an attribute that is no name": (
+        "o = Plain()\nsetattr(o, 'a b\\n', 2)",
+        "getattr(o, 'a b\\n')",
+        "setattr(o, 'a b\\n', 3)",
+    ),
     "a SimpleNamespace": ("o = types.SimpleNamespace(s=2)", "of(o).s", "o.s = 3"),
     "a set": ("s = {2}", "max(s)", "s.add(3)"),
     "a dict's order": ("d = {2: 0, 3: 0}", "next(iter(d))", "d[2] = d.pop(2)"),
@@ -315,6 +326,7 @@ WITH_TORCH = {
         False,
     ),
     "a tensor's shape": ("t = torch.zeros(2)", "t.shape[0]", "t.resize_(3)", False),
+    "a dtype": ("kinds = [torch.half]", "kinds[0].itemsize", "kinds[0] = types.SimpleNamespace(itemsize=3)", False),
     "a tensor": ("t = torch.tensor(2.0)", "t.item()", "t += 1", True),
     "a parameter": ("m = torch.nn.PReLU(init=2)", "m.weight.item()", "m.weight.data += 1", True),
     "a module, passed on": ("m = torch.nn.Identity()\nm.s = 2", "of(m).s", "m.s = 3", True),
