@@ -223,7 +223,10 @@ class Statements(Expressions):
         access, tile = op.access, self.names.of(op.register)
         where = self._masked_address(access)
         if op.combine == "set":
-            where = self._place(access)
+            # With a scalar offset, LLVM leaves out a wait state that gfx942 and gfx950 need after a store of over
+            # 8 bytes. It also merges stores of whole words into such a one.
+            if access.vector_bytes < 4:
+                where = self._place(access)
             call = f"pt_store_{self._space(access)}"
             return self._each(access.count, lambda i: f"{call}(pt_take<{access.vector_bytes}>({tile}, {i}), {where});")
         call = f"pt_{op.combine}" + (f"_{op.register.dtype.name}" if is_packed(op.register.dtype) else "")

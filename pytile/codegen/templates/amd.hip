@@ -1,6 +1,6 @@
 #ifndef PT_KERNEL
 #define PT_KERNEL(threads, waves) __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(waves)))
-#define PT_DEVICE __attribute__((device, always_inline)) inline
+#define PT_DEVICE __attribute__((device, always_inline, nodebug)) inline  // line tables name the caller's line
 #define PT_LDS extern __attribute__((shared, aligned(16)))
 #define PT_IN_LDS __attribute__((address_space(3)))
 #endif
@@ -62,6 +62,14 @@ template <int BYTES> struct pt_chunk { pt_vector<unsigned, BYTES / 4> word; };
 template <> struct pt_chunk<2> { unsigned short word[1]; };
 template <> struct pt_chunk<1> { unsigned char word[1]; };
 
+// A store of over 8 bytes reads its data late. PT_CAUTIOUS keeps the data for two wait states, and stores from merging.
+template <int BYTES> PT_DEVICE void pt_hold_stored(pt_chunk<BYTES> chunk) {
+#ifdef PT_CAUTIOUS
+  if constexpr (BYTES > 8) asm volatile("s_nop 1" :: "v"(chunk.word) : "memory");
+  else asm volatile("" ::: "memory");
+#endif
+}
+
 template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_read_global(const char* from) {
   typedef pt_chunk<BYTES> __attribute__((may_alias)) raw;
   return *(const raw*)from;
@@ -70,6 +78,7 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_read_global(const char* from) 
 template <int BYTES> PT_DEVICE void pt_write_global(char* to, pt_chunk<BYTES> chunk) {
   typedef pt_chunk<BYTES> __attribute__((may_alias)) raw;
   *(raw*)to = chunk;
+  pt_hold_stored(chunk);
 }
 
 PT_DEVICE unsigned pt_compare_and_swap(unsigned* word, unsigned expected, unsigned wanted) {
@@ -115,6 +124,7 @@ template <int BYTES> PT_DEVICE void pt_store_buffer(pt_chunk<BYTES> chunk, char*
   if constexpr (BYTES == 4) __builtin_amdgcn_raw_buffer_store_b32(chunk.word[0], buffer, at, shared, 0);
   if constexpr (BYTES == 2) __builtin_amdgcn_raw_buffer_store_b16(chunk.word[0], buffer, at, shared, 0);
   if constexpr (BYTES == 1) __builtin_amdgcn_raw_buffer_store_b8(chunk.word[0], buffer, at, shared, 0);
+  pt_hold_stored(chunk);
 }
 
 // hiprtc 6.3 lacks the builtin, so this names LLVM's intrinsic. Lane l's data lands at `to + l * BYTES`.
@@ -154,6 +164,17 @@ PT_DEVICE void pt_warp_sync() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+// Before version 20, LLVM forgets the order of the memory accesses and barriers on either side of a hint that lets
+// some instructions pass. A hint that lets none pass is safe.
+#if defined(PT_CAUTIOUS)
+#define pt_sched_barrier(mask)
+#define pt_sched_group_barrier(mask, count, group)
+#elif __clang_major__ < 20
+#define pt_sched_barrier(mask) __builtin_amdgcn_sched_barrier(0)
+#define pt_sched_group_barrier(mask, count, group)
+#else
 #define pt_sched_barrier __builtin_amdgcn_sched_barrier
 #define pt_sched_group_barrier __builtin_amdgcn_sched_group_barrier
+#endif
+
 #define pt_s_setprio __builtin_amdgcn_s_setprio

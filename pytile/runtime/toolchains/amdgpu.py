@@ -12,7 +12,8 @@ _UINT_BYTES = {0xCC: 1, 0xCD: 2, 0xCE: 4, 0xCF: 8}  # by MessagePack tag; a tag 
 def flags(target: Target) -> tuple[str, ...]:
     # Without this a float atomic is a compare-and-swap loop. gfx90a keeps the loop: its native add is unconfirmed.
     atomics = () if target.name == "gfx90a" else ("-munsafe-fp-atomics",)
-    return (f"--offload-arch={target.name}", "-O3", "-std=c++17", *atomics)
+    # Newer compilers default to version 6, which older runtimes refuse.
+    return (f"--offload-arch={target.name}", "-O3", "-std=c++17", "-mcode-object-version=5", *atomics)
 
 
 def read_resources(code_object: bytes) -> Resources:
