@@ -1,12 +1,34 @@
 """A whole source file: the helpers that are used, then the kernels."""
 
+from collections.abc import Iterable
+
 from pytile.codegen.expressions import c_type
 from pytile.codegen.names import comment, identifier
 from pytile.codegen.statements import Statements
 from pytile.codegen.templates import fill, prelude
 from pytile.core.index import INT32_MAX
+from pytile.ir.ops import Op
+from pytile.ir.outline import landmarks
 from pytile.ir.program import Launch, Parameter, Program
 from pytile.ir.values import Scalar, Tensor, TensorMap
+from pytile.targets import Target
+
+
+class _LabelledStatements(Statements):
+    """Ends the line of each LDS access and barrier with its label, which the check of AMD's assembly reads."""
+
+    def __init__(self, launch: Launch, target: Target, wrappers: dict[str, str]) -> None:
+        super().__init__(launch, target, wrappers)
+        self._landmarks = landmarks(launch)
+
+    def block(self, body: Iterable[Op]) -> str:
+        statements = []
+        for op in body:
+            text = super().block([op])
+            if op in self._landmarks:
+                text += f"  // {self._landmarks[op].label}"
+            statements.append(text)
+        return "\n".join(filter(None, statements))
 
 
 def symbol(launch: Launch) -> str:
@@ -30,9 +52,10 @@ def _declaration(parameter: Parameter, printer: Statements) -> str:
 def render(program: Program, title: str) -> str:
     target = program.target
     wrappers: dict[str, str] = {}
+    printer_type = _LabelledStatements if target.vendor == "amd" else Statements
     kernels = []
     for launch in program.launches:
-        printer = Statements(launch, target, wrappers)
+        printer = printer_type(launch, target, wrappers)
         parameters = [_declaration(parameter, printer) for parameter in launch.parameters]
         body = printer.block(launch.body)
         kernels.append(

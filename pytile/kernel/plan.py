@@ -96,7 +96,11 @@ class Plan:
 
         if "source" not in vars(self):
             self.source = cached_source(self._program, self._spec._symbol)
-        return compile_source(self.source, target)
+        if target.vendor != "amd":
+            return compile_source(self.source, target)
+        from pytile.ir.outline import outline
+
+        return compile_source(self.source, target, [outline(launch) for launch in self._program.launches])
 
     def compile(self) -> "CompiledKernel":
         """Compiles the source for the plan's target, or fetches it from the cache. Needs no GPU."""

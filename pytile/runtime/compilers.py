@@ -1,4 +1,4 @@
-"""Turns source into a binary: chooses the compiler, and remembers its results in memory and on disk."""
+"""Turns source into a binary: chooses the compiler, checks its results, and remembers them in memory and on disk."""
 
 import functools
 import json
@@ -6,20 +6,25 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 
 from pytile.core.errors import CompileError
 from pytile.runtime import cache
 from pytile.runtime.forking import delaying_fork
-from pytile.runtime.toolchains import Compiler, Output, Resources, UnavailableError, clang, hiprtc, nvrtc
+from pytile.runtime.toolchains import Compiler, Output, Resources, UnavailableError, amdgpu, clang, hiprtc, nvrtc
 from pytile.targets import Target
+
+if TYPE_CHECKING:
+    from pytile.ir.outline import Outline
 
 __all__ = ["CompiledKernel", "Resources", "compile_source", "find_compiler"]
 
 _logger = logging.getLogger("pytile")
-_FORMAT = "1"  # raise this when an entry's layout, or the steps that make it, change
+_FORMAT = "2"  # raise this when an entry's layout, or the steps that make or check it, change
+_MOST_FAULTS_SHOWN = 5
 _FINDERS: dict[str, dict[str, Callable[[Target], Compiler]]] = {  # in order of preference
     "amd": {"hiprtc": hiprtc.find, "clang": clang.find_system, "zig": clang.find_zig},
     "nvidia": {"nvrtc": nvrtc.find},
@@ -35,17 +40,15 @@ class CompiledKernel:
     resources: Resources
     compiler: str  # name and version
     log: str = attrs.field(repr=False)
-    _assembly: str | Callable[[], str] = attrs.field(repr=False, eq=False)
-
-    @property
-    def assembly(self) -> str:
-        """The ISA text for AMD, and PTX for NVIDIA. With hiprtc, the first use compiles again."""
-        return self._assembly if isinstance(self._assembly, str) else self._assembly()
+    assembly: str = attrs.field(repr=False, eq=False)  # the ISA text for AMD, and PTX for NVIDIA
 
 
-def compile_source(source: str, target: Target) -> CompiledKernel:
-    """Compiles header-free source with one or more `extern "C"` kernels. Needs no GPU; threads run in parallel."""
-    return _compile(source, target, find_compiler(target))
+def compile_source(source: str, target: Target, outlines: "Sequence[Outline]" = ()) -> CompiledKernel:
+    """Compiles header-free source with one or more `extern "C"` kernels. Needs no GPU; threads run in parallel.
+
+    AMD's assembly is checked for hazards, and against `outlines` if the source is a program's: one for each launch.
+    """
+    return _compile(source, target, find_compiler(target), tuple(outlines))
 
 
 def find_compiler(target: Target) -> Compiler:
@@ -72,35 +75,21 @@ def _find_compiler(target: Target, forced: str, *search_paths: str | None) -> Co
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(source: str, target: Target, compiler: Compiler) -> CompiledKernel:
-    output = _load_or_compile(source, target, compiler, need_assembly=False)
-    assembly = output.assembly or functools.partial(_compile_assembly, source, target, compiler)
-    return CompiledKernel(output.binary, output.resources, compiler.name, output.log, assembly)
-
-
-@functools.lru_cache(maxsize=16)
-def _compile_assembly(source: str, target: Target, compiler: Compiler) -> str:
-    assembly = _load_or_compile(source, target, compiler, need_assembly=True).assembly
-    if assembly is None:
-        raise CompileError(f"{compiler.name} wrote no assembly; set PYTILE_COMPILER to clang or zig to read theirs.")
-    return assembly
-
-
-def _load_or_compile(source: str, target: Target, compiler: Compiler, need_assembly: bool) -> Output:
-    product = "assembly" if need_assembly else "binary"
-    key = cache.make_key(_FORMAT, product, source, target.name, compiler.name, compiler.build, *compiler.flags)
+def _compile(source: str, target: Target, compiler: Compiler, outlines: "tuple[Outline, ...]") -> CompiledKernel:
+    # The source settles the outlines, so the key need only say whether there were any.
+    checked = "with outlines" if outlines else "without outlines"
+    key = cache.make_key(_FORMAT, checked, source, target.name, compiler.name, compiler.build, *compiler.flags)
     if entry := cache.load(key):
         header, _, binary = entry.partition(b"\0")
         assembly, resources, log = json.loads(header)
         _logger.debug("found %s for %s in the cache", _title(source, key), target)
-        return Output(binary, assembly, Resources(*resources), log)
+        return CompiledKernel(binary, Resources(*resources), compiler.name, log, assembly)
 
     start = time.perf_counter()
-    try:
-        with delaying_fork():
-            output = compiler.compile(source, need_assembly=need_assembly)
-    except OSError as error:
-        raise CompileError(f"{compiler.name} could not run: {error}. Check its files, and TMPDIR.") from error
+    if target.vendor == "amd":
+        output = _compile_and_check(source, target, compiler, outlines)
+    else:
+        output = _run(compiler, source)
     seconds = time.perf_counter() - start
     _logger.info(
         "compiled %s for %s with %s in %.2f s: %s",
@@ -113,8 +102,43 @@ def _load_or_compile(source: str, target: Target, compiler: Compiler, need_assem
 
     header = json.dumps([output.assembly, attrs.astuple(output.resources), output.log]).encode()
     cache.store(key, header + b"\0" + output.binary)
-    return output
+    return CompiledKernel(output.binary, output.resources, compiler.name, output.log, output.assembly)
+
+
+_compile_assembly = _compile  # tests/runtime/conftest.py clears the memo under this name too
+
+
+def _compile_and_check(source: str, target: Target, compiler: Compiler, outlines: "Sequence[Outline]") -> Output:
+    from pytile.runtime.inspection import find_faults  # a warm start never needs it
+    from pytile.runtime.inspection.assembly import without_line_tables
+
+    by_name = dict(zip(_kernel_names(source), outlines, strict=True)) if outlines else {}
+    output = _run(compiler, source)
+    if faults := find_faults(output.assembly, source, target, by_name):
+        note = f"{compiler.name} made wrong code, so the source was compiled again with {amdgpu.CAUTIOUS}. {faults[0]}"
+        _logger.info("%s", note)
+        output = _run(attrs.evolve(compiler, flags=(*compiler.flags, amdgpu.CAUTIOUS)), source)
+        output = attrs.evolve(output, log=f"{note}\n{output.log}")
+        if faults := find_faults(output.assembly, source, target, by_name):
+            listed = "".join(f"\n  {fault}" for fault in faults[:_MOST_FAULTS_SHOWN])
+            raise CompileError(
+                f"{compiler.name} made wrong code for {target.name}, also without scheduling hints:{listed}\n"
+                f"Set PYTILE_COMPILER to another of {', '.join(_FINDERS['amd'])}, or change the kernel's tile sizes."
+            )
+    return attrs.evolve(output, assembly=without_line_tables(output.assembly))
+
+
+def _run(compiler: Compiler, source: str) -> Output:
+    try:
+        with delaying_fork():
+            return compiler.compile(source)
+    except OSError as error:
+        raise CompileError(f"{compiler.name} could not run: {error}. Check its files, and TMPDIR.") from error
+
+
+def _kernel_names(source: str) -> list[str]:
+    return re.findall(r"^void (pytile_\w+)", source, re.M)
 
 
 def _title(source: str, key: str) -> str:
-    return " ".join([*re.findall(r"void pytile_(\w+)", source), f"({key[:12]})"])
+    return " ".join([*(name.removeprefix("pytile_") for name in _kernel_names(source)), f"({key[:12]})"])

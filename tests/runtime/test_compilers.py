@@ -1,15 +1,17 @@
 import logging
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 
 import attrs
 import pytest
 
+import pytile as pt
 from pytile.core.errors import CompileError
 from pytile.runtime.compilers import compile_source, find_compiler
-from pytile.runtime.libraries import package_dir
+from pytile.runtime.libraries import package_dir, rocm_library
 from pytile.targets import TARGETS
 
 pytestmark = pytest.mark.usefixtures("cold_cache")
@@ -60,6 +62,7 @@ def bare_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
     monkeypatch.setitem(sys.modules, "_rocm_sdk_core", None)
+    monkeypatch.setitem(sys.modules, "torch", None)
     return tmp_path
 
 
@@ -151,6 +154,67 @@ def test_hiprtc_comes_first_but_only_for_targets_that_it_knows(bare_machine, ver
     install_clang(bare_machine, 22)
     (bare_machine / "lib" / f"libhiprtc.so.{version}").touch()
     assert find_compiler(TARGETS[target]).name == expected
+
+
+def install_torch(root, monkeypatch, hip):
+    """Lays out a ROCm wheel of PyTorch that cannot be imported, and returns the directory of its libraries."""
+    pytest.importorskip("hip")
+    (root / "torch" / "lib").mkdir(parents=True)
+    (root / "torch" / "__init__.py").write_text("raise AssertionError")
+    (root / "torch" / "version.py").write_text(f"__version__ = '2.7.0'\nhip: Optional[str] = {hip!r}\n")
+    monkeypatch.syspath_prepend(root)
+    monkeypatch.delitem(sys.modules, "torch")
+    return root / "torch" / "lib"
+
+
+@pytest.mark.parametrize(
+    ("rocm", "bundled", "target", "expected"),
+    [
+        (None, "6.3.42131-fa1d09cbd", "gfx942", "hiprtc 6.3.42131"),
+        (None, "6.3.42131-fa1d09cbd", "gfx950", "clang 22"),
+        (None, "6.2.41133-dd7f95766", "gfx942", "clang 22"),
+        ("6.4.1", "7.0.51831", "gfx942", "hiprtc 6.4.1"),
+        ("6.4.1", "7.0.51831", "gfx950", "hiprtc 7.0.51831"),
+    ],
+)
+def test_pytorchs_hiprtc_comes_after_rocms(bare_machine, monkeypatch, rocm, bundled, target, expected):
+    install_clang(bare_machine, 22)
+    (install_torch(bare_machine, monkeypatch, bundled) / "libhiprtc.so").touch()
+    if rocm:
+        (bare_machine / "lib" / f"libhiprtc.so.{rocm}").touch()
+    assert find_compiler(TARGETS[target]).name == expected
+
+
+def test_pytorchs_hiprtc_compiles_although_no_file_name_has_a_version(request, monkeypatch):
+    hiprtc, comgr = rocm_library("libhiprtc.so"), rocm_library("libamd_comgr.so")
+    if not (hiprtc and comgr):
+        pytest.skip("needs ROCm")
+    folder = install_torch(request.getfixturevalue("bare_machine"), monkeypatch, "6.3.0")
+    shutil.copy(hiprtc, folder / "libhiprtc.so")
+    shutil.copy(comgr, folder / "libamd_comgr.so")
+    for needed in hiprtc.parent.glob("*.so*"):
+        if not needed.name.startswith(("libhiprtc.", "libamd_comgr.")):
+            (folder / needed.name).symlink_to(needed)
+    kernel = compile_source(TINY, TARGETS["gfx942"])
+    assert kernel.compiler == "hiprtc 6.3.0" and b"twice" in kernel.binary
+
+
+@pytest.mark.parametrize("compiler", ["zig", "hiprtc"])
+def test_code_objects_are_of_version_5(use, compiler):
+    """The ELF header's ABI version is 3 for version 5, and 4 for version 6."""
+    assert compile_source(TINY, use(compiler, "gfx942")).binary[8] == 3
+
+
+def test_an_exported_code_object_is_of_version_5(tmp_path):
+    if not shutil.which("make"):
+        pytest.skip("needs make")
+    (tmp_path / "bin").mkdir()
+    install_clang(tmp_path, 22)
+    a = pt.TensorSpec((64, 64), "float16")
+    pt.ops.Gemm(target="gfx942").plan(a, a).export(tmp_path, "k")
+    tools = f"HIPCXX={tmp_path}/bin/clang", f"HIPLD={tmp_path}/bin/ld.lld"
+    subprocess.run(["make", "-f", "k.mk", "k.bin", *tools], cwd=tmp_path, check=True, capture_output=True)
+    assert (tmp_path / "k.bin").read_bytes()[8] == 3
 
 
 def test_a_compiler_that_crashes_is_an_error(bare_machine, monkeypatch):

@@ -145,8 +145,32 @@ template <int PENDING> PT_DEVICE void pt_copy_wait() {
   asm volatile("" ::: "memory");
 }
 
+// A fence brings these waits, but LLVM drops them at the top of a loop if nothing is pending in the first round.
+#ifdef __GFX12__
+__attribute__((device)) void pt_wait_dscnt(short) __asm("llvm.amdgcn.s.wait.dscnt");
+#endif
+PT_DEVICE void pt_wait_for_lds() {
+#if defined(__GFX9__)
+  __builtin_amdgcn_s_waitcnt(0xc07f);  // lgkmcnt(0)
+#elif defined(__GFX11__)
+  __builtin_amdgcn_s_waitcnt(0xfc07);  // lgkmcnt(0)
+#elif defined(__GFX12__)
+  pt_wait_dscnt(0);
+#endif
+}
+
+// On gfx9 a block's waves share one cache, which serves them in order, so there is nothing to wait for.
+PT_DEVICE void pt_wait_for_global() {
+#if defined(__GFX11__)
+  asm volatile("s_waitcnt vmcnt(0)\n\ts_waitcnt_vscnt null, 0x0" ::: "memory");
+#elif defined(__GFX12__)
+  asm volatile("s_wait_loadcnt 0x0\n\ts_wait_storecnt 0x0" ::: "memory");
+#endif
+}
+
 PT_DEVICE void pt_block_sync() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  pt_wait_for_lds();
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }
@@ -154,6 +178,8 @@ PT_DEVICE void pt_block_sync() {
 // Fences that are limited to LDS leave a wave's global stores unordered, where waves do not share a cache.
 PT_DEVICE void pt_block_sync_global() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  pt_wait_for_lds();
+  pt_wait_for_global();
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }

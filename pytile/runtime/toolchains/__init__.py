@@ -22,7 +22,7 @@ class Resources:
 @attrs.frozen
 class Output:
     binary: bytes
-    assembly: str | None  # None if it takes a second compile
+    assembly: str  # from the same compile as the binary
     resources: Resources
     log: str
 
@@ -36,7 +36,7 @@ class Compiler(abc.ABC):
     flags: tuple[str, ...]
 
     @abc.abstractmethod
-    def compile(self, source: str, *, need_assembly: bool = False) -> Output: ...
+    def compile(self, source: str) -> Output: ...
 
     def _run(self, command: Sequence[str], directory: str, environment: Mapping[str, str] | None = None) -> str:
         """Runs one step of a compile and returns what it printed."""

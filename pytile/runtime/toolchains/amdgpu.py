@@ -7,6 +7,16 @@ from pytile.runtime.toolchains import Resources
 from pytile.targets import Target
 
 _UINT_BYTES = {0xCC: 1, 0xCD: 2, 0xCE: 4, 0xCF: 8}  # by MessagePack tag; a tag below 0x80 is its own value
+# Gives every instruction its source line, or 0 where that is lost; the code stays the same. DWARF 5 would add checksums
+# that hiprtc's assembler warns of.
+LINE_TABLES = (
+    "-gdwarf-4",
+    "-gline-tables-only",
+    "-fdebug-compilation-dir=.",
+    "-mllvm",
+    "-use-unknown-locations=Enable",
+)
+CAUTIOUS = "-DPT_CAUTIOUS"  # no scheduling hints, and wait states after wide stores; see amd.hip
 
 
 def flags(target: Target) -> tuple[str, ...]:

@@ -21,10 +21,10 @@ class Clang(Compiler):
     clang: tuple[str, ...]
     linker: tuple[str, ...]
 
-    def compile(self, source: str, *, need_assembly: bool = False) -> Output:
+    def compile(self, source: str) -> Output:
         # zig cannot link in one step, and three steps leave the assembly behind for free.
         steps = (
-            [*self.clang, *_DEVICE_ONLY, *self.flags, "-S", "kernel.hip", "-o", "kernel.s"],
+            [*self.clang, *_DEVICE_ONLY, *self.flags, *amdgpu.LINE_TABLES, "-S", "kernel.hip", "-o", "kernel.s"],
             [*self.clang, "-target", "amdgcn-amd-amdhsa", f"-mcpu={self.architecture}", "-c", "kernel.s"],
             [*self.linker, "-shared", "--no-undefined", "kernel.o", "-o", "kernel.hsaco"],
         )

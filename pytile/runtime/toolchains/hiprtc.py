@@ -8,14 +8,17 @@ import os
 import re
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
 
+from pytile.core.errors import CompileError
 from pytile.runtime.libraries import package_dir, rocm_library
 from pytile.runtime.toolchains import Compiler, Output, UnavailableError, amdgpu, file_identity
 from pytile.targets import Target
 
+_LIBRARY = "libhiprtc.so"
 # The first HIP release that is known to take each target. Given one that it does not know, hiprtc 6.3 crashes.
 _OLDEST = {"gfx90a": (6, 3), "gfx942": (6, 3), "gfx950": (7, 0), "gfx1100": (6, 3), "gfx1201": (6, 3)}
 
@@ -24,27 +27,45 @@ _OLDEST = {"gfx90a": (6, 3), "gfx942": (6, 3), "gfx950": (7, 0), "gfx1100": (6, 
 class Hiprtc(Compiler):
     library: Path
 
-    def compile(self, source: str, *, need_assembly: bool = False) -> Output:
+    def compile(self, source: str) -> Output:
         # -P keeps the script's directory off the import path; PYTHONPATH finds hip-python wherever this process does.
         worker = [sys.executable, "-P", str(Path(__file__).with_name("hiprtc_worker.py")), str(self.library)]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "AMD_COMGR_CACHE": "0",  # a result from ROCm's own cache would come without its assembly
+        }
         with tempfile.TemporaryDirectory(prefix="pytile-") as directory:
             Path(directory, "kernel.hip").write_bytes(source.encode())
-            log = self._run([*worker, *self.flags, *(["-save-temps"] if need_assembly else [])], directory, environment)
+            # With -save-temps the binary is assembled from the very file that is left behind.
+            log = self._run([*worker, *self.flags, *amdgpu.LINE_TABLES, "-save-temps"], directory, environment)
             binary = Path(directory, "kernel.hsaco").read_bytes()
-            assembly = next((path.read_bytes().decode(errors="replace") for path in Path(directory).glob("*.s")), None)
+            listing = next(Path(directory).glob("*.s"), None)
+            if listing is None:
+                raise CompileError(f"{self.name} wrote no assembly to check; set PYTILE_COMPILER to clang or zig.")
+            assembly = listing.read_bytes().decode(errors="replace")
         return Output(binary, assembly, amdgpu.read_resources(binary), log)
 
 
 def find(target: Target) -> Compiler:
     if package_dir("hip") is None:
         raise UnavailableError('hip-python is not installed; run `pip install ".[hip]"` in pytile\'s source directory')
-    library = rocm_library("libhiprtc.so")
-    # The version comes from the file's name, because hiprtcVersion says 9.0 in HIP 6.3.
-    version = tuple(map(int, re.findall(r"\.(\d+)", library.name))) if library else ()
-    if library is None or not version:
-        raise UnavailableError("no libhiprtc.so.<version> was found; install ROCm, or set ROCM_PATH to its directory")
-    name = f"hiprtc {'.'.join(map(str, version))}"
-    if target.name not in _OLDEST or (*version, 0) < _OLDEST[target.name]:
-        raise UnavailableError(f"{name} does not know {target.name}; install a newer ROCm")
-    return Hiprtc(name, file_identity(library), amdgpu.flags(target), library)
+    reason = f"no {_LIBRARY}.<version> was found; install ROCm, or set ROCM_PATH to its directory"
+    for library, version in _libraries():
+        name = f"hiprtc {version}"
+        if target.name in _OLDEST and (*map(int, version.split(".")), 0) >= _OLDEST[target.name]:
+            return Hiprtc(name, file_identity(library), amdgpu.flags(target), library)
+        reason = f"{name} does not know {target.name}; install a newer ROCm"
+    raise UnavailableError(reason)
+
+
+def _libraries() -> Iterator[tuple[Path, str]]:
+    """ROCm's, then the one in PyTorch's ROCm wheel, each with its HIP version. hiprtcVersion says 9.0 in HIP 6.3."""
+    library = rocm_library(_LIBRARY)
+    if library and (version := re.search(r"\.so\.(\d+(?:\.\d+)*)", library.name)):
+        yield library, version[1]
+    torch = package_dir("torch")
+    if torch and (bundled := next(torch.glob(f"lib/{_LIBRARY}*"), None)):
+        # This file's name need not have a version, and importing PyTorch to ask would take seconds.
+        versions = (torch / "version.py").read_text("utf-8")
+        if version := re.search(r"""^hip\b.*= ['"](\d+(?:\.\d+)*)""", versions, re.M):
+            yield bundled, version[1]

@@ -1,5 +1,6 @@
 """A script that turns kernel.hip into kernel.hsaco in the working directory. Arguments: libhiprtc, then flags."""
 
+import ctypes
 import runpy
 import sys
 from pathlib import Path
@@ -7,6 +8,9 @@ from typing import Any
 
 
 def main(library: str, *flags: str) -> None:
+    # hiprtc asks for comgr by a versioned name. The file in PyTorch's wheel has none, but answers to it once loaded.
+    if (comgr := Path(library).with_name("libamd_comgr.so")).exists():
+        ctypes.CDLL(str(comgr))
     # Importing this through the package would add NumPy's start-up to every compile.
     libraries = runpy.run_path(str(Path(__file__).parents[1] / "libraries.py"))
     hiprtc = libraries["import_hip_python"]("hiprtc", Path(library))

@@ -17,7 +17,7 @@ from pytile.targets import Target
 
 @attrs.frozen
 class Nvrtc(Compiler):
-    def compile(self, source: str, *, need_assembly: bool = False) -> Output:
+    def compile(self, source: str) -> Output:
         from cuda.bindings import nvrtc
 
         def call(name: str, *arguments: object) -> Any:
