@@ -1,6 +1,7 @@
 """The tolerance rule, guarded arrays, and a runner that takes one test to the simulator and to the GPU."""
 
 import ast
+import contextlib
 import math
 import re
 
@@ -140,6 +141,11 @@ class Where:
         if self.is_host:
             return self._on_host(self._host, spec, args, kwargs)
         return self.spec(spec)(*args, mode=self.mode, **kwargs)
+
+    def run_plan(self, plan, /, *args):
+        """The plan must be for this target, and run nowhere else."""
+        with self._host.installed() if self.is_host else contextlib.nullcontext():
+            return plan(*args, mode=self.mode)
 
     def _on_host(self, device, spec, args, kwargs):
         """A spec remembers the device that it ran on, so each device gets a copy."""

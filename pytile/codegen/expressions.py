@@ -1,26 +1,27 @@
-"""Index expressions and elementwise steps as C++."""
+"""Elementwise steps as C++."""
 
 import math
-from collections.abc import Iterator
 
 import ml_dtypes
 import numpy as np
 
+from pytile.codegen.indices import Indices
 from pytile.codegen.names import Names
 from pytile.core.dtypes import BF16, BOOL, E4M3_FNUZ, E5M2_FNUZ, F16, F32, F64, FLOAT8, I8, I32, U8, DType, bits_type
-from pytile.core.index import Call, Expr, Index, Var, bounds, linear, terms_of
+from pytile.core.index import Expr
 from pytile.ir.ops import Step
-from pytile.ir.values import Constant, Operand, Register, Scalar, Slot, is_slot_variable
+from pytile.ir.values import Constant, Operand, Register, Scalar, Slot
 
 _TYPES = {F32: "float", F64: "double", I32: "int", BOOL: "bool"}
 _SPELLINGS = {
     "copy": "{0}",
+    "from_index": "{0}",
     "select": "{0} ? {1} : {2}",
     **{name: f"{{0}} {sign} {{1}}" for name, sign in zip(("add", "sub", "mul", "div"), "+-*/")},
     **{name: f"{{0}} {sign} {{1}}" for name, sign in zip(("lt", "le", "eq", "ne"), ("<", "<=", "==", "!="))},
     **{name: f"{{0}} {sign} {{1}}" for name, sign in zip(("and", "or", "xor"), "&|^")},
     **{name: f"pt_{name}({{0}})" for name in ("abs", "exp2", "log2", "sqrt", "reciprocal", "floor", "rint")},
-    **{name: f"pt_{name}({{0}}, {{1}})" for name in ("max", "min")},
+    **{name: f"pt_{name}({{0}}, {{1}})" for name in ("max", "min", "pow")},
     "floordiv": "pt_floor_div({0}, {1})",
     "mod": "pt_floor_mod({0}, {1})",
     "neg": "-({0})",
@@ -32,6 +33,13 @@ _WRAPPING = {
     **{name: f"int(unsigned({{0}}) {sign} unsigned({{1}}))" for name, sign in zip(("add", "sub", "mul"), "+-*")},
     "neg": "int(0u - unsigned({0}))",
 }
+_IN_FLOAT = {
+    "floordiv": "pt_float_floor_div({0}, {1})",
+    "mod": "pt_float_floor_mod({0}, {1})",
+    "pow": "pt_float_pow({0}, {1})",
+}
+_IN_DOUBLE = {"exp2": "pt_double_exp2({0})", "log2": "pt_double_log2({0})", "reciprocal": "1 / {0}"}
+_SPELLINGS_FOR = {I32: _SPELLINGS | _WRAPPING, F32: _SPELLINGS | _IN_FLOAT, F64: _SPELLINGS | _IN_FLOAT | _IN_DOUBLE}
 
 
 def is_packed(dtype: DType) -> bool:
@@ -85,59 +93,10 @@ def _cast(value: str, source: DType, result: DType) -> str:
     return f"pt_to_int({value})" if result == I32 and source in (F32, F64) else f"{c_type(result)}({value})"
 
 
-def _factors(x: Index) -> Iterator[Index]:
-    if isinstance(x, Call) and x.name == "*":
-        for arg in x.args:
-            yield from _factors(arg)
-    else:
-        yield x
-
-
-class Expressions:
+class Expressions(Indices):
     def __init__(self, names: Names) -> None:
-        self.names = names
+        super().__init__(names)
         self.temporaries: set[Register] = set()
-
-    def index(self, x: Index, wide: bool = False) -> str:
-        """With `wide`, the outermost sum and its products have 64 bits."""
-        terms, constant = terms_of(x)
-        if not wide and not constant and len(terms) == 1 and terms[0][1] == 1:
-            return self._term(terms[0][0])
-        parts = []
-        for term, k in terms:
-            factor = [f"{abs(k)}LL"] if wide else [str(abs(k))] * (abs(k) != 1)
-            parts.append((k < 0, " * ".join(factor + [self._grouped(f) for f in _factors(term)])))
-        if constant or not parts:
-            parts.append((constant < 0, str(abs(constant))))
-        text = "".join(f" {'-' if negative else '+'} {part}" for negative, part in parts)
-        return text[3:] if text[1] == "+" else "-" + text[3:]
-
-    def _grouped(self, x: Index) -> str:
-        text = self.index(x)
-        is_function = (
-            isinstance(x, Call) and text.startswith("pt_") and x.name in ("min", "max", "//", "%") and not _is_shift(x)
-        )
-        return text if is_function or isinstance(x, Var) or text.isdigit() else f"({text})"
-
-    def _term(self, x: Expr) -> str:
-        if isinstance(x, Var):
-            return "i" if is_slot_variable(x) else self.names.of(x)
-        assert isinstance(x, Call)
-        if x.name in ("negative", "zero"):
-            terms, constant = terms_of(x.args[0])
-            left = linear(((t, k) for t, k in terms if k > 0), max(constant, 0))
-            return f"{self._grouped(left)} {'<' if x.name == 'negative' else '=='} {self._grouped(left - x.args[0])}"
-        if x.name == "element":
-            return f"{self.index(x.args[0])}[{self.index(x.args[1])}]"
-        if _is_shift(x):
-            value, divisor = self._grouped(x.args[0]), int(x.args[1])
-            return f"{value} >> {divisor.bit_length() - 1}" if x.name == "//" else f"{value} & {divisor - 1}"
-        if x.name in ("//", "%", "min", "max"):
-            signed = "floor_" * (min(bounds(arg)[0] for arg in x.args) < 0)
-            function = {"//": f"{signed}div", "%": f"{signed}mod"}.get(x.name, x.name)
-            return f"pt_{function}({self.index(x.args[0])}, {self.index(x.args[1])})"
-        args = [self._grouped(arg) for arg in x.args]
-        return "{} ? {} : {}".format(*args) if x.name == "select" else f" {x.name} ".join(args)
 
     def operand(self, value: Operand) -> str:
         if isinstance(value, Constant):
@@ -145,7 +104,7 @@ class Expressions:
         if isinstance(value, Scalar):
             return self.names.of(value)
         if not isinstance(value, Slot):
-            return self._grouped(value)
+            return self.low_bits(value)
         name, dtype = self.names.of(value.register), value.register.dtype
         if value.register in self.temporaries:
             return name
@@ -154,21 +113,20 @@ class Expressions:
 
     def step(self, step: Step) -> str:
         register, first = step.result.register, step.operands[0]
+        self.trusts_32_bits = step.origin.is_built_in
         dtype, args = register.dtype, [self.operand(value) for value in step.operands]
         if step.function == "cast":
             assert isinstance(first, Slot)
             value = _cast(args[0], first.register.dtype, dtype)
+        elif step.function == "from_index":
+            assert isinstance(first, Expr)
+            value = self.index(first)  # all its bits, which the assignment converts
         elif step.function == "not" and dtype == BOOL:
             value = f"!{args[0]}"
         else:
-            value = (_SPELLINGS | _WRAPPING if dtype == I32 else _SPELLINGS)[step.function].format(*args)
+            value = _SPELLINGS_FOR.get(dtype, _SPELLINGS)[step.function].format(*args)
         if register in self.temporaries:
             return f"const {c_type(dtype)} {self.names.of(register)} = {value};"
         if is_packed(dtype):
             return f"pt_set<{dtype.itemsize}>({self.names.of(register)}, {self.index(step.result.index)}, {value});"
         return f"{self.operand(step.result)} = {value};"
-
-
-def _is_shift(x: Call) -> bool:
-    divisor = x.args[-1]
-    return x.name in ("//", "%") and isinstance(divisor, int) and divisor & (divisor - 1) == 0

@@ -7,11 +7,12 @@ from typing import Any
 import attrs
 
 from pytile.codegen.expressions import Expressions, c_type, is_packed, words
+from pytile.codegen.indices import index_type
 from pytile.codegen.names import Names, comment
 from pytile.codegen.templates import fill
 from pytile.core.dtypes import BF16, F16, I8, I32
 from pytile.core.evaluation import substitute
-from pytile.core.index import Index, bounds, linear, same, terms_of
+from pytile.core.index import Index, bounds, fits_int32, linear, same, saturated, terms_of
 from pytile.ir import ops
 from pytile.ir.passes.vectorize import lane_dependent
 from pytile.ir.program import Launch
@@ -61,13 +62,19 @@ class Statements(Expressions):
         self.buffers: dict[LdsBuffer, str] = {}
         self.team = _Team(launch.warps, "warp", 0, 1, "pt_block_sync();")
         self._per_lane = lane_dependent(launch.body, lane_variable(target.warp_size))
+        declared = (op.variable for op in walk(launch.body) if isinstance(op, ops.Let | ops.For))
+        self.wide_variables = {variable for variable in declared if not fits_int32(variable)}
         self.named_barriers = 1  # number 0 is the whole block's
         self.names.bound |= {lane_variable(target.warp_size): "lane", warp_variable(launch.warps): "warp"}
         self.names.bound |= {variable: variable.name for variable in launch.block_ids}
 
     def block(self, body: Iterable[ops.Op]) -> str:
-        text = "\n".join(filter(None, (PRINTERS[type(op)](self, op) for op in body)))
+        text = "\n".join(filter(None, map(self._statement, body)))
         return "\n".join(f"  {line}" if line else "" for line in text.split("\n"))
+
+    def _statement(self, op: ops.Op) -> str:
+        self.trusts_32_bits = op.origin.is_built_in
+        return PRINTERS[type(op)](self, op)
 
     def _each(self, count: int, statement: Callable[[Index], str]) -> str:
         text = statement(counted(slot_variable(count)))
@@ -75,14 +82,14 @@ class Statements(Expressions):
 
     def _lds(self, buffer: LdsBuffer, nbytes: Index) -> str:
         name = self.buffers.setdefault(buffer, self.names.of(buffer, "lds"))
-        return name if same(nbytes, 0) else f"{name} + {self._grouped(nbytes)}"
+        return name if same(nbytes, 0) else f"{name} + ({self.offset(nbytes)})"
 
     def _address(self, access: Access) -> str:
         memory = access.memory
         nbytes = access.offset * memory.dtype.itemsize
         if isinstance(memory, LdsBuffer):
             return self._lds(memory, nbytes)
-        return f"{self.names.of(memory)}, {self.index(nbytes, memory.wide)}"
+        return f"{self.names.of(memory)}, {self.sum(nbytes, wide=True) if memory.wide else self.offset(nbytes)}"
 
     def _masked_address(self, access: Access) -> str:
         return self._address(access) + ("" if same(access.mask, 1) else f", {self.index(access.mask)}")
@@ -99,7 +106,7 @@ class Statements(Expressions):
             own = access.offset - linear(innermost if access.count <= 4 else by_slot)
             shared = (access.offset - own) * access.memory.dtype.itemsize
             if bounds(own)[0] >= 0 and bounds(shared)[0] >= 0:
-                return f"{self._address(attrs.evolve(access, offset=own))}, true, {self.index(shared)}"
+                return f"{self._address(attrs.evolve(access, offset=own))}, true, {self.offset(shared)}"
         return self._masked_address(access)
 
     def _space(self, access: Access) -> str:
@@ -114,7 +121,8 @@ class Statements(Expressions):
 
     @_prints(ops.Let)
     def let(self, op: ops.Let) -> str:
-        return f"{'' if op.mutable else 'const '}int {self.names.of(op.variable)} = {self.index(op.value)};"
+        kind = index_type(op.variable) if op.mutable else f"const {index_type(op.variable)}"
+        return f"{kind} {self.names.of(op.variable)} = {self.index(op.value)};"
 
     @_prints(ops.Assign)
     def assign(self, op: ops.Assign) -> str:
@@ -132,15 +140,27 @@ class Statements(Expressions):
     @_prints(ops.Choose)
     def choose(self, op: ops.Choose) -> str:
         name, (first, *others) = self.names.of(op.tensor, "ptr"), map(self.names.of, op.tensor.among)
-        cases = [f"if ({self._grouped(op.index)} == {at}) {name} = {other};" for at, other in enumerate(others, 1)]
+        cases = [f"if ({self.grouped(op.index)} == {at}) {name} = {other};" for at, other in enumerate(others, 1)]
         return "\n".join([f"auto {name} = {first};", *cases])
 
     @_prints(ops.For)
     def loop(self, op: ops.For) -> str:
-        limits = {name: self.index(getattr(op, name)) for name in ("start", "step")}
-        return fill(
-            "loop", name=self.names.of(op.variable), stop=self._grouped(op.stop), body=self.block(op.body), **limits
-        )
+        start, stop, step = self.index(op.start), self.grouped(op.stop), self.grouped(op.step)
+        name = self.names.of(op.variable)
+        # The counter goes a step beyond the variable's last value, or starts beyond it.
+        is_wide = any(map(self.is_wide, (op.start, op.variable, op.variable + op.step)))
+        counter = self.names.fresh(op.variable.name, "counter") if is_wide and fits_int32(op.variable) else name
+        if bounds(op.step)[0] >= 0:
+            test = f"{counter} < {stop}"
+        elif bounds(op.step)[1] < 0:
+            test = f"{counter} > {stop}"
+        else:
+            test = f"{step} > 0 ? {counter} < {stop} : {step} < 0 && {counter} > {stop}"
+        body = self.block(op.body)
+        if counter != name:
+            body = f"  const int {name} = int({counter});\n{body}"
+        kind = "long long" if is_wide else "int"
+        return fill("loop", kind=kind, counter=counter, start=start, test=test, step=step, body=body)
 
     @_prints(ops.If)
     def branch(self, op: ops.If) -> str:
@@ -244,7 +264,7 @@ class Statements(Expressions):
     @_prints(ops.BulkLoad, ops.BulkStore)
     def bulk_copy(self, op: ops.BulkLoad | ops.BulkStore) -> str:
         rank, taps = len(op.map.lengths), len(op.map.sweeps)
-        args = [self._lds(op.buffer, op.address), self.names.of(op.map), *map(self.index, op.coordinates)]
+        args = [self._lds(op.buffer, op.address), self.names.of(op.map), *map(self._coordinate, op.coordinates)]
         if isinstance(op, ops.BulkStore):
             name = f"pt_bulk_store_{rank}d"
             self.wrappers[name] = fill("bulk_store", name=name, rank=rank)
@@ -261,8 +281,12 @@ class Statements(Expressions):
             args.append(self._barrier_address(op.barrier))
         return f"{name}({', '.join(args)});"
 
+    def _coordinate(self, x: Index) -> str:
+        """TMA takes 32 bits, and what lies beyond them must stay outside the tensor."""
+        return self.index(saturated(x) if self.is_wide(x) else x)
+
     def _fragment(self, register: Register, index: Index, slots: int) -> str:
-        return f"{self.names.of(register)} + {self._grouped(index * words(register.dtype, slots))}"
+        return f"{self.names.of(register)} + {self.grouped(index * words(register.dtype, slots))}"
 
     @_prints(ops.Mma)
     def mma(self, op: ops.Mma) -> str:

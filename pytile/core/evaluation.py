@@ -1,17 +1,23 @@
-"""Puts values in for an index expression's variables."""
+"""Puts values in for an index expression's variables. Shared parts are visited once, without recursion."""
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from pytile.core.index import (
     Call,
     Expr,
     Index,
+    Sum,
     Var,
     as_index,
+    bounds,
     element,
+    grouped,
     linear,
     maximum,
     minimum,
@@ -34,40 +40,102 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": maximum,
     "select": select,
     "element": element,
+    "group": grouped,
 }
+LARGE = 256  # nodes; up to this size, an expression can be treated as a tree
+Evaluator = Callable[[Mapping[Any, Any]], Any]
+
+
+def operands_of(x: Expr) -> Sequence[Expr]:
+    if isinstance(x, Call):
+        return [arg for arg in x.args if isinstance(arg, Expr)]
+    return [term for term, _ in x.terms] if isinstance(x, Sum) else ()
+
+
+def parts_of(x: Index, is_wanted: Callable[[Expr], bool] = lambda part: True) -> Iterator[Expr]:
+    """Each distinct part of `x` after its own parts, and `x` last. What is not wanted is not entered."""
+    seen: set[Expr] = set()
+    stack = [(x, False)] if isinstance(x, Expr) else []
+    while stack:
+        part, is_entered = stack.pop()
+        if is_entered:
+            yield part
+        elif part not in seen and is_wanted(part):
+            seen.add(part)
+            stack += [(part, True), *((operand, False) for operand in reversed(operands_of(part)))]
+
+
+def factors_of(x: Index) -> Iterator[Index]:
+    if isinstance(x, Call) and x.name == "*":
+        for arg in x.args:
+            yield from factors_of(arg)
+    else:
+        yield x
+
+
+def rebuilt(x: Expr, new: Mapping[Expr, Index]) -> Index:
+    """`x` with some of its own operands replaced, simplified again."""
+    if isinstance(x, Call):
+        args = [new.get(arg, arg) if isinstance(arg, Expr) else arg for arg in x.args]
+        result: Index = as_index(FUNCTIONS[x.name](*args), x.name)
+        return result
+    old, constant = terms_of(x)
+    parts = [(*terms_of(new.get(term, term)), k) for term, k in old]
+    terms = [(term, j * k) for inner, _, k in parts for term, j in inner]
+    result = linear(terms, constant + sum(c * k for _, c, k in parts))
+    return result
 
 
 def substitute(x: Index, values: Mapping[Var, Index]) -> Any:
     """`x` with variables replaced, simplified again."""
-    done: dict[Expr, Any] = {var: as_index(values[var], var.name) for var in variables(x) if var in values}
+    done: dict[Expr, Index] = {var: as_index(values[var], var.name) for var in variables(x) if var in values}
+    if not done or not isinstance(x, Expr):
+        return x
     replaced = frozenset(done)
-
-    def visit(node: Index) -> Any:
-        if not isinstance(node, Expr) or replaced.isdisjoint(node.variables):
-            return node
-        if node not in done:
-            if isinstance(node, Call):
-                done[node] = FUNCTIONS[node.name](*map(visit, node.args))
-            else:
-                old, constant = terms_of(node)
-                new = [(*terms_of(visit(term)), k) for term, k in old]
-                terms = [(term, j * k) for inner, _, k in new for term, j in inner]
-                done[node] = linear(terms, constant + sum(c * k for _, c, k in new))
-        return done[node]
-
-    return visit(x)
+    for part in parts_of(x, lambda part: part not in done and not replaced.isdisjoint(part.variables)):
+        done[part] = rebuilt(part, done)
+    return done[x]
 
 
-@functools.lru_cache(maxsize=1 << 14, typed=True)  # typed, or an int could be compared with an expression
-def evaluator(x: Index) -> Callable[[Mapping[Var, Any]], Any]:
-    """A function from the variables' values, ints or NumPy arrays, to the value of `x`."""
+def needs_only_low_bits(x: Call) -> bool:
+    """Whether `x` is right even if its operands have wrapped round."""
+    divisor = x.args[-1]
+    if x.name == "%":
+        return isinstance(divisor, int) and divisor & (divisor - 1) == 0
+    return x.name in ("*", "&", "|", "^", "group")
+
+
+def may_pass_64_bits(x: Index) -> bool:
+    return max(map(abs, bounds(x))) >= 2**63
+
+
+def _checked(x: Index, evaluator_of: Callable[[Index], Evaluator]) -> Evaluator:
+    """Raises OverflowError where the generated code's 64 bits would not hold the value."""
+    compute = evaluator_of(x)
+    if not may_pass_64_bits(x):
+        return compute
+    terms, constant = terms_of(x)
+    products = [(k, [evaluator_of(factor) for factor in factors_of(term)]) for term, k in terms]
+
+    def checked(values: Mapping[Any, Any]) -> Any:
+        # Arrays of int64 would wrap, and arrays of Python's ints do not.
+        exact = (k * math.prod(np.asarray(factor(values), object) for factor in factors) for k, factors in products)
+        if np.any(abs(constant + sum(exact)) >= 2**63):
+            raise OverflowError(f"the index {x} does not fit in 64 bits")
+        return compute(values)
+
+    return checked
+
+
+def _node_evaluator(x: Index, evaluator_of: Callable[[Index], Evaluator]) -> Evaluator:
     if isinstance(x, Var):
         return operator.itemgetter(x)
     if isinstance(x, Call):
-        function, args = FUNCTIONS[x.name], [evaluator(arg) for arg in x.args]
+        function = FUNCTIONS[x.name]
+        args = [evaluator_of(arg) if needs_only_low_bits(x) else _checked(arg, evaluator_of) for arg in x.args]
         return lambda values: function(*[arg(values) for arg in args])
     terms, constant = terms_of(x)
-    parts = [(evaluator(term), k) for term, k in terms]
+    parts = [(evaluator_of(term), k) for term, k in terms]
 
     def total(values: Mapping[Var, Any]) -> Any:
         result = constant
@@ -76,6 +144,31 @@ def evaluator(x: Index) -> Callable[[Mapping[Var, Any]], Any]:
         return result
 
     return total
+
+
+@functools.lru_cache(maxsize=1 << 14, typed=True)  # typed, or an int could be compared with an expression
+def evaluator(x: Index) -> Evaluator:
+    """A function from the variables' values, ints or NumPy arrays, to the value of `x`."""
+    if not isinstance(x, Expr) or x.size <= LARGE:
+        return _node_evaluator(x, evaluator)
+
+    def looked_up(part: Index) -> Evaluator:
+        return operator.itemgetter(part) if isinstance(part, Expr) else evaluator(part)
+
+    steps = [(part, _node_evaluator(part, looked_up)) for part in parts_of(x)]
+
+    def in_order(values: Mapping[Any, Any]) -> Any:
+        known = dict(values)
+        for part, compute in steps:
+            known[part] = compute(known)
+        return known[x]
+
+    return in_order
+
+
+def checked_evaluator(x: Index) -> Evaluator:
+    """As `evaluator`, for a value of which every bit counts."""
+    return _checked(x, evaluator)
 
 
 def evaluate(x: Index, values: Mapping[Var, Any]) -> Any:

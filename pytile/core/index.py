@@ -13,18 +13,26 @@ Division rounds down, as in Python. A comparison is 0 or 1.
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable
-from numbers import Integral
-from typing import Any, NoReturn, TypeAlias
+from numbers import Integral, Real
+from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
 
+from pytile.core.known import Known, Truth
 from pytile.core.origin import refuse
 
 INT32_MAX = 2**31 - 1
+WIDE_MAX = 2**62  # of an index that needs 64 bits; it leaves room to add two
+_LONGEST_TEXT = 1000
+_MOST_BITS = 1 << 16
+_MOST_TERMS = 12  # that all threads share, in one sum
+_MOST_PRODUCTS = 64  # that one multiplication is multiplied out into
 Index: TypeAlias = "int | Expr"
 Terms: TypeAlias = "tuple[tuple[Expr, int], ...]"
 
@@ -37,74 +45,112 @@ def _memoised(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.lru_cache(maxsize=1 << 14, typed=True)(function)
 
 
-class Truth(int):
-    """A comparison that was decided while tracing. Unlike a bool's, its `~` is the logical one."""
+def _operator(name: str, build: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """The method `name`. Only its result is marked as a comparison or as known; `build` works on bare indices."""
+    is_comparison, is_bitwise = name in ("lt", "le", "gt", "ge", "eq", "ne"), name in ("and", "or", "xor")
 
-    def __invert__(self) -> Truth:
-        return Truth(not self)
-
-    def __and__(self, other: Any) -> Any:
-        # As a bool, so that a boolean array stays a mask and does not turn into indices.
-        return Truth(int(self) & int(other)) if isinstance(other, Truth | bool | np.bool_) else bool(self) & other
-
-    def __or__(self, other: Any) -> Any:
-        return Truth(int(self) | int(other)) if isinstance(other, Truth | bool | np.bool_) else bool(self) | other
-
-    __rand__, __ror__ = __and__, __or__
-
-
-def _binary(build: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def method(self: Expr, other: Any) -> Any:
-        if isinstance(other, Expr):
-            return build(self, other)
-        if isinstance(other, float | np.floating):
-            refuse(
-                f"the index {self} meets the float {other}; convert it first, with lang.cast_tile(index, 'float32')."
-            )
-        return build(self, int(other)) if isinstance(other, (int, Integral, np.bool_)) else NotImplemented
+        if not isinstance(other, (Expr, int, Truth, Integral, np.bool_)):
+            return _on_tile(self, name, other)
+        result = build(_bare(self), other if type(other) is int else _bare(other))
+        if is_comparison or (is_bitwise and is_comparison_value(self) and is_comparison_value(other)):
+            return as_comparison(result)
+        return result if isinstance(result, Expr) else Known(result)
 
     return method
+
+
+def _on_tile(x: Expr, name: str, other: Any) -> Any:
+    """The operator on `x` as a scalar tile, since the result is a float."""
+    if not isinstance(other, Expr | Real | np.bool_):
+        return NotImplemented
+    tile = Expr.as_float_tile(x)
+    if tile is None:
+        refuse(f"the index {x} meets the float {other}, or `/`, outside a kernel; use `//` or lang.ceil_div.")
+    return getattr(tile, f"__{name}__")(other)
+
+
+def _not_offered(advice: str) -> Callable[..., NoReturn]:
+    return lambda self, *_: refuse(f"`{self}` is an index, which has no {advice}.")
 
 
 class Expr:
     """A traced integer."""
 
-    __slots__ = ("__weakref__", "hi", "lo", "multiple", "order", "variables")
+    __slots__ = ("__weakref__", "hi", "lo", "multiple", "order", "size", "variables")
     __array_ufunc__ = None
     __hash__ = object.__hash__
 
     lo: int
     hi: int
     multiple: int
+    size: int  # its nodes, if it were written out with nothing shared
     variables: frozenset[Var]
     # Terms sort by their newest variable, so a sum starts with what is constant in the outermost loop.
     order: tuple[float, str]
+    # Tiles belong to a later layer, which sets this. It gives None where no kernel is being traced.
+    as_float_tile: ClassVar[Callable[[Expr], object]] = staticmethod(lambda x: None)
 
-    __add__ = __radd__ = _binary(lambda a, b: _add(a, b))
-    __mul__ = __rmul__ = _binary(lambda a, b: _multiply(a, b))
-    __sub__ = _binary(lambda a, b: _add(a, -b))
-    __rsub__ = _binary(lambda a, b: _add(-a, b))
-    __floordiv__ = _binary(lambda a, b: _divide(a, b))
-    __rfloordiv__ = _binary(lambda a, b: _divide(b, a))
-    __mod__ = _binary(lambda a, b: _modulo(a, b))
-    __rmod__ = _binary(lambda a, b: _modulo(b, a))
-    __xor__ = __rxor__ = _binary(lambda a, b: _xor(a, b))
-    __and__ = __rand__ = _binary(lambda a, b: _and(a, b))
-    __or__ = __ror__ = _binary(lambda a, b: _or(a, b))
-    __lt__ = _binary(lambda a, b: _negative(a - b))
-    __le__ = _binary(lambda a, b: _negative(a - b - 1))
-    __gt__ = _binary(lambda a, b: _negative(b - a))
-    __ge__ = _binary(lambda a, b: _negative(b - a - 1))
-    __eq__ = _binary(lambda a, b: _zero(a - b))
-    __ne__ = _binary(lambda a, b: ~_zero(a - b))
+    __add__ = __radd__ = _operator("add", lambda a, b: _add(a, b))
+    __mul__ = __rmul__ = _operator("mul", lambda a, b: _multiply(a, b))
+    __sub__ = _operator("sub", lambda a, b: _add(a, -b))
+    __rsub__ = _operator("rsub", lambda a, b: _add(-a, b))
+    __floordiv__ = _operator("floordiv", lambda a, b: _divide(a, b))
+    __rfloordiv__ = _operator("rfloordiv", lambda a, b: _divide(b, a))
+    __mod__ = _operator("mod", lambda a, b: _modulo(a, b))
+    __rmod__ = _operator("rmod", lambda a, b: _modulo(b, a))
+    __xor__ = __rxor__ = _operator("xor", lambda a, b: _xor(a, b))
+    __and__ = __rand__ = _operator("and", lambda a, b: _and(a, b))
+    __or__ = __ror__ = _operator("or", lambda a, b: _or(a, b))
+    __lt__ = _operator("lt", lambda a, b: _negative(a - b))
+    __le__ = _operator("le", lambda a, b: _negative(a - b - 1))
+    __gt__ = _operator("gt", lambda a, b: _negative(b - a))
+    __ge__ = _operator("ge", lambda a, b: _negative(b - a - 1))
+    __eq__ = _operator("eq", lambda a, b: _zero(a - b))
+    __ne__ = _operator("ne", lambda a, b: 1 - _zero(a - b))
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _not_offered("shifts; write `* 2**n` or `// 2**n`")
+
+    def __truediv__(self, other: Any) -> Any:
+        return _on_tile(self, "truediv", other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return _on_tile(self, "rtruediv", other)
+
+    def __pow__(self, exponent: Any) -> Any:
+        if isinstance(exponent, Expr):
+            return exponent.__rpow__(self)
+        if isinstance(exponent, Integral) and int(exponent) >= 0:
+            return math.prod([self] * int(exponent), start=Known(1))
+        return _on_tile(self, "pow", exponent)
+
+    def __rpow__(self, base: Any) -> Any:
+        if isinstance(base, Expr | Integral):
+            refuse(f"the exponent `{self}` is known only when the kernel runs; give the power a float as its base.")
+        return _on_tile(self, "rpow", base)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
 
     def __neg__(self) -> Any:
         return _multiply(self, -1)
 
+    def __pos__(self) -> Any:
+        return _bare(self)
+
+    def __abs__(self) -> Any:
+        return maximum(self, -self)
+
     def __invert__(self) -> Any:
-        if not is_condition(self):
-            refuse(f"`~` negates a comparison, and {self} is not one; write `value == 0`.")
-        return _negative(-1 - self.args[0]) if isinstance(self, Call) and self.name == "negative" else 1 - self
+        refuse(f"`~` negates a comparison, and {self} is not one; write `value == 0`, or `-1 - value` for its bits.")
+
+    def __copy__(self) -> Expr:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Expr:
+        return self
 
     def __bool__(self) -> NoReturn:
         refuse(
@@ -132,7 +178,7 @@ class Var(Expr):
     ) -> None:
         self.name, self.multiple = name, int(multiple) or 1
         self.lo, self.hi = _inwards(int(lo), int(hi), self.multiple)
-        self.variables = frozenset((self,))
+        self.variables, self.size = frozenset((self,)), 1
         self.order = (next(_serials) if age is None else age, name)
 
 
@@ -147,7 +193,24 @@ class Sum(Expr):
         self.multiple = math.gcd(constant, *(term.multiple * k for term, k in terms))
         self.variables = frozenset().union(*(term.variables for term, _ in terms))
         parts = [term.order[1] if k == 1 else f"{k} * {term.order[1]}" for term, k in terms]
-        self.order = (terms[-1][0].order[0], f"({' + '.join([*parts, str(constant)] if constant else parts)})")
+        text = f"({' + '.join([*parts, str(constant)] if constant else parts)})"
+        self.order, self.size = (terms[-1][0].order[0], _abridged(text)), 1 + sum(term.size for term, _ in terms)
+
+
+class Comparison(Sum):
+    """`number`, which is 0 or 1, as a truth value: `~` negates it, and it meets a tile as a bool."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: Expr) -> None:
+        self.number, (self.terms, self.constant) = number, terms_of(number)
+        self.lo, self.hi, self.multiple = number.lo, number.hi, number.multiple
+        self.variables, self.order, self.size = number.variables, number.order, number.size
+
+    def __invert__(self) -> Any:
+        number = self.number
+        is_sign = isinstance(number, Call) and number.name == "negative"
+        return as_comparison(_negative(-1 - number.args[0]) if is_sign else 1 - number)  # type: ignore[attr-defined]
 
 
 class Call(Expr):
@@ -162,20 +225,62 @@ class Call(Expr):
         shown = [repr(arg) for arg in args]
         text = {"negative": f"({shown[0]} < 0)", "zero": f"({shown[0]} == 0)"}.get(name)
         text = text or (f"{name}({', '.join(shown)})" if name.isalpha() else f"({f' {name} '.join(shown)})")
-        self.order = (max(arg.order[0] for arg in traced), text)
+        self.order = (max(arg.order[0] for arg in traced), _abridged(text))
+        self.size = 1 + sum(arg.size for arg in traced)
+
+
+def _abridged(text: str) -> str:
+    """Shared parts are written out each time, so the whole text could double with each step of a chain."""
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return f"{text[:_LONGEST_TEXT]}...{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
+
+
+def _bare(x: Any) -> Any:
+    return x.number if type(x) is Comparison else x if isinstance(x, Expr) else int(x)
+
+
+def is_comparison_value(x: object) -> bool:
+    return isinstance(x, (Comparison, Truth, bool, np.bool_))
+
+
+def as_comparison(x: Index) -> Comparison | Truth:
+    """An index that is 0 or 1, as a truth value."""
+    if not isinstance(x, Expr):
+        return Truth(x)
+    key = ("comparison", id(x := _bare(x)))
+    found = _interned.get(key)
+    return _interned.setdefault(key, Comparison(x)) if found is None else found  # type: ignore[return-value]
+
+
+def marked(x: Index, is_comparison: bool = False) -> Any:
+    """`x` as a kernel's author gets it, which behaves alike whether or not its value has been decided."""
+    if is_comparison:
+        return as_comparison(x)
+    return x if isinstance(x, Expr) else Known(int(x))
 
 
 def bounds(x: Index) -> tuple[int, int]:
-    return (x.lo, x.hi) if isinstance(x, Expr) else (x, x)
+    return (x.lo, x.hi) if isinstance(x, Expr) else (int(x), int(x))
 
 
 def multiple_of(x: Index) -> int:
     """A number that divides every value of `x`; 0 for the constant 0, which everything divides."""
-    return x.multiple if isinstance(x, Expr) else abs(x)
+    return x.multiple if isinstance(x, Expr) else abs(int(x))
 
 
 def variables(x: Index) -> frozenset[Var]:
     return x.variables if isinstance(x, Expr) else frozenset()
+
+
+def fits_int32(x: Index) -> bool:
+    lo, hi = bounds(x)
+    return lo >= -INT32_MAX - 1 and hi <= INT32_MAX
+
+
+def saturated(x: Index) -> Any:
+    """The nearest value that int32 holds."""
+    return minimum(maximum(x, -INT32_MAX - 1), INT32_MAX)
 
 
 def is_condition(x: Index) -> bool:
@@ -185,7 +290,7 @@ def is_condition(x: Index) -> bool:
 
 def same(a: Index, b: Index) -> bool:
     """Whether two indices are known to be equal."""
-    return a is b if isinstance(a, Expr) or isinstance(b, Expr) else a == b
+    return a is b if isinstance(a, Expr) or isinstance(b, Expr) else bool(a == b)
 
 
 def terms_of(x: Index) -> tuple[Terms, int]:
@@ -209,9 +314,12 @@ def linear(terms: Iterable[tuple[Expr, int]], constant: int = 0) -> Any:
 
 
 def _call(name: str, args: tuple[Index, ...], lo: int, hi: int, multiple: int = 1) -> Any:
+    if name in ("select", "min", "max", "//"):  # whose operands may not pass 64 bits, so a chain's range stays small
+        lo, hi = (min(max(end, 1 - 2**63), 2**63 - 1) for end in (lo, hi))
     lo, hi = _inwards(lo, hi, multiple or 1)
     if lo == hi:
         return lo
+    args = tuple(map(_bare, args))
     key = (name, *((id(arg),) if isinstance(arg, Expr) else arg for arg in args))
     found = _interned.get(key)
     return _interned.setdefault(key, Call(name, args, lo, hi, multiple)) if found is None else found
@@ -233,28 +341,54 @@ def _sorted(*args: Index) -> tuple[Index, ...]:
     return tuple(sorted(args, key=lambda x: x.order if isinstance(x, Expr) else (math.inf, "~")))
 
 
+@_memoised
 def _add(a: Index, b: Index) -> Any:
     if same(b, 0):
         return a
     (left, c), (right, d) = terms_of(a), terms_of(b)
-    return linear(left + right, c + d)
+    total = linear(left + right, c + d)
+    return _shortened(total) if isinstance(total, Sum) and len(total.terms) > _MOST_TERMS else total
 
 
+def _shortened(total: Sum) -> Any:
+    """In a chain of additions, each sum would repeat the terms of the last. So they become one term, to be shared."""
+    common = [pair for pair in total.terms if 0 <= pair[0].order[0] < math.inf]
+    if len(common) <= _MOST_TERMS:
+        return total
+    rest = [*total.terms, *((term, -k) for term, k in common)]
+    terms, constant = terms_of(grouped(linear(common)))
+    return linear([*rest, *terms], total.constant + constant)
+
+
+def grouped(x: Any) -> Any:
+    """A sum as one term."""
+    return _call("group", (x,), x.lo, x.hi, x.multiple) if isinstance(x, Sum) else x
+
+
+@_memoised
 def _multiply(a: Index, b: Index) -> Any:
     """Products are multiplied out, so that each term can move to its own loop."""
     if same(b, 1):
         return a
     (left, c), (right, d) = terms_of(a), terms_of(b)
+    if len(left) * len(right) > _MOST_PRODUCTS:
+        return _product(a, b)
     constant = c * d
     terms = [(term, k * d) for term, k in left] + [(term, k * c) for term, k in right]
     for (x, j), (y, k) in itertools.product(left, right):
-        corners = [p * q for p in bounds(x) for q in bounds(y)]
-        product = _call("*", _sorted(x, y), min(corners), max(corners), x.multiple * y.multiple)
+        product = _product(x, y)
         if isinstance(product, Expr):
             terms.append((product, j * k))
         else:
             constant += product * j * k
     return linear(terms, constant)
+
+
+def _product(x: Index, y: Index) -> Any:
+    corners = [p * q for p in bounds(x) for q in bounds(y)]
+    if max(map(abs, corners)).bit_length() > _MOST_BITS:
+        refuse("this product of indices grows without bound; take a remainder in each step, or compute it in a tile.")
+    return _call("*", _sorted(x, y), min(corners), max(corners), multiple_of(x) * multiple_of(y))
 
 
 def _coarse_part(x: Index, limit: int) -> Any:
@@ -309,7 +443,7 @@ def _divide(x: Any, d: Any) -> Any:
     reduced, factor = _common_factor(_coarse_part(x, d), d)
     if reduced is not x:
         return reduced // (d // factor)
-    if inner := _constant_call(x, "//"):  # y // c // d = y // (c d)
+    if (inner := _constant_call(x, "//")) and inner[1] * d <= WIDE_MAX:  # y // c // d = y // (c d)
         return inner[0] // (inner[1] * d)
     if (inner := _constant_call(x, "%")) and inner[1] % d == 0:  # y % (c d) // d = y // d % c
         return inner[0] // d % (inner[1] // d)
@@ -377,21 +511,21 @@ def _xor(a: Any, b: Any) -> Any:
 
 def _and(a: Any, b: Any) -> Any:
     if isinstance(b, int) and b >= 0 and b & (b + 1) == 0:
-        return a % (b + 1) if b else Truth(0)
+        return a % (b + 1) if b else 0
     return a if a is b else _call("&", _sorted(a, b), *_bit_bounds(a, b))
 
 
 def _or(a: Any, b: Any) -> Any:
     if same(b, 0) or a is b:
         return a
-    return Truth(1) if same(b, 1) and is_condition(a) else _call("|", _sorted(a, b), *_bit_bounds(a, b))
+    return 1 if same(b, 1) and is_condition(a) else _call("|", _sorted(a, b), *_bit_bounds(a, b))
 
 
 @_memoised
 def _negative(x: Index) -> Any:
     lo, hi = bounds(x)
     if hi < 0 or lo >= 0:
-        return Truth(hi < 0)
+        return int(hi < 0)
     # g a + r < 0 exactly when g a < 0, if 0 <= r < g
     coarse = _coarse_part(x, 0)
     return _call("negative", (x,), 0, 1) if coarse is x else _negative(coarse)
@@ -399,7 +533,7 @@ def _negative(x: Index) -> Any:
 
 def _zero(x: Index) -> Any:
     lo, hi = bounds(x)
-    return Truth(lo == hi == 0) if lo > 0 or hi < 0 or lo == hi else _call("zero", (x,), 0, 1)
+    return int(lo == hi == 0) if lo > 0 or hi < 0 or lo == hi else _call("zero", (x,), 0, 1)
 
 
 def _extreme(name: str, a: Any, b: Any) -> Any:
@@ -449,13 +583,10 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 
 def all_of(conditions: Iterable[Any]) -> Any:
-    # A Truth goes on the left, where NumPy cannot take it for an int.
-    return functools.reduce(lambda a, b: b & a if isinstance(b, Truth) else a & b, conditions, Truth(1))
+    return functools.reduce(operator.and_, conditions, Truth(1))
 
 
 def as_index(value: Any, what: str) -> Any:
-    if isinstance(value, Expr):
-        return value
-    if isinstance(value, (int, Integral, np.bool_)):
-        return int(value)
+    if isinstance(value, (Expr, int, Truth, Integral, np.bool_)):
+        return _bare(value)
     refuse(f"{what} must be an int or a traced index, not {type(value).__name__} ({value!r}).")

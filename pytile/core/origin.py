@@ -2,6 +2,7 @@
 
 import os
 import sys
+import types
 from typing import NamedTuple, NoReturn
 
 from pytile.core.errors import SpecError
@@ -10,7 +11,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Kernels are written in these layers' words, so a line inside them tells the author nothing. A module of a
 # later layer says the same of itself with `_IS_MACHINERY = True`.
 _MACHINERY = (*(_PACKAGE + layer + os.sep for layer in ("core", "layout", "ir", "lang")), "<attrs generated")
-_LIBRARIES = ("contextlib", "functools", "numpy", "attr")
+_LIBRARIES = ("contextlib", "copy", "functools", "numpy", "attr")
 
 
 class Origin(NamedTuple):
@@ -18,19 +19,27 @@ class Origin(NamedTuple):
     line: int
     part: str = ""  # the epilogue op or other named part that was being traced
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the line is one of pytile's own."""
+        return self.file.startswith(_PACKAGE)
+
     def __str__(self) -> str:
-        inside = self.file.startswith(_PACKAGE)
-        name = "pytile/" + self.file[len(_PACKAGE) :] if inside else os.path.basename(self.file)
+        name = "pytile/" + self.file[len(_PACKAGE) :] if self.is_built_in else os.path.basename(self.file)
         return f"{name}:{self.line}" + (f" ({self.part})" if self.part else "")
+
+
+def is_machinery(frame: types.FrameType) -> bool:
+    return bool(
+        frame.f_code.co_filename.startswith(_MACHINERY)
+        or frame.f_globals.get("_IS_MACHINERY")
+        or str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+    )
 
 
 def here(part: str = "") -> Origin:
     frame = sys._getframe(1)
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(_MACHINERY)
-        or frame.f_globals.get("_IS_MACHINERY")
-        or str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
-    ):
+    while frame.f_back and is_machinery(frame):
         frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_lineno, part)
 

@@ -14,6 +14,7 @@ from pytile.core.origin import Origin
 from pytile.core.reprs import spec_repr
 from pytile.epilogue.chainer import EpilogueChainer, EpilogueOp, Keyword
 from pytile.epilogue.context import EpilogueContext
+from pytile.epilogue.whole import standing_for_the_whole
 from pytile.lang.window import UPDATES
 
 Function = Callable[..., Any]
@@ -126,7 +127,8 @@ def apply(function: Function, ctx: EpilogueContext) -> Any:
             args.append(ctx.read(name) if name in ctx else parameter.default)
         elif name in ctx:
             kwargs[name] = ctx.read(name)
-    result = function(*args, **kwargs)
+    with standing_for_the_whole(ctx):
+        result = function(*args, **kwargs)
     if result is None or isinstance(result, tuple | list | str):
         code = getattr(function, "__code__", None)
         where = f"{Origin(code.co_filename, code.co_firstlineno)}: " if code else ""

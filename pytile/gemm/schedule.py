@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from pytile import lang
-from pytile.core.index import INT32_MAX, Index
+from pytile.core.index import INT32_MAX, Index, marked
 from pytile.gemm.partitioners import GemmTile2DPartitioner, StreamKTilePartitioner
 from pytile.gemm.problem import Problem, Regions
 from pytile.ir.program import Limit
+from pytile.lang.control import let_as_written_in
 
 _MOST = INT32_MAX // 2
 
@@ -66,7 +67,9 @@ class Schedule:
 
         def place(tile: Index, rank: Index) -> Place:
             region = find(tile)
-            row, column = self._partitioner.tile_index(region.number, region.m_tiles, region.n_tiles)
+            tile_index = self._partitioner.tile_index
+            found = tile_index(*map(marked, (region.number, region.m_tiles, region.n_tiles)))
+            row, column = (let_as_written_in(tile_index, index) for index in found)
             m0 = lang.let("m0", region.top + (lang.maximum(row, 0) * self.cluster + rank) * self._tile[0])
             n0 = lang.let("n0", lang.maximum(column, 0) * self._tile[1])
             steps = lang.let("steps", lang.ceil_div(region.k, self._tile[2]))

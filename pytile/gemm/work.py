@@ -1,12 +1,12 @@
 """What a pipeline is given: the problem, its work items, and the way to hand over an accumulator."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
 from pytile import lang
-from pytile.core.index import Index
+from pytile.core.index import Index, marked
 from pytile.epilogue.chainer import EpilogueChainer
 from pytile.epilogue.runner import Handover, run_chain
 from pytile.gemm.partial_sums import PartialSums
@@ -15,13 +15,17 @@ from pytile.gemm.schedule import Assignment, Schedule
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 
 
+def _all_marked(indices: Iterable[Index]) -> tuple[Index, ...]:
+    return tuple(map(marked, indices))
+
+
 @attrs.frozen(eq=False)
 class WorkItem:
     """One tile of the result, and a run of `steps` tiles along K, which may be empty."""
 
-    round: Index  # counts this block's items from 0
-    steps: Index
-    origin: tuple[Index, Index, Index]  # the batch, row and column of the result's tile
+    round: Index = attrs.field(converter=marked)  # counts this block's items from 0
+    steps: Index = attrs.field(converter=marked)
+    origin: tuple[Index, ...] = attrs.field(converter=_all_marked)  # the batch, row and column of the result's tile
     _assignment: Assignment
     _work: "GemmWork"
 

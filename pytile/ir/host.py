@@ -29,3 +29,5 @@ def host_value(what: str, expression: Index, values: Mapping[Var, int]) -> int:
             f"{what} divides by zero: it has {expression}, where {named}. Pass other arguments, or divide by "
             "lang.maximum(divisor, 1)."
         ) from None
+    except OverflowError as error:
+        raise SpecError(f"{what} cannot be computed: {error}. Divide before you multiply.") from None

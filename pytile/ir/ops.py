@@ -23,10 +23,11 @@ from pytile.ir.values import (
 from pytile.layout.distribution import TileDistribution
 from pytile.targets.matrix import MatrixInstruction
 
-# What a `Step` can compute. Operands share one type, except for a select's condition.
+# What a `Step` can compute. Operands share one type, except for a select's condition. An index is an
+# int32, cut to its low bits, except for "from_index", which converts all of it to a float.
 FUNCTIONS = (
-    *("copy", "cast", "truncate", "select"),
-    *("add", "sub", "mul", "div", "floordiv", "mod", "neg", "abs", "max", "min"),
+    *("copy", "cast", "truncate", "select", "from_index"),
+    *("add", "sub", "mul", "div", "floordiv", "mod", "pow", "neg", "abs", "max", "min"),
     *("lt", "le", "eq", "ne", "and", "or", "xor", "not"),
     *("exp2", "log2", "sqrt", "reciprocal", "floor", "rint"),
 )

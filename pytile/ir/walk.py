@@ -1,6 +1,7 @@
 """Generic traversal, so that passes name only the ops they care about."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -14,6 +15,7 @@ N = TypeVar("N", bound=Node)
 
 
 _FIELDS: dict[type, tuple[str, ...]] = {}
+_OPERANDS: weakref.WeakKeyDictionary[Node, Sequence[object]] = weakref.WeakKeyDictionary()  # each pass asks anew
 
 
 def _operand_fields(node: Any) -> tuple[str, ...]:
@@ -23,8 +25,10 @@ def _operand_fields(node: Any) -> tuple[str, ...]:
     return _FIELDS[kind]
 
 
-def operands(node: Node) -> list[Any]:
+def operands(node: Node) -> Sequence[Any]:
     """Everything that the op itself refers to; its body and its `Bounds` are left out."""
+    if (known := _OPERANDS.get(node)) is not None:
+        return known
     found: list[Any] = []
 
     def visit(value: Any) -> None:
@@ -40,13 +44,16 @@ def operands(node: Node) -> list[Any]:
             found.append(value)
 
     visit(node)
+    _OPERANDS[node] = found
     return found
 
 
-def replace_variables(node: N, values: Mapping[Var, Index]) -> N:
+def map_expressions(node: N, change: Callable[[Expr], Index]) -> N:
+    """Applies `change` to each index that the op itself refers to."""
+
     def visit(value: Any) -> Any:
         if isinstance(value, Expr):
-            return value if value.variables.isdisjoint(values) else substitute(value, values)
+            return change(value)
         if type(value) is tuple:
             items = tuple(map(visit, value))
             return value if all(new is old for new, old in zip(items, value)) else items
@@ -56,7 +63,12 @@ def replace_variables(node: N, values: Mapping[Var, Index]) -> N:
             return attrs.evolve(value, **changed) if changed else value  # type: ignore[misc]
         return value
 
-    return visit(node) if values else node
+    changed: N = visit(node)
+    return changed
+
+
+def replace_variables(node: N, values: Mapping[Var, Index]) -> N:
+    return map_expressions(node, lambda x: substitute(x, values)) if values else node
 
 
 def walk(body: Iterable[Op]) -> Iterator[Op]:

@@ -1,7 +1,7 @@
 """Splits a call's arguments into what decides the kernel (a hashable signature) and what only feeds it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -34,8 +34,15 @@ class Arguments:
     __slots__ = ("addresses", "arrays", "numbers", "signature")
 
     def __init__(
-        self, who: str, names: Sequence[str], is_literal: Callable[[str], bool], args: Any, kwargs: Any
+        self,
+        who: str,
+        names: Sequence[str],
+        is_literal: Callable[[str], bool],
+        args: Any,
+        kwargs: Any,
+        may_be_none: Collection[str] = (),
     ) -> None:
+        """None is as good as leaving an argument out, except for those that `may_be_none`."""
         if len(args) > len(names):
             raise SpecError(
                 f"{who} takes {', '.join(names)} by position, but got {len(args)}; pass the rest as keywords."
@@ -48,7 +55,11 @@ class Arguments:
         self.addresses: dict[str, int] = {}
         self.numbers: dict[str, float] = {}
         self.signature = tuple(
-            [(name, self._describe(name, value, is_literal)) for name, value in named.items() if value is not None]
+            [
+                (name, self._describe(name, value, is_literal))
+                for name, value in named.items()
+                if value is not None or name in may_be_none
+            ]
         )
 
     def _describe(self, name: str, value: Any, is_literal: Callable[[str], bool]) -> Any:

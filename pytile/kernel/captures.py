@@ -309,6 +309,8 @@ class _Search:
 
         self._mention(words(code), site_of(code.co_name, code.co_firstlineno))
         for read in reads(code):
+            if read.path.name.startswith("@py"):  # pytest adds these to an `assert`, to explain its failure
+                continue
             here = site_of(str(read.path), read.line)
             resolve = functools.partial(self._resolve, function, first_argument, site=here)
             # The trace only passes on what lang.debug is given. The simulator calls it, on the state of that moment.

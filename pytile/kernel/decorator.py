@@ -15,7 +15,7 @@ from pytile.core.dtypes import F32
 from pytile.core.errors import SpecError
 from pytile.core.origin import Origin
 from pytile.ir.values import Scalar
-from pytile.kernel.arguments import Literal
+from pytile.kernel.arguments import Arguments, Literal
 from pytile.kernel.binding import (
     MAX_SIZE,
     NUMBER,
@@ -60,6 +60,11 @@ def _parameters(function: Callable[..., Any]) -> dict[str, tuple[str, inspect.Pa
     if not any(use in ("output", "update") for use, _ in found.values()):
         raise SpecError(f"{_place(function)}: the kernel has no output; annotate one, as in `out: pytile.Out`.")
     return found
+
+
+@functools.lru_cache(maxsize=256)
+def _constants_without_default(function: Callable[..., object]) -> list[str]:
+    return [name for name, (use, p) in _parameters(function).items() if use == "constant" and p.default is p.empty]
 
 
 def _place(function: Callable[..., Any]) -> Origin:
@@ -130,6 +135,10 @@ class Kernel(KernelSpec):
         found = _parameters(self.function).get(name)
         return found is not None and found[0] in ("constant", "integer")
 
+    def _arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Arguments:
+        may_be_none = _constants_without_default(self.function)
+        return Arguments(self._symbol, self._positional(), self._is_literal, args, kwargs, may_be_none)
+
     def _given_by_name(self, field: str, function: Any, values: Mapping[str, Any]) -> Any:
         """Calls a field's function with those of the kernel's arguments that it names."""
         if not callable(function):
@@ -143,7 +152,8 @@ class Kernel(KernelSpec):
         return function(**{name: values[name] for name in names})
 
     def _defaults(self) -> dict[str, Any]:
-        return {name: p.default for name, (_, p) in _parameters(self.function).items() if p.default is not p.empty}
+        parameters = inspect.signature(self.function).parameters  # not cached, since defaults can be changed
+        return {name: p.default for name, p in parameters.items() if p.default is not p.empty}
 
     def _bind(self, given: Mapping[str, Any]) -> Binding:
         uses, defaults, makes = self._uses, self._defaults(), self.makes or {}

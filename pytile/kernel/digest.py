@@ -7,12 +7,13 @@ import attrs
 import numpy as np
 
 from pytile.core.index import Expr, Var
+from pytile.core.known import Truth
 from pytile.ir.program import Program
 from pytile.ir.values import LdsBuffer, is_per_thread
 from pytile.targets import Target
 from pytile.targets.matrix import MatrixInstruction
 
-_SPELT = (type(None), int, float, str, np.generic, np.dtype, Target)  # their repr says all
+_SPELT = (type(None), int, Truth, float, str, np.generic, np.dtype, Target)  # their repr says all
 _DERIVED = ("__weakref__", "order", "variables")  # from the rest of an expression, and different in each trace
 
 

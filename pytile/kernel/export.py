@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ from pytile.codegen.kernel import symbol
 from pytile.codegen.names import Names, comment, identifier
 from pytile.codegen.templates import fill
 from pytile.core.errors import SpecError
-from pytile.core.index import INT32_MAX, Call, Index, Var, terms_of
+from pytile.core.evaluation import LARGE, parts_of
+from pytile.core.index import INT32_MAX, Call, Expr, Index, Var, terms_of
 from pytile.ir.program import Parameter
 from pytile.ir.values import Scalar, Tensor, TensorMap
 from pytile.kernel.kind import NARROW_BYTES
@@ -23,6 +24,7 @@ _CALLS = {
     **{name: f"(int64_t({{}}) {name} {{}})" for name in "*^&|"},
     **{"//": "floor_div({}, {})", "%": "floor_mod({}, {})", "negative": "({} < 0)", "zero": "({} == 0)"},
     **{"min": "std::min<int64_t>({}, {})", "max": "std::max<int64_t>({}, {})", "select": "({} ? {} : {})"},
+    "group": "{}",
 }
 
 
@@ -46,12 +48,24 @@ class _Launcher:
         self.planned = {self._fields[variable]: value for variable, value in values.items()}
 
     def expression(self, x: Index, owner: str = "x.") -> str:
+        if not isinstance(x, Expr) or x.size <= LARGE:
+            return self._node(x, owner, lambda part: self.expression(part, owner))
+        # Shared parts are computed once.
+        names = {part: f"part{at}" for at, part in enumerate(parts_of(x))}
+
+        def named(part: Index) -> str:
+            return names[part] if isinstance(part, Expr) else str(part)
+
+        steps = "".join(f"const int64_t {name} = {self._node(part, owner, named)}; " for part, name in names.items())
+        return f"[&] {{ {steps}return {names[x]}; }}()"
+
+    def _node(self, x: Index, owner: str, operand: Callable[[Index], str]) -> str:
         if isinstance(x, Var):
             return owner + self._fields[x]
         if isinstance(x, Call):
-            return _CALLS[x.name].format(*(self.expression(arg, owner) for arg in x.args))
+            return _CALLS[x.name].format(*map(operand, x.args))
         terms, constant = terms_of(x)
-        parts = [f"{k} * " * (k != 1) + self.expression(term, owner) for term, k in terms]
+        parts = [operand(term) if k == 1 else f"{k} * {operand(term)}" for term, k in terms]
         return f"({' + '.join([*parts, str(constant)] if constant else parts)})" if terms else str(constant)
 
     def _axes(self, name: str, owner: str = "x.") -> list[tuple[str, str]]:

@@ -20,6 +20,7 @@ from pytile.kernel.memo import Known, Memo, Reading, Signature, Traced
 from pytile.kernel.plan import Plan
 from pytile.kernel.repeats import fingerprint
 from pytile.lang.trace import ProgramTrace, reference_mode
+from pytile.lang.trials import trace_program
 from pytile.lang.view import TensorView
 from pytile.runtime import staging
 from pytile.runtime.adapters import library_of
@@ -206,9 +207,9 @@ class KernelSpec:
         traced = self._memo.plans.get(key)
         if not (traced and traced.reading.holds(captures, signature)):
             reading = Reading.of(captures, signature)
-            trace = ProgramTrace(TARGETS[str(resolved.target)], symbols.variables)
-            resolved._trace(trace, symbols)
-            program = trace.finish()
+            program = trace_program(
+                TARGETS[str(resolved.target)], symbols.variables, lambda trace: resolved._trace(trace, symbols)
+            )
             if traced and traced.digest == digest(program):
                 traced.reading = reading
             else:

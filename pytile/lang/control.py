@@ -1,18 +1,33 @@
 """Run-time loops, branches and roles, and the indices that tell threads apart."""
 
 import contextlib
-import math
-from collections.abc import Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
 
 import attrs
 
-from pytile.core.index import INT32_MAX, Expr, Index, Var, as_index, bounds, is_condition, multiple_of, same, variables
-from pytile.core.origin import here, refuse
+from pytile.core.checks import is_int
+from pytile.core.index import (
+    INT32_MAX,
+    WIDE_MAX,
+    Expr,
+    Index,
+    Var,
+    as_index,
+    is_comparison_value,
+    is_condition,
+    marked,
+    same,
+    variables,
+)
+from pytile.core.origin import Origin, here, refuse
 from pytile.ir import ops
+from pytile.ir.loops import rounds, variable_facts
 from pytile.ir.program import Limit
 from pytile.ir.values import counted, lane_variable, warp_variable
-from pytile.lang.rebinding import Rebinding
+from pytile.lang.bodies import Body
+from pytile.lang.bytecode import bytecode
 from pytile.lang.trace import close_scope, emit, in_reference, kernel, open_scope, require
 from pytile.targets import Target
 
@@ -22,14 +37,20 @@ def target() -> Target:
     return kernel().target
 
 
+def _grid_axis(axis: int) -> int:
+    if not is_int(axis) or not -3 <= axis < 3:
+        refuse(f"a grid has the axes 0, 1 and 2, not {axis!r}.")
+    return axis
+
+
 def block_id(axis: int = 0) -> Any:
     """This block's position in the grid."""
-    return counted(kernel().block_ids[axis])
+    return marked(counted(kernel().block_ids[_grid_axis(axis)]))
 
 
 def grid_size(axis: int = 0) -> Any:
     """The number of blocks along an axis of the grid."""
-    return kernel().grid[axis]
+    return marked(kernel().grid[_grid_axis(axis)])
 
 
 def cluster_rank() -> Any:
@@ -44,7 +65,7 @@ def num_warps() -> int:
 
 def warp_id() -> Any:
     """This warp's number within the current role, or within the block."""
-    return counted(warp_variable(kernel().warps))
+    return marked(counted(warp_variable(kernel().warps)))
 
 
 def lane_id() -> Any:
@@ -57,12 +78,30 @@ def thread_id() -> Any:
     return warp_id() * kernel().target.warp_size + lane_id()
 
 
+def _variable(name: str, lo: int = -WIDE_MAX, hi: int = WIDE_MAX, multiple: int = 1) -> Var:
+    """It gets 64 bits if its range needs them. pytile's own kernels keep theirs to 32, by limits on the sizes."""
+    least, most = (-INT32_MAX - 1, INT32_MAX) if here().is_built_in else (-WIDE_MAX, WIDE_MAX)
+    return Var(name, min(max(lo, least), most), max(min(hi, most), least), multiple)
+
+
 def let(name: str, value: Index) -> Any:
-    """Computes an index once, under a name that the generated source uses too. It must fit in 32 bits."""
-    if not isinstance(value, Expr):
-        return as_index(value, name)
-    variable = Var(name, max(value.lo, -INT32_MAX - 1), min(value.hi, INT32_MAX), value.multiple)
-    emit(ops.Let, variable, value)
+    """Computes an index once, under a name that the generated source uses too."""
+    index = as_index(value, name)
+    if isinstance(index, Expr):
+        emit(ops.Let, variable := _variable(name, index.lo, index.hi, index.multiple), index)
+        index = variable
+    return marked(index, is_comparison_value(value))
+
+
+def let_as_written_in(function: Callable[..., object], value: Index) -> Index:
+    """For what a user's function returns to pytile's own code: it is computed as the user's indices are."""
+    code = getattr(function, "__code__", None)
+    origin = Origin(code.co_filename, code.co_firstlineno) if code else Origin(repr(function), 0)
+    index: Index = as_index(value, f"what {origin} returns")
+    if not isinstance(index, Expr) or origin.is_built_in:
+        return index
+    variable = Var("result", max(index.lo, -INT32_MAX - 1), min(index.hi, INT32_MAX), index.multiple)
+    kernel().scopes[-1].body.append(ops.Let(variable, index, origin=origin))
     return variable
 
 
@@ -71,7 +110,8 @@ class IndexVariable:
 
     def __init__(self, value: Index = 0, name: str = "index") -> None:
         self._known: Index | None = as_index(value, "an IndexVariable's value")
-        self._variable = Var(name)
+        self._is_comparison = is_comparison_value(value)
+        self._variable = _variable(name)
         self._scopes = list(kernel().scopes)
         emit(ops.Let, self._variable, self._known, True)
 
@@ -83,39 +123,67 @@ class IndexVariable:
     def get(self) -> Any:
         """The value now; a later `set` does not change what was returned."""
         headers = self._headers_since()
-        if self._known is not None and headers is not None and not any(isinstance(h, ops.For) for h in headers):
-            return self._known
-        copy = Var(self._variable.name)
+        is_in_loop = headers is None or any(isinstance(header, ops.For) for header in headers)
+        if self._known is not None and not is_in_loop:
+            return marked(self._known, self._is_comparison)
+        copy = Var(self._variable.name, self._variable.lo, self._variable.hi)
         emit(ops.Let, copy, self._variable)
-        return copy
+        return marked(copy, self._is_comparison)
 
     def set(self, value: Index) -> None:
         headers = self._headers_since()
         if any(isinstance(header, ops.Role) for header in headers or ()):
             refuse("a role changes an index or moves a window that was made outside it; make one inside the role.")
-        value = as_index(value, "an IndexVariable's value")
-        self._known = value if headers == [] else None
-        emit(ops.Assign, self._variable, value)
+        index = as_index(value, "an IndexVariable's value")
+        self._is_comparison = is_comparison_value(value) and (self._is_comparison or headers == [])
+        self._known = index if headers == [] else None
+        emit(ops.Assign, self._variable, index)
 
 
-def range(*limits: Index, name: str = "step") -> Iterator[Any]:
-    """A run-time loop with Python's arguments and a positive step. The body is traced once."""
+class Range:
+    """Made by `lang.range`. Each `for` over it is a loop of its own."""
+
+    def __init__(self, start: Index, stop: Index, step: Index, name: str) -> None:
+        self._start, self._stop, self._step, self._name = start, stop, step, name
+
+    def __iter__(self) -> Iterator[Any]:
+        caller = sys._getframe(1)
+        code = bytecode(caller.f_code)
+        return self._rounds(code.instructions[code.position(caller)].name in ("GET_ITER", "GET_YIELD_FROM_ITER"))
+
+    def _rounds(self, is_plain_for: bool) -> Iterator[Any]:
+        start, stop, step = self._start, self._stop, self._step
+        facts, (fewest, most) = variable_facts(start, stop, step), rounds(start, stop, step)
+        scope = open_scope(ops.For, variable := _variable(self._name, *facts), start, stop, step)
+        body = Body(scope, "loop", may_skip=fewest == 0, may_repeat=most > 1, is_plain_for=is_plain_for)
+        yield variable
+        loop = close_scope(scope)
+        body.end()
+        if body.needs_second_round:
+            body.start_second_round()
+            again = open_scope(ops.For, twin := _variable(self._name, *facts), start, stop, step)
+            yield twin
+            body.end_second_round(loop, close_scope(again))
+        kernel().scopes[-1].body.append(loop)
+
+    def _not_a_sequence(self, *_: object) -> NoReturn:
+        refuse(
+            "lang.range is a run-time loop, whose items Python cannot count, pick or turn round; iterate over it with "
+            "`for`, with a negative step to go backwards."
+        )
+
+    __next__ = __reversed__ = __getitem__ = __contains__ = _not_a_sequence
+
+
+def range(*limits: Index, name: str = "step") -> Iterable[Any]:
+    """A run-time loop with Python's arguments. The body is traced once."""
     if not 1 <= len(limits) <= 3:
         refuse(f"lang.range takes stop, or start, stop and an optional step, not {len(limits)} arguments.")
     given = [as_index(limit, "a limit of lang.range") for limit in limits]
     start, stop, step = (0, given[0], 1) if len(given) == 1 else (*given, 1)[:3]
-    if bounds(step)[1] <= 0:
-        refuse(f"lang.range has the step {step}; count upwards, and subtract from the end to go backwards.")
-    lo = max(bounds(start)[0], -INT32_MAX - 1)
-    hi = max(lo, min(bounds(stop)[1] - 1, INT32_MAX))
-    multiple = math.gcd(multiple_of(start), multiple_of(step))
-    scope = open_scope(ops.For, Var(name, lo, hi, multiple), start, stop, step)
-    assert isinstance(scope.header, ops.For)
-    check_rebinding = Rebinding(scope.header.origin, "loop")
-    yield scope.header.variable
-    check_rebinding()
-    loop = close_scope(scope)
-    kernel().scopes[-1].body.append(loop)
+    if same(step, 0):
+        refuse("lang.range has the step 0, so it would never end.")
+    return Range(start, stop, step, name)
 
 
 @contextlib.contextmanager
@@ -124,13 +192,13 @@ def when(condition: Any) -> Iterator[None]:
     if hasattr(condition, "distribution"):
         refuse("lang.when takes a comparison of indices, not a tile; choose elements with lang.where(tile, a, b).")
     condition = as_index(condition, "the condition of lang.when")
-    scope = open_scope(ops.If, condition if is_condition(condition) else condition != 0)
-    check_rebinding = Rebinding(here(), "branch")
+    condition = condition if is_condition(condition) else as_index(condition != 0, "a condition")
+    scope = open_scope(ops.If, condition)
+    body = Body(scope, "branch", may_skip=not same(condition, 1), may_repeat=False)
     yield
-    check_rebinding()
     branch = close_scope(scope)
-    if isinstance(condition, Expr) or condition:
-        kernel().scopes[-1].body.append(branch)
+    body.end()
+    (kernel().never_taken if same(condition, 0) else kernel().scopes[-1].body).append(branch)
 
 
 @contextlib.contextmanager
@@ -153,8 +221,10 @@ def role(name: str, warps: int, copies: int = 1, registers: int | None = None) -
         refuse(f"registers={registers} must be a multiple of 8 from 24 to 256, in a role of whole groups of 4 warps.")
     copy = Var(name, 0, copies - 1)
     scope = open_scope(ops.Role, name, first, warps, copies, copy, registers)
-    yield counted(copy)
+    checked = Body(scope, "role", may_skip=True, may_repeat=False)
+    yield marked(counted(copy))
     done = close_scope(scope)
+    checked.end()
     body.append(
         attrs.evolve(siblings, body=(*siblings.body, done)) if siblings else ops.Roles(body=(done,), origin=done.origin)
     )
@@ -180,7 +250,8 @@ def expect(condition: Any, reason: str) -> None:
         refuse("lang.expect is checked on the host, so it takes only the arguments' sizes and integers.")
     if same(condition, 0):
         refuse(reason)
-    trace.limits.append(Limit(condition == 0, 0, f"{here()}: {reason}".replace("{", "{{").replace("}", "}}")))
+    text = f"{here()}: {reason}".replace("{", "{{").replace("}", "}}")
+    trace.limits.append(Limit(as_index(condition == 0, "a condition"), 0, text))
 
 
 def comment(text: str) -> None:

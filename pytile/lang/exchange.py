@@ -13,8 +13,8 @@ from pytile.ir import ops
 from pytile.ir.values import Slot, counted, slot_variable
 from pytile.lang.lds import scratch_lds
 from pytile.lang.sync import block_sync_lds
-from pytile.lang.tile import Tile, arithmetic, cast_tile, compute_step, gather_slots, view_as
-from pytile.lang.trace import emit, in_reference
+from pytile.lang.tile import Tile, arithmetic, compute_step, gather_slots, view_as, with_dtype
+from pytile.lang.trace import emit, in_reference, kernel
 from pytile.lang.window import load_tile, make_tile_window, store_tile
 from pytile.layout.distribution import Digit, TileDistribution, digits_of, reshaped
 
@@ -88,7 +88,13 @@ def reduce(tile: Any, op: str, axis: int | Sequence[int] | None = None, keepdims
     if not all(is_int(at) and -rank <= at < rank for at in listed):
         refuse(f"axis={axis!r} does not exist in a tile of shape {tile.shape}.")
     axes = [at % rank for at in listed]
-    tile = _across_slots(cast_tile(tile, dtypes.arithmetic_type(tile.dtype)), function, axes)
+    tile = with_dtype(tile, dtypes.arithmetic_type(tile.dtype))
+    if (part := kernel().slice) and source == part.distribution:
+        part.require_whole(axes, "lang.reduce", may_be_padded=True)
+        tile = part.without_padding(tile, identity(op, tile.dtype))
+    elif part:
+        part.require_whole((0, 1), "lang.reduce")
+    tile = _across_slots(tile, function, axes)
     below = 1
     for digit in reversed(digits_of(source)[1]):
         for bit in range(digit.size.bit_length() - 1) if digit.axis in axes else ():
@@ -110,5 +116,7 @@ def redistribute(tile: Tile, distribution: TileDistribution) -> Tile:
     """The same elements, held as `distribution` says: within registers if it can be, else through LDS and barriers."""
     if not isinstance(tile, Tile) or tile.shape != getattr(distribution, "lengths", None):
         refuse(f"lang.redistribute got {tile!r} and {distribution!r}; pass a tile, and a distribution of its shape.")
+    if (part := kernel().slice) and tile.distribution != distribution:
+        part.require_whole((0, 1), "lang.redistribute")
     within = gather_slots(tile, distribution, (0,) * len(tile.shape))
     return _through_lds(tile, distribution) if within is None else within

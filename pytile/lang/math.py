@@ -7,14 +7,16 @@ import builtins
 import functools
 import math
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from pytile.core import index
-from pytile.core.dtypes import F32
-from pytile.core.index import Expr
-from pytile.lang.tile import Tile, arithmetic, cast_tile, float_type, select
+from pytile.core.dtypes import F64
+from pytile.core.index import Expr, is_comparison_value, marked
+from pytile.core.known import Known, Truth
+from pytile.lang.tile import Tile, arithmetic, float_type, select, with_dtype
 
 Function = Callable[..., Any]
 
@@ -26,7 +28,7 @@ def _defined_by(reference: Function) -> Callable[[Function], Function]:
         @functools.wraps(traced)
         def dispatch(x: Any, *rest: Any, **named: Any) -> Any:
             if any(isinstance(value, Tile | Expr) for value in (x, *rest, *named.values())):
-                return traced(cast_tile(x, float_type(x)), *rest, **named)
+                return traced(with_dtype(x, float_type(x, *rest, *named.values())), *rest, **named)
             with np.errstate(all="ignore"):
                 return reference(np.asarray(x, np.float64), *rest, **named)[()]
 
@@ -45,21 +47,37 @@ def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
 
 
 def _is_index(*values: Any) -> bool:
-    return all(isinstance(value, Expr | int) for value in values)
+    return all(isinstance(value, int) for value in values) or (
+        _is_traced_index(*values) and all(isinstance(value, Expr | Integral) for value in values)
+    )
+
+
+def _is_traced_index(*values: Any) -> bool:
+    return any(isinstance(value, Expr | Known | Truth) for value in values)
+
+
+def _terms(x: Tile, single: int, double: int) -> int:
+    """How far a series has to go for the tile's precision."""
+    return double if x.dtype == F64 else single
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
     """`a` where the condition holds, else `b`. The value not chosen has no effect, even if it is NaN."""
     if _is_index(condition, a, b):
-        return index.select(condition, a, b)
+        chosen = index.select(condition, a, b)
+        if not _is_traced_index(condition, a, b):
+            return chosen
+        return marked(index.as_index(chosen, "a value"), is_comparison_value(a) and is_comparison_value(b))
     traced = any(isinstance(value, Tile | Expr) for value in (condition, a, b))
     return select(condition, a, b) if traced else np.where(condition, a, b)[()]
 
 
 def _extreme(name: str, of_indices: Function, of_arrays: Function, a: Any, b: Any) -> Any:
     if _is_index(a, b):
-        return of_indices(a, b)
-    return arithmetic(name, a, b) if isinstance(a, Tile | Expr) or isinstance(b, Tile | Expr) else of_arrays(a, b)
+        return marked(index.as_index(of_indices(a, b), "a value")) if _is_traced_index(a, b) else of_indices(a, b)
+    if isinstance(a, Tile | Expr) or isinstance(b, Tile | Expr):
+        return arithmetic(name, a, b)
+    return of_arrays(*(int(value) if isinstance(value, Truth) else value for value in (a, b)))
 
 
 def maximum(a: Any, b: Any) -> Any:
@@ -79,7 +97,7 @@ def clip(x: Any, low: Any, high: Any) -> Any:
 
 def abs(x: Any) -> Any:
     """The magnitude."""
-    return maximum(x, -x) if isinstance(x, Expr) else builtins.abs(x)
+    return builtins.abs(x)
 
 
 @_defined_by(np.floor)
@@ -108,7 +126,7 @@ def sqrt(x: Any) -> Any:
 
 @_defined_by(np.reciprocal)
 def reciprocal(x: Any) -> Any:
-    """`1 / x` by the hardware's fast instruction: within 1 ulp, with subnormals taken as 0."""
+    """`1 / x` by the hardware's fast instruction: within 1 ulp, with subnormals taken as 0. In fp64 it is exact."""
     return arithmetic("reciprocal", x)
 
 
@@ -120,7 +138,7 @@ def rsqrt(x: Any) -> Any:
 
 @_defined_by(np.exp2)
 def exp2(x: Any) -> Any:
-    """`2 ** x`; results under 2 ** -126 become 0."""
+    """`2 ** x`; in fp32, results under 2 ** -126 become 0."""
     return arithmetic("exp2", x)
 
 
@@ -145,29 +163,38 @@ def log(x: Any) -> Any:
 @_defined_by(np.expm1)
 def expm1(x: Any) -> Any:
     """`exp(x) - 1`, accurate near 0."""
-    return where(abs(x) < 0.25, x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 8)]), exp(x) - 1)
+    series = _polynomial(x, [1 / math.factorial(n + 1) for n in range(_terms(x, 7, 13))])
+    return where(abs(x) < 0.25, x * series, exp(x) - 1)
 
 
 @_defined_by(np.log1p)
 def log1p(x: Any) -> Any:
     """`log(1 + x)`, accurate near 0."""
     s = x * reciprocal(2 + x)  # log(1 + x) = 2 atanh(s)
-    return where(abs(x) < 0.5, 2 * s * _polynomial(s * s, [1 / n for n in range(1, 15, 2)]), log(1 + x))
+    series = 2 * s * _polynomial(s * s, [1 / (2 * n + 1) for n in range(_terms(x, 7, 17))])
+    return where(abs(x) < 0.5, series, log(1 + x))
 
 
 @_defined_by(lambda x, y: np.power(x, np.asarray(y, np.float64)))
 def pow(x: Any, y: Any) -> Any:
     """`x ** y`; NaN for a negative `x` unless `y` is whole."""
-    y = cast_tile(y, F32)
-    size = where((y == 0) | (abs(x) == 1), 1.0, exp2(y * log2(abs(x))))
-    signed = where(floor(y) == y, where(floor(y * 0.5) == y * 0.5, size, -size), math.nan)
-    return where(x < 0, signed, size)
+    if x.dtype == F64:
+        return arithmetic("pow", x, y)
+    y = with_dtype(y, x.dtype)
+    size = where((y == 0) | (x == 1) | ((x == -1) & (y == y)), 1.0, exp2(y * log2(abs(x))))
+    is_whole = floor(y) == y
+    is_odd = is_whole & (floor(y * 0.5) != y * 0.5)
+    is_negative = (x < 0) | (reciprocal(x) == -math.inf)  # -0 too
+    return where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, where(is_negative & is_odd, -size, size))
 
 
 @_defined_by(np.tanh)
 def tanh(x: Any) -> Any:
     """The hyperbolic tangent."""
-    series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
+    if x.dtype == F64:
+        series = (grown := expm1(2 * x)) / (grown + 2)
+    else:
+        series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
     return where(abs(x) < 0.35, series, 1 - 2 * reciprocal(exp(2 * x) + 1))
 
 
@@ -176,7 +203,28 @@ _ERFC = (0.282077018, 0.2825642262, 0.2415373539, 0.2096986006, -0.04521856388)
 _ERFC_TAIL = (0.3080920789, -0.5161566501, 0.2998867683, -0.06248102321)
 
 
+_ERFC_UNDERFLOWS = 26.5  # in fp64
+
+
+@functools.cache
+def _erfc_in_double() -> "np.polynomial.Chebyshev":
+    """The same function of t, interpolated as closely as fp64 allows."""
+
+    def scaled(t: float) -> float:
+        x = 2 / t - 2
+        return math.erfc(x) * math.exp(x * x) / t
+
+    return np.polynomial.Chebyshev.interpolate(np.vectorize(scaled), 26, [1 / (1 + _ERFC_UNDERFLOWS / 2), 1])
+
+
 def _erfc_of_magnitude(x: Any) -> Any:
+    if x.dtype == F64:
+        t, fit = reciprocal(minimum(abs(x), _ERFC_UNDERFLOWS) * 0.5 + 1), _erfc_in_double()
+        shift, scale = fit.mapparms()
+        u, last, before = t * scale + shift, 0.0, 0.0
+        for coefficient in fit.coef[:0:-1]:  # Clenshaw's recurrence
+            last, before = 2 * u * last - before + coefficient, last
+        return t * (u * last - before + fit.coef[0]) * exp(-x * x)
     t = reciprocal(abs(x) * 0.5 + 1)
     return t * _polynomial(t, _ERFC + _ERFC_TAIL) * exp2(x * x * -math.log2(math.e))
 
@@ -184,7 +232,7 @@ def _erfc_of_magnitude(x: Any) -> Any:
 @_defined_by(_on_arrays(math.erf))
 def erf(x: Any) -> Any:
     """The error function."""
-    terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
+    terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(_terms(x, 6, 13))]
     size = 1 - _erfc_of_magnitude(x)
     return where(abs(x) < 0.5, x * _polynomial(x * x, terms), where(x < 0, -size, size))
 

@@ -1,21 +1,25 @@
 """Tiles: blocks of values spread over threads' registers, with NumPy's operators."""
 
+import copy
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
+import attrs
 import numpy as np
 
 from pytile.core import dtypes
 from pytile.core.dtypes import BF16, BOOL, F32, F64, I32, DType, arithmetic_type
 from pytile.core.evaluation import evaluate
-from pytile.core.index import INT32_MAX, Expr, Index, Var
-from pytile.core.origin import here, refuse
+from pytile.core.index import Expr, Index, Var, as_index, fits_int32, is_comparison_value, marked, saturated
+from pytile.core.known import Known
+from pytile.core.origin import Origin, here, refuse
 from pytile.ir import ops
 from pytile.ir.values import Constant, Operand, Register, Scalar, Slot, counted, slot_variable
 from pytile.lang.control import lane_id, warp_id
-from pytile.lang.trace import emit, in_reference, kernel
+from pytile.lang.trace import Scope, emit, in_reference, is_tracing, kernel
 from pytile.layout.distribution import TileDistribution, make_raked_distribution, reshaped, sliced, slot_of
 
 MAX_SLOTS = 1024
@@ -25,19 +29,35 @@ def _operator(function: str, reflected: bool = False) -> Callable[[Any, Any], An
     return lambda self, other: arithmetic(function, *((other, self) if reflected else (self, other)))
 
 
-def _in_place(function: str) -> Callable[[Any, Any], Any]:
+def _in_place(operate: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def update(self: "Tile", other: Any) -> "Tile":
-        result = arithmetic(function, self, other)
-        if (result.dtype, result.shape) != (self.dtype, self.shape):
-            return result
-        self.assign(result)
+        result = operate(self, other)
+        if (result.dtype, result.shape) == (self.dtype, self.shape):
+            self.assign(result)
+        else:
+            self._widen(result)
         return self
 
     return update
 
 
+def _not_offered(what: str, advice: str) -> Callable[..., NoReturn]:
+    return lambda self, *_: refuse(f"a tile has no {what}; {advice}.")
+
+
+@attrs.define(eq=False)
+class _Storage:
+    """What a tile shares with its views."""
+
+    register: Register
+    scope: Scope | None  # in which the register was declared
+    widened_at: Origin | None = None
+
+
 class Tile:
     """Arithmetic is fp32, or int32 until an integer meets a float. A tile of shape () is a run-time scalar."""
+
+    _updates_itself = True  # legally, in a run-time body
 
     def __init__(self, dtype: DType, distribution: TileDistribution | None, name: str = "t") -> None:
         if distribution is not None:
@@ -54,8 +74,34 @@ class Tile:
                     f"{MAX_SLOTS} is the most; use a smaller tile in a lang.range loop, or more warps."
                 )
         self.distribution = distribution
-        self._register = Register(name, dtype, distribution.slots if distribution else 1)
-        emit(ops.Declare, self._register)
+        register = Register(name, dtype, distribution.slots if distribution else 1)
+        self._storage = _Storage(register, None if in_reference() else kernel().scopes[-1])
+        emit(ops.Declare, register)
+
+    @property
+    def _register(self) -> Register:
+        storage = self._storage
+        if storage.widened_at and is_tracing() and storage.scope not in kernel().scopes:
+            refuse(
+                f"this tile was widened in place at {storage.widened_at}, inside a run-time body that has ended. Give "
+                "it its final dtype and shape beforehand, with lang.cast_tile or lang.make_tile."
+            )
+        return storage.register
+
+    def _widen(self, result: "Tile") -> None:
+        """Takes over the result's registers. Views follow, unless the shape changes."""
+        scopes = kernel().scopes
+        entered = scopes[scopes.index(self._storage.scope) + 1 :] if self._storage.scope in scopes else []
+        if any(isinstance(scope.header, ops.For) for scope in entered):
+            refuse(
+                f"this update in place would turn a {self.shape} tile of {self.dtype} into a {result.shape} tile of "
+                f"{result.dtype}, and a run-time loop carries it from round to round. Give it that dtype and shape "
+                "before the loop, or round on purpose with `tile.assign(...)`."
+            )
+        if result.shape != self.shape:
+            self._storage, self.distribution = result._storage, result.distribution
+        self._storage.register, self._storage.scope = result._register, scopes[-1]
+        self._storage.widened_at = here()
 
     @property
     def dtype(self) -> DType:
@@ -63,6 +109,7 @@ class Tile:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        _ = self._register  # which refuses a tile whose shape depends on a branch
         return self.distribution.lengths if self.distribution else ()
 
     @property
@@ -74,10 +121,10 @@ class Tile:
         """Overwrites the tile, converting to its dtype. This is how a run-time loop carries a value."""
         _compute(self, "copy", [_converted(value, self.dtype)])
 
-    __add__, __radd__, __iadd__ = _operator("add"), _operator("add", True), _in_place("add")
-    __sub__, __rsub__, __isub__ = _operator("sub"), _operator("sub", True), _in_place("sub")
-    __mul__, __rmul__, __imul__ = _operator("mul"), _operator("mul", True), _in_place("mul")
-    __truediv__, __rtruediv__, __itruediv__ = _operator("div"), _operator("div", True), _in_place("div")
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
     __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
     __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
     __lt__, __gt__, __le__, __ge__ = _operator("lt"), _operator("lt", True), _operator("le"), _operator("le", True)
@@ -85,25 +132,49 @@ class Tile:
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
     __xor__ = __rxor__ = _operator("xor")
+    __rpow__ = _operator("pow", True)
     __hash__ = object.__hash__
+
+    def __pow__(self, exponent: Any) -> Any:
+        if isinstance(exponent, Real) and exponent == 0.5:
+            return arithmetic("sqrt", self)
+        if not isinstance(exponent, Real) or exponent not in range(1, 17):
+            is_fraction = isinstance(exponent, Integral) and int(exponent) < 0
+            return arithmetic("pow", self, float(exponent) if is_fraction else exponent)
+        base = self if isinstance(exponent, Integral) else with_dtype(self, float_type(self))
+        return functools.reduce(lambda product, _: product * base, range(int(float(exponent)) - 1), base * 1)
+
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, (__add__, __sub__, __mul__, __truediv__))
+    __ifloordiv__, __imod__, __ipow__ = map(_in_place, (__floordiv__, __mod__, __pow__))
+    __iand__, __ior__, __ixor__ = map(_in_place, (__and__, __or__, __xor__))
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _not_offered("shifts", "write `* 2**n` or `// 2**n`")
+    __matmul__ = __rmatmul__ = _not_offered("`@`", "multiply matrices with lang.BlockGemm")
+    __setitem__ = _not_offered("items to set", "write `tile.assign(lang.where(condition, value, tile))`")
+    __round__ = __trunc__ = _not_offered("`round`", "write lang.rint, lang.floor or lang.ceil")
+
+    def __divmod__(self, other: Any) -> tuple["Tile", "Tile"]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple["Tile", "Tile"]:
+        return other // self, other % self
 
     def __neg__(self) -> "Tile":
         return arithmetic("neg", self)
 
     def __pos__(self) -> "Tile":
-        return self
+        return _copied(self)
+
+    def __copy__(self) -> "Tile":
+        return _copied(self)
+
+    def __deepcopy__(self, memo: object) -> "Tile":
+        return _copied(self)
 
     def __abs__(self) -> "Tile":
         return arithmetic("abs", self)
 
     def __invert__(self) -> "Tile":
         return arithmetic("not", self)
-
-    def __pow__(self, exponent: Any) -> Any:
-        if not isinstance(exponent, Real) or exponent not in range(1, 17):
-            refuse(f"`**` takes a constant whole exponent from 1 to 16, not {exponent!r}; write lang.pow(x, y).")
-        base = self if isinstance(exponent, Integral) else cast_tile(self, float_type(self))
-        return functools.reduce(lambda product, _: product * base, range(int(float(exponent)) - 1), base * 1)
 
     def __bool__(self) -> NoReturn:
         refuse(
@@ -136,6 +207,8 @@ class Tile:
         """NumPy routes `np.float32(2) * tile` here."""
         names = {"add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv", "less": "gt"}
         names |= {"greater": "lt", "less_equal": "ge", "greater_equal": "le", "equal": "eq", "not_equal": "ne"}
+        names |= {"floor_divide": "rfloordiv", "remainder": "rmod", "power": "rpow"}
+        names |= {"bitwise_and": "rand", "bitwise_or": "ror", "bitwise_xor": "rxor"}
         if method == "__call__" and not kwargs and ufunc.__name__ in names and inputs[1] is self:
             return getattr(self, f"__{names[ufunc.__name__]}__")(inputs[0])
         self._not_python()
@@ -146,7 +219,7 @@ class Tile:
 
 def view_as(tile: Tile, distribution: TileDistribution | None) -> Tile:
     view = object.__new__(Tile)
-    view.distribution, view._register = distribution, tile._register
+    view.distribution, view._storage = distribution, tile._storage
     return view
 
 
@@ -214,9 +287,16 @@ def elementwise(function: str, dtype: DType, *values: Any) -> Tile:
     return _compute(Tile(dtype, widest), function, values)
 
 
+def _copied(tile: Tile) -> Tile:
+    kernel().op_count -= 2  # compilers drop it, so it does not count towards the limit
+    return elementwise("copy", tile.dtype, tile)
+
+
 def type_of(value: Any) -> DType:
     if isinstance(value, Tile):
         return value.dtype
+    if is_comparison_value(value):
+        return BOOL
     if isinstance(value, np.ndarray) and value.ndim:
         refuse(
             f"an array of shape {value.shape} was captured by a traced function. Make it a parameter of the "
@@ -241,33 +321,74 @@ def float_type(*values: Any) -> DType:
     return F64 if common_type(*values) == F64 else F32
 
 
+def _is_wide(value: Any) -> bool:
+    """Whether it is an index that int32 may not hold."""
+    return isinstance(value, Expr) and not fits_int32(value)
+
+
+def _from_index(value: Expr, dtype: DType) -> Any:
+    """An operand is an int32, so a wider index goes to a float directly, and to an integer it saturates."""
+    index = as_index(value, "an operand")
+    if _is_wide(index) and dtypes.is_float(dtype):
+        return with_dtype(elementwise("from_index", arithmetic_type(dtype), index), dtype)
+    if _is_wide(index):
+        index = saturated(index)
+    operand = index if isinstance(index, Expr) else Constant(index, I32)
+    return operand if dtype == I32 else with_dtype(elementwise("copy", I32, operand), dtype)
+
+
 def _converted(value: Any, dtype: DType) -> Any:
     """A value as an operand of the given type."""
     source = type_of(value)
     if isinstance(value, Expr):
-        return value if dtype == I32 else cast_tile(value, dtype)
+        return _from_index(value, dtype)
     if isinstance(value, Tile):
-        return value if source == dtype else cast_tile(value, dtype)
-    if source == dtype == I32 and not -INT32_MAX - 1 <= value <= INT32_MAX:
+        return with_dtype(value, dtype)
+    if source == dtype == I32 and not fits_int32(int(value)):
         refuse(f"the constant {value} does not fit in int32; write it as a float.")
     return Constant(dtypes.convert(np.asarray(float(value)), dtype).astype(F64).item(), dtype)
 
 
+def _low_bits(value: Any, function: str) -> Any:
+    """An int32 operand of an operation that wraps, and so depends on no higher bits."""
+    if isinstance(value, Expr):
+        return as_index(value, "an operand")
+    if isinstance(value, Known) or (isinstance(value, Integral) and function in _BITWISE):
+        value = (int(value) + 2**31) % 2**32 - 2**31  # as in `tile & 0xFFFF0000`
+    return _converted(value, I32)
+
+
+def _with_wide_index(function: str, a: Any, b: Any) -> Tile:
+    """Compares an int32 tile with an index that may be wider, or divides such an index by one."""
+    if function in _COMPARISONS:
+        index = a if _is_wide(a) else b
+        within = elementwise(function, BOOL, _converted(a, I32), _converted(b, I32))
+        # Beyond int32, the index compares with each element as it does with 0.
+        beyond = getattr(operator, function)(*(value if value is index else 0 for value in (a, b)))
+        return select(saturated(index) == index, within, beyond)
+    return select(b == 0, 0, with_dtype(arithmetic(function, with_dtype(a, F64), b), I32))
+
+
 def arithmetic(function: str, *values: Any) -> Tile:
     dtype = float_type(*values) if function in _FLOAT_ONLY else common_type(*values)
-    if function in ("and", "or", "xor", "not"):
+    if function in _BITWISE:
         if dtype != I32:
             refuse(
                 "`&`, `|`, `^` and `~` take comparisons or integers, not floats; mind that `&` binds tighter than `<`."
             )
         dtype = BOOL if all(type_of(value) == BOOL for value in values) else I32
-    if function in ("exp2", "log2", "reciprocal"):
-        dtype = F32
-    result = BOOL if function in ("lt", "le", "eq", "ne") else dtype
+    if dtype == I32 and function in ("add", "sub", "mul", *_BITWISE):
+        return elementwise(function, I32, *(_low_bits(value, function) for value in values))
+    whole = values if function in _COMPARISONS else values[:1] if function in ("floordiv", "mod") else ()
+    if dtype == I32 and any(map(_is_wide, whole)):
+        return _with_wide_index(function, *values)
+    result = BOOL if function in _COMPARISONS else dtype
     return elementwise(function, result, *(_converted(value, dtype) for value in values))
 
 
-_FLOAT_ONLY = ("div", "sqrt", "floor", "rint")
+_FLOAT_ONLY = ("div", "sqrt", "floor", "rint", "exp2", "log2", "reciprocal")
+_BITWISE = ("and", "or", "xor", "not")
+_COMPARISONS = ("lt", "le", "eq", "ne")
 
 
 def select(condition: Any, a: Any, b: Any) -> Tile:
@@ -277,14 +398,25 @@ def select(condition: Any, a: Any, b: Any) -> Tile:
 
 
 def cast_tile(tile: Any, dtype: Any, rounding: str = "nearest_even") -> Any:
-    """Converts a tile, an index or a number. 8-bit floats and integers saturate; bf16 can also "truncate"."""
+    """A new tile from a tile, an index or a number. 8-bit floats and integers saturate; bf16 can also "truncate"."""
     dtype = dtypes.element_type(dtype)
     if rounding not in dtypes.ROUNDINGS or (rounding == "truncate" and dtype != BF16):
         refuse(f"rounding={rounding!r} to {dtype} is not offered; use 'nearest_even', or 'truncate' to bfloat16.")
     if in_reference():
-        return tile if dtypes.is_float(dtype) else dtypes.convert(np.asarray(tile), dtype).astype(F64)
+        return copy.copy(tile) if dtypes.is_float(dtype) else dtypes.convert(np.asarray(tile), dtype).astype(F64)
+    result = with_dtype(tile, dtype, rounding)
+    return _copied(result) if result is tile else result
+
+
+def with_dtype(tile: Any, dtype: DType, rounding: str = "nearest_even") -> Tile:
+    """As `cast_tile`, but a tile that has the dtype already is not copied."""
     if not isinstance(tile, Tile):
-        tile = elementwise("copy", type_of(tile), _converted(tile, type_of(tile)))
+        # By way of a type that loses nothing which the result could hold.
+        is_integer = arithmetic_type(type_of(tile)) == I32
+        way = arithmetic_type(dtype) if dtypes.is_float(dtype) or is_integer or dtype == I32 else F32
+        operand = _converted(tile, way)
+        tile = operand if isinstance(operand, Tile) else elementwise("copy", way, operand)
+    assert isinstance(tile, Tile)
     if tile.dtype == dtype:
         return tile
     # Narrow types convert only to and from their arithmetic type.
@@ -294,6 +426,9 @@ def cast_tile(tile: Any, dtype: Any, rounding: str = "nearest_even") -> Any:
     if dtype.itemsize < 4 and arithmetic_type(dtype) == I32 and dtype != BOOL and tile.dtype != I32:
         tile = elementwise("cast", I32, tile)
     return elementwise("truncate" if rounding == "truncate" else "cast", dtype, tile)
+
+
+Expr.as_float_tile = staticmethod(lambda index: with_dtype(index, F32) if is_tracing() else None)
 
 
 def default_distribution(lengths: Sequence[int]) -> TileDistribution:
@@ -319,9 +454,7 @@ def scalar_tile(scalar: Scalar) -> Tile:
 
 def index_tile(distribution: TileDistribution, value: Index) -> Tile:
     """An int32 tile of an index that may depend on `own_coordinates`."""
-    return compute_step(
-        Tile(I32, distribution, "index"), "copy", [value if isinstance(value, Expr) else Constant(value, I32)]
-    )
+    return compute_step(Tile(I32, distribution, "index"), "copy", [_low_bits(marked(value), "copy")])
 
 
 def to_index(scalar: Any, name: str = "index") -> Any:
@@ -346,6 +479,8 @@ def gather_slots(tile: Tile, distribution: TileDistribution, start: Sequence[int
 
 def slice_tile(tile: Tile, start: Sequence[int], lengths: Sequence[int]) -> Tile:
     """A copy of the box at `start`, of which every thread must hold an equal share."""
+    if part := kernel().slice:
+        part.require_whole((0, 1), "lang.slice_tile")
     fits = tile.distribution is not None and len(start) == len(lengths) == len(tile.shape)
     distribution = sliced(tile.distribution, lengths) if tile.distribution and fits else None
     result = gather_slots(tile, distribution, start, "slice") if distribution else None

@@ -2,9 +2,11 @@
 
 import contextlib
 import math
+import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import attrs
 
@@ -15,17 +17,34 @@ from pytile.core.origin import here, refuse
 from pytile.ir import ops
 from pytile.ir.program import Launch, Limit, Program, Workspace
 from pytile.ir.values import LdsBuffer, Tensor, TensorMap
+from pytile.lang.doubts import Trial
+from pytile.lang.misuse import explaining_misuse
 from pytile.lang.view import TensorView
 from pytile.layout.descriptor import make_naive_tensor_descriptor_packed
+from pytile.layout.distribution import TileDistribution
 from pytile.targets import Target
 
 MAX_OPS = 20_000
+T = TypeVar("T")
 
 
 @attrs.define(eq=False)
 class Scope:
     header: ops.Block | None  # None for the kernel itself
     body: list[ops.Op] = attrs.Factory(list)
+
+
+class Slice(Protocol):
+    """A part of a larger array, while a function that is written for the whole array works on it."""
+
+    distribution: TileDistribution
+
+    @property
+    def origin(self) -> tuple[Index, ...]: ...
+
+    def require_whole(self, axes: Sequence[int], what: str, may_be_padded: bool = False) -> None: ...
+
+    def without_padding(self, tile: T, fill: float) -> T: ...
 
 
 @attrs.define(eq=False)
@@ -39,8 +58,12 @@ class KernelTrace:
     cluster: int
     host_variables: frozenset[Var]
     limits: list[Limit]
+    trial: Trial
+    root: types.FrameType  # which opened the launch
     scopes: list[Scope] = attrs.Factory(lambda: [Scope(None)])
+    never_taken: list[ops.Op] = attrs.Factory(list)  # branches that are left out
     part: str = ""
+    slice: Slice | None = None
     op_count: int = 0
     lds_top: int = 0
     lds_live: list[LdsBuffer] = attrs.Factory(list)
@@ -84,6 +107,10 @@ def in_reference() -> bool:
     return _in_reference.get()
 
 
+def is_tracing() -> bool:
+    return _kernel.get() is not None and not in_reference()
+
+
 def kernel() -> KernelTrace:
     trace = _kernel.get()
     if trace is None:
@@ -116,9 +143,11 @@ def close_scope(scope: Scope) -> ops.Block:
 
 def _check_innermost(trace: KernelTrace, scope: Scope) -> None:
     if (header := trace.scopes[-1].header) is not None and trace.scopes[-1] is not scope:
+        what = {ops.For: "loop", ops.If: "branch", ops.Role: "role"}[type(header)]
         raise SpecError(
-            f"{header.origin}: `break` or `return` left this run-time loop, whose body is traced only once. "
-            "Skip the work with `with lang.when(condition):`, or shorten the range."
+            f"{header.origin}: `break` or `return` left this run-time {what}, or an exception or an iterator that "
+            "stops early did, and its body is traced only once. Skip the work with `with lang.when(condition):`, or "
+            "shorten the range."
         )
 
 
@@ -132,8 +161,8 @@ def require(feature: str, what: str) -> None:
 class ProgramTrace:
     """Collects the launches and workspaces of one operator."""
 
-    def __init__(self, target: Target, host_variables: frozenset[Var]) -> None:
-        self.target, self.host_variables = target, host_variables
+    def __init__(self, target: Target, host_variables: frozenset[Var], trial: Trial | None = None) -> None:
+        self.target, self.host_variables, self._trial = target, host_variables, trial or Trial()
         self.workspaces: list[Workspace] = []
         self.launches: list[Launch] = []
         self.limits: list[Limit] = []
@@ -177,8 +206,11 @@ class ProgramTrace:
             )
             self.limits.append(Limit(-size, 0, f"{name}: the grid has -{{}} blocks along {axis}; give 0 or more."))
             ids.append(Var(f"block_{axis}", 0, max(1, min(most, bounds(size)[1])) - 1))
-        trace = KernelTrace(target, (x, y, z), tuple(ids), warps, cluster, self.host_variables, self.limits)
-        with _setting(_kernel, trace), _setting(_in_reference, False):
+        root = sys._getframe(2)  # past contextlib's
+        trace = KernelTrace(
+            target, (x, y, z), tuple(ids), warps, cluster, self.host_variables, self.limits, self._trial, root
+        )
+        with _setting(_kernel, trace), _setting(_in_reference, False), explaining_misuse():
             yield
         _check_innermost(trace, trace.scopes[0])
         if trace.lds_bytes > target.lds_bytes:

@@ -24,8 +24,9 @@ from pytile.lang.tile import (
     make_tile,
     own_coordinates,
     select,
+    with_dtype,
 )
-from pytile.lang.trace import emit
+from pytile.lang.trace import emit, in_reference, kernel
 from pytile.lang.view import TensorView, access_at
 from pytile.layout.distribution import TileDistribution, is_first_copy, reshaped
 
@@ -138,10 +139,10 @@ def load_through(access: Access, distribution: TileDistribution, fill: Any) -> T
     dtype = access.memory.dtype
     tile = Tile(U8 if dtype == BOOL else dtype, distribution, access.memory.name)
     emit(ops.Load, tile._register, access)
-    tile = cast_tile(tile, dtype)
+    tile = with_dtype(tile, dtype)
     if (isinstance(fill, int) and fill == 0) or same(access.mask, 1):
         return tile
-    return select(index_tile(distribution, access.mask), tile, cast_tile(fill, dtype))
+    return select(index_tile(distribution, access.mask), tile, with_dtype(fill, dtype))
 
 
 def store_through(access: Access, tile: Tile, op: str = "set") -> None:
@@ -150,7 +151,7 @@ def store_through(access: Access, tile: Tile, op: str = "set") -> None:
         refuse(
             f"{op!r} needs global memory of float32, int32, float16 or bfloat16, not {access.memory.name} of {dtype}."
         )
-    emit(ops.Store, cast_tile(cast_tile(tile, dtype), U8 if dtype == BOOL else dtype)._register, access, op)
+    emit(ops.Store, with_dtype(with_dtype(tile, dtype), U8 if dtype == BOOL else dtype)._register, access, op)
 
 
 def chosen_distribution(window: Any, distribution: TileDistribution | None) -> TileDistribution:
@@ -184,7 +185,14 @@ def load_tile(window: Any, fill: Any = 0, distribution: TileDistribution | None 
 def tile_coordinates(window: Any, distribution: TileDistribution | None = None) -> tuple[Any, ...]:
     """For each axis, an int32 tile of the elements' coordinates: in a window's view, or within a tile."""
     if isinstance(window, Tile) and window.distribution:
-        return tuple(index_tile(window.distribution, at) for at in own_coordinates(window.distribution))
+        own, part = own_coordinates(window.distribution), kernel().slice
+        if part and window.distribution == part.distribution:
+            own = shifted(part.origin, own)
+        elif part:
+            part.require_whole((0, 1), "lang.tile_coordinates")
+        return tuple(index_tile(window.distribution, at) for at in own)
+    if isinstance(window, np.ndarray) and in_reference():
+        return tuple(np.indices(window.shape)[-2:])
     if isinstance(window, ArrayWindow):
         return tuple(np.indices(window.lengths)[-2:])
     distribution = chosen_distribution(window, distribution)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytile.core.errors import DeadlockError, RaceError, SimulationError
+from pytile.core.errors import DeadlockError, OutOfBoundsError, RaceError, SimulationError
 from pytile.core.evaluation import evaluate
 from pytile.core.index import Var
 from pytile.ir import ops
@@ -149,6 +149,10 @@ class Machine:
                     blocking = action(threads)
                 except ZeroDivisionError:
                     raise SimulationError(f"{op.origin}: {threads.who()} divides an index by zero.") from None
+                except OverflowError as error:
+                    if isinstance(op, ops.Debug):
+                        raise
+                    raise OutOfBoundsError(f"{op.origin}: in {threads.who()}, {error}.") from None
                 if blocking is not None:
                     yield from blocking
                 if observer.keeps_timeline:

@@ -45,8 +45,8 @@ def scale(spec):
 @pytest.fixture
 def traces(monkeypatch):
     """Counts them in its `call_count`."""
-    counter = mock.Mock(wraps=specs.ProgramTrace)
-    monkeypatch.setattr(specs, "ProgramTrace", counter)
+    counter = mock.Mock(wraps=specs.trace_program)
+    monkeypatch.setattr(specs, "trace_program", counter)
     return counter
 
 

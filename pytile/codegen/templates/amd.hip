@@ -51,6 +51,9 @@ PT_DEVICE double pt_rint(double x) { return __builtin_rint(x); }
 PT_DEVICE float pt_sqrt(float x) { return __builtin_sqrtf(x); }
 PT_DEVICE double pt_sqrt(double x) { return __builtin_sqrt(x); }
 
+PT_DEVICE float pt_fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+PT_DEVICE double pt_fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+
 PT_DEVICE float pt_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 
 PT_DEVICE float pt_log2(float x) { return __builtin_log2f(x); }

@@ -51,6 +51,9 @@ PT_DEVICE double pt_rint(double x) { return rint(x); }
 PT_DEVICE float pt_sqrt(float x) { return sqrtf(x); }
 PT_DEVICE double pt_sqrt(double x) { return sqrt(x); }
 
+PT_DEVICE float pt_fma(float a, float b, float c) { return fmaf(a, b, c); }
+PT_DEVICE double pt_fma(double a, double b, double c) { return fma(a, b, c); }
+
 PT_DEVICE float pt_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

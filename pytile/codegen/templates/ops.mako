@@ -36,9 +36,9 @@ pt_each(i, ${count}) {
 % endif
 </%def>
 
-<%def name="loop(name, start, stop, step, body)">
+<%def name="loop(kind, counter, start, test, step, body)">
 #pragma unroll 1
-for (int ${name} = ${start}; ${name} < ${stop}; ${name} += ${step}) {
+for (${kind} ${counter} = ${start}; ${test}; ${counter} += ${step}) {
 ${body}
 }
 </%def>

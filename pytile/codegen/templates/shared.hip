@@ -4,15 +4,6 @@ PT_DEVICE int pt_div(unsigned a, unsigned b) { return a / b; }
 
 PT_DEVICE int pt_mod(unsigned a, unsigned b) { return a % b; }
 
-// Rounds down, as Python does. A divisor of 0 gives 0, as in NumPy.
-PT_DEVICE int pt_floor_div(int a, int b) { return b == 0 ? 0 : b == -1 ? int(0u - a) : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-PT_DEVICE float pt_floor_div(float a, float b) { return pt_floor(a / b); }
-PT_DEVICE double pt_floor_div(double a, double b) { return pt_floor(a / b); }
-
-PT_DEVICE int pt_floor_mod(int a, int b) { return b == 0 ? 0 : int(a - unsigned(pt_floor_div(a, b)) * b); }
-PT_DEVICE float pt_floor_mod(float a, float b) { return a - pt_floor_div(a, b) * b; }
-PT_DEVICE double pt_floor_mod(double a, double b) { return a - pt_floor_div(a, b) * b; }
-
 PT_DEVICE int pt_max(int a, int b) { return a > b ? a : b; }
 PT_DEVICE float pt_max(float a, float b) { return pt_float_max(a, b); }
 PT_DEVICE double pt_max(double a, double b) { return a > b || a != a ? a : b; }
@@ -24,6 +15,97 @@ PT_DEVICE double pt_min(double a, double b) { return a < b || a != a ? a : b; }
 PT_DEVICE int pt_abs(int x) { return x < 0 ? int(0u - x) : x; }
 PT_DEVICE float pt_abs(float x) { return pt_float(pt_bits(x) & 0x7fffffffu); }
 PT_DEVICE double pt_abs(double x) { return x <= 0 ? 0 - x : x; }
+
+PT_DEVICE long long pt_div64(unsigned long long a, unsigned long long b) { return a / b; }
+
+PT_DEVICE long long pt_mod64(unsigned long long a, unsigned long long b) { return a % b; }
+
+PT_DEVICE long long pt_floor_div64(long long a, long long b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+
+PT_DEVICE long long pt_floor_mod64(long long a, long long b) { return b == 0 ? 0 : a - pt_floor_div64(a, b) * b; }
+
+PT_DEVICE long long pt_max64(long long a, long long b) { return a > b ? a : b; }
+
+PT_DEVICE long long pt_min64(long long a, long long b) { return a < b ? a : b; }
+
+PT_DEVICE bool pt_is_negative(float x) { return pt_bits(x) >> 31; }
+PT_DEVICE bool pt_is_negative(double x) { return pt_bits64(x) >> 63; }
+
+// C's fmod, which is exact. AMD's compilers make theirs from one division, which is not.
+template <class T> PT_DEVICE T pt_remainder(T a, T b) {
+  const T size = pt_abs(b), infinity = pt_float(0x7f800000u), digits = sizeof(T) == 4 ? 0x1p20 : 0x1p50;
+  T rest = pt_abs(a);
+  if (!(rest < infinity && size > 0)) return pt_float(0x7fc00000u);
+#pragma unroll 1
+  while (rest >= size) {
+    T unit = size;  // few enough of them that their count is off by one at most, and the difference exact
+#pragma unroll 1
+    while (unit * digits < rest) unit *= digits;
+    rest = pt_fma(-pt_floor(rest / unit), unit, rest);
+    if (rest < 0) rest += unit;
+  }
+  return pt_is_negative(a) ? -rest : rest;
+}
+
+// These round down, and give NumPy's results: for integers, a divisor of 0 gives 0.
+PT_DEVICE int pt_floor_div(int a, int b) { return b == 0 ? 0 : b == -1 ? int(0u - a) : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+
+PT_DEVICE int pt_floor_mod(int a, int b) { return b == 0 ? 0 : int(a - unsigned(pt_floor_div(a, b)) * b); }
+
+template <class T> PT_DEVICE T pt_float_floor_div(T a, T b) {
+  if (b == 0) return a / b;
+  const T rest = pt_remainder(a, b);
+  const T nearly_whole = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
+  if (nearly_whole == 0) return pt_is_negative(a) != pt_is_negative(b) ? -T(0) : T(0);
+  return pt_floor(nearly_whole) + (nearly_whole - pt_floor(nearly_whole) > T(0.5));
+}
+
+template <class T> PT_DEVICE T pt_float_floor_mod(T a, T b) {
+  const T rest = pt_remainder(a, b);
+  if (rest == 0) return b < 0 ? -T(0) : T(0);
+  return (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+// The hardware has these for fp32 alone.
+PT_DEVICE double pt_double_exp2(double x) {
+  if (!(pt_abs(x) < 1100)) return x < 0 ? 0 : x + double(pt_float(0x7f800000u));
+  const double whole = pt_rint(x), rest = (x - whole) * 0.6931471805599453;
+  double series = 1;
+  pt_each(n, 14) series = 1 + series * rest * (1.0 / (14 - n));
+  // In two steps, since either factor alone may lie outside the normal range.
+  const long long half = int(whole) / 2;
+  return series * pt_double((1023 + half) << 52) * pt_double((1023 + int(whole) - half) << 52);
+}
+
+PT_DEVICE double pt_double_log2(double x) {
+  const double infinity = pt_float(0x7f800000u);
+  if (!(x > 0 && x < infinity)) return x == 0 ? -infinity : x < 0 ? double(pt_float(0x7fc00000u)) : x;
+  const int scale = x < 0x1p-1000 ? 100 : 0;  // lifts subnormals
+  const long long bits = pt_bits64(scale ? x * 0x1p100 : x);
+  const long long exponent = (bits - 0x3fe6a09e667f3bcdLL) >> 52;  // leaves a number from sqrt(1/2) to sqrt(2)
+  const double near_one = pt_double(bits - exponent * (1LL << 52)), s = (near_one - 1) / (near_one + 1);
+  double series = 0;  // log(near_one) = 2 atanh(s)
+  pt_each(n, 11) series = series * s * s + 1.0 / (21 - 2 * n);
+  return int(exponent) - scale + s * series * 2.8853900817779268;
+}
+
+template <class T> PT_DEVICE T pt_whole_power(T base, unsigned exponent) {
+  T result = 1;
+#pragma unroll 1
+  for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
+  return result;
+}
+
+// A negative power of an integer is rounded towards 0.
+PT_DEVICE int pt_pow(int x, int y) { return y < 0 && x != 1 && x != -1 ? 0 : pt_whole_power(unsigned(x), y); }
+
+PT_DEVICE double pt_float_pow(double x, double y) {
+  const double size = pt_abs(x);
+  const bool is_whole = pt_floor(y) == y, is_odd = is_whole && pt_floor(y / 2) != y / 2;
+  if (x < 0 && size < double(pt_float(0x7f800000u)) && !is_whole) return pt_float(0x7fc00000u);
+  const double power = size == 1 ? 1 : is_whole && y >= 0 && y <= 64 ? pt_whole_power(size, y) : pt_double_exp2(y * pt_double_log2(size));
+  return is_odd && pt_is_negative(x) ? -power : power;
+}
 
 template <class T> PT_DEVICE int pt_to_int(T x) {
   const T whole = pt_rint(x);

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from pytile.core.evaluation import substitute
-from pytile.core.index import INT32_MAX, Index, Var, bounds, multiple_of
+from pytile.core.index import Index, Var, bounds, multiple_of
 from pytile.ir import ops
 from pytile.ir.walk import replace_variables, walk
 
@@ -37,9 +37,9 @@ def forward_variables(body: tuple[ops.Op, ...]) -> tuple[ops.Op, ...]:
                 assert isinstance(source, Var)
                 if source in carried:
                     positive, multiple = facts[source]
-                    lo = 0 if positive else -INT32_MAX - 1
+                    lo = 0 if positive else source.lo
                     values[op.variable] = copy = Var(
-                        op.variable.name, lo, INT32_MAX, multiple or 1 << 30, op.variable.order[0]
+                        op.variable.name, lo, source.hi, multiple or 1 << 30, op.variable.order[0]
                     )
                     yield attrs.evolve(op, variable=copy)
                 else:

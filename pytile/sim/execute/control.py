@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from pytile.core.errors import OutOfBoundsError
-from pytile.core.evaluation import evaluator
-from pytile.core.index import INT32_MAX
+from pytile.core.evaluation import checked_evaluator, evaluator
+from pytile.core.index import INT32_MAX, WIDE_MAX, fits_int32
 from pytile.ir import ops
 from pytile.sim.machine import Action, Blocked, Machine, executes
 from pytile.sim.tables import Patterns
@@ -24,13 +24,16 @@ def _simplest(value: Any, threads: Threads) -> Any:
 
 @executes(ops.Let, ops.Assign)
 def _set(op: ops.Let | ops.Assign, machine: Machine) -> Action:
-    compute, variable = evaluator(op.value), op.variable
+    compute, variable = checked_evaluator(op.value), op.variable
+    most, bits = (INT32_MAX + 1, 32) if fits_int32(variable) else (WIDE_MAX, 63)
 
     def run(threads: Threads) -> None:
         value = _simplest(compute(threads.values), threads)
         size = abs(value) if isinstance(value, int) else np.abs(value[threads.active.mask]).max()
-        if size > INT32_MAX:
-            raise OutOfBoundsError(f"{op.origin}: the index {variable.name!r} reaches {size}, and has only 32 bits.")
+        if size > most:
+            raise OutOfBoundsError(
+                f"{op.origin}: the index {variable.name!r} reaches {size}, which {bits} bits cannot hold."
+            )
         if isinstance(op, ops.Let):
             threads.declared_under[variable] = threads.active
         elif threads.declared_under[variable] is not threads.active:
@@ -61,15 +64,15 @@ def _choose(op: ops.Choose, machine: Machine) -> Action:
 
 @executes(ops.For)
 def _loop(op: ops.For, machine: Machine) -> Action:
-    body, limits = machine.prepare(op.body), [evaluator(x) for x in (op.start, op.stop, op.step)]
+    body, limits = machine.prepare(op.body), [checked_evaluator(x) for x in (op.start, op.stop, op.step)]
 
     def run(threads: Threads) -> Iterator[Blocked]:
         index, stop, step = (_simplest(limit(threads.values), threads) for limit in limits)
         outer = threads.active
-        if np.any(outer.mask[:, None] & (index < stop) & (step <= 0)):
-            raise OutOfBoundsError(f"{op.origin}: this loop's step is {np.min(step)}, so it would never end.")
+        if np.any(outer.mask[:, None] & (index < stop) & (step == 0)):
+            raise OutOfBoundsError(f"{op.origin}: this loop's step is 0, so it would never end.")
         while True:
-            going = index < stop
+            going = ((step > 0) & (index < stop)) | ((step < 0) & (index > stop))
             if not isinstance(going, bool):
                 threads.active = outer.narrowed(going)
             if not (going if isinstance(going, bool) else threads.active.count):

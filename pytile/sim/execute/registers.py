@@ -7,7 +7,7 @@ import numpy as np
 
 from pytile.core.dtypes import convert
 from pytile.core.errors import DeadlockError
-from pytile.core.evaluation import evaluate, evaluator
+from pytile.core.evaluation import checked_evaluator, evaluate, evaluator
 from pytile.core.index import Expr
 from pytile.ir import ops
 from pytile.ir.values import Constant, Operand, Scalar, Slot
@@ -16,26 +16,33 @@ from pytile.sim.threads import Threads
 
 
 def _flushed(x: np.ndarray) -> np.ndarray:
-    """The hardware's fast instructions take subnormals as zero."""
-    return np.where(np.abs(x) < np.finfo(np.float32).tiny, x * 0, x)
+    """The hardware's fast instructions, which are for fp32, take subnormals as zero."""
+    return np.where(np.abs(x) < np.finfo(np.float32).tiny, x * 0, x) if x.dtype == np.float32 else x
 
 
-def _floor_divide(a: np.ndarray, b: np.ndarray) -> Any:
-    return a // b if a.dtype.kind == "i" else np.floor(a / b)
+def _power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """NumPy has no negative powers of integers. As in PyTorch, they are rounded towards 0."""
+    if x.dtype.kind == "f":
+        return np.asarray(np.power(x, y))
+    return np.where(y >= 0, np.power(x, np.maximum(y, 0)), np.power(x, y & 1) * (np.abs(x) == 1))
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "copy": lambda x: x,
+    "from_index": lambda x: x,
     "select": np.where,
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "abs": np.abs},
-    "floordiv": _floor_divide,
-    "mod": lambda a, b: a % b if a.dtype.kind == "i" else a - _floor_divide(a, b) * b,
+    **{"floordiv": np.floor_divide, "mod": np.remainder, "pow": _power},
     **{"max": np.maximum, "min": np.minimum, "lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **{"log2": np.log2, "sqrt": np.sqrt, "floor": np.floor, "rint": np.rint},
     "exp2": lambda x: _flushed(np.exp2(x)),
     "reciprocal": lambda x: _flushed(1 / _flushed(x)),
 }
+
+
+def _low_bits(index: int | np.ndarray) -> int | np.ndarray:
+    return index % 2**32 if isinstance(index, int) else index
 
 
 def slots_of(operand: Slot, machine: Machine) -> np.ndarray:
@@ -52,8 +59,11 @@ def reader(operand: Operand, step: ops.Step, machine: Machine) -> Callable[[Thre
         in_a_row = (np.diff(slots) == 1).all()
         columns = slice(slots[0], slots[-1] + 1) if in_a_row else slots
         return lambda threads: threads.read(operand.register, step.origin)[:, columns]
+    if step.function == "from_index":
+        whole = checked_evaluator(operand)
+        return lambda threads: np.atleast_2d(whole(threads.values)).astype(step.result.register.dtype)
     compute = evaluator(operand)
-    return lambda threads: np.atleast_2d(compute(threads.values)).astype(np.int32)
+    return lambda threads: np.atleast_2d(_low_bits(compute(threads.values))).astype(np.int32)
 
 
 def _function(step: ops.Step) -> Callable[..., Any]:

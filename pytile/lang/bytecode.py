@@ -1,0 +1,248 @@
+"""What a function's bytecode says about its variables and its jumps, in the same words for each Python version."""
+
+import bisect
+import dis
+import functools
+import itertools
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+Use = Literal["read", "store", "append", "augment"]
+
+_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+_ENDS = ("RETURN_VALUE", "RAISE_VARARGS", "RERAISE")
+_IDLE = ("NOP", "EXTENDED_ARG", "NOT_TAKEN")
+_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD")
+_COLLECTS = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
+# These add to a container, and tell nothing of what it holds.
+APPENDING_METHODS = ("append", "appendleft", "extend", "insert", "add", "update")
+# With these, code can read a variable or an attribute without naming it.
+_REFLECTING_BUILTINS = ("locals", "vars", "globals", "eval", "exec")
+_REFLECTING_NAMES = ("__dict__", "asdict", "astuple")
+
+
+class Instruction(NamedTuple):
+    name: str
+    value: object  # its argument, decoded
+    offset: int
+    effect: int  # on the depth of the stack, if it does not jump
+    target: int | None = None  # the offset that it may jump to
+
+
+def _plain(found: dis.Instruction) -> Iterator[Instruction]:
+    """Takes apart the instructions that later versions fuse, and gives variants their common name."""
+    name, offset = found.opname, found.offset
+    if name == "LOAD_FAST_AND_CLEAR":  # a comprehension puts the variable aside, and brings it back
+        yield Instruction("LOAD_FAST", found.argval, offset, 1)
+    elif verbs := re.findall("(LOAD|STORE)_FAST", name):
+        for verb, variable in zip(verbs, found.argval if len(verbs) > 1 else [found.argval]):
+            yield Instruction(f"{verb}_FAST", variable, offset, 1 if verb == "LOAD" else -1)
+    elif name == "RETURN_CONST":
+        yield from (Instruction("LOAD_CONST", found.argval, offset, 1), Instruction("RETURN_VALUE", None, offset, -1))
+    elif name == "BINARY_OP":
+        yield Instruction("BINARY_SUBSCR" if found.argrepr == "[]" else name, found.argrepr, offset, -1)
+    elif found.opcode in dis.hasjrel:
+        yield Instruction(name, None, offset, dis.stack_effect(found.opcode, found.arg, jump=False), found.argval)
+    else:
+        yield Instruction(name, found.argval, offset, dis.stack_effect(found.opcode, found.arg))
+
+
+class Bytecode:
+    """Positions count `instructions`."""
+
+    def __init__(self, code: types.CodeType) -> None:
+        self.code, listing = code, dis.Bytecode(code)
+        self.instructions = [instruction for found in listing for instruction in _plain(found)]
+        self._offsets = [instruction.offset for instruction in self.instructions]
+        self._handlers: dict[int, int] = {}
+        for entry in listing.exception_entries:  # type: ignore[attr-defined]
+            covered = range(self._at(entry.start), self._at(entry.end))
+            self._handlers |= dict.fromkeys(covered, self._at(entry.target))
+
+    def _at(self, offset: int) -> int:
+        return bisect.bisect_left(self._offsets, offset)
+
+    def position(self, frame: types.FrameType) -> int:
+        """Of the instruction that the frame is executing."""
+        return bisect.bisect_right(self._offsets, frame.f_lasti) - 1
+
+    def _successors(self, at: int) -> list[int]:
+        instruction = self.instructions[at]
+        following = [] if instruction.name in (*_JUMPS, *_ENDS) else [at + 1]
+        return following if instruction.target is None else [*following, self._at(instruction.target)]
+
+    def _next_deed(self, at: int) -> int:
+        """The first instruction from here on that does more than lead to another."""
+        while self.instructions[at].name in (*_JUMPS, *_IDLE):
+            (at,) = self._successors(at)
+        return at
+
+    # ---- Variables ----
+
+    @functools.cached_property
+    def _live(self) -> list[frozenset[object]]:
+        live: list[frozenset[object]] = [frozenset()] * len(self.instructions)
+        is_settled = False
+        while not is_settled:
+            is_settled = True
+            for at in reversed(range(len(live))):
+                name, variable, *_ = self.instructions[at]
+                names = frozenset[object]().union(*(live[to] for to in self._successors(at) if to < len(live)))
+                if name in ("STORE_FAST", "DELETE_FAST"):
+                    names -= {variable}
+                elif name == "LOAD_FAST":
+                    names |= {variable}
+                if at in self._handlers:
+                    names |= live[self._handlers[at]]
+                is_settled &= names == live[at]
+                live[at] = names
+        return live
+
+    def may_be_read(self, variable: str, at: int) -> bool:
+        """Whether the value that the variable has at this position could be read. Other functions share cells."""
+        is_shared = variable in self.code.co_cellvars or variable in self.code.co_freevars
+        return is_shared or variable in self._live[at] or self.is_reflective
+
+    @functools.cached_property
+    def uses(self) -> dict[object, set[Use]]:
+        """For each variable and attribute, how this code and the functions inside it use what it holds."""
+        uses: dict[object, set[Use]] = {}
+        for at, instruction in enumerate(self.instructions):
+            if instruction.name in _LOADS and not self._is_captured(at):
+                uses.setdefault(instruction.value, set()).add(self._use(at))
+            elif instruction.name in ("STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR"):
+                uses.setdefault(instruction.value, set())
+        for constant in self.code.co_consts:
+            if isinstance(constant, types.CodeType):
+                for name, inner in bytecode(constant).uses.items():
+                    uses.setdefault(name, set()).update(inner)
+            elif isinstance(constant, str):  # as in getattr(state, "count")
+                uses.setdefault(constant, set()).add("read")
+        return uses
+
+    @functools.cached_property
+    def is_reflective(self) -> bool:
+        inner = [constant for constant in self.code.co_consts if isinstance(constant, types.CodeType)]
+        return (
+            any(step.name == "LOAD_GLOBAL" and step.value in _REFLECTING_BUILTINS for step in self.instructions)
+            or any(name in self.code.co_names for name in _REFLECTING_NAMES)
+            or any(bytecode(code).is_reflective for code in inner)
+        )
+
+    def _is_captured(self, at: int) -> bool:
+        """Whether the load only hands a cell to a new function."""
+        name, variable, *_ = self.instructions[at]
+        return name == "LOAD_FAST" and variable in (*self.code.co_cellvars, *self.code.co_freevars)
+
+    def _use(self, at: int) -> Use:
+        """What becomes of the value that this instruction pushes."""
+        loaded, depth = self.instructions[at], 1
+        at = self._next_deed(at + 1)
+        if self.instructions[at].name in ("LOAD_ATTR", "LOAD_METHOD"):
+            return "append" if self.instructions[at].value in APPENDING_METHODS else "read"
+        while (instruction := self.instructions[at]).name not in _ENDS:
+            if depth == 2 and instruction.name == "STORE_SUBSCR":
+                return "store"
+            if depth == 2 and instruction.name == "BINARY_SUBSCR":
+                return self._use(at)
+            if depth == 2 and (instruction.name, instruction.value) == ("COPY", 2):  # x[key] += ...
+                return "augment"
+            if depth == 2 and instruction.name == "BINARY_OP":
+                after = self.instructions[at + 1]
+                is_stored_back = after.name.startswith("STORE_") and after.name != "STORE_ATTR"
+                is_stored_back &= loaded.name != "LOAD_ATTR" and after.value == loaded.value
+                return "augment" if is_stored_back or str(instruction.value).endswith("=") else "read"
+            depth += instruction.effect
+            if depth <= 1 or instruction.name in ("COPY", "SWAP", "FOR_ITER"):
+                break
+            at = self._next_deed(at + 1)
+        return "read"
+
+    # ---- Statements ----
+
+    def loop_end(self, at: int) -> int:
+        """Where the loop whose FOR_ITER, or SEND, stands here goes on when it is over."""
+        return self._successors(at)[-1]
+
+    def iterated_name(self, at: int) -> list[str]:
+        """The parts of `x.y`, if the loop is `for ... in x.y` or `for ... in x.y(...)`; else nothing."""
+        last = max(before for before in range(at) if self.instructions[before].name not in (*_IDLE, "LOAD_CONST"))
+        if self.instructions[last].name not in ("GET_ITER", "GET_YIELD_FROM_ITER"):
+            return []
+        first, depth = last, 0
+        while depth < 1 and first:
+            first -= 1
+            depth += self.instructions[first].effect
+        steps = [step for step in self.instructions[first:last] if step.name not in (*_IDLE, "PUSH_NULL")]
+        inside = {step.offset for step in self.instructions[first + 1 : last + 1]}
+        if steps[0].name not in _LOADS or any(step.target in inside for step in self.instructions):
+            return []
+        path = [steps[0], *itertools.takewhile(lambda step: step.name in ("LOAD_ATTR", "LOAD_METHOD"), steps[1:])]
+        return [str(step.value) for step in path] if path == steps or steps[-1].name.startswith("CALL") else []
+
+    def yields_between(self, first: int, last: int) -> bool:
+        return any(instruction.name == "YIELD_VALUE" for instruction in self.instructions[first:last])
+
+    def collects(self, at: int) -> bool:
+        """Whether the loop belongs to a list, set or dict comprehension."""
+        body = self.instructions[at : self.loop_end(at)]
+        # Displays such as [*a, b] add at a depth of 1. Comprehensions inside the body bring their own containers.
+        additions = sum(step.name in _COLLECTS and step.value != 1 for step in body)
+        containers = sum(
+            one.name in ("BUILD_LIST", "BUILD_SET", "BUILD_MAP") and one.value == 0 and other.name == "SWAP"
+            for one, other in itertools.pairwise(body)
+        )
+        return additions > containers
+
+    def drops_count(self, at: int) -> bool:
+        """Whether the loop's target is a pair, of which the first is never read."""
+        unpack, first = self.instructions[at + 1 : at + 3]
+        is_pair = (unpack.name, unpack.value, first.name) == ("UNPACK_SEQUENCE", 2, "STORE_FAST")
+        return is_pair and not self.may_be_read(str(first.value), at + 3)
+
+    def drops_result(self, at: int) -> bool:
+        """Whether the call, or the inlined comprehension's loop, is a statement by itself."""
+        if self.instructions[at].name == "FOR_ITER":
+            at = self.loop_end(at) + (sys.version_info >= (3, 13))  # which pops the iterator after END_FOR
+        at = self._next_deed(at + 1)
+        while self.instructions[at].name == "SWAP" and self.instructions[at + 1].name == "STORE_FAST":
+            at += 2  # the comprehension's variable is brought back
+        return self.instructions[at].name == "POP_TOP"
+
+    def jumps_out_of_with(self, entered: int, left: int) -> bool:
+        """Whether `return`, `break` or `continue` makes the `with` statement go on elsewhere than after its body.
+
+        Each way out has a call of `__exit__` to itself. The statement's handler goes on after the body, when an
+        exception is suppressed, so it shows where that is.
+        """
+        handler = self._handlers.get(entered + 1)
+        while handler is not None and self.instructions[handler + 1].name != "WITH_EXCEPT_START":
+            handler = self._handlers.get(handler + 1)
+        call = next(at for at in range(left, left + 2) if self.instructions[at].name != "PRECALL")
+        arguments = [step[:2] for step in self.instructions[max(call - 4, 0) : call]]
+        if handler is None or arguments.count(("LOAD_CONST", None)) < 3:
+            return False  # no `with` statement is ending
+        test = next(at for at in range(handler, len(self.instructions)) if self.instructions[at].target is not None)
+        # The exception, the one before, the position and `__exit__` are popped; from 3.14 on, its `self` too.
+        after_body = self._successors(test)[-1] + (5 if sys.version_info >= (3, 14) else 4)
+        return not self._do_alike(call + 2, after_body)
+
+    def _do_alike(self, one: int, other: int) -> bool:
+        """Whether the same instructions run from both positions on. The compiler copies short endings."""
+        pending, seen = [(one, other)], set()
+        while pending:
+            one, other = map(self._next_deed, pending.pop())
+            if one != other and (one, other) not in seen:
+                seen.add((one, other))
+                if self.instructions[one][:2] != self.instructions[other][:2]:
+                    return False
+                pending += zip(self._successors(one), self._successors(other))
+        return True
+
+
+@functools.lru_cache(maxsize=1024)
+def bytecode(code: types.CodeType) -> Bytecode:
+    return Bytecode(code)

@@ -1,0 +1,379 @@
+"""A snapshot of the Python state that a kernel's frames can reach: it tells what has changed, and can undo that."""
+
+import array
+import collections
+import ctypes
+import functools
+import gc
+import io
+import random
+import sys
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from pytile.core.index import Expr
+from pytile.core.known import Known, Truth
+from pytile.lang.bytecode import APPENDING_METHODS, Use, bytecode
+
+MISSING = object()
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, Known, Truth})
+# What these packages' objects hold is their own affair (a logger's records, a cache), but for the containers below.
+_LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "ml_dtypes", "attr", "attrs", "torch", "jax"}) - {"__main__"}
+_CONTAINER_MODULES = ("types", "collections", "argparse", "queue", "_thread")
+_OBJECT_HEADER = object.__basicsize__
+
+
+class Change(NamedTuple):
+    name: str  # of the variable or attribute that has a new value, or that holds the object which has changed
+    is_rebinding: bool
+    before: object
+    after: object
+    undo: Callable[[], None] | None  # does nothing if there has been a further change; an iterator has none
+
+
+@attrs.frozen(eq=False)
+class _Names:
+    """Variables or attributes."""
+
+    owner: object
+    before: Mapping[str, object]
+    read: Callable[[], Mapping[str, object]]
+    write: Callable[[str, object], None]
+    are_variables: bool
+
+    def undo(self, name: str, after: object) -> None:
+        if _is_same(self.read().get(name, MISSING), after):
+            self.write(name, self.before.get(name, MISSING))
+
+
+@attrs.frozen(eq=False)
+class _Contents:
+    """A container's items, or whatever stands for an iterator's progress."""
+
+    owner: object
+    before: Sequence[object]
+    read: Callable[[], Sequence[object]]
+    write: Callable[[Sequence[object]], None] | None
+
+    def undo(self, after: Sequence[object]) -> None:
+        now = self.read()
+        if self.write and len(now) == len(after) and all(map(_is_same, now, after)):
+            self.write(self.before)
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a value that nothing can change, and that is not traced."""
+    if type(value) is tuple:
+        return all(map(is_plain, value))
+    return type(value) in _PLAIN or isinstance(value, np.number | np.bool_ | np.dtype)
+
+
+def _is_same(one: object, other: object) -> bool:
+    return one is other or (is_plain(one) and is_plain(other) and repr(one) == repr(other))
+
+
+def _package(value: object) -> str:
+    return str(value.__name__ if isinstance(value, types.ModuleType) else value.__module__).partition(".")[0]
+
+
+def attributes_of(value: object) -> dict[str, object]:
+    """Those in its `__dict__` and in its slots, with no descriptor of its class run."""
+    found = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                try:
+                    found[name] = slot.__get__(value)
+                except AttributeError:
+                    continue
+    return found
+
+
+def cells_of(function: types.FunctionType) -> dict[str, object]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:  # it has no value yet
+            continue
+    return found
+
+
+def _set_entry(namespace: MutableMapping[str, object], name: str, value: object) -> None:
+    if value is MISSING:
+        namespace.pop(name, None)
+    else:
+        namespace[name] = value
+
+
+def _set_attribute(owner: object, name: str, value: object) -> None:
+    base = type if isinstance(owner, type) else object  # a frozen class would refuse its own __setattr__
+    if value is not MISSING:
+        base.__setattr__(owner, name, value)
+    elif name in (vars(owner) if isinstance(owner, type) else attributes_of(owner)):
+        base.__delattr__(owner, name)
+
+
+def _set_local(frame: types.FrameType, name: str, value: object) -> None:
+    if value is not MISSING:
+        frame.f_locals[name] = value
+        if sys.version_info < (3, 13):  # where f_locals is a copy
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+
+def _set_cell(function: types.FunctionType, name: str, value: object) -> None:
+    if value is not MISSING and function.__closure__:
+        function.__closure__[function.__code__.co_freevars.index(name)].cell_contents = value
+
+
+def _refill(container: object, items: Sequence[object]) -> None:
+    if isinstance(container, np.ndarray):
+        container[...] = np.frombuffer(items[0], container.dtype).reshape(container.shape)  # type: ignore[call-overload]
+    elif isinstance(container, dict):
+        container.clear()
+        for key, value in zip(items[::2], items[1::2]):
+            container[key] = value
+    elif isinstance(container, set):
+        container.clear()
+        container.update(items)
+    elif isinstance(container, list | collections.deque | bytearray | array.array):
+        while container:
+            container.pop()
+        container.extend(items)  # type: ignore[arg-type]
+
+
+def _items(container: Iterable[object]) -> list[object]:
+    if isinstance(container, np.ndarray) and not container.dtype.hasobject:
+        return [container.tobytes()]
+    if isinstance(container, dict):
+        return [part for pair in dict.items(container) for part in pair]
+    return list(container.flat if isinstance(container, np.ndarray) else container)
+
+
+def _progress(iterator: object) -> list[object]:
+    """Values that differ once the iterator has moved on."""
+    if isinstance(iterator, types.GeneratorType):
+        frame = iterator.gi_frame
+        return [frame.f_lasti, *frame.f_locals.values()] if frame else []
+    if isinstance(iterator, random.Random):
+        return [hash(random.Random.getstate(iterator))]
+    if isinstance(iterator, np.random.Generator):
+        return [repr(iterator.bit_generator.state)]
+    if isinstance(iterator, np.random.RandomState):
+        return [repr(iterator.get_state(legacy=False))]
+    # An iterator that is written in C shows its position in no other way.
+    return [ctypes.string_at(id(iterator) + _OBJECT_HEADER, type(iterator).__basicsize__ - _OBJECT_HEADER)]
+
+
+class Snapshot:
+    """Follows variables, attributes and containers from the frames outwards, through the user's code."""
+
+    def __init__(self, frames: Sequence[types.FrameType]) -> None:
+        self._names: list[_Names] = []
+        self._contents: list[_Contents] = []
+        self._codes: set[types.CodeType] = set()
+        self._modules: list[types.ModuleType] = []
+        self._seen: dict[int, object] = {}
+        # For each object, who holds it: a variable's or an attribute's name, or the id of a container.
+        self._holders: dict[int, set[str | int]] = collections.defaultdict(set)
+        self._queue: list[object] = []
+        for frame in frames:
+            self._watch_frame(frame)
+        self._drain()
+        while self._modules:  # last, since only the attributes that some code mentions are followed
+            self._watch_namespace(vars(self._modules.pop()), self._mentioned())
+            self._drain()
+        if "random" in self._mentioned():
+            self._reach(random.random, "random")
+            self._reach(np.random.random, "random")
+            self._drain()
+
+    def _mentioned(self) -> set[object]:
+        return {name for code in self._codes for name in bytecode(code).uses}
+
+    # ---- Taking it ----
+
+    def _reach(self, value: object, holder: str | int) -> None:
+        if type(value) not in _PLAIN and not isinstance(value, Expr):
+            self._holders[id(value)].add(holder)
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._queue.append(value)
+
+    def _reach_parts(self, owner: object, parts: Iterable[object]) -> None:
+        for part in parts:
+            self._reach(part, id(owner))
+
+    def _drain(self) -> None:
+        while self._queue:
+            self._follow(self._queue.pop())
+
+    def _watch_names(
+        self,
+        owner: object,
+        read: Callable[[], Mapping[str, object]],
+        write: Callable[[str, object], None],
+        are_variables: bool = False,
+    ) -> None:
+        self._names.append(_Names(owner, read(), read, write, are_variables))
+        for name, value in self._names[-1].before.items():
+            self._reach(value, name)
+
+    def _watch_frame(self, frame: types.FrameType) -> None:
+        code, before = bytecode(frame.f_code), dict(frame.f_locals)
+        self._names.append(_Names(frame, before, lambda: frame.f_locals, functools.partial(_set_local, frame), True))
+        at = code.position(frame)
+        for name, value in before.items():
+            if code.may_be_read(name, at):
+                self._reach(value, name)
+        self._watch_code(frame.f_code, frame.f_globals)
+
+    def _watch_code(self, code: types.CodeType, namespace: dict[str, object]) -> None:
+        if code not in self._codes:
+            self._codes.add(code)
+            self._watch_namespace(namespace, namespace if bytecode(code).is_reflective else bytecode(code).uses)
+
+    def _watch_namespace(self, namespace: dict[str, object], mentioned: Collection[object]) -> None:
+        names = [name for name in mentioned if isinstance(name, str) and not name.startswith("__")]
+        self._watch_names(
+            namespace,
+            lambda: {name: namespace[name] for name in names if name in namespace},
+            functools.partial(_set_entry, namespace),
+        )
+
+    def _follow(self, value: object) -> None:
+        kind = type(value)
+        if issubclass(kind, type | types.FunctionType | types.ModuleType):
+            self._follow_definition(value)
+            return
+        if isinstance(value, tuple | frozenset):
+            self._reach_parts(value, value)
+        elif isinstance(value, list | dict | set | collections.deque | bytearray | array.array | np.ndarray):
+            read = functools.partial(_items, value)
+            self._contents.append(_Contents(value, read(), read, functools.partial(_refill, value)))
+            self._reach_parts(value, self._contents[-1].before)
+        elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
+            if value.__name__ not in APPENDING_METHODS:
+                self._reach_parts(value, [value.__self__])
+        elif isinstance(value, types.MethodType | functools.partial | property | staticmethod | classmethod):
+            self._reach_parts(value, gc.get_referents(value))
+        elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+            self._watch_progress(value)
+        elif hasattr(kind, "__next__") and _package(kind) in _LIBRARIES and not isinstance(value, io.IOBase):
+            self._follow_iterator(value)
+        self._follow_attributes(value)
+
+    def _watch_progress(self, iterator: object) -> None:
+        read = functools.partial(_progress, iterator)
+        self._contents.append(_Contents(iterator, read(), read, None))
+
+    def _follow_iterator(self, iterator: object) -> None:
+        if isinstance(iterator, types.GeneratorType):
+            if iterator.gi_running:  # its frame is among those that we started from
+                return
+            # A generator's referents include the iterators of its own loops, and its globals, which are not its state.
+            parts = [part for part in gc.get_referents(iterator) if not isinstance(part, dict)]
+        else:
+            parts = gc.get_referents(iterator)
+        self._watch_progress(iterator)
+        self._reach_parts(iterator, parts)
+
+    def _follow_attributes(self, value: object) -> None:
+        kind, write = type(value), functools.partial(_set_attribute, value)
+        if _package(kind) == "pytile":
+            # The language's own updates are legal. What is left is what users can set, such as `ctx.out_tile`.
+            if kind.__dictoffset__ and not getattr(kind, "_updates_itself", False):
+                self._watch_names(value, lambda: {k: v for k, v in vars(value).items() if k[0] != "_"}, write)
+        elif _package(kind) not in _LIBRARIES or _package(kind) in _CONTAINER_MODULES:
+            self._watch_names(value, functools.partial(attributes_of, value), write)
+            self._reach_parts(value, [kind])
+            if any(_package(base) in ("collections", "queue") for base in kind.__mro__):  # whose code is not read
+                self._reach_parts(value, attributes_of(value).values())
+        elif isinstance(value, functools._lru_cache_wrapper):
+            self._reach_parts(value, [value.__wrapped__])
+
+    def _follow_definition(self, value: object) -> None:
+        is_users = _package(value) not in _LIBRARIES and _package(value) != "pytile"
+        if isinstance(value, types.FunctionType):
+            # A decorator copies the name of the module, so the function's globals tell whose code it is.
+            package = str(value.__globals__.get("__name__")).partition(".")[0]
+            if package in _LIBRARIES or package == "pytile":
+                self._reach_parts(value, [vars(value).get("__wrapped__")])
+                return
+            self._watch_code(value.__code__, value.__globals__)
+            self._watch_names(value, functools.partial(cells_of, value), functools.partial(_set_cell, value), True)
+            self._watch_names(value, vars(value).copy, functools.partial(_set_entry, vars(value)))
+            positional = value.__code__.co_varnames[: value.__code__.co_argcount]
+            defaults = [*zip(positional[::-1], (value.__defaults__ or ())[::-1]), *(value.__kwdefaults__ or {}).items()]
+            for name, default in defaults:
+                self._reach(default, name)
+        elif is_users and isinstance(value, types.ModuleType):
+            self._modules.append(value)
+        elif is_users and isinstance(value, type):
+
+            def read() -> dict[str, object]:
+                return {
+                    name: item
+                    for name, item in vars(value).items()
+                    if not name.startswith(("__", "_abc")) or isinstance(item, types.FunctionType)
+                }
+
+            self._watch_names(value, read, functools.partial(_set_attribute, value))
+            self._reach_parts(value, value.__bases__)
+
+    # ---- Comparing with it ----
+
+    def changes(self) -> Iterator[Change]:
+        """What differs now, but for variables that are dead and for what no code reads, such as a log."""
+        for names in self._names:
+            now = names.read()
+            for name in {**names.before, **now}:
+                before, after = names.before.get(name, MISSING), now.get(name, MISSING)
+                if not _is_same(before, after) and self._may_see_rebinding(names, name, before, after):
+                    yield Change(name, True, before, after, functools.partial(names.undo, name, after))
+        for contents in self._contents:
+            old, new = contents.before, contents.read()
+            differing = [value for pair in zip(old, new) if not _is_same(*pair) for value in pair]
+            if differing or len(old) != len(new):
+                holders = self._names_holding(contents.owner)
+                harmless: set[Use] = {"store"}
+                if all(map(is_plain, differing)) and len(new) >= len(old):
+                    harmless |= {"append", "augment"} if all(map(is_plain, new[len(old) :])) else {"append"}
+                if contents.write is None or any(self._uses(name) - harmless for name in holders):
+                    undo = functools.partial(contents.undo, new) if contents.write else None
+                    yield Change(min(holders, key=lambda name: (len(name), name)), False, old, new, undo)
+
+    def _may_see_rebinding(self, names: _Names, name: str, before: object, after: object) -> bool:
+        owner = names.owner
+        if names.are_variables and before is MISSING:
+            return False  # had the body not run, reading the variable would be an error
+        if isinstance(owner, types.FrameType):
+            code = bytecode(owner.f_code)
+            if not code.may_be_read(name, code.position(owner)):
+                return False
+        elif _package(type(owner)) == "pytile":
+            return True
+        elif before is MISSING and isinstance(getattr(type(owner), name, None), functools.cached_property):
+            return False
+        # Unless it is a number or the like, even `x.append(value)` and `x += value` depend on which object x is.
+        return "read" in self._uses(name) if is_plain(before) and is_plain(after) else bool(self._uses(name))
+
+    def _uses(self, name: str) -> set[Use]:
+        uses: set[Use] = set()
+        for code in map(bytecode, self._codes):
+            uses |= {"read"} if code.is_reflective else code.uses.get(name, set())
+        return uses
+
+    def _names_holding(self, value: object) -> set[str]:
+        """The variables and attributes that hold the object, or a container with the object in it."""
+        found = set(self._holders[id(value)])
+        pending = list(found)
+        while pending:
+            if isinstance(holder := pending.pop(), int):
+                pending += self._holders[holder] - found
+                found |= self._holders[holder]
+        return {holder for holder in found if isinstance(holder, str)}

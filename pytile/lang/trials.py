@@ -1,0 +1,72 @@
+"""Settles whether it matters that a run-time body changed Python state, by tracing again.
+
+Python runs each body once, but the GPU may run it twice, or never. So one trial gives each doubtful loop a second
+round, and others undo the changes of some bodies as they end. A temporary or a cache survives them all, since the
+trace comes out the same. A counter, a swap or a flag does not.
+"""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator, Sequence
+
+from pytile.core.errors import SpecError
+from pytile.core.index import Var
+from pytile.ir.program import Program
+from pytile.lang.doubts import Doubt, SecondRoundDiffersError, Trial
+from pytile.lang.likeness import Likeness
+from pytile.lang.trace import ProgramTrace
+from pytile.targets import Target
+
+_MOST_COMBINATIONS = 15
+
+
+def _combinations(doubts: Sequence[Doubt]) -> Iterator[Sequence[Doubt]]:
+    """Which bodies to skip together: each choice, or if there are too many, all of them and a fixed sample."""
+    if 2 ** len(doubts) - 1 <= _MOST_COMBINATIONS:
+        for count in range(1, len(doubts) + 1):
+            yield from itertools.combinations(doubts, count)
+        return
+    yield doubts
+    coin = random.Random(0)
+    for _ in range(_MOST_COMBINATIONS):
+        yield [doubt for doubt in doubts if coin.random() < 0.5]
+
+
+def trace_program(target: Target, host_variables: frozenset[Var], trace: Callable[[ProgramTrace], None]) -> Program:
+    """What `trace` records, once it is sure to mean what its Python says."""
+
+    def run(trial: Trial) -> Program:
+        program = ProgramTrace(target, host_variables, trial)
+        trace(program)
+        return program.finish()
+
+    def try_out(trial: Trial) -> Program:
+        try:
+            return run(trial)
+        finally:
+            trial.undo()
+
+    def survives(skipped: Sequence[Doubt]) -> bool:
+        try:
+            other = try_out(Trial(skipped=frozenset(doubt.number for doubt in skipped)))
+        except Exception:  # the user's own code may fail without the change, in any way
+            return False
+        return Likeness().holds((program.launches, program.limits), (other.launches, other.limits))
+
+    first = Trial()
+    program = run(first)
+    if not first.doubts:
+        return program
+    first.undo()
+    if first.has_doubtful_loop:
+        second = Trial(repeats_loops=True)
+        try:
+            try_out(second)
+        except SecondRoundDiffersError as error:
+            raise SpecError(*error.args) from None
+        except Exception as error:  # the user's code, or the language, failed in a second round
+            raise (second.doubts or first.doubts)[-1].refusal() from error
+    for skipped in _combinations([doubt for doubt in first.doubts if doubt.may_skip]):
+        if not survives(skipped):
+            raise next((doubt for doubt in skipped if not survives([doubt])), skipped[0]).refusal()
+    return run(Trial())  # which leaves the user's state as one trace would
