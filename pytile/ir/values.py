@@ -191,3 +191,4 @@ class MatrixDescriptor(Node):
     stride: int
     swizzle: int
     transposed: bool
+    bounds: Bounds | None = None  # of the window

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from pytile.core.index import Index, multiple_of, same
 from pytile.core.origin import refuse
 from pytile.ir import ops
-from pytile.ir.values import Bounds, LdsBuffer, Mbarrier, Tensor, TensorMap, slot_variable
+from pytile.ir.values import Bounds, LdsBuffer, Mbarrier, Tensor, TensorMap
 from pytile.lang.im2col import Mapping, im2col
 from pytile.lang.trace import emit, kernel, require
-from pytile.lang.view import TensorView, contiguous_axis, unguarded
-from pytile.lang.window import TileWindow, shifted
+from pytile.lang.view import TensorView, contiguous_axis, unguarded_corners
+from pytile.lang.window import TileWindow
 from pytile.layout.descriptor import strided_axes
 from pytile.layout.swizzle import PanelSwizzle, panel_shape, panel_swizzle
 
@@ -132,15 +132,10 @@ def _boxes(
             coordinates = found.coordinates(tensor.at((row, column)).origin)
             origin = lds.at((row, column)).origin
             if row == column == 0:
-                corners = _corners(lds, origin)
+                corners = unguarded_corners(lds.view, origin, lds.lengths)
             element = lds.view._start + swizzle.unswizzled(origin)
             copies.append((buffer, element * lds.dtype.itemsize, tensor_map, coordinates))
     return copies, corners
-
-
-def _corners(lds: TileWindow, origin: Sequence[Index]) -> Bounds | None:
-    """The window's first element and its last."""
-    return unguarded(lds.view, shifted(origin, [slot_variable(2) * (length - 1) for length in lds.lengths]), 2)
 
 
 def bulk_load(

@@ -104,6 +104,12 @@ def unguarded(view: TensorView, coordinates: Sequence[Index], count: int) -> Bou
     return Bounds(tuple(coordinates), view.shape, tuple(axes), count) if axes else None
 
 
+def unguarded_corners(view: TensorView, origin: Sequence[Index], lengths: Sequence[int]) -> Bounds | None:
+    """The same for a whole window, by its first element and its last."""
+    extents = (1,) * (len(origin) - len(lengths)) + tuple(lengths)
+    return unguarded(view, [at + slot_variable(2) * (extent - 1) for at, extent in zip(origin, extents)], 2)
+
+
 def access_at(view: TensorView, coordinates: Sequence[Index], count: int, wanted: Index = 1) -> Access:
     """Each thread's `count` elements, where `wanted` holds."""
     offset, exists = locate(view, coordinates)

@@ -12,6 +12,7 @@ from pytile.lang.block_gemm import arranged
 from pytile.lang.control import warp_id
 from pytile.lang.tile import Tile, make_tile
 from pytile.lang.trace import emit, kernel, require
+from pytile.lang.view import unguarded_corners
 from pytile.lang.window import TileWindow
 from pytile.layout.distribution import Digit, TileDistribution, digits_of
 from pytile.layout.swizzle import panel_swizzle
@@ -69,9 +70,8 @@ class WarpgroupGemm:
         assert isinstance(buffer, LdsBuffer)
         corners = [(top + row, left + k) for row in rows for k in range(0, self._tile[2], self._depth)]
         starts = tuple((window.view._start + swizzle.unswizzled(at)) * self.dtype.itemsize for at in corners)
-        return MatrixDescriptor(
-            buffer, starts, swizzle.rows * swizzle.span * transposed, 8 * swizzle.span, swizzle.span, transposed
-        )
+        leading, bounds = swizzle.rows * swizzle.span * transposed, unguarded_corners(window.view, (top, left), wanted)
+        return MatrixDescriptor(buffer, starts, leading, 8 * swizzle.span, swizzle.span, transposed, bounds)
 
     def __call__(self, c: Tile, a: TileWindow | Tile, b: TileWindow, *, accumulate: Any = True) -> None:
         """Starts one group in the queue "wgmma". Until `wait_group` has seen it, leave `c`, `a` and `b` alone."""

@@ -108,7 +108,8 @@ void multiply_wave(Thread* lanes) {
     }
     for (int slot = 0, slots = it.operand_slots(); slot < slots; ++slot) {
       const int k = it.k(lane, slot);
-      a[lane % it.size][k] = decode(it.element, own.a, slot), b[lane % it.size][k] = decode(it.element, own.b, slot);
+      a[lane % it.size][k] = it.operand_as_taken(decode(it.element, own.a, slot), launch.target);
+      b[lane % it.size][k] = it.operand_as_taken(decode(it.element, own.b, slot), launch.target);
     }
   }
   for (int lane = 0; lane < it.lanes(); ++lane) {
@@ -117,7 +118,10 @@ void multiply_wave(Thread* lanes) {
       double sum = 0;
       for (int k = 0; k < it.depth; ++k) sum += double(row[k]) * column[k];
       if (it.element == I8) ((unsigned*)lanes[lane].sums)[slot] += int(sum);
-      else ((float*)lanes[lane].sums)[slot] += sum;
+      else {
+        float& total = ((float*)lanes[lane].sums)[slot];
+        total = it.sum_as_kept(it.sum_as_kept(total, launch.target) + sum, launch.target);
+      }
     }
   }
 }

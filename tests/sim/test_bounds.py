@@ -121,3 +121,23 @@ def test_a_bulk_copy_into_the_next_stage_warns():
         assert np.array_equal(copy(X, np.zeros((8, 32), F32), 0), X[:8, :32])
     with pytest.warns(UserWarning, match=r"writes tile\[8, 0\], outside its shape"):
         assert np.array_equal(copy(X, np.zeros((8, 32), F32), 8), X[:8, :32])
+
+
+def test_a_wgmma_operand_in_the_next_stage_warns():
+    @pt.kernel(grid=1, warps=4, target="sm_90")
+    def square(out: pt.Out, top: pt.Const):
+        lds = lang.allocate_lds(lang.make_panel_lds_descriptor((64, 64), 2), "float16", "tile", stages=2)
+        for stage in range(2):
+            store_tile(make_tile_window(lds.stage(stage), (64, 64)), 1.0)
+        lang.fence_async_proxy()
+        lang.block_sync_lds()
+        gemm = lang.WarpgroupGemm((64, 64, 64), "float16")
+        total = gemm.zeros()
+        gemm(total, make_tile_window(lds, (64, 64)), make_tile_window(lds, (64, 64), (top, 0)))
+        lang.wait_group("wgmma", 0, [total])
+        store_tile(make_tile_window(out, (64, 64)), total)
+
+    with warnings.catch_warnings(action="error"):
+        assert (square(np.zeros((64, 64), F32), 0) == 64).all()
+    with pytest.warns(UserWarning, match=r"reads tile\[71, 63\], outside its shape"):
+        square(np.zeros((64, 64), F32), 8)

@@ -7,7 +7,7 @@ import pytest
 from pytile.ops import Gemm
 from tests.support import BF16, F16, F32, f64, on
 
-everywhere = on("gfx90a", "gfx942")
+everywhere = on("gfx90a", "gfx942", "host:gfx90a", "host:gfx942")
 
 
 def dot(where, a, b, dtype):

@@ -13,6 +13,7 @@ from pytile.ir.values import MatrixDescriptor, Register
 from pytile.layout.distribution import TileDistribution
 from pytile.layout.swizzle import swizzle_bytes
 from pytile.sim.agents import Agents
+from pytile.sim.bounds import BoundsCheck
 from pytile.sim.execute.registers import require_whole_warps
 from pytile.sim.footprint import Footprint
 from pytile.sim.machine import Action, Machine, executes
@@ -135,6 +136,8 @@ def _wgmma(op: ops.Wgmma, machine: Machine) -> Action:
     elements = _fragments(warpgroup_accumulator(op.n), op.bands, 1)[0]
     accumulates = Patterns([op.accumulate], lambda threads, value: bool(np.any(value)))
     owned = [register for register in (op.accumulator, op.a) if isinstance(register, Register)]
+    in_lds = [matrix for matrix in (op.a, op.b) if isinstance(matrix, MatrixDescriptor)]
+    checks = [BoundsCheck(x.bounds, x.buffer, "reads", op.origin, machine) for x in in_lds if x.bounds]
     name = f"wgmma.m64n{op.n}k{32 // dtype.itemsize}.{dtype.name}"
 
     def run(threads: Threads) -> None:
@@ -159,6 +162,8 @@ def _wgmma(op: ops.Wgmma, machine: Machine) -> Action:
             else _widened(threads.peek(owned[1], op.origin)).reshape(threads.warps, -1).take(a_slots, 1)
         )
         b = from_lds(b_port)
+        for check in checks:
+            check(threads, threads.active.mask[:, None])
         product = a.reshape(len(b), -1, a.shape[-1]) @ b.transpose(0, 2, 1)
         total = _in_slots(product, threads, elements)
         threads.in_flight.pop(op.accumulator, None)  # wgmmas on one accumulator follow each other by themselves
