@@ -9,7 +9,6 @@ import functools
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +24,6 @@ _AMD_OVERRIDES = ("HSA_OVERRIDE_GFX_VERSION", "HSA_CU_MASK", "ROC_GLOBAL_CU_MASK
 _NVIDIA_OVERRIDES = ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",)
 # For each compute capability: the target, and the cores of a multiprocessor, since NVML counts only cores.
 _NVIDIA_CARDS = {(8, 0): ("sm_80", 64), (8, 6): ("sm_80", 128), (8, 9): ("sm_80", 128), (9, 0): ("sm_90", 128)}
-_NVML_NOT_SUPPORTED = 3
 _ASK_THE_DRIVER = """
 import sys
 sys.path[:] = sys.argv[1:]
@@ -52,13 +50,20 @@ def first_card() -> Card | None:
         return _card_by_the_driver()
 
 
-def _card_by_the_driver() -> Card | None:
-    import subprocess  # slow to import, and seldom needed
+def _output_of(*arguments: str) -> str:
+    """Of another Python. Raises OSError if it fails."""
+    import subprocess  # slow to import, and needed only beside a GPU
 
-    command = [sys.executable, "-c", _ASK_THE_DRIVER, *map(str, sys.path)]
+    result = subprocess.run([sys.executable, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if result.returncode:
+        raise ChildProcessError(result.stderr)
+    return result.stdout
+
+
+def _card_by_the_driver() -> Card | None:
     try:
-        output = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError):  # the right target matters more than a later fork
+        output = _output_of("-c", _ASK_THE_DRIVER, *map(str, sys.path))
+    except OSError:  # the right target matters more than a later fork
         device = find_device()
         return Card(device.target, device.compute_units) if device else None
     answer = output.rpartition("card:")[2].split()
@@ -116,37 +121,18 @@ def _nvidia_card() -> Card | None:
     if not has_bindings or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-        _require(nvml.nvmlInit_v2())
-        try:
-            cards = [_nvml_card(nvml, index) for index in range(_numbers(nvml.nvmlDeviceGetCount_v2)[0])]
-        finally:
-            nvml.nvmlShutdown()
-    except (OSError, AttributeError):  # there is no NVML, or an old one
+        listing = _output_of("-I", "-S", str(Path(__file__).with_name("nvml_worker.py")))
+    except OSError:  # there is no NVML, or an old one
         raise _Undecided from None
+    cards = [_nvml_card(*map(int, line.split())) for line in listing.splitlines()]
     return _only_kind(cards, _NVIDIA_OVERRIDES, ("CUDA_VISIBLE_DEVICES",))
 
 
-def _nvml_card(nvml: ctypes.CDLL, index: int) -> Card:
-    handle, mig, pending = ctypes.c_void_p(), ctypes.c_uint(), ctypes.c_uint()
-    _require(nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)))
-    status = nvml.nvmlDeviceGetMigMode(handle, ctypes.byref(mig), ctypes.byref(pending))
-    major, minor = _numbers(nvml.nvmlDeviceGetCudaComputeCapability, handle, count=2)
-    if status not in (0, _NVML_NOT_SUPPORTED) or mig.value or (major, minor) not in _NVIDIA_CARDS:
+def _nvml_card(major: int, minor: int, cores: int, mig: int) -> Card:
+    if mig or (major, minor) not in _NVIDIA_CARDS:
         raise _Undecided
     name, cores_in_each = _NVIDIA_CARDS[major, minor]
-    units, left_over = divmod(_numbers(nvml.nvmlDeviceGetNumGpuCores, handle)[0], cores_in_each)
+    units, left_over = divmod(cores, cores_in_each)
     if left_over or not units:
         raise _Undecided
     return Card(TARGETS[name], units)
-
-
-def _numbers(query: Callable[..., int], *arguments: object, count: int = 1) -> list[int]:
-    results = [ctypes.c_uint() for _ in range(count)]
-    _require(query(*arguments, *map(ctypes.byref, results)))
-    return [result.value for result in results]
-
-
-def _require(status: int) -> None:
-    if status:
-        raise _Undecided

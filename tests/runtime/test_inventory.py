@@ -126,7 +126,9 @@ def test_amds_cards(nodes, withheld, environment, expected, tmp_path, monkeypatc
     monkeypatch.setattr(inventory, "_TOPOLOGY", tmp_path / "nodes")
     monkeypatch.setattr(inventory, "package_dir", lambda name: tmp_path)
     monkeypatch.setattr(inventory, "_find_runtime", lambda: tmp_path)
-    monkeypatch.setattr(subprocess, "run", lambda *args, **kwargs: types.SimpleNamespace(stdout="card: gfx950 7\n"))
+    monkeypatch.setattr(
+        subprocess, "run", lambda *args, **kwargs: types.SimpleNamespace(returncode=0, stdout="card: gfx950 7\n")
+    )
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     card = inventory.first_card.__wrapped__()
