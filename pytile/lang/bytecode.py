@@ -36,7 +36,7 @@ def _plain(found: dis.Instruction) -> Iterator[Instruction]:
     """Takes apart the instructions that later versions fuse, and gives variants their common name."""
     name, offset = found.opname, found.offset
     if name == "LOAD_FAST_AND_CLEAR":  # a comprehension puts the variable aside, and brings it back
-        yield Instruction("LOAD_FAST", found.argval, offset, 1)
+        yield Instruction("SAVE_FAST", found.argval, offset, 1)
     elif verbs := re.findall("(LOAD|STORE)_FAST", name):
         for verb, variable in zip(verbs, found.argval if len(verbs) > 1 else [found.argval]):
             yield Instruction(f"{verb}_FAST", variable, offset, 1 if verb == "LOAD" else -1)
@@ -93,7 +93,7 @@ class Bytecode:
                 names = frozenset[object]().union(*(live[to] for to in self._successors(at) if to < len(live)))
                 if name in ("STORE_FAST", "DELETE_FAST"):
                     names -= {variable}
-                elif name == "LOAD_FAST":
+                elif name in ("LOAD_FAST", "SAVE_FAST"):
                     names |= {variable}
                 if at in self._handlers:
                     names |= live[self._handlers[at]]
@@ -201,7 +201,8 @@ class Bytecode:
         """Whether the loop's target is a pair, of which the first is never read."""
         unpack, first = self.instructions[at + 1 : at + 3]
         is_pair = (unpack.name, unpack.value, first.name) == ("UNPACK_SEQUENCE", 2, "STORE_FAST")
-        return is_pair and not self.may_be_read(str(first.value), at + 3)
+        is_unused = first.value not in self.uses and not self.is_reflective
+        return is_pair and (is_unused or not self.may_be_read(str(first.value), at + 3))
 
     def drops_result(self, at: int) -> bool:
         """Whether the call, or the inlined comprehension's loop, is a statement by itself."""
