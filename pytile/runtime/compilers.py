@@ -105,9 +105,6 @@ def _compile(source: str, target: Target, compiler: Compiler, outlines: "tuple[O
     return CompiledKernel(output.binary, output.resources, compiler.name, output.log, output.assembly)
 
 
-_compile_assembly = _compile  # tests/runtime/conftest.py clears the memo under this name too
-
-
 def _compile_and_check(source: str, target: Target, compiler: Compiler, outlines: "Sequence[Outline]") -> Output:
     from pytile.runtime.inspection import find_faults  # a warm start never needs it
     from pytile.runtime.inspection.assembly import without_line_tables

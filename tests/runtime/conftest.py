@@ -8,7 +8,7 @@ def forget():
     """Empties the in-process memos, as a new process would find them."""
 
     def forget():
-        for memo in (compilers._find_compiler, compilers._compile, compilers._compile_assembly):
+        for memo in (compilers._find_compiler, compilers._compile):
             memo.cache_clear()
 
     forget()
