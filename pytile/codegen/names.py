@@ -20,14 +20,17 @@ class Names:
     def __init__(self) -> None:
         self.bound: dict[Any, str] = {}
         self._taken: set[str] = set()
+        self._last_numbers: dict[tuple[str, str], int] = {}  # where the search for a free one goes on
 
     def fresh(self, text: str, suffix: str = "") -> str:
         stem = identifier(text)
-        name, number = f"{stem}_{suffix or 0}", 0
+        number = self._last_numbers.get((stem, suffix), 0)
+        name = f"{stem}_{suffix}{number}" if number else f"{stem}_{suffix or 0}"
         while name in self._taken:
             number += 1
             name = f"{stem}_{suffix}{number}"
         self._taken.add(name)
+        self._last_numbers[stem, suffix] = number
         return name
 
     def of(self, value: Any, suffix: str = "") -> str:

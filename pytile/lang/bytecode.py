@@ -115,6 +115,8 @@ class Bytecode:
                 uses.setdefault(instruction.value, set()).add(self._use(at))
             elif instruction.name in ("STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR"):
                 uses.setdefault(instruction.value, set())
+            elif instruction.name == "IMPORT_FROM":
+                uses.setdefault(instruction.value, set()).add("read")
         for constant in self.code.co_consts:
             if isinstance(constant, types.CodeType):
                 for name, inner in bytecode(constant).uses.items():
@@ -131,6 +133,10 @@ class Bytecode:
             or any(name in self.code.co_names for name in _REFLECTING_NAMES)
             or any(bytecode(code).is_reflective for code in inner)
         )
+
+    @functools.cached_property
+    def imports(self) -> list[str]:
+        return [str(step.value) for step in self.instructions if step.name == "IMPORT_NAME"]
 
     def _is_captured(self, at: int) -> bool:
         """Whether the load only hands a cell to a new function."""

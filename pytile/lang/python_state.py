@@ -24,6 +24,7 @@ _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, Kn
 # What these packages' objects hold is their own affair (a logger's records, a cache), but for the containers below.
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "ml_dtypes", "attr", "attrs", "torch", "jax"}) - {"__main__"}
 _CONTAINER_MODULES = ("types", "collections", "argparse", "queue", "_thread")
+_MADE_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _OBJECT_HEADER = object.__basicsize__
 
 
@@ -77,6 +78,8 @@ def _is_same(one: object, other: object) -> bool:
 
 
 def _package(value: object) -> str:
+    if isinstance(value, type) and value.__module__ == "builtins" and value.__flags__ & _MADE_IN_PYTHON:
+        return "__main__"  # by `exec`, with globals that have no name
     return str(value.__name__ if isinstance(value, types.ModuleType) else value.__module__).partition(".")[0]
 
 
@@ -224,18 +227,15 @@ class Snapshot:
             self._reach(value, name)
 
     def _watch_frame(self, frame: types.FrameType) -> None:
-        code, before = bytecode(frame.f_code), dict(frame.f_locals)
-        self._names.append(_Names(frame, before, lambda: frame.f_locals, functools.partial(_set_local, frame), True))
-        at = code.position(frame)
-        for name, value in before.items():
-            if code.may_be_read(name, at):
-                self._reach(value, name)
+        self._watch_names(frame, lambda: dict(frame.f_locals), functools.partial(_set_local, frame), True)
         self._watch_code(frame.f_code, frame.f_globals)
 
     def _watch_code(self, code: types.CodeType, namespace: dict[str, object]) -> None:
         if code not in self._codes:
             self._codes.add(code)
             self._watch_namespace(namespace, namespace if bytecode(code).is_reflective else bytecode(code).uses)
+            for name in bytecode(code).imports:
+                self._reach(sys.modules.get(name), name)
 
     def _watch_namespace(self, namespace: dict[str, object], mentioned: Collection[object]) -> None:
         names = [name for name in mentioned if isinstance(name, str) and not name.startswith("__")]

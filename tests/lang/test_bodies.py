@@ -7,6 +7,7 @@ import itertools
 import logging
 import queue
 import random
+import sys
 import types
 
 import numpy as np
@@ -21,6 +22,8 @@ from tests.support import on
 pytestmark = pytest.mark.filterwarnings("ignore:.*at each call:UserWarning")
 LEGAL, REFUSED, LOG = [], [], []
 COUNT = 0
+COUNTER_BY_EXEC = {}
+exec("class Counter:\n  count = 0\n  def bump(self, _):\n    self.count += 1\n    return self.count", COUNTER_BY_EXEC)
 
 
 def legal(with_4, with_0):
@@ -222,6 +225,15 @@ def branches_behind_other_context_managers(total, n):
         total += 10
     with Unless(n > 0):
         total += 100
+
+
+@legal(1, 0)
+def a_branch_as_a_decorator(total, n):
+    @lang.when(n > 0)
+    def add():
+        return total.assign(total + 1)
+
+    add()
 
 
 @legal(14, 0)
@@ -450,6 +462,22 @@ def random_numbers(total, n):
         total += random.random()
 
 
+@refused("`count` gets a new value")
+def a_mapped_method(total, n):
+    counter = COUNTER_BY_EXEC["Counter"]()
+    for count in map(counter.bump, lang.range(n)):  # here
+        total += count
+
+
+@refused("`rounds` gets a new value")
+def a_module_that_the_body_imports(total, n):
+    for _ in lang.range(n):  # here
+        import settings_of_test_bodies
+
+        settings_of_test_bodies.rounds += 1
+        total += settings_of_test_bodies.rounds
+
+
 @refused("a run-time loop carries it.*before the loop")
 def widening_what_a_loop_carries(total, n):
     count = lang.make_tile((1,), "float16", 0)
@@ -466,7 +494,9 @@ def widening_in_a_branch(total, n):
 
 
 @pytest.mark.parametrize(("body", "reason"), REFUSED)
-def test_it_is_refused_at_its_line(body, reason):
+def test_it_is_refused_at_its_line(body, reason, monkeypatch):
+    monkeypatch.setitem(sys.modules, "settings_of_test_bodies", settings := types.ModuleType("settings"))
+    settings.rounds = 0
     with open(__file__) as source:
         lines = enumerate(source, 1)
         line = next(n for n, text in lines if n > body.__code__.co_firstlineno and text.endswith("# here\n"))
