@@ -161,7 +161,7 @@ class Expr:
     def __index__(self) -> NoReturn:
         refuse(
             f"`{self}` is known only when the kernel runs, so Python cannot count or index with it; "
-            "loop with `for i in lang.range(n):`."
+            "loop with `for i in lang.range(n):`, or compute with the functions of pytile.lang, such as lang.sqrt."
         )
 
     def __repr__(self) -> str:
@@ -242,6 +242,15 @@ def _bare(x: Any) -> Any:
 
 def is_comparison_value(x: object) -> bool:
     return isinstance(x, (Comparison, Truth, bool, np.bool_))
+
+
+def refuse_inverted_bool(condition: object) -> None:
+    """Python's `~True` is -2, which is true. Its `~False` is true too, as was meant."""
+    parts = condition.args if isinstance(condition, Call) and condition.name in ("|", "^") else [condition]
+    if any(type(part) is int and part == -2 for part in parts) and all(
+        is_condition(x) for x in parts if isinstance(x, Expr)
+    ):
+        refuse("this condition has a -2, which is what Python makes of `~True`; negate a Python bool with `not`.")
 
 
 def as_comparison(x: Index) -> Comparison | Truth:
@@ -578,8 +587,10 @@ def element(array: Any, slot: Any) -> Any:
 
 
 def ceil_div(a: Any, b: Any) -> Any:
-    """`a / b` rounded up, for a positive `b`."""
-    return (a + b - 1) // b
+    """`a / b` rounded up."""
+    # The first form keeps a numerator that is not negative, which is quicker to divide.
+    is_positive = isinstance(b, (Expr, int)) and bounds(b)[0] >= 0 and not isinstance(a, float)
+    return (a + b - 1) // b if is_positive else -(-a // b)
 
 
 def all_of(conditions: Iterable[Any]) -> Any:

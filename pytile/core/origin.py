@@ -29,6 +29,15 @@ class Origin(NamedTuple):
         return f"{name}:{self.line}" + (f" ({self.part})" if self.part else "")
 
 
+def definition_of(function: object) -> Origin:
+    code = getattr(function, "__code__", None)
+    return Origin(code.co_filename, code.co_firstlineno) if code else Origin(repr(function), 0)
+
+
+def is_built_in(frame: types.FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
 def is_machinery(frame: types.FrameType) -> bool:
     return bool(
         frame.f_code.co_filename.startswith(_MACHINERY)

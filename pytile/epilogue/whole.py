@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytile import lang
-from pytile.core.index import variables
+from pytile.core.index import marked, variables
 from pytile.epilogue.context import EpilogueContext
 from pytile.lang.trace import in_reference, kernel
 
@@ -24,6 +24,10 @@ class _Slice:
     def origin(self) -> tuple[Any, ...]:
         origin: tuple[Any, ...] = self._ctx.out_window.origin[-2:]
         return origin
+
+    @property
+    def whole_shape(self) -> tuple[Any, ...]:
+        return tuple(map(marked, self._ctx.out_window.view.shape[-2:]))
 
     def require_whole(self, axes: Sequence[int], what: str, may_be_padded: bool = False) -> None:
         window = self._ctx.out_window

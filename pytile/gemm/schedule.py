@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from pytile import lang
 from pytile.core.index import INT32_MAX, Index, marked
+from pytile.core.origin import definition_of
 from pytile.gemm.partitioners import GemmTile2DPartitioner, StreamKTilePartitioner
 from pytile.gemm.problem import Problem, Regions
 from pytile.ir.program import Limit
-from pytile.lang.control import let_as_written_in
+from pytile.lang.control import in_32_bits
 
 _MOST = INT32_MAX // 2
 
@@ -69,7 +70,8 @@ class Schedule:
             region = find(tile)
             tile_index = self._partitioner.tile_index
             found = tile_index(*map(marked, (region.number, region.m_tiles, region.n_tiles)))
-            row, column = (let_as_written_in(tile_index, index) for index in found)
+            # What a user's partitioner computes is widened as the user's indices are.
+            row, column = (in_32_bits(index, "tile number", definition_of(tile_index)) for index in found)
             m0 = lang.let("m0", region.top + (lang.maximum(row, 0) * self.cluster + rank) * self._tile[0])
             n0 = lang.let("n0", lang.maximum(column, 0) * self._tile[1])
             steps = lang.let("steps", lang.ceil_div(region.k, self._tile[2]))

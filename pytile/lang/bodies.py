@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from pytile.core.errors import SpecError
-from pytile.core.origin import Origin
+from pytile.core.origin import Origin, is_built_in
 from pytile.ir import ops
 from pytile.lang.bytecode import bytecode
 from pytile.lang.doubts import Doubt, SecondRoundDiffersError
@@ -31,10 +31,6 @@ def _is_generator(frame: types.FrameType) -> bool:
 
 def _is_contextlibs(frame: types.FrameType) -> bool:
     return frame.f_globals.get("__name__") == "contextlib"
-
-
-def _is_built_in(frame: types.FrameType) -> bool:
-    return Origin(frame.f_code.co_filename, 0).is_built_in
 
 
 def _stack(frame: types.FrameType | None) -> Iterator[types.FrameType]:
@@ -88,10 +84,10 @@ class Body:
         self._snapshot: Snapshot | None = None
         self._changes: list[Change] = []
         passing_on = itertools.dropwhile(
-            lambda frame: _is_contextlibs(frame) or (_is_built_in(frame) and _is_generator(frame)), _stack(self._opener)
+            lambda frame: _is_contextlibs(frame) or (is_built_in(frame) and _is_generator(frame)), _stack(self._opener)
         )
-        if (may_skip or may_repeat) and not _is_built_in(next(passing_on, self._opener)):
-            frames = (frame for frame in _stack(self._opener) if not _is_built_in(frame) and not _is_contextlibs(frame))
+        if (may_skip or may_repeat) and not is_built_in(next(passing_on, self._opener)):
+            frames = (frame for frame in _stack(self._opener) if not is_built_in(frame) and not _is_contextlibs(frame))
             self._positions = {frame: bytecode(frame.f_code).position(frame) for frame in frames}
             self._snapshot = Snapshot(list(self._positions))
             self._number = next(self._trace.trial.numbers)

@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-Use = Literal["read", "store", "append", "augment"]
+Use = Literal["read", "store", "append", "augment", "report"]
 
 _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _ENDS = ("RETURN_VALUE", "RAISE_VARARGS", "RERAISE")
@@ -19,6 +19,10 @@ _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "L
 _COLLECTS = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
 # These add to a container, and tell nothing of what it holds.
 APPENDING_METHODS = ("append", "appendleft", "extend", "insert", "add", "update")
+_PRINTING_CALLS = ("print", "comment", "debug", "info", "warning")
+_HARMLESS_BUILTINS = ("len", "str", "repr")
+_HARMLESS_METHODS = (*APPENDING_METHODS, "get", "setdefault", "format", "join")
+_LAST_DEEDS = ("POP_TOP", "STORE_")
 # With these, code can read a variable or an attribute without naming it.
 _REFLECTING_BUILTINS = ("locals", "vars", "globals", "eval", "exec")
 _REFLECTING_NAMES = ("__dict__", "asdict", "astuple")
@@ -48,6 +52,15 @@ def _plain(found: dis.Instruction) -> Iterator[Instruction]:
         yield Instruction(name, None, offset, dis.stack_effect(found.opcode, found.arg, jump=False), found.argval)
     else:
         yield Instruction(name, found.argval, offset, dis.stack_effect(found.opcode, found.arg))
+
+
+def _is_attribute(step: Instruction) -> bool:
+    return step.name in ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def _is_own_receiver(step: Instruction, own: object) -> bool:
+    """Whether it loads that name or a constant, or ends a call, whose own harmlessness is judged too."""
+    return step.value == own or step.name in ("LOAD_CONST", "CALL")
 
 
 class Bytecode:
@@ -112,7 +125,7 @@ class Bytecode:
         uses: dict[object, set[Use]] = {}
         for at, instruction in enumerate(self.instructions):
             if instruction.name in _LOADS and not self._is_captured(at):
-                uses.setdefault(instruction.value, set()).add(self._use(at))
+                uses.setdefault(instruction.value, set()).add("report" if self._only_reports(at) else self._use(at))
             elif instruction.name in ("STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR"):
                 uses.setdefault(instruction.value, set())
             elif instruction.name == "IMPORT_FROM":
@@ -143,11 +156,46 @@ class Bytecode:
         name, variable, *_ = self.instructions[at]
         return name == "LOAD_FAST" and variable in (*self.code.co_cellvars, *self.code.co_freevars)
 
+    def _statement_around(self, at: int) -> list[Instruction]:
+        """The call or the assignment that holds this position, if it is a statement without jumps; else nothing."""
+        ends = (
+            last for last in range(at, len(self.instructions)) if self.instructions[last].name.startswith(_LAST_DEEDS)
+        )
+        first = last = next(ends, at)
+        depth = self.instructions[last].effect
+        while depth < 0 < first:
+            first -= 1
+            depth += self.instructions[first].effect
+        statement = [step for step in self.instructions[first : last + 1] if step.name not in (*_IDLE, "PUSH_NULL")]
+        is_straight = all(
+            step.target is None and step.name not in ("COPY", "SWAP", "YIELD_VALUE") for step in statement
+        )
+        return statement if first <= at < last and is_straight else []
+
+    def _only_reports(self, at: int) -> bool:
+        """Whether the value is only printed, as in `print(len(log))`, or put back, as in `n[k] = n.get(k, 0) + 1`."""
+        own, statement = self.instructions[at].value, self._statement_around(at)
+        if not statement:
+            return False
+        path = [statement[0].value, *(step.value for step in itertools.takewhile(_is_attribute, statement[1:]))]
+        last = statement[-1]
+        is_printed = last.name == "POP_TOP" and path[-1] in _PRINTING_CALLS
+        # Another function could do anything with it. Methods are harmless on itself, or on a string.
+        harmless = sum(
+            (step.name == "LOAD_GLOBAL" and step.value in _HARMLESS_BUILTINS)
+            or (_is_attribute(step) and step.value in _HARMLESS_METHODS and _is_own_receiver(before, own))
+            for before, step in itertools.pairwise([last, *statement])
+        )
+        if sum(step.name.startswith("CALL") for step in statement) > harmless + (1 if is_printed else 0):
+            return False
+        if last.name == "STORE_SUBSCR":  # the container comes before a key that is one instruction
+            return statement[-3].value == own and statement[-2].name in ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF")
+        return is_printed or last.value == own or (last.name == "POP_TOP" and path[-2:-1] == [own])
+
     def _use(self, at: int) -> Use:
         """What becomes of the value that this instruction pushes."""
-        loaded, depth = self.instructions[at], 1
-        at = self._next_deed(at + 1)
-        if self.instructions[at].name in ("LOAD_ATTR", "LOAD_METHOD"):
+        at, depth = self._next_deed(at + 1), 1
+        if _is_attribute(self.instructions[at]):
             return "append" if self.instructions[at].value in APPENDING_METHODS else "read"
         while (instruction := self.instructions[at]).name not in _ENDS:
             if depth == 2 and instruction.name == "STORE_SUBSCR":
@@ -157,10 +205,7 @@ class Bytecode:
             if depth == 2 and (instruction.name, instruction.value) == ("COPY", 2):  # x[key] += ...
                 return "augment"
             if depth == 2 and instruction.name == "BINARY_OP":
-                after = self.instructions[at + 1]
-                is_stored_back = after.name.startswith("STORE_") and after.name != "STORE_ATTR"
-                is_stored_back &= loaded.name != "LOAD_ATTR" and after.value == loaded.value
-                return "augment" if is_stored_back or str(instruction.value).endswith("=") else "read"
+                return "augment" if str(instruction.value).endswith("=") else "read"
             depth += instruction.effect
             if depth <= 1 or instruction.name in ("COPY", "SWAP", "FOR_ITER"):
                 break
@@ -186,7 +231,7 @@ class Bytecode:
         inside = {step.offset for step in self.instructions[first + 1 : last + 1]}
         if steps[0].name not in _LOADS or any(step.target in inside for step in self.instructions):
             return []
-        path = [steps[0], *itertools.takewhile(lambda step: step.name in ("LOAD_ATTR", "LOAD_METHOD"), steps[1:])]
+        path = [steps[0], *itertools.takewhile(_is_attribute, steps[1:])]
         return [str(step.value) for step in path] if path == steps or steps[-1].name.startswith("CALL") else []
 
     def yields_between(self, first: int, last: int) -> bool:
@@ -218,6 +263,11 @@ class Bytecode:
         while self.instructions[at].name == "SWAP" and self.instructions[at + 1].name == "STORE_FAST":
             at += 2  # the comprehension's variable is brought back
         return self.instructions[at].name == "POP_TOP"
+
+    def tests_result(self, at: int) -> bool:
+        """Whether the call is the condition of an `if` or a `while`."""
+        at = next(at for at in range(at, at + 2) if self.instructions[at].name != "PRECALL")
+        return self.instructions[self._next_deed(at + 1)].name.startswith(("POP_JUMP", "TO_BOOL", "UNARY_NOT"))
 
     def jumps_out_of_with(self, entered: int, left: int) -> bool:
         """Whether `return`, `break` or `continue` makes the `with` statement go on elsewhere than after its body.

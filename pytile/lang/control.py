@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from numbers import Real
 from typing import Any, NoReturn
 
 import attrs
@@ -14,10 +15,12 @@ from pytile.core.index import (
     Expr,
     Index,
     Var,
+    all_of,
     as_index,
     is_comparison_value,
     is_condition,
     marked,
+    refuse_inverted_bool,
     same,
     variables,
 )
@@ -93,16 +96,22 @@ def let(name: str, value: Index) -> Any:
     return marked(index, is_comparison_value(value))
 
 
-def let_as_written_in(function: Callable[..., object], value: Index) -> Index:
-    """For what a user's function returns to pytile's own code: it is computed as the user's indices are."""
-    code = getattr(function, "__code__", None)
-    origin = Origin(code.co_filename, code.co_firstlineno) if code else Origin(repr(function), 0)
-    index: Index = as_index(value, f"what {origin} returns")
+def in_32_bits(value: Index, name: str, origin: Origin | None = None) -> Index:
+    """For a user's index that has to fit in an int32. The host, or else the simulator, refuses one that does not."""
+    index: Index = as_index(value, name)
+    origin = origin or here(kernel().part)
     if not isinstance(index, Expr) or origin.is_built_in:
         return index
-    variable = Var("result", max(index.lo, -INT32_MAX - 1), min(index.hi, INT32_MAX), index.multiple)
+    variable = Var(name, max(index.lo, -INT32_MAX - 1), min(index.hi, INT32_MAX), index.multiple)
     kernel().scopes[-1].body.append(ops.Let(variable, index, origin=origin))
     return variable
+
+
+def _refuse_unless_entered() -> None:
+    caller = sys._getframe(2)
+    code = bytecode(caller.f_code)
+    if code.drops_result(at := code.position(caller)) or code.tests_result(at):
+        refuse("lang.when does nothing by itself, and is no condition for `if`; write `with lang.when(condition):`.")
 
 
 class IndexVariable:
@@ -138,6 +147,22 @@ class IndexVariable:
         self._is_comparison = is_comparison_value(value) and (self._is_comparison or headers == [])
         self._known = index if headers == [] else None
         emit(ops.Assign, self._variable, index)
+
+    def __copy__(self) -> "IndexVariable":
+        return IndexVariable(self.get(), self._variable.name)
+
+    def __deepcopy__(self, memo: object) -> "IndexVariable":
+        return self.__copy__()
+
+    def __bool__(self) -> NoReturn:
+        refuse("an IndexVariable is not its value; write `with lang.when(variable.get() != 0):`, or `is None`.")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Expr | Real):
+            refuse("an IndexVariable is not its value; compare `variable.get()`.")
+        return self is other
+
+    __hash__ = object.__hash__
 
 
 class Range:
@@ -186,11 +211,17 @@ def range(*limits: Index, name: str = "step") -> Iterable[Any]:
     return Range(start, stop, step, name)
 
 
-@contextlib.contextmanager
-def when(condition: Any) -> Iterator[None]:
+def when(condition: Any) -> contextlib.AbstractContextManager[None]:
     """A run-time branch: only the threads for which `condition` holds run the body."""
+    _refuse_unless_entered()
+    return _branch(condition)
+
+
+@contextlib.contextmanager
+def _branch(condition: Any) -> Iterator[None]:
     if hasattr(condition, "distribution"):
         refuse("lang.when takes a comparison of indices, not a tile; choose elements with lang.where(tile, a, b).")
+    refuse_inverted_bool(condition)
     condition = as_index(condition, "the condition of lang.when")
     condition = condition if is_condition(condition) else as_index(condition != 0, "a condition")
     scope = open_scope(ops.If, condition)
@@ -245,13 +276,18 @@ def part(label: str) -> Iterator[None]:
 
 def expect(condition: Any, reason: str) -> None:
     """Refuses, before the launch, any call whose sizes and integers do not meet the condition."""
+    refuse_inverted_bool(condition)
     condition, trace = as_index(condition, "the condition of lang.expect"), kernel()
     if not variables(condition) <= trace.host_variables:
         refuse("lang.expect is checked on the host, so it takes only the arguments' sizes and integers.")
-    if same(condition, 0):
+    # Of the branches round it, the host can follow those on sizes and integers.
+    branches = [scope.header.condition for scope in trace.scopes if isinstance(scope.header, ops.If)]
+    taken = [branch != 0 for branch in branches if variables(branch) <= trace.host_variables]
+    fails = as_index(all_of([condition == 0, *taken]), "a condition")
+    if same(fails, 1):
         refuse(reason)
     text = f"{here()}: {reason}".replace("{", "{{").replace("}", "}}")
-    trace.limits.append(Limit(as_index(condition == 0, "a condition"), 0, text))
+    trace.limits.append(Limit(fails, 0, text))
 
 
 def comment(text: str) -> None:

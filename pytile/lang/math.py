@@ -63,6 +63,7 @@ def _terms(x: Tile, single: int, double: int) -> int:
 
 def where(condition: Any, a: Any, b: Any) -> Any:
     """`a` where the condition holds, else `b`. The value not chosen has no effect, even if it is NaN."""
+    index.refuse_inverted_bool(condition)
     if _is_index(condition, a, b):
         chosen = index.select(condition, a, b)
         if not _is_traced_index(condition, a, b):

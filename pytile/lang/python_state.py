@@ -2,12 +2,15 @@
 
 import array
 import collections
+import contextvars
 import ctypes
 import functools
 import gc
 import io
+import queue
 import random
 import sys
+import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
@@ -23,8 +26,9 @@ MISSING = object()
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, Known, Truth})
 # What these packages' objects hold is their own affair (a logger's records, a cache), but for the containers below.
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "ml_dtypes", "attr", "attrs", "torch", "jax"}) - {"__main__"}
-_CONTAINER_MODULES = ("types", "collections", "argparse", "queue", "_thread")
+_CONTAINER_MODULES = ("types", "collections", "argparse", "queue")
 _MADE_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+_UNBOUND_ERRORS = ("NameError", "UnboundLocalError")
 _OBJECT_HEADER = object.__basicsize__
 
 
@@ -153,8 +157,21 @@ def _items(container: Iterable[object]) -> list[object]:
     if isinstance(container, np.ndarray) and not container.dtype.hasobject:
         return [container.tobytes()]
     if isinstance(container, dict):
-        return [part for pair in dict.items(container) for part in pair]
+        pairs = container.items() if isinstance(container, collections.OrderedDict) else dict.items(container)
+        return [part for pair in pairs for part in pair]
     return list(container.flat if isinstance(container, np.ndarray) else container)
+
+
+def _public_attributes(value: object) -> dict[str, object]:
+    own = getattr(type(value), "_updated_by_lang", ())
+    return {name: item for name, item in vars(value).items() if not name.startswith("_") and name not in own}
+
+
+def _cached_objects(function: object) -> list[object]:
+    """What a `functools.cache` holds, but for numbers and the like, which are the same when they are made again."""
+    held = [part for part in gc.get_referents(function) if part is not vars(function)]
+    held = [item for part in held for item in (part.values() if isinstance(part, dict) else [part])]
+    return [item for item in held if not is_plain(item) and not callable(item)]
 
 
 def _progress(iterator: object) -> list[object]:
@@ -162,6 +179,10 @@ def _progress(iterator: object) -> list[object]:
     if isinstance(iterator, types.GeneratorType):
         frame = iterator.gi_frame
         return [frame.f_lasti, *frame.f_locals.values()] if frame else []
+    if isinstance(iterator, contextvars.ContextVar):
+        return [iterator.get(None)]
+    if isinstance(iterator, queue.SimpleQueue):
+        return [iterator.qsize()]
     if isinstance(iterator, random.Random):
         return [hash(random.Random.getstate(iterator))]
     if isinstance(iterator, np.random.Generator):
@@ -261,7 +282,9 @@ class Snapshot:
                 self._reach_parts(value, [value.__self__])
         elif isinstance(value, types.MethodType | functools.partial | property | staticmethod | classmethod):
             self._reach_parts(value, gc.get_referents(value))
-        elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+        elif isinstance(value, random.Random | contextvars.ContextVar | queue.SimpleQueue) or (
+            _package(kind) == "numpy" and isinstance(value, np.random.Generator | np.random.RandomState)
+        ):
             self._watch_progress(value)
         elif hasattr(kind, "__next__") and _package(kind) in _LIBRARIES and not isinstance(value, io.IOBase):
             self._follow_iterator(value)
@@ -286,15 +309,19 @@ class Snapshot:
         kind, write = type(value), functools.partial(_set_attribute, value)
         if _package(kind) == "pytile":
             # The language's own updates are legal. What is left is what users can set, such as `ctx.out_tile`.
-            if kind.__dictoffset__ and not getattr(kind, "_updates_itself", False):
-                self._watch_names(value, lambda: {k: v for k, v in vars(value).items() if k[0] != "_"}, write)
+            if kind.__dictoffset__:
+                self._watch_names(value, functools.partial(_public_attributes, value), write)
+        elif isinstance(value, threading.local):
+            self._watch_names(value, vars(value).copy, functools.partial(_set_entry, vars(value)))
         elif _package(kind) not in _LIBRARIES or _package(kind) in _CONTAINER_MODULES:
-            self._watch_names(value, functools.partial(attributes_of, value), write)
-            self._reach_parts(value, [kind])
+            self._watch_names(value, lambda: {**attributes_of(value), "__class__": type(value)}, write)
             if any(_package(base) in ("collections", "queue") for base in kind.__mro__):  # whose code is not read
                 self._reach_parts(value, attributes_of(value).values())
         elif isinstance(value, functools._lru_cache_wrapper):
-            self._reach_parts(value, [value.__wrapped__])
+            # Clearing the cache would undo too much. Whether a later round sees the change is still tried.
+            read = functools.partial(_cached_objects, value)
+            self._contents.append(_Contents(value, read(), read, lambda items: None))
+            self._reach_parts(value, [value.__wrapped__, *self._contents[-1].before])
 
     def _follow_definition(self, value: object) -> None:
         is_users = _package(value) not in _LIBRARIES and _package(value) != "pytile"
@@ -342,23 +369,23 @@ class Snapshot:
                 holders = self._names_holding(contents.owner)
                 harmless: set[Use] = {"store"}
                 if all(map(is_plain, differing)) and len(new) >= len(old):
-                    harmless |= {"append", "augment"} if all(map(is_plain, new[len(old) :])) else {"append"}
+                    harmless |= {"append", "report"}
+                    if all(map(is_plain, new[len(old) :])):
+                        harmless |= {"augment"}
                 if contents.write is None or any(self._uses(name) - harmless for name in holders):
                     undo = functools.partial(contents.undo, new) if contents.write else None
                     yield Change(min(holders, key=lambda name: (len(name), name)), False, old, new, undo)
 
     def _may_see_rebinding(self, names: _Names, name: str, before: object, after: object) -> bool:
         owner = names.owner
-        if names.are_variables and before is MISSING:
+        if names.are_variables and before is MISSING and self._mentioned().isdisjoint(_UNBOUND_ERRORS):
             return False  # had the body not run, reading the variable would be an error
         if isinstance(owner, types.FrameType):
             code = bytecode(owner.f_code)
             if not code.may_be_read(name, code.position(owner)):
                 return False
-        elif _package(type(owner)) == "pytile":
+        elif _package(type(owner)) == "pytile" or name == "__class__":
             return True
-        elif before is MISSING and isinstance(getattr(type(owner), name, None), functools.cached_property):
-            return False
         # Unless it is a number or the like, even `x.append(value)` and `x += value` depend on which object x is.
         return "read" in self._uses(name) if is_plain(before) and is_plain(after) else bool(self._uses(name))
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, NoReturn
@@ -13,12 +14,21 @@ import numpy as np
 from pytile.core import dtypes
 from pytile.core.dtypes import BF16, BOOL, F32, F64, I32, DType, arithmetic_type
 from pytile.core.evaluation import evaluate
-from pytile.core.index import Expr, Index, Var, as_index, fits_int32, is_comparison_value, marked, saturated
+from pytile.core.index import (
+    Expr,
+    Index,
+    Var,
+    as_index,
+    fits_int32,
+    is_comparison_value,
+    refuse_inverted_bool,
+    saturated,
+)
 from pytile.core.known import Known
-from pytile.core.origin import Origin, here, refuse
+from pytile.core.origin import Origin, here, is_built_in, refuse
 from pytile.ir import ops
 from pytile.ir.values import Constant, Operand, Register, Scalar, Slot, counted, slot_variable
-from pytile.lang.control import lane_id, warp_id
+from pytile.lang.control import IndexVariable, in_32_bits, lane_id, warp_id
 from pytile.lang.trace import Scope, emit, in_reference, is_tracing, kernel
 from pytile.layout.distribution import TileDistribution, make_raked_distribution, reshaped, sliced, slot_of
 
@@ -57,7 +67,7 @@ class _Storage:
 class Tile:
     """Arithmetic is fp32, or int32 until an integer meets a float. A tile of shape () is a run-time scalar."""
 
-    _updates_itself = True  # legally, in a run-time body
+    _updated_by_lang = ("distribution",)  # which a run-time body may change
 
     def __init__(self, dtype: DType, distribution: TileDistribution | None, name: str = "t") -> None:
         if distribution is not None:
@@ -110,6 +120,9 @@ class Tile:
     @property
     def shape(self) -> tuple[int, ...]:
         _ = self._register  # which refuses a tile whose shape depends on a branch
+        part = kernel().slice if is_tracing() else None
+        if part and self.distribution == part.distribution and not is_built_in(sys._getframe(1)):
+            return part.whole_shape  # which is what an epilogue's function is written for
         return self.distribution.lengths if self.distribution else ()
 
     @property
@@ -305,9 +318,12 @@ def type_of(value: Any) -> DType:
     kind = np.asarray(value).dtype if isinstance(value, Real | np.generic | np.ndarray) else None
     if isinstance(value, Expr | Integral) or (kind is not None and kind.kind in "biu"):
         return BOOL if kind == BOOL else I32
+    if isinstance(value, IndexVariable):
+        refuse("an IndexVariable is not its value; write `variable.get()`.")
     if kind is None or not dtypes.is_float(kind):
         refuse(
-            f"a tile cannot be combined with a {type(value).__name__}; pass arrays and tensors as keywords of the call."
+            f"a tile cannot be combined with a {type(value).__name__}; give a tile, an index or a number. Load an "
+            "array with lang.load_tile, or in an epilogue pass it as a keyword of the call."
         )
     return F32
 
@@ -350,10 +366,14 @@ def _converted(value: Any, dtype: DType) -> Any:
 
 
 def _low_bits(value: Any, function: str) -> Any:
-    """An int32 operand of an operation that wraps, and so depends on no higher bits."""
+    """An int32 operand of an operation that wraps. A hash may mean that; an offset that is added does not."""
     if isinstance(value, Expr):
-        return as_index(value, "an operand")
-    if isinstance(value, Known) or (isinstance(value, Integral) and function in _BITWISE):
+        return (
+            in_32_bits(value, "tile")
+            if function in ("add", "sub") and _is_wide(value)
+            else as_index(value, "an operand")
+        )
+    if (isinstance(value, Known) and function == "mul") or (isinstance(value, Integral) and function in _BITWISE):
         value = (int(value) + 2**31) % 2**32 - 2**31  # as in `tile & 0xFFFF0000`
     return _converted(value, I32)
 
@@ -376,6 +396,9 @@ def arithmetic(function: str, *values: Any) -> Tile:
             refuse(
                 "`&`, `|`, `^` and `~` take comparisons or integers, not floats; mind that `&` binds tighter than `<`."
             )
+        if function != "and" and any(type_of(value) == BOOL for value in values):
+            for value in values:
+                refuse_inverted_bool(value)
         dtype = BOOL if all(type_of(value) == BOOL for value in values) else I32
     if dtype == I32 and function in ("add", "sub", "mul", *_BITWISE):
         return elementwise(function, I32, *(_low_bits(value, function) for value in values))
@@ -454,7 +477,7 @@ def scalar_tile(scalar: Scalar) -> Tile:
 
 def index_tile(distribution: TileDistribution, value: Index) -> Tile:
     """An int32 tile of an index that may depend on `own_coordinates`."""
-    return compute_step(Tile(I32, distribution, "index"), "copy", [_low_bits(marked(value), "copy")])
+    return compute_step(Tile(I32, distribution, "index"), "copy", [_low_bits(value, "copy")])
 
 
 def to_index(scalar: Any, name: str = "index") -> Any:

@@ -9,12 +9,12 @@ import numpy as np
 from pytile.core import dtypes
 from pytile.core.checks import is_int
 from pytile.core.dtypes import BF16, BOOL, F16, F32, I32, U8
-from pytile.core.index import Index, as_index, same
+from pytile.core.index import Index, as_index, fits_int32, same
 from pytile.core.origin import refuse
 from pytile.ir import ops
 from pytile.ir.passes.vectorize import widest
 from pytile.ir.values import Access, Tensor
-from pytile.lang.control import IndexVariable, lane_id, warp_id
+from pytile.lang.control import IndexVariable, in_32_bits, lane_id, warp_id
 from pytile.lang.tile import (
     Tile,
     arithmetic,
@@ -40,7 +40,7 @@ class TileWindow:
         self, view: TensorView, lengths: tuple[int, ...], origin: Sequence[Index], distribution: TileDistribution | None
     ) -> None:
         self.view, self.lengths, self.distribution = view, lengths, distribution
-        self._origin = [IndexVariable(value, "origin") for value in origin]
+        self._origin = [IndexVariable(as_index(value, "a window's origin"), "origin") for value in origin]
         # ("load", "store", "update" or "move", and the origin then), so that a chainer can tell what an op did.
         self._history: list[tuple[str, tuple[Any, ...]]] = []
 
@@ -56,6 +56,12 @@ class TileWindow:
         """A new window, `step` away from this one. With other `lengths` it has no distribution."""
         kept = self.distribution if lengths is None else None
         return make_tile_window(self.view, self.lengths if lengths is None else lengths, _moved(self, step), kept)
+
+    def __copy__(self) -> "TileWindow":
+        return TileWindow(self.view, self.lengths, self.origin, self.distribution)
+
+    def __deepcopy__(self, memo: object) -> "TileWindow":
+        return self.__copy__()
 
     def __repr__(self) -> str:
         return f"TileWindow({self.view}, lengths={self.lengths})"
@@ -196,7 +202,10 @@ def tile_coordinates(window: Any, distribution: TileDistribution | None = None) 
     if isinstance(window, ArrayWindow):
         return tuple(np.indices(window.lengths)[-2:])
     distribution = chosen_distribution(window, distribution)
-    origin = window.origin[-len(window.lengths) :]
+    origin = [
+        at if fits_int32(at + length - 1) else in_32_bits(at + length - 1, "tile of coordinates") - length + 1
+        for at, length in zip(window.origin[-len(window.lengths) :], window.lengths)
+    ]
     return tuple(index_tile(distribution, at) for at in shifted(origin, own_coordinates(distribution)))
 
 

@@ -113,3 +113,8 @@ def test_coordinates_count_in_the_whole_result():
 
     gemm, expected = Gemm(epilogue=lower_triangle), np.tril(A.astype(float) @ B)
     assert np.array_equal(gemm(A, B), expected) and np.array_equal(gemm.reference(A, B), expected)
+
+
+def test_a_shape_is_the_whole_results():
+    gemm = Gemm(epilogue=lambda c: c / c.shape[-1] + c.shape[0], out_dtype="float32")
+    np.testing.assert_allclose(gemm(A, B), A.astype(float) @ B / 200 + 100, rtol=1e-6)

@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import itertools
 import logging
 import queue
 import random
 import sys
+import threading
 import types
 
 import numpy as np
@@ -128,15 +130,20 @@ def a_constant_that_a_loop_surely_sets(total, n):
 @legal(4, 0)
 def logs_and_counters_that_no_kernel_code_reads(total, n):
     global COUNT
-    calls, tally = 0, collections.Counter()
+    calls, tally, state = 0, collections.Counter(), types.SimpleNamespace(count=0, lines=[], by_kind={})
     for step in lang.range(n):
         LOG.append(step)
         COUNT += 1
         calls = calls + 1
         tally["rounds"] += 1
+        tally["again"] = tally.get("again", 0) + 1
+        state.count = state.count + 1
+        state.lines.append(f"line {len(state.lines)}")
+        state.by_kind.setdefault("rounds", []).append(1)
         logging.getLogger("test").warning("traced")
-        print("traced")
+        print("traced", COUNT)
         total += 1
+    print(f"{calls} calls", ", ".join(state.lines))
 
 
 @legal(15, 3)
@@ -234,6 +241,21 @@ def a_branch_as_a_decorator(total, n):
         return total.assign(total + 1)
 
     add()
+
+
+@legal(4, 0)
+def a_copy_that_goes_its_own_way(total, n):
+    first = lang.IndexVariable(0)
+    second = copy.copy(first)
+    for _ in lang.range(n):
+        second.set(second.get() + 1)
+    total += second.get() - first.get()
+
+
+@legal(0, 0)
+def an_expectation_in_a_branch_that_is_not_taken(total, n):
+    with lang.when(n > 9):
+        lang.expect(n > 20, "n is too small.")
 
 
 @legal(14, 0)
@@ -476,6 +498,95 @@ def a_module_that_the_body_imports(total, n):
 
         settings_of_test_bodies.rounds += 1
         total += settings_of_test_bodies.rounds
+
+
+@refused("`k` gets a new value")
+def a_counter_that_a_method_advances(total, n):
+    class Summing:
+        def update(self, value):
+            total.assign(total + value)
+            return value + 1
+
+    k, summing = 0, Summing()
+    for _ in lang.range(n):  # here
+        k = summing.update(k)
+
+
+@refused("`running` gets a new value")
+def a_tile_in_a_cached_property(total, n):
+    class State:
+        @functools.cached_property
+        def running(self):
+            return lang.make_tile((1,), fill=0)
+
+    state = State()
+    for _ in lang.range(n):  # here
+        state.running.assign(state.running + 1)
+        total += state.running
+
+
+@refused("what `running` holds is changed")
+def a_tile_in_a_cached_function(total, n):
+    running = functools.cache(lambda: lang.make_tile((1,), fill=0))
+    for _ in lang.range(n):  # here
+        running().assign(running() + 1)
+        total += running()
+
+
+@refused("`last` gets a new value")
+def a_variable_that_the_first_round_lacks(total, n):
+    for step in lang.range(n):  # here
+        with contextlib.suppress(UnboundLocalError):
+            total += last  # noqa: F821
+        last = step  # noqa: F841
+
+
+@refused("what `order` holds is changed")
+def an_order_of_keys(total, n):
+    order = collections.OrderedDict({1: 0, 2: 0})
+    for _ in lang.range(n):  # here
+        total += (first := next(iter(order)))
+        order.move_to_end(first)
+
+
+@refused("`rounds` gets a new value")
+def an_attribute_of_a_tile(total, n):
+    total.rounds = 0
+    for _ in lang.range(n):  # here
+        total.rounds += 1
+        total += total.rounds
+
+
+@refused("`rounds` gets a new value")
+def an_attribute_of_a_thread(total, n):
+    state = threading.local()
+    state.rounds = 0
+    for _ in lang.range(n):  # here
+        state.rounds += 1
+        total += state.rounds
+
+
+@refused("write `with lang.when")
+def a_branch_as_the_condition_of_an_if(total, n):
+    if lang.when(n > 9):  # here
+        total += 1
+
+
+@refused("write `with lang.when")
+def a_branch_that_is_not_entered(total, n):
+    lang.when(n > 9)  # here
+
+
+@refused("negate a Python bool with `not`")
+def an_inverted_python_bool(total, n):
+    with lang.when((n > 9) | (-1 - True)):  # here
+        total += 1
+
+
+@refused(r"compare `variable.get\(\)`")
+def a_variable_for_its_value(total, n):
+    with lang.when(lang.IndexVariable(0) == 0):  # here
+        total += 1
 
 
 @refused("a run-time loop carries it.*before the loop")

@@ -137,6 +137,30 @@ def test_a_call_that_would_pass_64_bits_is_refused(where):
         where(kernel, np.zeros(2, "int32"), 10**7)
 
 
+@EVERYWHERE
+@pytest.mark.parametrize("how", ["added", "as coordinates"])
+def test_an_offset_that_an_int32_tile_cannot_hold_is_refused(where, how):
+    @pt.kernel(grid=4, warps=1)
+    def kernel(out: pt.Out, n: int, how: pt.Const):
+        start = n * lang.block_id()
+        (at,) = lang.tile_coordinates(lang.make_tile_window(out, (1,), (start if how != "added" else 0,)))
+        put(out, lang.block_id(), at + start if how == "added" else at)
+
+    assert where(kernel, np.zeros(4, "int32"), 700_000_000, how)[3] == 2_100_000_000
+    with pytest.raises(pt.SpecError, match=r"^test_wide_indices.py:\d+: .*passes 32 bits"):
+        where(kernel, np.zeros(4, "int32"), 800_000_000, how)
+
+
+@EVERYWHERE
+def test_ceil_div_rounds_up_for_every_sign(where):
+    @pt.kernel(grid=1, warps=1)
+    def kernel(out: pt.Out, a: int, b: int):
+        put(out, 0, lang.ceil_div(a, b))
+
+    for a, b in itertools.product([6, 7, -6, -7], [2, -2]):
+        assert where(kernel, np.zeros(1, "int32"), a, b) == lang.ceil_div(a, b) == np.ceil(a / b)
+
+
 def test_the_simulator_sees_data_pass_64_bits():
     @pt.kernel(grid=1, warps=1)
     def kernel(x, out: pt.Out):

@@ -6,7 +6,7 @@ from pytile.ir.passes.barriers import drop_repeated_warp_barriers, order_global_
 from pytile.ir.passes.fences import fence_refills
 from pytile.ir.passes.fuse import fuse_computes
 from pytile.ir.passes.narrowing import narrow_indices
-from pytile.ir.passes.products import product_limits
+from pytile.ir.passes.overflow import overflow_limits
 from pytile.ir.passes.sharing import name_shared_parts
 from pytile.ir.passes.variables import forward_variables
 from pytile.ir.passes.vectorize import vectorize
@@ -25,5 +25,5 @@ def lower(program: Program) -> Program:
         return attrs.evolve(launch, parameters=parameters(launch, program.host_variables))
 
     launches = tuple(lower_launch(*pair) for pair in enumerate(program.launches))
-    limits = [limit for launch in launches for limit in product_limits(launch, program.host_variables)]
+    limits = [limit for launch in launches for limit in overflow_limits(launch, program.host_variables)]
     return attrs.evolve(program, launches=launches, limits=(*program.limits, *limits))
