@@ -589,7 +589,7 @@ def element(array: Any, slot: Any) -> Any:
 def ceil_div(a: Any, b: Any) -> Any:
     """`a / b` rounded up."""
     # The first form keeps a numerator that is not negative, which is quicker to divide.
-    is_positive = isinstance(b, (Expr, int)) and bounds(b)[0] >= 0 and not isinstance(a, float)
+    is_positive = isinstance(a, (Expr, int)) and isinstance(b, (Expr, int)) and bounds(b)[0] >= 0
     return (a + b - 1) // b if is_positive else -(-a // b)
 
 

@@ -10,7 +10,7 @@ from pytile import lang
 from pytile.core import dtypes
 from pytile.core.checks import one_of, rule
 from pytile.core.errors import SpecError
-from pytile.core.origin import Origin
+from pytile.core.origin import definition_of
 from pytile.core.reprs import spec_repr
 from pytile.epilogue.chainer import EpilogueChainer, EpilogueOp, Keyword
 from pytile.epilogue.context import EpilogueContext
@@ -114,7 +114,7 @@ def function_keywords(function: Function, owner: str) -> list[Keyword]:
     ]
 
 
-def apply(function: Function, ctx: EpilogueContext) -> Any:
+def _called(function: Function, ctx: EpilogueContext) -> Any:
     value = ctx.tile
     args, kwargs = [lang.cast_tile(value, dtypes.arithmetic_type(value.dtype))], {}
     for parameter in list(inspect.signature(function).parameters.values())[1:]:
@@ -127,12 +127,16 @@ def apply(function: Function, ctx: EpilogueContext) -> Any:
             args.append(ctx.read(name) if name in ctx else parameter.default)
         elif name in ctx:
             kwargs[name] = ctx.read(name)
+    return function(*args, **kwargs)
+
+
+def apply(function: Function, ctx: EpilogueContext) -> Any:
     with standing_for_the_whole(ctx):
-        result = function(*args, **kwargs)
+        result = _called(function, ctx)
     if result is None or isinstance(result, tuple | list | str):
-        code = getattr(function, "__code__", None)
-        where = f"{Origin(code.co_filename, code.co_firstlineno)}: " if code else ""
-        raise SpecError(f"{where}the epilogue's function returned {result!r}; it must return the one new value.")
+        raise SpecError(
+            f"{definition_of(function)}: the epilogue's function returned {result!r}; it must return the one new value."
+        )
     return result
 
 

@@ -18,7 +18,7 @@ _IS_MACHINERY = True
 
 class _Slice:
     def __init__(self, ctx: EpilogueContext) -> None:
-        self._ctx, self.distribution = ctx, ctx.tile.distribution
+        self._ctx, self.distribution, self.number = ctx, ctx.tile.distribution, ctx.access
 
     @property
     def origin(self) -> tuple[Any, ...]:

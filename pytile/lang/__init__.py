@@ -58,6 +58,8 @@ from pytile.lang.math import (
     tanh,
     where,
 )
+from pytile.lang.reading import debug, to_index
+from pytile.lang.slicing import slice_tile
 from pytile.lang.sync import (
     Mbarriers,
     Ring,
@@ -70,7 +72,7 @@ from pytile.lang.sync import (
     wait_group,
     warp_sync,
 )
-from pytile.lang.tile import Tile, cast_tile, debug, default_distribution, make_tile, slice_tile, to_index
+from pytile.lang.tile import Tile, cast_tile, default_distribution, make_tile
 from pytile.lang.view import TensorView, contiguous_axis
 from pytile.lang.warpgroup_gemm import WarpgroupGemm
 from pytile.lang.window import (

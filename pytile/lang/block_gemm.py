@@ -16,7 +16,8 @@ from pytile.core import dtypes
 from pytile.core.checks import is_int
 from pytile.core.origin import refuse
 from pytile.ir import ops
-from pytile.lang.tile import Tile, gather_slots, make_tile
+from pytile.lang.slicing import gather_slots
+from pytile.lang.tile import Tile, make_tile
 from pytile.lang.trace import emit, kernel
 from pytile.lang.window import TileWindow, load_tile
 from pytile.layout.distribution import Digit, TileDistribution, digits_of

@@ -12,8 +12,9 @@ from pytile.core.origin import refuse
 from pytile.ir import ops
 from pytile.ir.values import Slot, counted, slot_variable
 from pytile.lang.lds import scratch_lds
+from pytile.lang.slicing import gather_slots
 from pytile.lang.sync import block_sync_lds
-from pytile.lang.tile import Tile, arithmetic, compute_step, gather_slots, view_as, with_dtype
+from pytile.lang.tile import Tile, arithmetic, compute_step, view_as, with_dtype
 from pytile.lang.trace import emit, in_reference, kernel
 from pytile.lang.window import load_tile, make_tile_window, store_tile
 from pytile.layout.distribution import Digit, TileDistribution, digits_of, reshaped

@@ -13,7 +13,7 @@ from pytile.core.origin import Origin
 from pytile.ir import ops
 from pytile.ir.program import Launch
 from pytile.ir.values import LdsBuffer, Register
-from pytile.lang.python_state import attributes_of, cells_of, is_plain
+from pytile.lang.objects import attributes_of, cells_of, is_plain
 from pytile.lang.trace import Scope
 
 Pairs = Sequence[tuple[object, object]]

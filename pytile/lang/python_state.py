@@ -3,7 +3,6 @@
 import array
 import collections
 import contextvars
-import ctypes
 import functools
 import gc
 import io
@@ -12,24 +11,37 @@ import random
 import sys
 import threading
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
 import numpy as np
 
 from pytile.core.index import Expr
-from pytile.core.known import Known, Truth
 from pytile.lang.bytecode import APPENDING_METHODS, Use, bytecode
+from pytile.lang.objects import (
+    MISSING,
+    PLAIN_TYPES,
+    attributes_of,
+    cached_objects,
+    cells_of,
+    is_plain,
+    is_same,
+    items_of,
+    package_of,
+    progress_of,
+    public_attributes,
+    refill,
+    set_attribute,
+    set_cell,
+    set_entry,
+    set_local,
+)
 
-MISSING = object()
-_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, Known, Truth})
 # What these packages' objects hold is their own affair (a logger's records, a cache), but for the containers below.
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "ml_dtypes", "attr", "attrs", "torch", "jax"}) - {"__main__"}
 _CONTAINER_MODULES = ("types", "collections", "argparse", "queue")
-_MADE_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
-_UNBOUND_ERRORS = ("NameError", "UnboundLocalError")
-_OBJECT_HEADER = object.__basicsize__
+_SEES_UNBOUND = ("NameError", "UnboundLocalError", "locals", "vars")
 
 
 class Change(NamedTuple):
@@ -51,7 +63,7 @@ class _Names:
     are_variables: bool
 
     def undo(self, name: str, after: object) -> None:
-        if _is_same(self.read().get(name, MISSING), after):
+        if is_same(self.read().get(name, MISSING), after):
             self.write(name, self.before.get(name, MISSING))
 
 
@@ -66,131 +78,8 @@ class _Contents:
 
     def undo(self, after: Sequence[object]) -> None:
         now = self.read()
-        if self.write and len(now) == len(after) and all(map(_is_same, now, after)):
+        if self.write and len(now) == len(after) and all(map(is_same, now, after)):
             self.write(self.before)
-
-
-def is_plain(value: object) -> bool:
-    """Whether it is a value that nothing can change, and that is not traced."""
-    if type(value) is tuple:
-        return all(map(is_plain, value))
-    return type(value) in _PLAIN or isinstance(value, np.number | np.bool_ | np.dtype)
-
-
-def _is_same(one: object, other: object) -> bool:
-    return one is other or (is_plain(one) and is_plain(other) and repr(one) == repr(other))
-
-
-def _package(value: object) -> str:
-    if isinstance(value, type) and value.__module__ == "builtins" and value.__flags__ & _MADE_IN_PYTHON:
-        return "__main__"  # by `exec`, with globals that have no name
-    return str(value.__name__ if isinstance(value, types.ModuleType) else value.__module__).partition(".")[0]
-
-
-def attributes_of(value: object) -> dict[str, object]:
-    """Those in its `__dict__` and in its slots, with no descriptor of its class run."""
-    found = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
-    for kind in type(value).__mro__:
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if isinstance(slot, types.MemberDescriptorType):
-                try:
-                    found[name] = slot.__get__(value)
-                except AttributeError:
-                    continue
-    return found
-
-
-def cells_of(function: types.FunctionType) -> dict[str, object]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        try:
-            found[name] = cell.cell_contents
-        except ValueError:  # it has no value yet
-            continue
-    return found
-
-
-def _set_entry(namespace: MutableMapping[str, object], name: str, value: object) -> None:
-    if value is MISSING:
-        namespace.pop(name, None)
-    else:
-        namespace[name] = value
-
-
-def _set_attribute(owner: object, name: str, value: object) -> None:
-    base = type if isinstance(owner, type) else object  # a frozen class would refuse its own __setattr__
-    if value is not MISSING:
-        base.__setattr__(owner, name, value)
-    elif name in (vars(owner) if isinstance(owner, type) else attributes_of(owner)):
-        base.__delattr__(owner, name)
-
-
-def _set_local(frame: types.FrameType, name: str, value: object) -> None:
-    if value is not MISSING:
-        frame.f_locals[name] = value
-        if sys.version_info < (3, 13):  # where f_locals is a copy
-            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
-
-
-def _set_cell(function: types.FunctionType, name: str, value: object) -> None:
-    if value is not MISSING and function.__closure__:
-        function.__closure__[function.__code__.co_freevars.index(name)].cell_contents = value
-
-
-def _refill(container: object, items: Sequence[object]) -> None:
-    if isinstance(container, np.ndarray):
-        container[...] = np.frombuffer(items[0], container.dtype).reshape(container.shape)  # type: ignore[call-overload]
-    elif isinstance(container, dict):
-        container.clear()
-        for key, value in zip(items[::2], items[1::2]):
-            container[key] = value
-    elif isinstance(container, set):
-        container.clear()
-        container.update(items)
-    elif isinstance(container, list | collections.deque | bytearray | array.array):
-        while container:
-            container.pop()
-        container.extend(items)  # type: ignore[arg-type]
-
-
-def _items(container: Iterable[object]) -> list[object]:
-    if isinstance(container, np.ndarray) and not container.dtype.hasobject:
-        return [container.tobytes()]
-    if isinstance(container, dict):
-        pairs = container.items() if isinstance(container, collections.OrderedDict) else dict.items(container)
-        return [part for pair in pairs for part in pair]
-    return list(container.flat if isinstance(container, np.ndarray) else container)
-
-
-def _public_attributes(value: object) -> dict[str, object]:
-    own = getattr(type(value), "_updated_by_lang", ())
-    return {name: item for name, item in vars(value).items() if not name.startswith("_") and name not in own}
-
-
-def _cached_objects(function: object) -> list[object]:
-    """What a `functools.cache` holds, but for numbers and the like, which are the same when they are made again."""
-    held = [part for part in gc.get_referents(function) if part is not vars(function)]
-    held = [item for part in held for item in (part.values() if isinstance(part, dict) else [part])]
-    return [item for item in held if not is_plain(item) and not callable(item)]
-
-
-def _progress(iterator: object) -> list[object]:
-    """Values that differ once the iterator has moved on."""
-    if isinstance(iterator, types.GeneratorType):
-        frame = iterator.gi_frame
-        return [frame.f_lasti, *frame.f_locals.values()] if frame else []
-    if isinstance(iterator, contextvars.ContextVar):
-        return [iterator.get(None)]
-    if isinstance(iterator, queue.SimpleQueue):
-        return [iterator.qsize()]
-    if isinstance(iterator, random.Random):
-        return [hash(random.Random.getstate(iterator))]
-    if isinstance(iterator, np.random.Generator):
-        return [repr(iterator.bit_generator.state)]
-    if isinstance(iterator, np.random.RandomState):
-        return [repr(iterator.get_state(legacy=False))]
-    # An iterator that is written in C shows its position in no other way.
-    return [ctypes.string_at(id(iterator) + _OBJECT_HEADER, type(iterator).__basicsize__ - _OBJECT_HEADER)]
 
 
 class Snapshot:
@@ -222,7 +111,7 @@ class Snapshot:
     # ---- Taking it ----
 
     def _reach(self, value: object, holder: str | int) -> None:
-        if type(value) not in _PLAIN and not isinstance(value, Expr):
+        if type(value) not in PLAIN_TYPES and not isinstance(value, Expr):
             self._holders[id(value)].add(holder)
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
@@ -248,7 +137,7 @@ class Snapshot:
             self._reach(value, name)
 
     def _watch_frame(self, frame: types.FrameType) -> None:
-        self._watch_names(frame, lambda: dict(frame.f_locals), functools.partial(_set_local, frame), True)
+        self._watch_names(frame, lambda: dict(frame.f_locals), functools.partial(set_local, frame), True)
         self._watch_code(frame.f_code, frame.f_globals)
 
     def _watch_code(self, code: types.CodeType, namespace: dict[str, object]) -> None:
@@ -263,7 +152,7 @@ class Snapshot:
         self._watch_names(
             namespace,
             lambda: {name: namespace[name] for name in names if name in namespace},
-            functools.partial(_set_entry, namespace),
+            functools.partial(set_entry, namespace),
         )
 
     def _follow(self, value: object) -> None:
@@ -274,8 +163,8 @@ class Snapshot:
         if isinstance(value, tuple | frozenset):
             self._reach_parts(value, value)
         elif isinstance(value, list | dict | set | collections.deque | bytearray | array.array | np.ndarray):
-            read = functools.partial(_items, value)
-            self._contents.append(_Contents(value, read(), read, functools.partial(_refill, value)))
+            read = functools.partial(items_of, value)
+            self._contents.append(_Contents(value, read(), read, functools.partial(refill, value)))
             self._reach_parts(value, self._contents[-1].before)
         elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
             if value.__name__ not in APPENDING_METHODS:
@@ -283,15 +172,15 @@ class Snapshot:
         elif isinstance(value, types.MethodType | functools.partial | property | staticmethod | classmethod):
             self._reach_parts(value, gc.get_referents(value))
         elif isinstance(value, random.Random | contextvars.ContextVar | queue.SimpleQueue) or (
-            _package(kind) == "numpy" and isinstance(value, np.random.Generator | np.random.RandomState)
+            package_of(kind) == "numpy" and isinstance(value, np.random.Generator | np.random.RandomState)
         ):
             self._watch_progress(value)
-        elif hasattr(kind, "__next__") and _package(kind) in _LIBRARIES and not isinstance(value, io.IOBase):
+        elif hasattr(kind, "__next__") and package_of(kind) in _LIBRARIES and not isinstance(value, io.IOBase):
             self._follow_iterator(value)
         self._follow_attributes(value)
 
     def _watch_progress(self, iterator: object) -> None:
-        read = functools.partial(_progress, iterator)
+        read = functools.partial(progress_of, iterator)
         self._contents.append(_Contents(iterator, read(), read, None))
 
     def _follow_iterator(self, iterator: object) -> None:
@@ -306,25 +195,25 @@ class Snapshot:
         self._reach_parts(iterator, parts)
 
     def _follow_attributes(self, value: object) -> None:
-        kind, write = type(value), functools.partial(_set_attribute, value)
-        if _package(kind) == "pytile":
+        kind, write = type(value), functools.partial(set_attribute, value)
+        if package_of(kind) == "pytile":
             # The language's own updates are legal. What is left is what users can set, such as `ctx.out_tile`.
             if kind.__dictoffset__:
-                self._watch_names(value, functools.partial(_public_attributes, value), write)
+                self._watch_names(value, functools.partial(public_attributes, value), write)
         elif isinstance(value, threading.local):
-            self._watch_names(value, vars(value).copy, functools.partial(_set_entry, vars(value)))
-        elif _package(kind) not in _LIBRARIES or _package(kind) in _CONTAINER_MODULES:
+            self._watch_names(value, vars(value).copy, functools.partial(set_entry, vars(value)))
+        elif package_of(kind) not in _LIBRARIES or package_of(kind) in _CONTAINER_MODULES:
             self._watch_names(value, lambda: {**attributes_of(value), "__class__": type(value)}, write)
-            if any(_package(base) in ("collections", "queue") for base in kind.__mro__):  # whose code is not read
+            if any(package_of(base) in ("collections", "queue") for base in kind.__mro__):  # whose code is not read
                 self._reach_parts(value, attributes_of(value).values())
         elif isinstance(value, functools._lru_cache_wrapper):
             # Clearing the cache would undo too much. Whether a later round sees the change is still tried.
-            read = functools.partial(_cached_objects, value)
+            read = functools.partial(cached_objects, value)
             self._contents.append(_Contents(value, read(), read, lambda items: None))
             self._reach_parts(value, [value.__wrapped__, *self._contents[-1].before])
 
     def _follow_definition(self, value: object) -> None:
-        is_users = _package(value) not in _LIBRARIES and _package(value) != "pytile"
+        is_users = package_of(value) not in _LIBRARIES and package_of(value) != "pytile"
         if isinstance(value, types.FunctionType):
             # A decorator copies the name of the module, so the function's globals tell whose code it is.
             package = str(value.__globals__.get("__name__")).partition(".")[0]
@@ -332,8 +221,8 @@ class Snapshot:
                 self._reach_parts(value, [vars(value).get("__wrapped__")])
                 return
             self._watch_code(value.__code__, value.__globals__)
-            self._watch_names(value, functools.partial(cells_of, value), functools.partial(_set_cell, value), True)
-            self._watch_names(value, vars(value).copy, functools.partial(_set_entry, vars(value)))
+            self._watch_names(value, functools.partial(cells_of, value), functools.partial(set_cell, value), True)
+            self._watch_names(value, vars(value).copy, functools.partial(set_entry, vars(value)))
             positional = value.__code__.co_varnames[: value.__code__.co_argcount]
             defaults = [*zip(positional[::-1], (value.__defaults__ or ())[::-1]), *(value.__kwdefaults__ or {}).items()]
             for name, default in defaults:
@@ -349,7 +238,7 @@ class Snapshot:
                     if not name.startswith(("__", "_abc")) or isinstance(item, types.FunctionType)
                 }
 
-            self._watch_names(value, read, functools.partial(_set_attribute, value))
+            self._watch_names(value, read, functools.partial(set_attribute, value))
             self._reach_parts(value, value.__bases__)
 
     # ---- Comparing with it ----
@@ -360,11 +249,11 @@ class Snapshot:
             now = names.read()
             for name in {**names.before, **now}:
                 before, after = names.before.get(name, MISSING), now.get(name, MISSING)
-                if not _is_same(before, after) and self._may_see_rebinding(names, name, before, after):
+                if not is_same(before, after) and self._may_see_rebinding(names, name, before, after):
                     yield Change(name, True, before, after, functools.partial(names.undo, name, after))
         for contents in self._contents:
             old, new = contents.before, contents.read()
-            differing = [value for pair in zip(old, new) if not _is_same(*pair) for value in pair]
+            differing = [value for pair in zip(old, new) if not is_same(*pair) for value in pair]
             if differing or len(old) != len(new):
                 holders = self._names_holding(contents.owner)
                 harmless: set[Use] = {"store"}
@@ -378,13 +267,13 @@ class Snapshot:
 
     def _may_see_rebinding(self, names: _Names, name: str, before: object, after: object) -> bool:
         owner = names.owner
-        if names.are_variables and before is MISSING and self._mentioned().isdisjoint(_UNBOUND_ERRORS):
+        if names.are_variables and before is MISSING and self._mentioned().isdisjoint(_SEES_UNBOUND):
             return False  # had the body not run, reading the variable would be an error
         if isinstance(owner, types.FrameType):
             code = bytecode(owner.f_code)
             if not code.may_be_read(name, code.position(owner)):
                 return False
-        elif _package(type(owner)) == "pytile" or name == "__class__":
+        elif package_of(type(owner)) == "pytile" or name == "__class__":
             return True
         # Unless it is a number or the like, even `x.append(value)` and `x += value` depend on which object x is.
         return "read" in self._uses(name) if is_plain(before) and is_plain(after) else bool(self._uses(name))

@@ -17,7 +17,6 @@ from pytile.core.evaluation import evaluate
 from pytile.core.index import (
     Expr,
     Index,
-    Var,
     as_index,
     fits_int32,
     is_comparison_value,
@@ -29,8 +28,8 @@ from pytile.core.origin import Origin, here, is_built_in, refuse
 from pytile.ir import ops
 from pytile.ir.values import Constant, Operand, Register, Scalar, Slot, counted, slot_variable
 from pytile.lang.control import IndexVariable, in_32_bits, lane_id, warp_id
-from pytile.lang.trace import Scope, emit, in_reference, is_tracing, kernel
-from pytile.layout.distribution import TileDistribution, make_raked_distribution, reshaped, sliced, slot_of
+from pytile.lang.trace import Scope, Slice, emit, in_reference, is_tracing, kernel
+from pytile.layout.distribution import TileDistribution, make_raked_distribution, reshaped, slot_of
 
 MAX_SLOTS = 1024
 
@@ -61,6 +60,7 @@ class _Storage:
 
     register: Register
     scope: Scope | None  # in which the register was declared
+    slice: Slice | None  # for which an epilogue's function made it
     widened_at: Origin | None = None
 
 
@@ -85,7 +85,8 @@ class Tile:
                 )
         self.distribution = distribution
         register = Register(name, dtype, distribution.slots if distribution else 1)
-        self._storage = _Storage(register, None if in_reference() else kernel().scopes[-1])
+        scope, part = (None, None) if in_reference() else (kernel().scopes[-1], kernel().slice)
+        self._storage = _Storage(register, scope, part if distribution else None)
         emit(ops.Declare, register)
 
     @property
@@ -95,6 +96,11 @@ class Tile:
             refuse(
                 f"this tile was widened in place at {storage.widened_at}, inside a run-time body that has ended. Give "
                 "it its final dtype and shape beforehand, with lang.cast_tile or lang.make_tile."
+            )
+        if storage.slice and is_tracing() and (part := kernel().slice) and part.number != storage.slice.number:
+            refuse(
+                "this tile is left from another slice of the result. Python calls an epilogue's function for each "
+                "slice, so compute the tile anew in each call."
             )
         return storage.register
 
@@ -478,51 +484,3 @@ def scalar_tile(scalar: Scalar) -> Tile:
 def index_tile(distribution: TileDistribution, value: Index) -> Tile:
     """An int32 tile of an index that may depend on `own_coordinates`."""
     return compute_step(Tile(I32, distribution, "index"), "copy", [_low_bits(value, "copy")])
-
-
-def to_index(scalar: Any, name: str = "index") -> Any:
-    """Turns an int32 tile of one element into an index, for a loop's limit or a window's origin."""
-    if not isinstance(scalar, Tile) or scalar.dtype != I32 or np.prod(scalar.shape) != 1:
-        refuse(f"lang.to_index takes an int32 tile of one element, not {scalar!r}.")
-    variable = Var(name)
-    emit(ops.ReadIndex, variable, scalar._register)
-    return variable
-
-
-def gather_slots(tile: Tile, distribution: TileDistribution, start: Sequence[int], name: str = "t") -> Tile | None:
-    """A copy of a part of the tile, if no element has to leave its thread."""
-    assert tile.distribution is not None
-    index = slot_map(tile.distribution, distribution, tuple(start))
-    return (
-        None
-        if index is None
-        else compute_step(Tile(tile.dtype, distribution, name), "copy", [Slot(tile._register, index)])
-    )
-
-
-def slice_tile(tile: Tile, start: Sequence[int], lengths: Sequence[int]) -> Tile:
-    """A copy of the box at `start`, of which every thread must hold an equal share."""
-    if part := kernel().slice:
-        part.require_whole((0, 1), "lang.slice_tile")
-    fits = tile.distribution is not None and len(start) == len(lengths) == len(tile.shape)
-    distribution = sliced(tile.distribution, lengths) if tile.distribution and fits else None
-    result = gather_slots(tile, distribution, start, "slice") if distribution else None
-    if result is None:
-        refuse(
-            f"the box of {tuple(lengths)} at {tuple(start)} is not spread evenly over the threads that hold this "
-            f"{tile.shape} tile; take a larger box, at a multiple of its own size."
-        )
-    return result
-
-
-def debug(function: Callable[..., Any], *values: Any) -> None:
-    """Has the simulator call `function` with the tiles as arrays and the indices as ints. A GPU does nothing."""
-    if in_reference():
-        return
-    traced = [value for value in values if isinstance(value, Tile | Expr)]
-
-    def call(*arrays: Any) -> None:
-        found = iter(arrays)
-        function(*(next(found) if isinstance(value, Tile | Expr) else value for value in values))
-
-    emit(ops.Debug, call, tuple((v._register, v.distribution) if isinstance(v, Tile) else v for v in traced))

@@ -38,6 +38,7 @@ class Slice(Protocol):
     """A part of a larger array, while a function that is written for the whole array works on it."""
 
     distribution: TileDistribution
+    number: int
 
     @property
     def origin(self) -> tuple[Index, ...]: ...

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import pytile as pt
+from pytile import epilogue as ep
 from pytile import lang
 from pytile.ops import Gemm
 from tests.support import elementwise, on
@@ -118,3 +119,22 @@ def test_coordinates_count_in_the_whole_result():
 def test_a_shape_is_the_whole_results():
     gemm = Gemm(epilogue=lambda c: c / c.shape[-1] + c.shape[0], out_dtype="float32")
     np.testing.assert_allclose(gemm(A, B), A.astype(float) @ B / 200 + 100, rtol=1e-6)
+
+
+def test_a_tile_serves_one_slice_alone():
+    kept = {}
+
+    def keeping(c, bias):
+        kept["bias"] = kept.get("bias", bias)
+        return c + kept["bias"]
+
+    def handing_on(c):
+        kept["before"] = c
+        return 2 * c
+
+    with pytest.raises(pt.SpecError, match=r"^test_aliases.py:\d+.*left from another slice"):
+        Gemm(epilogue=keeping, shape=pt.TileGemmShape((128, 128, 32))).plan(A, B, bias=B[0])
+    chain = ep.ElementwiseOp(handing_on) >> ep.Default2DEpilogue(lambda c: c - kept["before"])
+    assert np.array_equal(
+        Gemm(epilogue=chain, shape=pt.TileGemmShape((128, 128, 32))).plan(A, B)(A, B), A.astype(float) @ B
+    )

@@ -9,7 +9,7 @@ import numpy as np
 
 from pytile import lang
 from pytile.core.dtypes import DType
-from pytile.lang.tile import gather_slots
+from pytile.lang.slicing import gather_slots
 from pytile.layout.descriptor import TensorDescriptor, merge_dimensions
 from pytile.layout.distribution import Digit, TileDistribution, digits_of
 from pytile.targets import Target, bank_rules
