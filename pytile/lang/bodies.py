@@ -90,7 +90,8 @@ class Body:
             frames = (frame for frame in _stack(self._opener) if not is_built_in(frame) and not _is_contextlibs(frame))
             self._positions = {frame: bytecode(frame.f_code).position(frame) for frame in frames}
             self._snapshot = Snapshot(list(self._positions))
-            self._number = next(self._trace.trial.numbers)
+            self._number = self._trace.trial.bodies
+            self._trace.trial.bodies += 1
             self._lds = self._trace.lds_top, list(self._trace.lds_live)
             self._never_taken = len(self._trace.never_taken)
 
@@ -105,21 +106,28 @@ class Body:
                 raise Doubt(self._number, self._origin, self._what, [change], False).refusal()
         if self._changes:
             trial = self._trace.trial
-            trial.doubts.append(Doubt(self._number, self._origin, self._what, self._changes, self._may_skip))
+            self._doubt = Doubt(self._number, self._origin, self._what, self._changes, self._may_skip)
+            trial.doubts.append(self._doubt)
             trial.has_doubtful_loop |= self._may_repeat
-            if self._number in trial.skipped:
-                trial.doubts[-1].undo()
+            if not self.needs_second_round:
+                self._skip_if_asked()
 
     @property
     def needs_second_round(self) -> bool:
-        return bool(self._changes) and self._may_repeat and self._trace.trial.repeats_loops
+        trial = self._trace.trial
+        return bool(self._changes) and self._may_repeat and trial.repeats_loops and self._number not in trial.known
+
+    def _skip_if_asked(self) -> None:
+        if self._may_skip and self._trace.trial.skips(self._number):
+            self._doubt.undo()
 
     def start_second_round(self) -> None:
         trace = self._trace
         self._snapshot = Snapshot(list(self._positions))
         self._after_first_round = trace.lds_top, trace.lds_live, trace.op_count
         trace.lds_top, trace.lds_live = self._lds
-        trace.op_count = 0
+        self._counts = trace.trial.bodies, len(trace.limits)
+        trace.op_count, trace.trial.bodies = 0, self._number + 1  # so that inner bodies fare as in the first round
         self._never_taken_again = len(trace.never_taken)
 
     def end_second_round(self, first: ops.Block, second: ops.Block) -> None:
@@ -141,6 +149,9 @@ class Body:
             if change.undo is None or not likeness.holds(change.before, change.after):
                 raise SecondRoundDiffersError(doubt.reason([change]))
         trace.trial.doubts.pop().undo()  # the second round's ops are dropped, and so are its temporaries
+        trace.trial.bodies, limits = self._counts
+        del trace.limits[limits:]
+        self._skip_if_asked()
 
     def _refuse(self, frame: types.FrameType, reason: str) -> NoReturn:
         raise SpecError(f"{Origin(frame.f_code.co_filename, frame.f_lineno)}: {reason}")

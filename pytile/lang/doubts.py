@@ -1,7 +1,6 @@
 """What a trace notes of the run-time bodies that changed Python state."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import attrs
@@ -46,11 +45,17 @@ class Doubt(NamedTuple):
 class Trial:
     """How one trace treats such bodies, and what it has met."""
 
-    repeats_loops: bool = False
+    repeats_loops: bool = False  # the doubtful ones, unless they are `known`
     skipped: frozenset[int] = frozenset()  # the bodies whose changes are undone as they end
-    numbers: Iterator[int] = attrs.Factory(itertools.count)
+    # The first trace's doubts. With some of them skipped, other bodies may change what they had found changed already.
+    known: frozenset[int] = frozenset()
+    skips_unknown: bool = False
+    bodies: int = 0  # so far
     doubts: list[Doubt] = attrs.Factory(list)
     has_doubtful_loop: bool = False
+
+    def skips(self, number: int) -> bool:
+        return number in self.skipped or (self.skips_unknown and number not in self.known)
 
     def undo(self) -> None:
         """So that the next trial starts from the same state."""

@@ -32,6 +32,10 @@ def _combinations(doubts: Sequence[Doubt]) -> Iterator[Sequence[Doubt]]:
         yield [doubt for doubt in doubts if coin.random() < 0.5]
 
 
+def _numbers(doubts: Sequence[Doubt]) -> frozenset[int]:
+    return frozenset(doubt.number for doubt in doubts)
+
+
 def trace_program(target: Target, host_variables: frozenset[Var], trace: Callable[[ProgramTrace], None]) -> Program:
     """What `trace` records, once it is sure to mean what its Python says."""
 
@@ -46,12 +50,16 @@ def trace_program(target: Target, host_variables: frozenset[Var], trace: Callabl
         finally:
             trial.undo()
 
-    def survives(skipped: Sequence[Doubt]) -> bool:
+    def survives(skipped: Sequence[Doubt], skips_unknown: bool = False) -> bool:
+        known = _numbers(first.doubts)
+        trial = Trial(repeats_loops=True, skipped=_numbers(skipped), known=known, skips_unknown=skips_unknown)
         try:
-            other = try_out(Trial(skipped=frozenset(doubt.number for doubt in skipped)))
-        except Exception:  # the user's own code may fail without the change, in any way
+            other = try_out(trial)
+        except (Exception, SecondRoundDiffersError):  # the user's own code may fail without the change, in any way
             return False
-        return Likeness().holds((program.launches, program.limits), (other.launches, other.limits))
+        if not Likeness().holds((program.launches, program.limits), (other.launches, other.limits)):
+            return False
+        return skips_unknown or _numbers(trial.doubts) <= known or survives(skipped, True)
 
     first = Trial()
     program = run(first)

@@ -434,6 +434,26 @@ def two_changes_that_hide_each_other(total, n):
     total += one or other
 
 
+@refused("`found` gets a new value")
+def a_flag_that_many_branches_set(total, n):
+    found = False
+    for k in range(9):
+        with lang.when(n == k):  # here
+            found = True
+    total += found
+
+
+@refused("`done` gets a new value")
+def a_change_that_keeps_another_from_happening(total, n):
+    done, extra = False, 0
+    with lang.when(n > 1):  # here
+        done = True
+    with lang.when(n > 5):
+        if not done:
+            extra = 1
+    total += extra
+
+
 @refused("`size` gets a new value")
 def a_value_for_each_side_of_a_branch(total, n):
     with lang.when(n > 1):

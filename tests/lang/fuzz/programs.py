@@ -92,9 +92,9 @@ ENDING = [
 
 # Python state: how to change it, and how to read it.
 STATE = [
-    (["k += 1", "k = 5", "k = -k", "k = 1"], "k"),
+    (["k = 5", "k += 1", "k = -k", "k = 1"], "k"),
     (["advance()"], "inner"),
-    (["flag = True", "flag = not flag"], "(3 if flag else 4)"),
+    (["flag = True", "flag = not flag", "k = k if flag else 2"], "(k if flag else 4)"),
     (["pair = (pair[0] + 2, 1)", "pair = pair[::-1]"], "pair[0]"),
     (
         ["items.append(4)", "items[0] += 1", "items.reverse()", "items += [7]", "items[-1] = 2"],
@@ -212,6 +212,7 @@ class Writer:
             [
                 *[self.rng.choice(changes)] * 6,
                 *[f"emit({read})"] * 4,
+                *[f"with lang.when({self.test()}):\n    {changes[0]}"] * 3,
                 f"with lang.when({self.test()}):\n    {self.rng.choice(jumps)}",
                 f"with lang.when({self.test()}):\n    emit(9)\n    {self.rng.choice(jumps)}",
                 self.rng.choice(jumps),
