@@ -114,8 +114,7 @@ class Body:
 
     @property
     def needs_second_round(self) -> bool:
-        trial = self._trace.trial
-        return bool(self._changes) and self._may_repeat and trial.repeats_loops and self._number not in trial.known
+        return bool(self._changes) and self._may_repeat and self._trace.trial.repeats_loops
 
     def _skip_if_asked(self) -> None:
         if self._may_skip and self._trace.trial.skips(self._number):

@@ -45,7 +45,7 @@ class Doubt(NamedTuple):
 class Trial:
     """How one trace treats such bodies, and what it has met."""
 
-    repeats_loops: bool = False  # the doubtful ones, unless they are `known`
+    repeats_loops: bool = False  # the doubtful ones
     skipped: frozenset[int] = frozenset()  # the bodies whose changes are undone as they end
     # The first trace's doubts. With some of them skipped, other bodies may change what they had found changed already.
     known: frozenset[int] = frozenset()

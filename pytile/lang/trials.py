@@ -1,7 +1,7 @@
 """Settles whether it matters that a run-time body changed Python state, by tracing again.
 
-Python runs each body once, but the GPU may run it twice, or never. So one trial gives each doubtful loop a second
-round, and others undo the changes of some bodies as they end. A temporary or a cache survives them all, since the
+Python runs each body once, but the GPU may run it twice, or never. So the trials give each doubtful loop a second
+round, and undo the changes of some bodies as they end. A temporary or a cache survives them all, since the
 trace comes out the same. A counter, a swap or a flag does not.
 """
 

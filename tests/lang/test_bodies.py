@@ -454,6 +454,17 @@ def a_change_that_keeps_another_from_happening(total, n):
     total += extra
 
 
+@refused("`owed` gets a new value")
+def a_change_that_a_branch_takes_back(total, n):
+    owed, parts = 0, [None]
+    for step in lang.range(n):
+        parts[0] = total + owed
+        total.assign(parts[0])
+        owed = 1
+        with lang.when(step > 1):  # here
+            owed = 0
+
+
 @refused("`size` gets a new value")
 def a_value_for_each_side_of_a_branch(total, n):
     with lang.when(n > 1):
