@@ -119,7 +119,7 @@ class Expressions(Indices):
             assert isinstance(first, Slot)
             value = _cast(args[0], first.register.dtype, dtype)
         elif step.function == "from_index":
-            assert isinstance(first, Expr)
+            assert isinstance(first, Expr | int)  # a pass may have found its value
             value = self.index(first)  # all its bits, which the assignment converts
         elif step.function == "not" and dtype == BOOL:
             value = f"!{args[0]}"

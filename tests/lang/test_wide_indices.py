@@ -96,6 +96,17 @@ def test_what_a_loop_carries_and_counts_may_pass_32_bits(where):
     assert where(kernel, np.ones(4, "float32"), np.zeros(2), BIG).tolist() == [10 * BIG, 1]
 
 
+@EVERYWHERE
+def test_a_wide_index_that_turns_out_to_be_constant(where):
+    @pt.kernel(grid=1, warps=1)
+    def kernel(out: pt.InOut, n: int):
+        unchanged = lang.IndexVariable(2**40)
+        for at in lang.range(n):
+            put(out, at, unchanged.get())
+
+    assert where(kernel, np.zeros(2), 2).tolist() == [2**40] * 2
+
+
 def test_an_origin_that_follows_a_size_keeps_to_32_bits():
     @pt.kernel(grid=1, warps=1, target="gfx942")
     def kernel(x, out: pt.Out):
