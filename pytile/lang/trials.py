@@ -17,19 +17,26 @@ from pytile.lang.likeness import Likeness
 from pytile.lang.trace import ProgramTrace
 from pytile.targets import Target
 
-_MOST_COMBINATIONS = 15
+_MOST_IN_EVERY_COMBINATION = 4
+_RANDOM_COMBINATIONS = 7
 
 
 def _combinations(doubts: Sequence[Doubt]) -> Iterator[Sequence[Doubt]]:
-    """Which bodies to skip together: each choice, or if there are too many, all of them and a fixed sample."""
-    if 2 ** len(doubts) - 1 <= _MOST_COMBINATIONS:
+    """Which bodies to skip together. Of many: each alone, each with all that start later, and a fixed sample."""
+    if len(doubts) <= _MOST_IN_EVERY_COMBINATION:
         for count in range(1, len(doubts) + 1):
             yield from itertools.combinations(doubts, count)
         return
-    yield doubts
+    ordered = sorted(doubts, key=lambda doubt: doubt.number)
+    # Of the copies that an unrolled loop makes of one line, the first and the last stand for the rest.
+    lasts = {doubt.origin: at for at, doubt in enumerate(ordered)}
+    firsts = {doubt.origin: at for at, doubt in reversed(list(enumerate(ordered)))}
+    for at in sorted({*firsts.values(), *lasts.values()}):
+        yield ordered[at : at + 1]
+        yield ordered[at:]
     coin = random.Random(0)
-    for _ in range(_MOST_COMBINATIONS):
-        yield [doubt for doubt in doubts if coin.random() < 0.5]
+    for _ in range(_RANDOM_COMBINATIONS):
+        yield [doubt for doubt in ordered if coin.random() < 0.5]
 
 
 def _numbers(doubts: Sequence[Doubt]) -> frozenset[int]:

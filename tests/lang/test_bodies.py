@@ -465,6 +465,17 @@ def a_change_that_a_branch_takes_back(total, n):
             owed = 0
 
 
+@refused("`k` gets a new value")
+def a_change_that_a_later_body_takes_back(total, n):
+    k = 1
+    with lang.when(n > 1), lang.when(n > 2), lang.when(n > 3):
+        k = 5
+    for _ in lang.range(n - 9):  # here
+        with lang.when(n > 6), lang.when(n > 7):
+            k = 1
+    total += k
+
+
 @refused("`size` gets a new value")
 def a_value_for_each_side_of_a_branch(total, n):
     with lang.when(n > 1):

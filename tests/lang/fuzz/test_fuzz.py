@@ -4,6 +4,7 @@ For a longer search: `python -m tests.lang.fuzz.test_fuzz FIRST_SEED LAST_SEED`.
 """
 
 import collections
+import gc
 import re
 import sys
 
@@ -73,6 +74,7 @@ def test_the_printed_source_agrees(where, seed):
 
 if __name__ == "__main__":
     verdicts, where = collections.Counter(), Where(sys.argv[3] if len(sys.argv) > 3 else "gfx942")
+    gc.freeze()  # pytile searches the heap for iterators, and the imports are most of it
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         try:
             verdicts[verdict(where, seed)] += 1
