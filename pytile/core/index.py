@@ -20,7 +20,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
-from typing import Any, ClassVar, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn, SupportsIndex, TypeAlias
 
 import numpy as np
 
@@ -49,7 +49,7 @@ def _operator(name: str, build: Callable[[Any, Any], Any]) -> Callable[[Any, Any
     """The method `name`. Only its result is marked as a comparison or as known; `build` works on bare indices."""
     is_comparison, is_bitwise = name in ("lt", "le", "gt", "ge", "eq", "ne"), name in ("and", "or", "xor")
 
-    def method(self: Expr, other: Any) -> Any:
+    def method(self: Expr, other: object) -> object:
         if not isinstance(other, (Expr, int, Truth, Integral, np.bool_)):
             return _on_tile(self, name, other)
         result = build(_bare(self), other if type(other) is int else _bare(other))
@@ -60,7 +60,7 @@ def _operator(name: str, build: Callable[[Any, Any], Any]) -> Callable[[Any, Any
     return method
 
 
-def _on_tile(x: Expr, name: str, other: Any) -> Any:
+def _on_tile(x: Expr, name: str, other: object) -> object:
     """The operator on `x` as a scalar tile, since the result is a float."""
     if not isinstance(other, Expr | Real | np.bool_):
         return NotImplemented
@@ -110,40 +110,40 @@ class Expr:
     __ne__ = _operator("ne", lambda a, b: 1 - _zero(a - b))
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _not_offered("shifts; write `* 2**n` or `// 2**n`")
 
-    def __truediv__(self, other: Any) -> Any:
+    def __truediv__(self, other: Index | float) -> object:
         return _on_tile(self, "truediv", other)
 
-    def __rtruediv__(self, other: Any) -> Any:
+    def __rtruediv__(self, other: Index | float) -> object:
         return _on_tile(self, "rtruediv", other)
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: Index | float) -> object:
         if isinstance(exponent, Expr):
             return exponent.__rpow__(self)
         if isinstance(exponent, Integral) and int(exponent) >= 0:
             return math.prod([self] * int(exponent), start=Known(1))
         return _on_tile(self, "pow", exponent)
 
-    def __rpow__(self, base: Any) -> Any:
+    def __rpow__(self, base: Index | float) -> object:
         if isinstance(base, Expr | Integral):
             refuse(f"the exponent `{self}` is known only when the kernel runs; give the power a float as its base.")
         return _on_tile(self, "rpow", base)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: Index) -> tuple[Index, Index]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+    def __rdivmod__(self, other: Index) -> tuple[Index, Index]:
         return other // self, other % self
 
     def __neg__(self) -> Any:
         return _multiply(self, -1)
 
-    def __pos__(self) -> Any:
+    def __pos__(self) -> Index:
         return _bare(self)
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> Index:
         return maximum(self, -self)
 
-    def __invert__(self) -> Any:
+    def __invert__(self) -> Comparison | Truth:
         refuse(f"`~` negates a comparison, and {self} is not one; write `value == 0`, or `-1 - value` for its bits.")
 
     def __copy__(self) -> Expr:
@@ -207,7 +207,7 @@ class Comparison(Sum):
         self.lo, self.hi, self.multiple = number.lo, number.hi, number.multiple
         self.variables, self.order, self.size = number.variables, number.order, number.size
 
-    def __invert__(self) -> Any:
+    def __invert__(self) -> Comparison | Truth:
         number = self.number
         is_sign = isinstance(number, Call) and number.name == "negative"
         return as_comparison(_negative(-1 - number.args[0]) if is_sign else 1 - number)  # type: ignore[attr-defined]
@@ -236,7 +236,7 @@ def _abridged(text: str) -> str:
     return f"{text[:_LONGEST_TEXT]}...{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
 
 
-def _bare(x: Any) -> Any:
+def _bare(x: Expr | SupportsIndex | np.bool_) -> Index:
     return x.number if type(x) is Comparison else x if isinstance(x, Expr) else int(x)
 
 
@@ -257,7 +257,8 @@ def as_comparison(x: Index) -> Comparison | Truth:
     """An index that is 0 or 1, as a truth value."""
     if not isinstance(x, Expr):
         return Truth(x)
-    key = ("comparison", id(x := _bare(x)))
+    x = x.number if isinstance(x, Comparison) else x
+    key = ("comparison", id(x))
     found = _interned.get(key)
     return _interned.setdefault(key, Comparison(x)) if found is None else found  # type: ignore[return-value]
 
@@ -287,7 +288,7 @@ def fits_int32(x: Index) -> bool:
     return lo >= -INT32_MAX - 1 and hi <= INT32_MAX
 
 
-def saturated(x: Index) -> Any:
+def saturated(x: Index) -> Index:
     """The nearest value that int32 holds."""
     return minimum(maximum(x, -INT32_MAX - 1), INT32_MAX)
 
@@ -359,7 +360,7 @@ def _add(a: Index, b: Index) -> Any:
     return _shortened(total) if isinstance(total, Sum) and len(total.terms) > _MOST_TERMS else total
 
 
-def _shortened(total: Sum) -> Any:
+def _shortened(total: Sum) -> Index:
     """In a chain of additions, each sum would repeat the terms of the last. So they become one term, to be shared."""
     common = [pair for pair in total.terms if 0 <= pair[0].order[0] < math.inf]
     if len(common) <= _MOST_TERMS:
@@ -369,7 +370,7 @@ def _shortened(total: Sum) -> Any:
     return linear([*rest, *terms], total.constant + constant)
 
 
-def grouped(x: Any) -> Any:
+def grouped(x: Index) -> Index:
     """A sum as one term."""
     return _call("group", (x,), x.lo, x.hi, x.multiple) if isinstance(x, Sum) else x
 
@@ -393,7 +394,7 @@ def _multiply(a: Index, b: Index) -> Any:
     return linear(terms, constant)
 
 
-def _product(x: Index, y: Index) -> Any:
+def _product(x: Index, y: Index) -> Index:
     corners = [p * q for p in bounds(x) for q in bounds(y)]
     if max(map(abs, corners)).bit_length() > _MOST_BITS:
         refuse("this product of indices grows without bound; take a remainder in each step, or compute it in a tile.")

@@ -114,7 +114,7 @@ def function_keywords(function: Function, owner: str) -> list[Keyword]:
     ]
 
 
-def _called(function: Function, ctx: EpilogueContext) -> Any:
+def _called(function: Function, ctx: EpilogueContext) -> object:
     value = ctx.tile
     args, kwargs = [lang.cast_tile(value, dtypes.arithmetic_type(value.dtype))], {}
     for parameter in list(inspect.signature(function).parameters.values())[1:]:

@@ -6,12 +6,11 @@ the slice to hold them all.
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from pytile import lang
-from pytile.core.index import marked, variables
+from pytile.core.index import Index, marked, variables
 from pytile.epilogue.context import EpilogueContext
-from pytile.lang.trace import in_reference, kernel
+from pytile.lang.trace import T, in_reference, kernel
 
 _IS_MACHINERY = True
 
@@ -21,12 +20,12 @@ class _Slice:
         self._ctx, self.distribution, self.number = ctx, ctx.tile.distribution, ctx.access
 
     @property
-    def origin(self) -> tuple[Any, ...]:
-        origin: tuple[Any, ...] = self._ctx.out_window.origin[-2:]
+    def origin(self) -> tuple[Index, ...]:
+        origin: tuple[Index, ...] = self._ctx.out_window.origin[-2:]
         return origin
 
     @property
-    def whole_shape(self) -> tuple[Any, ...]:
+    def whole_shape(self) -> tuple[Index, ...]:
         return tuple(map(marked, self._ctx.out_window.view.shape[-2:]))
 
     def require_whole(self, axes: Sequence[int], what: str, may_be_padded: bool = False) -> None:
@@ -41,8 +40,9 @@ class _Slice:
                 "of its own.",
             )
 
-    def without_padding(self, tile: Any, fill: float) -> Any:
-        return lang.where(self._ctx.valid, tile, fill)
+    def without_padding(self, tile: T, fill: float) -> T:
+        masked: T = lang.where(self._ctx.valid, tile, fill)
+        return masked
 
 
 @contextlib.contextmanager

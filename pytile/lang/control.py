@@ -171,12 +171,12 @@ class Range:
     def __init__(self, start: Index, stop: Index, step: Index, name: str) -> None:
         self._start, self._stop, self._step, self._name = start, stop, step, name
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Var]:
         caller = sys._getframe(1)
         code = bytecode(caller.f_code)
         return self._rounds(code.instructions[code.position(caller)].name in ("GET_ITER", "GET_YIELD_FROM_ITER"))
 
-    def _rounds(self, is_plain_for: bool) -> Iterator[Any]:
+    def _rounds(self, is_plain_for: bool) -> Iterator[Var]:
         start, stop, step = self._start, self._stop, self._step
         facts, (fewest, most) = variable_facts(start, stop, step), rounds(start, stop, step)
         scope = open_scope(ops.For, variable := _variable(self._name, *facts), start, stop, step)
@@ -200,7 +200,7 @@ class Range:
     __next__ = __reversed__ = __getitem__ = __contains__ = _not_a_sequence
 
 
-def range(*limits: Index, name: str = "step") -> Iterable[Any]:
+def range(*limits: Index, name: str = "step") -> Iterable[Index]:
     """A run-time loop with Python's arguments. The body is traced once."""
     if not 1 <= len(limits) <= 3:
         refuse(f"lang.range takes stop, or start, stop and an optional step, not {len(limits)} arguments.")
@@ -211,14 +211,14 @@ def range(*limits: Index, name: str = "step") -> Iterable[Any]:
     return Range(start, stop, step, name)
 
 
-def when(condition: Any) -> contextlib.AbstractContextManager[None]:
+def when(condition: Index) -> contextlib.AbstractContextManager[None]:
     """A run-time branch: only the threads for which `condition` holds run the body."""
     _refuse_unless_entered()
     return _branch(condition)
 
 
 @contextlib.contextmanager
-def _branch(condition: Any) -> Iterator[None]:
+def _branch(condition: Index) -> Iterator[None]:
     if hasattr(condition, "distribution"):
         refuse("lang.when takes a comparison of indices, not a tile; choose elements with lang.where(tile, a, b).")
     refuse_inverted_bool(condition)

@@ -52,7 +52,7 @@ def _is_index(*values: Any) -> bool:
     )
 
 
-def _is_traced_index(*values: Any) -> bool:
+def _is_traced_index(*values: object) -> bool:
     return any(isinstance(value, Expr | Known | Truth) for value in values)
 
 

@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias, cast
 
 import attrs
 import numpy as np
@@ -32,6 +32,7 @@ from pytile.lang.trace import Scope, Slice, emit, in_reference, is_tracing, kern
 from pytile.layout.distribution import TileDistribution, make_raked_distribution, reshaped, slot_of
 
 MAX_SLOTS = 1024
+Value: TypeAlias = "Tile | Expr | float"
 
 
 def _operator(function: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -128,7 +129,8 @@ class Tile:
         _ = self._register  # which refuses a tile whose shape depends on a branch
         part = kernel().slice if is_tracing() else None
         if part and self.distribution == part.distribution and not is_built_in(sys._getframe(1)):
-            return part.whole_shape  # which is what an epilogue's function is written for
+            # An epilogue's function is written for the whole result, whose lengths may be run-time indices.
+            return cast("tuple[int, ...]", part.whole_shape)
         return self.distribution.lengths if self.distribution else ()
 
     @property
@@ -154,7 +156,7 @@ class Tile:
     __rpow__ = _operator("pow", True)
     __hash__ = object.__hash__
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: Value) -> "Tile":
         if isinstance(exponent, Real) and exponent == 0.5:
             return arithmetic("sqrt", self)
         if not isinstance(exponent, Real) or exponent not in range(1, 17):
@@ -171,10 +173,10 @@ class Tile:
     __setitem__ = _not_offered("items to set", "write `tile.assign(lang.where(condition, value, tile))`")
     __round__ = __trunc__ = _not_offered("`round`", "write lang.rint, lang.floor or lang.ceil")
 
-    def __divmod__(self, other: Any) -> tuple["Tile", "Tile"]:
+    def __divmod__(self, other: Value) -> tuple["Tile", "Tile"]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple["Tile", "Tile"]:
+    def __rdivmod__(self, other: Value) -> tuple["Tile", "Tile"]:
         return other // self, other % self
 
     def __neg__(self) -> "Tile":
@@ -343,19 +345,23 @@ def float_type(*values: Any) -> DType:
     return F64 if common_type(*values) == F64 else F32
 
 
-def _is_wide(value: Any) -> bool:
+def _is_wide(value: object) -> bool:
     """Whether it is an index that int32 may not hold."""
     return isinstance(value, Expr) and not fits_int32(value)
 
 
-def _from_index(value: Expr, dtype: DType) -> Any:
+def _operand(index: Index) -> Operand:
+    return index if isinstance(index, Expr) else Constant(index, I32)
+
+
+def _from_index(value: Expr, dtype: DType) -> "Tile | Operand":
     """An operand is an int32, so a wider index goes to a float directly, and to an integer it saturates."""
     index = as_index(value, "an operand")
     if _is_wide(index) and dtypes.is_float(dtype):
         return with_dtype(elementwise("from_index", arithmetic_type(dtype), index), dtype)
     if _is_wide(index):
         index = saturated(index)
-    operand = index if isinstance(index, Expr) else Constant(index, I32)
+    operand = _operand(index)
     return operand if dtype == I32 else with_dtype(elementwise("copy", I32, operand), dtype)
 
 
@@ -371,23 +377,21 @@ def _converted(value: Any, dtype: DType) -> Any:
     return Constant(dtypes.convert(np.asarray(float(value)), dtype).astype(F64).item(), dtype)
 
 
-def _low_bits(value: Any, function: str) -> Any:
+def _low_bits(value: Value, function: str) -> "Tile | Operand":
     """An int32 operand of an operation that wraps. A hash may mean that; an offset that is added does not."""
     if isinstance(value, Expr):
-        return (
-            in_32_bits(value, "tile")
-            if function in ("add", "sub") and _is_wide(value)
-            else as_index(value, "an operand")
-        )
+        index = as_index(value, "an operand")
+        return _operand(in_32_bits(index, "tile") if function in ("add", "sub") and _is_wide(index) else index)
     if (isinstance(value, Known) and function == "mul") or (isinstance(value, Integral) and function in _BITWISE):
         value = (int(value) + 2**31) % 2**32 - 2**31  # as in `tile & 0xFFFF0000`
     return _converted(value, I32)
 
 
-def _with_wide_index(function: str, a: Any, b: Any) -> Tile:
+def _with_wide_index(function: str, a: Value, b: Value) -> Tile:
     """Compares an int32 tile with an index that may be wider, or divides such an index by one."""
     if function in _COMPARISONS:
         index = a if _is_wide(a) else b
+        assert isinstance(index, Expr)
         within = elementwise(function, BOOL, _converted(a, I32), _converted(b, I32))
         # Beyond int32, the index compares with each element as it does with 0.
         beyond = getattr(operator, function)(*(value if value is index else 0 for value in (a, b)))
@@ -437,7 +441,7 @@ def cast_tile(tile: Any, dtype: Any, rounding: str = "nearest_even") -> Any:
     return _copied(result) if result is tile else result
 
 
-def with_dtype(tile: Any, dtype: DType, rounding: str = "nearest_even") -> Tile:
+def with_dtype(tile: Value, dtype: DType, rounding: str = "nearest_even") -> Tile:
     """As `cast_tile`, but a tile that has the dtype already is not copied."""
     if not isinstance(tile, Tile):
         # By way of a type that loses nothing which the result could hold.
@@ -483,4 +487,4 @@ def scalar_tile(scalar: Scalar) -> Tile:
 
 def index_tile(distribution: TileDistribution, value: Index) -> Tile:
     """An int32 tile of an index that may depend on `own_coordinates`."""
-    return compute_step(Tile(I32, distribution, "index"), "copy", [_low_bits(value, "copy")])
+    return compute_step(Tile(I32, distribution, "index"), "copy", [_operand(as_index(value, "an index"))])

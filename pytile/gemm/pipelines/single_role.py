@@ -217,8 +217,8 @@ class GemmPipelineAsync(SingleRolePipeline):
         stages = self._lds_stages
         operands = Operands(work, item, stages, is_direct=True)
         reclaim_lds(work)
-        for step in range(stages - 1):
-            operands.copy(step, step)
+        for early in range(stages - 1):
+            operands.copy(early, early)
         for step in lang.range(item.steps):
             lang.wait_group("copy", stages - 2)
             lang.block_sync_lds()
