@@ -337,7 +337,7 @@ class _Search:
         if path.scope == "global":
             value = self._watches.entry(function.__globals__, path.name, site)
             if value is MISSING:
-                value = self._watches.entry(function.__builtins__, path.name, site)  # type: ignore[attr-defined]
+                value = self._watches.entry(function.__builtins__, path.name, site)  # type: ignore[attr-defined,unused-ignore]
         elif path.scope == "cell":
             assert function.__closure__
             value = self._cell(function.__closure__[function.__code__.co_freevars.index(path.name)], site)
