@@ -7,10 +7,10 @@ from typing import NamedTuple, NoReturn
 
 from pytile.core.errors import SpecError
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Kernels are written in these layers' words, so a line inside them tells the author nothing. A module of a
 # later layer says the same of itself with `_IS_MACHINERY = True`.
-_MACHINERY = (*(_PACKAGE + layer + os.sep for layer in ("core", "layout", "ir", "lang")), "<attrs generated")
+_MACHINERY = (*(PACKAGE + layer + os.sep for layer in ("core", "layout", "ir", "lang")), "<attrs generated")
 _LIBRARIES = ("contextlib", "copy", "functools", "numpy", "attr")
 
 
@@ -22,10 +22,10 @@ class Origin(NamedTuple):
     @property
     def is_built_in(self) -> bool:
         """Whether the line is one of pytile's own."""
-        return self.file.startswith(_PACKAGE)
+        return self.file.startswith(PACKAGE)
 
     def __str__(self) -> str:
-        name = "pytile/" + self.file[len(_PACKAGE) :] if self.is_built_in else os.path.basename(self.file)
+        name = "pytile/" + self.file[len(PACKAGE) :] if self.is_built_in else os.path.basename(self.file)
         return f"{name}:{self.line}" + (f" ({self.part})" if self.part else "")
 
 
@@ -35,7 +35,7 @@ def definition_of(function: object) -> Origin:
 
 
 def is_built_in(frame: types.FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
+    return frame.f_code.co_filename.startswith(PACKAGE)
 
 
 def is_machinery(frame: types.FrameType) -> bool:

@@ -41,6 +41,11 @@ class Limit:
     most: int
     reason: str
 
+    @staticmethod
+    def of_excess(excess: Index, reason: str) -> "Limit":
+        """Refuses a call where `excess` is positive. Braces in `reason` stay text."""
+        return Limit(excess, 0, reason.replace("{", "{{").replace("}", "}}"))
+
 
 @attrs.frozen(eq=False)
 class Program:

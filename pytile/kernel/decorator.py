@@ -13,7 +13,7 @@ import attrs
 from pytile.core.checks import at_least, is_int, one_of, plain, rule
 from pytile.core.dtypes import F32
 from pytile.core.errors import SpecError
-from pytile.core.origin import Origin
+from pytile.core.origin import definition_of
 from pytile.ir.values import Scalar
 from pytile.kernel.arguments import Arguments, Literal
 from pytile.kernel.binding import (
@@ -46,29 +46,29 @@ def _parameters(function: Callable[..., Any]) -> dict[str, tuple[str, inspect.Pa
     try:
         parameters = inspect.signature(function, eval_str=True).parameters
     except NameError as error:
-        raise SpecError(f"{_place(function)}: an annotation cannot be evaluated: {error}; import that name.") from None
+        raise SpecError(
+            f"{definition_of(function)}: an annotation cannot be evaluated: {error}; import that name."
+        ) from None
     found = {}
     for name, parameter in parameters.items():
         marks = [m for m in getattr(parameter.annotation, "__metadata__", ()) if m in ("output", "update", "constant")]
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD, parameter.POSITIONAL_ONLY):
-            raise SpecError(f"{_place(function)}: a kernel's parameters need names; replace {parameter} by named ones.")
+            raise SpecError(
+                f"{definition_of(function)}: a kernel's parameters need names; replace {parameter} by named ones."
+            )
         if is_reserved(name) and name != "out":
             raise SpecError(
-                f"{_place(function)}: calls reserve the name {name!r}; rename it, say to 'my_{name}_value'."
+                f"{definition_of(function)}: calls reserve the name {name!r}; rename it, say to 'my_{name}_value'."
             )
         found[name] = (marks[0] if marks else "integer" if parameter.annotation is int else "input", parameter)
     if not any(use in ("output", "update") for use, _ in found.values()):
-        raise SpecError(f"{_place(function)}: the kernel has no output; annotate one, as in `out: pytile.Out`.")
+        raise SpecError(f"{definition_of(function)}: the kernel has no output; annotate one, as in `out: pytile.Out`.")
     return found
 
 
 @functools.lru_cache(maxsize=256)
 def _constants_without_default(function: Callable[..., object]) -> list[str]:
     return [name for name, (use, p) in _parameters(function).items() if use == "constant" and p.default is p.empty]
-
-
-def _place(function: Callable[..., Any]) -> Origin:
-    return Origin(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
 def _items(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -99,12 +99,14 @@ class Kernel(KernelSpec):
     def __attrs_post_init__(self) -> None:
         for name in self.makes or ():
             if self._uses.get(name) != "output":
-                raise SpecError(f"{_place(self.function)}: makes names {name!r}, which is no parameter marked Out.")
+                raise SpecError(
+                    f"{definition_of(self.function)}: makes names {name!r}, which is no parameter marked Out."
+                )
         for name, axes in (self.constant_axes or {}).items():
             if name not in self._uses or not isinstance(axes, tuple | list) or not all(map(is_int, axes)):
                 raise SpecError(
-                    f"{_place(self.function)}: constant_axes has {name!r}: {axes!r}; give a parameter's name, and a "
-                    "list of its axes."
+                    f"{definition_of(self.function)}: constant_axes has {name!r}: {axes!r}; give a parameter's name, "
+                    "and a list of its axes."
                 )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -146,7 +148,7 @@ class Kernel(KernelSpec):
         names = list(inspect.signature(function).parameters)
         if unknown := [name for name in names if name not in values]:
             raise SpecError(
-                f"{_place(self.function)}: the function for {field} asks for {unknown[0]!r}; it may name any of "
+                f"{definition_of(self.function)}: the function for {field} asks for {unknown[0]!r}; it may name any of "
                 f"{', '.join(values)}."
             )
         return function(**{name: values[name] for name in names})
@@ -196,8 +198,8 @@ class Kernel(KernelSpec):
         spec = arrays.get(like) if isinstance(like, str) else self._given_by_name(f"makes[{name!r}]", like, arrays)
         if not isinstance(spec, TensorSpec):
             raise SpecError(
-                f"{_place(self.function)}: makes[{name!r}] gives {spec!r}; it must be the name of an array argument, "
-                "or a function that returns a pytile.TensorSpec."
+                f"{definition_of(self.function)}: makes[{name!r}] gives {spec!r}; it must be the name of an array "
+                "argument, or a function that returns a pytile.TensorSpec."
             )
         return spec_layout(spec)
 
@@ -213,11 +215,13 @@ class Kernel(KernelSpec):
         known = {"compute_units": symbols.compute_units, "target": program.target} | values
         grid, warps = (self._given_by_name(field, getattr(self, field), known) for field in ("grid", "warps"))
         if not is_int(warps) or warps < 1:
-            raise SpecError(f"{_place(self.function)}: warps is {warps!r}; give a positive constant.")
+            raise SpecError(f"{definition_of(self.function)}: warps is {warps!r}; give a positive constant.")
         grid = grid if isinstance(grid, tuple | list) else (grid,)
         with program.launch(self._symbol, grid, warps, self.cluster, self.blocks_per_cu):
             if self.function(**{name: _traced(value) for name, value in values.items()}) is not None:
-                raise SpecError(f"{_place(self.function)}: a kernel returns nothing; store to a parameter marked Out.")
+                raise SpecError(
+                    f"{definition_of(self.function)}: a kernel returns nothing; store to a parameter marked Out."
+                )
 
     def _reference(self, binding: Binding, values: Mapping[str, Any]) -> Any:
         raise SpecError(f"{self._symbol} is written with tiles, so it has no reference; compare it with NumPy.")

@@ -7,13 +7,13 @@ import sysconfig
 import types
 import warnings
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from pytile.core.origin import PACKAGE
 
 
 @functools.lru_cache(maxsize=256)
 def is_library_file(filename: str) -> bool:
     installed = (sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
-    return filename.startswith((_PACKAGE, "<frozen", "<attrs generated", *installed))
+    return filename.startswith((PACKAGE, "<frozen", "<attrs generated", *installed))
 
 
 def warn_of_retracing(kernel: str, cause: str) -> None:

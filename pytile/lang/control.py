@@ -286,8 +286,7 @@ def expect(condition: Any, reason: str) -> None:
     fails = as_index(all_of([condition == 0, *taken]), "a condition")
     if same(fails, 1):
         refuse(reason)
-    text = f"{here()}: {reason}".replace("{", "{{").replace("}", "}}")
-    trace.limits.append(Limit(fails, 0, text))
+    trace.limits.append(Limit.of_excess(fails, f"{here()}: {reason}"))
 
 
 def comment(text: str) -> None:

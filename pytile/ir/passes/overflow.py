@@ -91,8 +91,7 @@ class _Ranges:
 
 
 def _limit(excess: Index, origin: Origin, reason: str) -> Limit:
-    text = f"{origin}: with these sizes and integers, {reason}"
-    return Limit(as_index(excess, "a limit"), 0, text.replace("{", "{{").replace("}", "}}"))
+    return Limit.of_excess(as_index(excess, "a limit"), f"{origin}: with these sizes and integers, {reason}")
 
 
 def _of_products(x: Index, origin: Origin, ranges: _Ranges) -> Iterator[Limit]:
