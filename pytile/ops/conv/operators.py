@@ -1,8 +1,9 @@
 """The three directions as specs. Each has the arrays "x", "w" and "y", of which two are given and one is wanted."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import attrs
 import numpy as np
@@ -11,7 +12,8 @@ import pytile as pt
 from pytile import epilogue as ep
 from pytile import fields
 from pytile.lang import Index, TensorView, Tile
-from pytile.ops.conv import direct, implicit
+from pytile.ops.conv import implicit, naive
+from pytile.ops.conv.direct import DirectCase, DirectKernel, Offer, gemm_seconds, may_beat_gemm
 from pytile.ops.conv.reference import convolve
 from pytile.ops.conv.shapes import (
     AXES,
@@ -28,6 +30,7 @@ _sizes = fields.rule(is_sizes, "a positive int, or one for each spatial axis")
 _padding = fields.rule(
     is_padding, "'same', 'valid', an int of 0 or more, or one int or (left, right) pair for each axis"
 )
+_tile = fields.rule(lambda value: isinstance(value, tuple) and is_sizes(value), "a tuple of positive ints")
 _NAIVE_TYPES = (np.float32, np.float16, pt.bfloat16)
 
 
@@ -37,7 +40,8 @@ class _Direction(NamedTuple):
     # Given both operands and the result.
     gemms: Callable[[TensorView, TensorView, TensorView, Convolution], Iterator[pt.GemmMatrices]]
     # Given both operands, the group, and the result's rows and columns.
-    factors: Callable[[TensorView, TensorView, Convolution, Index, Tile, Tile], direct.Pairs]
+    factors: Callable[[TensorView, TensorView, Convolution, Index, Tile, Tile], naive.Pairs]
+    direct_kernel: DirectKernel | None = None
 
 
 def _convolution_in(constants: Hashable) -> Convolution:
@@ -99,7 +103,10 @@ class _Conv(pt.GemmOperator):
     groups: int = attrs.field(default=1, converter=fields.plain, validator=fields.at_least(1))
     axes: str | None = attrs.field(default=None, validator=fields.one_of(*AXES))
     algorithm: str = attrs.field(default="implicit_gemm", validator=fields.one_of("implicit_gemm", "naive"))
+    direct: bool | None = attrs.field(default=None, validator=fields.flag)
+    direct_tile: tuple[int, ...] | None = attrs.field(default=None, converter=fields.plain, validator=_tile)
 
+    tuned_fields = (*pt.GemmOperator.tuned_fields, "direct", "direct_tile")  # type: ignore[assignment]  # it is longer
     _direction: ClassVar[_Direction]
 
     def __attrs_post_init__(self) -> None:
@@ -107,6 +114,23 @@ class _Conv(pt.GemmOperator):
         given = [name for name in self.tuned_fields if getattr(self, name) is not None]
         if self.algorithm == "naive" and given:
             raise pt.SpecError(f"algorithm='naive' has no GEMM, so it takes no {' or '.join(given)}; leave that out.")
+        if self._asks_for_direct and (others := self._fields_for_gemm):
+            mine = "direct=True" if self.direct else "direct_tile"
+            raise pt.SpecError(
+                f"{mine} asks for the direct kernel, and {others[0]}={getattr(self, others[0])!r} for the GEMM kernel; "
+                "leave one out."
+            )
+
+    @property
+    def _asks_for_direct(self) -> bool:
+        return bool(self.direct) or self.direct_tile is not None
+
+    @property
+    def _fields_for_gemm(self) -> list[str]:
+        """Those given that only the GEMM kernel can obey. The direct kernel copies no operand."""
+        harmless = (None, pt.TileGemmTraits(), pt.TileGemmTraits(realign=False))
+        given = [name for name in pt.GemmOperator.tuned_fields if getattr(self, name) not in harmless]
+        return [*given, "direct"] if self.direct is False else given
 
     # ---- Binding arguments ----
 
@@ -211,22 +235,84 @@ class _Conv(pt.GemmOperator):
             gemms = list(self._direction.gemms(first, second, result, conv))
         return [_from_callers_order(matrices, conv) for matrices in gemms]
 
-    def _sums_directly(self, symbols: pt.Symbols) -> bool:
+    def _sums_naively(self, symbols: pt.Symbols) -> bool:
         """Without channels there is nothing to sum."""
         return self.algorithm == "naive" and _convolution_in(symbols.constants).channels != 0
 
+    def _direct_case(
+        self, symbols: pt.Symbols, target: pt.Target, program: pt.ProgramTrace | None = None
+    ) -> DirectCase:
+        conv = _convolution_in(symbols.constants)
+        first, second = (_in_own_order(symbols.views[name], conv) for name in self.operand_names)
+        return DirectCase(conv, first, second, self.make_problems(symbols, program), self.make_epilogue_chain(), target)
+
+    def _direct_kernel(self, symbols: pt.Symbols, target: pt.Target) -> DirectKernel | None:
+        """None unless it may be chosen. If it was asked for and cannot serve, the call is refused."""
+        conv, kernel = _convolution_in(symbols.constants), self._direction.direct_kernel
+        is_open = self.algorithm != "naive" and not self._fields_for_gemm
+        if not (self._asks_for_direct or (is_open and may_beat_gemm(conv))):
+            return None
+        if kernel is None:
+            reason: str | None = "this direction has none"
+        elif conv.channels == 0:
+            reason = "there are no channels to sum"
+        else:
+            reason = kernel.why_not(self._direct_case(symbols, target))
+        if reason and self._asks_for_direct:
+            raise pt.SpecError(f"the spec asks for the direct kernel, but {reason}; leave direct and direct_tile out.")
+        return None if reason else kernel
+
+    def _direct_offers(self, context: pt.ChoiceContext) -> Sequence[Offer]:
+        kernel = self._direct_kernel(context.symbols, context.target)
+        if kernel is None:
+            return []
+        if self.direct_tile is not None:
+            return [Offer(0.0, self.direct_tile)]
+        return kernel.offers(self._direct_case(context.symbols, context.target), max(1, context.sizes["images"]))
+
     def size_buckets(self, symbols: pt.Symbols, target: pt.Target) -> Mapping[str, pt.Bucket]:
-        return {} if self._sums_directly(symbols) else super().size_buckets(symbols, target)
+        if self._sums_naively(symbols):
+            return {}
+        buckets = dict(super().size_buckets(symbols, target))
+        if self._direct_kernel(symbols, target):
+            buckets["images"] = pt.Bucket(symbols.sizes["batch"])
+        return buckets
 
     def choose_fields(self, context: pt.ChoiceContext) -> Mapping[str, object]:
-        if self._sums_directly(context.symbols):
-            return {"out_dtype": context.symbols.views["out"].dtype}
+        out_dtype = context.symbols.views["out"].dtype
+        if self._sums_naively(context.symbols):
+            return {"out_dtype": out_dtype}
+        if offers := self._direct_offers(context):
+            conv, batch = _convolution_in(context.symbols.constants), max(1, context.sizes["images"])
+            if self._asks_for_direct or offers[0].seconds < gemm_seconds(conv, batch, context.target):
+                return {"direct": True, "direct_tile": offers[0].tile, "out_dtype": out_dtype}
         return {"algorithm": "implicit_gemm", **super().choose_fields(context)}
 
     def list_candidates(self, context: pt.ChoiceContext) -> Iterable[Mapping[str, object]]:
-        return () if self.algorithm == "naive" else super().list_candidates(context)
+        """The two kernels' in turn."""
+        if self.algorithm == "naive":
+            return ()
+        tiles = [{"direct": True, "direct_tile": offer.tile} for offer in self._direct_offers(context)]
+        if self._asks_for_direct:
+            return tiles
+        pairs = itertools.zip_longest(tiles, super().list_candidates(context))
+        return (candidate for pair in pairs for candidate in pair if candidate is not None)
+
+    def list_refinements(self, best: Self) -> Iterable[Mapping[str, object]]:
+        return () if best.direct else super().list_refinements(best)
+
+    def list_alternatives(self) -> Iterable[Mapping[str, object]]:
+        if self.direct_tile is not None:
+            return [{"direct": True, "direct_tile": None}]
+        return super().list_alternatives()
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
+        if self.direct_tile is not None:
+            kernel = self._direction.direct_kernel
+            assert kernel is not None
+            case = self._direct_case(symbols, program.target, program)
+            kernel.trace(program, self.kernel_name, case, self.direct_tile)
+            return
         if self.algorithm != "naive":
             super().trace_launches(program, symbols)
             return
@@ -234,11 +320,14 @@ class _Conv(pt.GemmOperator):
         first, second = (_in_own_order(symbols.views[name], conv) for name in self.operand_names)
         factors = functools.partial(self._direction.factors, first, second, conv)
         [problem] = self.make_problems(symbols, program)
-        direct.trace(program, self.kernel_name, problem, factors, self.make_epilogue_chain())
+        naive.trace(program, self.kernel_name, problem, factors, self.make_epilogue_chain())
 
     def name_plan(self, symbols: pt.Symbols) -> str:
         if self.algorithm == "naive":
             return f"{self.kernel_name}_naive_{self.out_dtype}_{self.target}"
+        if self.direct_tile is not None:
+            operands, tile = symbols.views[self.operand_names[0]].dtype, "x".join(map(str, self.direct_tile))
+            return f"{self.kernel_name}_{operands.name}_{self.out_dtype}_direct_{tile}_{self.target}"
         return super().name_plan(symbols)
 
     # ---- The reference ----
@@ -262,7 +351,7 @@ class ConvForward(_Conv):
 
     operand_names = ("x", "w")
     kernel_name = "conv_forward"
-    _direction = _Direction(("x", "w"), "y", implicit.forward, direct.forward)
+    _direction = _Direction(("x", "w"), "y", implicit.forward, naive.forward)
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -272,7 +361,7 @@ class ConvBackwardData(_Conv):
     operand_names = ("dy", "w")
     own_keyword_names = ("input_shape",)
     kernel_name = "conv_backward_data"
-    _direction = _Direction(("y", "w"), "x", implicit.backward_data, direct.backward_data)
+    _direction = _Direction(("y", "w"), "x", implicit.backward_data, naive.backward_data)
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -282,4 +371,4 @@ class ConvBackwardWeight(_Conv):
     operand_names = ("x", "dy")
     own_keyword_names = ("weight_shape",)
     kernel_name = "conv_backward_weight"
-    _direction = _Direction(("x", "y"), "w", implicit.backward_weight, direct.backward_weight)
+    _direction = _Direction(("x", "y"), "w", implicit.backward_weight, naive.backward_weight)
