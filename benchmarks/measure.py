@@ -42,10 +42,12 @@ def _times(call: Callable[[], object], count: int, flush: torch.Tensor) -> list[
     return [start.elapsed_time(end) / 1000 for start, end in events]
 
 
-def interleaved(calls: Sequence[Callable[[], object]], rounds: int = ROUNDS) -> list[list[float]]:
+def interleaved(
+    calls: Sequence[Callable[[], object]], rounds: int = ROUNDS, round_seconds: float = ROUND_SECONDS
+) -> list[list[float]]:
     """Each call's median in each round. The card throttles as it warms, so the calls take turns at going first."""
     flush = torch.empty(2**27, dtype=torch.int32, device="cuda")
-    counts = [max(5, int(ROUND_SECONDS / (min(_times(call, 3, flush)) + 2e-4))) for call in calls]
+    counts = [max(5, int(round_seconds / (min(_times(call, 3, flush)) + 2e-4))) for call in calls]
     medians: list[list[float]] = [[] for _ in calls]
     for number in range(rounds):
         for turn in range(len(calls)):

@@ -9,9 +9,12 @@ import statistics
 import sys
 from collections import defaultdict
 
+import everyday_suites
+import suites
 import torch
 from measure import interleaved
-from suites import SUITES
+
+SUITES = suites.SUITES | everyday_suites.SUITES
 
 
 def run_suite(name: str) -> bool:

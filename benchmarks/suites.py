@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 from measure import Case, within_tolerance
+from problems import DIRECTIONS, Contraction, Conv, Permutation
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pytile import lang, ops
@@ -96,68 +97,32 @@ def fused() -> Iterator[Case]:
         yield fused_case(**case)
 
 
-def contraction_case(subscripts: str, sizes: dict[str, int], **fields) -> Case:
-    a, b = (randn(*map(sizes.get, term), dtype=torch.float16) for term in subscripts.partition("->")[0].split(","))
-    spec = ops.BatchedContraction(subscripts, **fields)
-
-    def check(e: torch.Tensor) -> bool:
-        exact = [torch.einsum(subscripts, f(a.double()), f(b.double())) for f in (torch.positive, torch.abs)]
-        return within_tolerance(e, *exact)
-
-    return Case(
-        subscripts, lambda: spec(a, b), {"torch.einsum": lambda: torch.einsum(subscripts, a, b).contiguous()}, check
-    )
-
-
 def contraction() -> Iterator[Case]:
     for case in WORKLOADS["contraction"]["cases"]:
-        yield contraction_case(case["spec"], case["sizes"])
+        yield Contraction(case["spec"], case["sizes"], dtype="float16").case(case["spec"], "torch.einsum")
 
 
-def conv_case(direction: str, n, c, k, size, filter, stride, pad, groups, **fields) -> Case:
-    def image(*shape: int) -> torch.Tensor:
-        return randn(shape[0], *shape[2:], shape[1], dtype=torch.float16).movedim(-1, 1)
-
-    outputs = [(length + 2 * pad - taps) // stride + 1 for length, taps in zip(size, filter)]
-    x, w, dy = image(n, c, *size), image(k, c // groups, *filter), image(n, k, *outputs)
-    geometry = ([stride] * len(size), [pad] * len(size), [1] * len(size), False, [0] * len(size), groups)
-
-    def pytorch(x: torch.Tensor, w: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
-        if direction == "forward":
-            return torch.convolution(x, w, None, *geometry)
-        wanted = [direction == "backward data", direction == "backward weight", False]
-        return torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, wanted)[wanted.index(True)]
-
-    def check(e: torch.Tensor) -> bool:
-        with torch.backends.cudnn.flags(enabled=False):  # PyTorch's own kernels, in float64
-            exact = [pytorch(*(f(t.double()).contiguous() for t in (x, w, dy))) for f in (torch.positive, torch.abs)]
-        return within_tolerance(e, *exact)
-
-    kind, operands, keywords = {
-        "forward": (ops.ConvForward, (x, w), {}),
-        "backward data": (ops.ConvBackwardData, (dy, w), {"input_shape": x.shape}),
-        "backward weight": (ops.ConvBackwardWeight, (x, dy), {"weight_shape": w.shape}),
-    }[direction]
-    spec = kind(stride=stride, padding=pad, groups=groups, **fields)
-    name = f"{direction} c{c} k{k} {'x'.join(map(str, size))} f{filter[0]} s{stride} g{groups}"
-    return Case(name, lambda: spec(*operands, **keywords), {"cuDNN": lambda: pytorch(x, w, dy)}, check, direction)
+def conv_case(problem: Conv) -> Case:
+    size = "x".join(map(str, problem.size))
+    name = f"c{problem.c} k{problem.k} {size} f{problem.filter[0]} s{problem.stride} g{problem.groups}"
+    order = "" if problem.order == "last" else ", channels first"
+    return problem.case(f"{problem.direction} {name}{order}", "cuDNN", problem.direction)
 
 
 def conv() -> Iterator[Case]:
-    for direction in ("forward", "backward data", "backward weight"):
+    for direction in DIRECTIONS:
         for case in WORKLOADS["conv"]["cases"]:
-            yield conv_case(direction, **case)
+            sizes = (case["n"], case["c"], case["k"], tuple(case["size"]), tuple(case["filter"]))
+            geometry = {"stride": case["stride"], "padding": case["pad"], "groups": case["groups"]}
+            yield conv_case(Conv(direction, *sizes, **geometry, dtype="float16"))
 
 
-def permute_case(shape: list[int], axes: list[int], dtype: str, **fields) -> Case:
-    x, spec = randn(*shape, dtype=getattr(torch, dtype)), ops.Permute(axes, **fields)
-    return Case(
-        f"{'x'.join(map(str, shape))} {dtype} to {''.join(map(str, axes))}",
-        lambda: spec(x),
-        {"copy": x.clone},
-        lambda e: e.is_contiguous() and torch.equal(e, x.permute(axes)),
-        beside={"PyTorch": lambda: x.permute(axes).contiguous()},
-    )
+def permute_case(shape: list[int], axes: list[int], dtype: str) -> Case:
+    problem = Permutation(tuple(shape), tuple(axes), dtype=dtype)
+    case = problem.case(f"{'x'.join(map(str, shape))} {dtype} to {''.join(map(str, axes))}", "copy")
+    [x], _ = problem.arguments()
+    case.beside["PyTorch"] = lambda: x.permute(axes).contiguous()
+    return case
 
 
 def permute() -> Iterator[Case]:
