@@ -18,6 +18,7 @@ _SPELLINGS = {
     "from_index": "{0}",
     "select": "{0} ? {1} : {2}",
     "truncate": "pt_truncate_bf16({0})",
+    "round_to_tf32": "pt_round_to_tf32({0})",
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",

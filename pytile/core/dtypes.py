@@ -22,6 +22,7 @@ E4M3_FNUZ, E5M2_FNUZ = np.dtype(ml_dtypes.float8_e4m3fnuz), np.dtype(ml_dtypes.f
 FLOAT8 = (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ)
 FLOATS = (F16, BF16, F32, F64, *FLOAT8)
 ELEMENT_TYPES = (*FLOATS, BOOL, U8, I8, I32)
+PRECISIONS = ("exact", "tf32")  # of a product of fp32 matrices
 ROUNDINGS = ("nearest_even", "truncate")
 
 
@@ -65,6 +66,21 @@ def bits_type(dtype: DType) -> DType:
 def _float32_table(dtype: DType) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         return np.arange(256**dtype.itemsize, dtype=bits_type(dtype)).view(dtype).astype(F32)
+
+
+_BEYOND_TF32 = np.uint32(0x1FFF)  # the 13 bits of fp32's mantissa that tf32 lacks
+
+
+def truncated_to_tf32(values: np.ndarray) -> np.ndarray:
+    """What a tf32 instruction sees of these fp32 values."""
+    return (values.view(np.uint32) & ~_BEYOND_TF32).view(F32)
+
+
+def rounded_to_tf32(values: np.ndarray) -> np.ndarray:
+    """The nearest fp32 values that have only 10 bits of mantissa, ties to even."""
+    bits = values.view(np.uint32)
+    rounded = truncated_to_tf32(bits + (_BEYOND_TF32 >> 1) + (bits >> 13 & 1))
+    return np.where(np.isnan(values), np.float32("nan"), rounded)
 
 
 def convert(values: np.ndarray, dtype: DType, rounding: str = "nearest_even") -> np.ndarray:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pytile.core.dtypes import DType
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
-from pytile.targets import Target
+from pytile.targets import Target, precision_on
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -32,6 +32,11 @@ class GemmCase:
     def dtype(self) -> DType:
         """Of the operands."""
         return self.problem.a.dtype
+
+    @property
+    def precision(self) -> str:
+        """It is "tf32" if the spec allows that and the target has it, and else "exact"."""
+        return precision_on(self.target, self.problem.precision)
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -56,7 +56,7 @@ def _described(view: lang.TensorView) -> Hashable:
 def _described_problem(problem: GemmProblem) -> Hashable:
     groups = groups_of(problem)
     views = [problem.a, problem.b, problem.out, *problem.arrays.values()]
-    return *map(_described, views), repr(problem.sizes), repr(groups.each if groups else None)
+    return *map(_described, views), problem.precision, repr(problem.sizes), repr(groups.each if groups else None)
 
 
 @attrs.frozen

@@ -8,8 +8,8 @@ import attrs
 import numpy as np
 
 from pytile import epilogue as ep
-from pytile.core.checks import at_least, instance_of, plain
-from pytile.core.dtypes import F16, FLOAT8, DType
+from pytile.core.checks import at_least, instance_of, one_of, plain
+from pytile.core.dtypes import F16, F32, FLOAT8, PRECISIONS, DType
 from pytile.core.errors import SpecError
 from pytile.epilogue.chainer import keywords_of
 from pytile.gemm import defaults
@@ -62,6 +62,9 @@ class GemmOperator(Operator):
 
     A subclass names its two `operand_names`, and writes `describe_geometry` and `compute_product`; and `view_matrices`,
     unless its views are matrices already. It gets all of `Gemm`'s fields, defaults, epilogues and tuning.
+
+    `precision="tf32"` lets fp32 operands be rounded to tf32 for the matrix units. A kernel that does not, as on a
+    target that has no such instruction, has "exact" in its `plan.spec`.
     """
 
     shape: TileGemmShape | None = attrs.field(
@@ -79,6 +82,7 @@ class GemmOperator(Operator):
         default=None, validator=instance_of(TileGemmTraits, "TileGemmTraits(pad_k=True)")
     )
     out_dtype: DType | None = attrs.field(default=None, converter=as_result_type)
+    precision: str = attrs.field(default="exact", validator=one_of(*PRECISIONS))
 
     tuned_fields = _GEMM_FIELDS
     own_keyword_names: ClassVar[Sequence[str]] = ()  # further arguments, which `describe_geometry` reads
@@ -147,7 +151,10 @@ class GemmOperator(Operator):
     def _problems_of(
         self, matrices: Sequence[GemmMatrices], symbols: Symbols, program: ProgramTrace | None
     ) -> list[GemmProblem]:
-        return problems_of(type(self).__name__, matrices, symbols, self.make_epilogue_chain().keywords(), program)
+        problems = problems_of(type(self).__name__, matrices, symbols, self.make_epilogue_chain().keywords(), program)
+        if self.precision == "tf32":
+            return [attrs.evolve(problem, precision="tf32") for problem in problems]
+        return problems
 
     # ---- Binding arguments ----
 
@@ -164,6 +171,10 @@ class GemmOperator(Operator):
 
         # 2. The operands and the result.
         first, second = operand_layouts(given, self.operand_names)
+        if self.precision == "tf32" and first.dtype != F32:
+            raise SpecError(
+                f"precision='tf32' is for float32 operands, and {self.operand_names[0]} is {first.dtype}; leave it out."
+            )
         described = self.describe_geometry(first, second, given)
         geometry = checked_geometry(type(self).__name__, described, self.operand_names)
         is_updated = of_result is not None and of_result.use == "update"
@@ -195,7 +206,10 @@ class GemmOperator(Operator):
 
     def choose_fields(self, context: ChoiceContext) -> Fields:
         problems, target = self.make_problems(context.symbols), context.target
-        return defaults.choose(self, problems, context.sizes, target, target.compute_units)
+        fields = defaults.choose(self, problems, context.sizes, target, target.compute_units)
+        if self.precision == "tf32" and not target.has("tf32"):
+            return {**fields, "precision": "exact"}
+        return fields
 
     def list_candidates(self, context: ChoiceContext) -> Iterable[Fields]:
         problems, target = self.make_problems(context.symbols), context.target
@@ -230,8 +244,8 @@ class GemmOperator(Operator):
         note_late_items(program, matrices)
 
     def name_plan(self, symbols: Symbols) -> str:
-        operands = next(iter(symbols.views.values())).dtype
-        return "_".join([self.kernel_name, operands.name, str(self.out_dtype), *field_words(self), str(self.target)])
+        operands = "tf32" if self.precision == "tf32" else next(iter(symbols.views.values())).dtype.name
+        return "_".join([self.kernel_name, operands, str(self.out_dtype), *field_words(self), str(self.target)])
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: Arguments) -> Reference:
         binding, geometry = self._bind_with_geometry(given)

@@ -20,6 +20,7 @@ class GemmProblem:
     b: lang.TensorView
     _e: ChainArguments
     _groups: Groups | None = None
+    precision: str = attrs.field(default="exact", kw_only=True)  # the operator's, to pass on to `lang.BlockGemm`
 
     @property
     def out(self) -> lang.TensorView:

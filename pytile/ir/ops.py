@@ -28,7 +28,7 @@ FUNCTIONS = (
     *("copy", "cast", "truncate", "select", "from_index"),
     *("add", "sub", "mul", "div", "floordiv", "mod", "pow", "neg", "abs", "max", "min"),
     *("lt", "le", "eq", "ne", "and", "or", "xor", "not"),
-    *("exp2", "log2", "sqrt", "reciprocal", "floor", "rint"),
+    *("exp2", "log2", "sqrt", "reciprocal", "floor", "rint", "round_to_tf32"),
 )
 
 

@@ -114,6 +114,7 @@ class TensorMap:
     # With these it is an im2col map: its axes are the channel, the spatial ones and the image, and its box is
     # (channels, pixels), the pixels running on from row to row and from image to image.
     sweeps: tuple[Sweep, ...] = ()
+    rounds_to_tf32: bool = False  # each fp32 element that is loaded through it
 
 
 @attrs.frozen(eq=False)

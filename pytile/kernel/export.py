@@ -17,7 +17,7 @@ from pytile.kernel.binding import Binding
 from pytile.kernel.kind import NARROW_BYTES
 from pytile.kernel.traced import TracedKernel
 from pytile.layout.descriptor import strided_axes
-from pytile.runtime.tensor_maps import MAP_SWIZZLES, MAP_TYPES
+from pytile.runtime.tensor_maps import MAP_SWIZZLES, map_type
 from pytile.runtime.toolchains import amdgpu
 from pytile.targets import compiler_architecture
 
@@ -148,7 +148,7 @@ class _Launcher:
         lists += [[sweep[at] for sweep in parameter.sweeps] for at in range(3)]
         listed = ", ".join(f"{{{', '.join(map(self.expression, values))}}}" for values in lists)
         start = f"{self._address(parameter.tensor)} + {parameter.start * itemsize}"
-        return f"tensor_map({start}, {MAP_TYPES[itemsize]}, {MAP_SWIZZLES[parameter.swizzle]}, {listed})"
+        return f"tensor_map({start}, {map_type(parameter)}, {MAP_SWIZZLES[parameter.swizzle]}, {listed})"
 
 
 def export(kernel: TracedKernel, binding: Binding, compute_units: int, directory: Path, name: str | None) -> list[Path]:

@@ -16,31 +16,39 @@ from pytile.core import dtypes
 from pytile.core.checks import is_int
 from pytile.core.origin import refuse
 from pytile.ir import ops
+from pytile.lang.math import round_to_tf32
 from pytile.lang.registers import register_of
 from pytile.lang.slicing import gather_slots
 from pytile.lang.tile import Tile, make_tile
 from pytile.lang.trace import emit, kernel
 from pytile.lang.window import TileWindow, load_tile
 from pytile.layout.distribution import Digit, TileDistribution, digits_of
-from pytile.targets import Target, instructions
+from pytile.targets import instructions, precision_on
 from pytile.targets.matrix import MatrixInstruction
 
 
-def find_instruction(
-    target: Target, dtype: dtypes.DType, warp_tile: Sequence[int], transpose_c: bool = False
+def _find_instruction(
+    choices: Sequence[MatrixInstruction], warp_tile: Sequence[int], transpose_c: bool
 ) -> MatrixInstruction | None:
-    """The target's first instruction whose shape divides the warp tile."""
+    """The first instruction whose shape divides the warp tile."""
     m, n, k = warp_tile
     wanted = (n, m, k) if transpose_c else (m, n, k)
-    for instruction in instructions(target, dtype):
+    for instruction in choices:
         if all(length % native == 0 for length, native in zip(wanted, instruction.shape)):
             return instruction
     return None
 
 
-def _default_warp_tile(target: Target, dtype: dtypes.DType) -> tuple[int, int, int]:
+def _default_warp_tile(choices: Sequence[MatrixInstruction]) -> tuple[int, int, int]:
     """With the shallowest instruction of 16 rows, a product's accumulator is laid out as the next one's `a`."""
-    return 16, 16, min((i.shape[2] for i in instructions(target, dtype) if i.shape[0] == 16), default=16)
+    return 16, 16, min((i.shape[2] for i in choices if i.shape[:2] in ((16, 16), (16, 8))), default=16)
+
+
+def check_precision(precision: object, dtype: dtypes.DType) -> None:
+    if precision not in dtypes.PRECISIONS:
+        refuse(f"precision={precision!r}, but it must be 'exact' or 'tf32'.")
+    if precision == "tf32" and dtype != dtypes.F32:
+        refuse(f"precision='tf32' is for float32 operands, and these are {dtype}; leave it out.")
 
 
 class _Tiling(NamedTuple):
@@ -98,6 +106,9 @@ class BlockGemm:
     Each takes `warp_tile` at a time, any multiple of a native instruction. With `transpose_c` the instruction's
     operands are exchanged, so that a lane's neighbouring results run along the other axis. By default the warps stack
     along m, and each row stays within a few lanes, which suits row reductions and a following product.
+
+    `precision="tf32"` lets fp32 operands be rounded to tf32 for the matrix units. The attribute `precision` says
+    whether they are: a target that has no such instruction multiplies exactly.
     """
 
     def __init__(
@@ -107,20 +118,24 @@ class BlockGemm:
         block_warps: Sequence[int] | None = None,
         warp_tile: Sequence[int] | None = None,
         transpose_c: bool | None = None,
+        precision: str = "exact",
     ) -> None:
         target = kernel().target
         self.dtype = dtypes.element_type(dtype)
         is_triple = isinstance(block_tile, Sequence) and len(block_tile) == 3
         if not is_triple or not all(is_int(length) and length > 0 for length in block_tile):
             refuse(f"a BlockGemm's block tile is {block_tile}; give three positive constants, for m, n and k.")
-        warp_tile = warp_tile or _default_warp_tile(target, self.dtype)
+        check_precision(precision, self.dtype)
+        self.precision = precision_on(target, precision)
+        choices = instructions(target, self.dtype, self.precision)
+        warp_tile = warp_tile or _default_warp_tile(choices)
         stacked = math.gcd(kernel().warps, block_tile[0] // warp_tile[0])
         block_warps = block_warps or (stacked, kernel().warps // stacked)
         if transpose_c is None:
             transpose_c = target.vendor == "amd"
-        instruction = find_instruction(target, self.dtype, warp_tile, transpose_c)
+        instruction = _find_instruction(choices, warp_tile, transpose_c)
         if instruction is None:
-            shapes = [i.shape for i in instructions(target, self.dtype)] or f"for {dtypes.names(target.operand_dtypes)}"
+            shapes = [i.shape for i in choices] or f"for {dtypes.names(target.operand_dtypes)}"
             refuse(
                 f"the warp tile {tuple(warp_tile)} of {self.dtype} is no multiple of {target}'s instructions, {shapes}."
             )
@@ -174,6 +189,8 @@ class BlockGemm:
 
     def _multiply(self, c: Tile, a: Tile, b: Tile) -> None:
         tiling = self._tiling
+        if self.precision == "tf32":  # the instruction would cut the low bits off, which biases the sums
+            a, b = round_to_tf32(a), round_to_tf32(b)
         first, second = (b, a) if tiling.transposed else (a, b)
         emit(ops.Mma, register_of(c), register_of(first), register_of(second), tiling.instruction, tiling.repeats)
 
@@ -182,7 +199,7 @@ class BlockGemm:
         tiling = self._tiling
         m, n, depth = tiling.block_tile
         step = tiling.warp_tile[2]
-        part = BlockGemm((m, n, step), self.dtype, tiling.warps, tiling.warp_tile, tiling.transposed)
+        part = BlockGemm((m, n, step), self.dtype, tiling.warps, tiling.warp_tile, tiling.transposed, self.precision)
         for k in range(0, depth, step):
             part(c, _slice(a, k, part.a_distribution), _slice(b, k, part.b_distribution))
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytile.core.dtypes import F32
 from pytile.core.index import Index, multiple_of, same
 from pytile.core.origin import refuse
 from pytile.ir import ops
@@ -111,15 +112,15 @@ def why_no_bulk_copy(view: TensorView, lengths: Sequence[int]) -> str | None:
     return found if isinstance(found, str) else None
 
 
-def _tensor_map(view: TensorView, mapping: Mapping, span: int) -> TensorMap:
+def _tensor_map(view: TensorView, mapping: Mapping, span: int, round_to_tf32: bool) -> TensorMap:
     """Copies whose maps are equal share one, since each is a parameter of the kernel."""
     tensor, start = tensor_of(view), start_of(view)
     assert isinstance(start, int)  # or there would be no mapping
-    fields = (mapping.lengths, mapping.strides, mapping.box, span, start, mapping.sweeps)
+    fields = (mapping.lengths, mapping.strides, mapping.box, span, start, mapping.sweeps, round_to_tf32)
     return kernel().tensor_maps.setdefault((tensor, repr(fields)), TensorMap(tensor, *fields))
 
 
-def _boxes(lds: TileWindow, tensor: TileWindow) -> tuple[list[_Copy], Bounds | None]:
+def _boxes(lds: TileWindow, tensor: TileWindow, round_to_tf32: bool = False) -> tuple[list[_Copy], Bounds | None]:
     """One copy for each panel of the LDS window, and that window's corners."""
     require("tma", "a bulk copy")
     swizzle = panel_swizzle(lds.view.descriptor)
@@ -141,7 +142,7 @@ def _boxes(lds: TileWindow, tensor: TileWindow) -> tuple[list[_Copy], Bounds | N
     found = _mapping(tensor.view, box)
     if isinstance(found, str):
         refuse(f"{tensor.view} cannot be bulk-copied: {found}. Use load_tile and store_tile.")
-    tensor_map = _tensor_map(tensor.view, found, swizzle.span)
+    tensor_map = _tensor_map(tensor.view, found, swizzle.span, round_to_tf32)
     copies = []
     corners = None
     for row in range(0, lds.lengths[0], box[0]):
@@ -156,13 +157,21 @@ def _boxes(lds: TileWindow, tensor: TileWindow) -> tuple[list[_Copy], Bounds | N
 
 
 def bulk_load(
-    destination: TileWindow, source: TileWindow, barrier: Mbarrier, multicast: bool = False, streaming: bool = False
+    destination: TileWindow,
+    source: TileWindow,
+    barrier: Mbarrier,
+    multicast: bool = False,
+    streaming: bool = False,
+    round_to_tf32: bool = False,
 ) -> None:
     """Starts a copy to LDS whose bytes count towards `barrier`. One thread issues it; outside the tensor it reads 0.
 
     With `multicast` it lands, and signals, in every block of the cluster. `streaming` marks data that is read once.
+    With `round_to_tf32`, fp32 elements arrive as `lang.round_to_tf32` would make them, which costs nothing.
     """
-    copies, corners = _boxes(destination, source)
+    if round_to_tf32 and source.dtype != F32:
+        refuse(f"round_to_tf32=True is for float32, and {source.view} is {source.dtype}; leave it out.")
+    copies, corners = _boxes(destination, source, round_to_tf32)
     blocks = kernel().cluster if multicast else 1
     for copy in copies:
         emit(ops.BulkLoad, *copy, barrier, blocks, streaming, bounds=corners)

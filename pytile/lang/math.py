@@ -11,7 +11,7 @@ from typing import Protocol, SupportsAbs, TypeVar, cast, overload
 
 import numpy as np
 
-from pytile.core.dtypes import F64
+from pytile.core.dtypes import F32, F64, rounded_to_tf32
 from pytile.core.index import Expr, Index
 from pytile.lang.promotion import float_type
 from pytile.lang.selection import clip, is_traced, maximum, minimum, where
@@ -91,6 +91,12 @@ def ceil(x: Tile) -> Tile:
 def rint(x: Tile) -> Tile:
     """Rounds to the nearest whole number, ties to even."""
     return arithmetic("rint", x)
+
+
+@_defined_by(lambda x: rounded_to_tf32(x.astype(F32)).astype(F64))
+def round_to_tf32(x: Tile) -> Tile:
+    """The nearest fp32 that has only tf32's 10 bits of mantissa, ties to even."""
+    return arithmetic("round_to_tf32", with_dtype(x, F32))
 
 
 @_defined_by(np.sqrt)

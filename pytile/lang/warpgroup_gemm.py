@@ -6,9 +6,10 @@ from pytile.core import dtypes
 from pytile.core.index import Index, as_index
 from pytile.core.origin import refuse
 from pytile.ir import ops
-from pytile.ir.values import LdsBuffer, MatrixDescriptor
-from pytile.lang.block_gemm import arranged
+from pytile.ir.values import LdsBuffer, MatrixDescriptor, Register
+from pytile.lang.block_gemm import arranged, check_precision
 from pytile.lang.control import warp_id
+from pytile.lang.math import round_to_tf32
 from pytile.lang.registers import register_of
 from pytile.lang.tile import Tile, make_tile
 from pytile.lang.trace import emit, kernel, require
@@ -25,11 +26,19 @@ def is_wgmma_width(n: int, dtype: dtypes.DType) -> bool:
 
 
 class WarpgroupGemm:
-    """The product of a `block_tile` of (m, n, k) on the current warps, which stack along m, 16 rows each."""
+    """The product of a `block_tile` of (m, n, k) on the current warps, which stack along m, 16 rows each.
 
-    def __init__(self, block_tile: Sequence[int], dtype: dtypes.DTypeLike) -> None:
+    fp32 needs `precision="tf32"`. A tile is then rounded, but wgmma cuts the low bits off what it reads from LDS, so
+    fill LDS by `bulk_load(..., round_to_tf32=True)`, or with tiles from `lang.round_to_tf32`.
+    """
+
+    def __init__(self, block_tile: Sequence[int], dtype: dtypes.DTypeLike, precision: str = "exact") -> None:
         require("wgmma", "lang.WarpgroupGemm")
         self.dtype = dtypes.element_type(dtype)
+        check_precision(precision, self.dtype)
+        self.precision = precision
+        if self.dtype == dtypes.F32 and precision != "tf32":
+            refuse("wgmma takes float32 only as tf32; pass precision='tf32', or use lang.BlockGemm.")
         if self.dtype not in PTX_TYPES:
             refuse(f"wgmma takes {dtypes.names(PTX_TYPES)}, not {self.dtype}; use lang.BlockGemm.")
         self._tile = m, n, k = tuple(block_tile)
@@ -48,7 +57,7 @@ class WarpgroupGemm:
         band = Digit(self._bands, 0, 16 * self._warps)
         _, lane, slot = digits_of(warpgroup_accumulator(n))
         self.c_distribution = TileDistribution((m, n), warp, lane, [band, *slot])
-        _, lane, slot = digits_of(instructions(kernel().target, self.dtype)[0].a)
+        _, lane, slot = digits_of(instructions(kernel().target, self.dtype, precision)[0].a)
         self.a_distribution = TileDistribution(
             (m, k), warp, lane, [band, Digit(k // self._depth, 1, self._depth), *slot]
         )
@@ -77,17 +86,17 @@ class WarpgroupGemm:
         bounds = unguarded_corners(window.view, (top, left), wanted)
         return MatrixDescriptor(buffer, starts, leading, 8 * swizzle.span, swizzle.span, transposed, bounds)
 
+    def _in_registers(self, a: Tile) -> Register:
+        a = arranged(a, "a", self.a_distribution, self.dtype)
+        return register_of(round_to_tf32(a) if self.precision == "tf32" else a)
+
     def __call__(self, c: Tile, a: TileWindow | Tile, b: TileWindow, *, accumulate: Index = True) -> None:
         """Starts one group in the queue "wgmma". Until `wait_group` has seen it, leave `c`, `a` and `b` alone."""
         if getattr(c, "distribution", None) != self.c_distribution or c.dtype != dtypes.arithmetic_type(self.dtype):
             refuse(f"the accumulator {c} is not this WarpgroupGemm's; start from its zeros().")
         m, n, k = self._tile
         rows = [band * 16 * self._warps + warp_id() // 4 * 64 for band in range(self._bands)]
-        first = (
-            register_of(arranged(a, "a", self.a_distribution, self.dtype))
-            if isinstance(a, Tile)
-            else self._describe("a", a, rows, m)
-        )
+        first = self._in_registers(a) if isinstance(a, Tile) else self._describe("a", a, rows, m)
         emit(ops.Fence, "wgmma")
         second = self._describe("b", b, [0], n)
         accumulate = as_index(accumulate, "a WarpgroupGemm's accumulate")

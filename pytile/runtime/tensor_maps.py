@@ -10,8 +10,9 @@ from pytile.core.bounded_dicts import remember
 from pytile.core.errors import DeviceError
 from pytile.ir.values import TensorMap
 
-# The values of CUtensorMapDataType (a copy needs only the element's size), CUtensorMapSwizzle and their kin.
-MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+# The values of CUtensorMapDataType (a plain copy needs only the element's size), CUtensorMapSwizzle and their kin.
+_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_TFLOAT32 = 11
 MAP_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _L2_PROMOTION_128B, _FILL_ZEROS = 0, 2, 0
 _MAP_BYTES = 128
@@ -28,6 +29,10 @@ class MapDriver(NamedTuple):
     library: ctypes.CDLL
     current: Callable[[], contextlib.AbstractContextManager[None]]
     failure: Callable[[str, int, str], DeviceError]  # from the call, its status and advice
+
+
+def map_type(form: TensorMap) -> int:
+    return _TFLOAT32 if form.rounds_to_tf32 else _MAP_TYPES[form.tensor.dtype.itemsize]
 
 
 def _packed(kind: str, *values: int) -> bytes:
@@ -62,7 +67,7 @@ class EncodedMap:
             extent = (_packed("I", *form.box), _packed("I", *[1] * rank))
         self._encode_arguments = (
             ctypes.c_void_p(self.location),
-            MAP_TYPES[form.tensor.dtype.itemsize],
+            map_type(form),
             rank,
             self._address_argument,
             ctypes.c_void_p(ctypes.addressof(self._sizes_argument)),

@@ -5,7 +5,7 @@ import attrs
 from pytile.core.errors import SpecError
 from pytile.targets import families
 from pytile.targets.cards import USUAL_CARDS, card_like
-from pytile.targets.target import FAMILY_OF, Target, bank_rules, instructions, interned
+from pytile.targets.target import FAMILY_OF, Target, bank_rules, instructions, interned, precision_on
 
 __all__ = [
     "DEFAULT_TARGET",
@@ -17,6 +17,7 @@ __all__ = [
     "compiler_architecture",
     "get_target",
     "instructions",
+    "precision_on",
     "target_of_device",
     "target_on",
 ]

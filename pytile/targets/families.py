@@ -23,6 +23,8 @@ class Family:
 
     def has(self, feature: str) -> bool:
         """As `Target.has`."""
+        if feature == "tf32":
+            return any(instruction.precision == "tf32" for instruction in self._instructions)
         return feature in self._features
 
     def __repr__(self) -> str:

@@ -18,6 +18,7 @@ class MatrixInstruction:
     c: TileDistribution
     operand_type: str = ""  # the element of the vectors that AMD's builtin takes
     flushes_subnormals: bool = False  # to zero: those of `a` and `b`, and those of `c` on the way in and out
+    precision: str = "exact"  # or "tf32", which ignores the low 13 bits of `a` and `b`
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -70,7 +71,7 @@ def warpgroup_accumulator(n: int) -> TileDistribution:
     return _warp_map((16, n), [Digit(8, 0, 1), Digit(4, 1, 2)], [Digit(n // 8, 1, 8), Digit(2, 0, 8), Digit(2, 1, 1)])
 
 
-PTX_TYPES = {F16: "f16", BF16: "bf16", I8: "s8", E4M3: "e4m3", E5M2: "e5m2"}
+PTX_TYPES = {F16: "f16", BF16: "bf16", F32: "tf32", I8: "s8", E4M3: "e4m3", E5M2: "e5m2"}
 
 
 def _mma(dtype: DType) -> MatrixInstruction:
@@ -80,7 +81,8 @@ def _mma(dtype: DType) -> MatrixInstruction:
     b = _warp_map((8, k), lane, [Digit(2, 1, 4 * run), Digit(run, 1, 1)])
     operand, total = PTX_TYPES[dtype], "s32" if dtype == I8 else "f32"
     name = f"mma.sync.aligned.m16n8k{k}.row.col.{total}.{operand}.{operand}.{total}"
-    return MatrixInstruction("mma", name, dtype, a, b, warpgroup_accumulator(8))
+    precision = "tf32" if dtype == F32 else "exact"
+    return MatrixInstruction("mma", name, dtype, a, b, warpgroup_accumulator(8), precision=precision)
 
 
 # Each lane holds two whole rows of a and four of b, and multiplies them out by itself.
@@ -99,13 +101,14 @@ _CDNA = (
     *_mfma_pair("mfma_f32_{}f32", F32, 2, "float"),
 )
 _CDNA3_INT8 = _mfma_pair("mfma_i32_{}_i8", I8, 16, "long")
+_XF32 = tuple(attrs.evolve(mfma, precision="tf32") for mfma in _mfma_pair("mfma_f32_{}_xf32", F32, 4, "float"))
 
 # Where several instructions fit a warp tile, the first listed is taken.
 CDNA2 = (
     *(attrs.evolve(mfma, flushes_subnormals=mfma.dtype in (F16, BF16)) for mfma in _CDNA),
     *_mfma_pair("mfma_i32_{}i8", I8, 8, "int"),
 )
-CDNA3 = (*_CDNA, *_CDNA3_INT8, *_mfma_float8(E4M3_FNUZ, E5M2_FNUZ))
+CDNA3 = (*_CDNA, *_CDNA3_INT8, *_mfma_float8(E4M3_FNUZ, E5M2_FNUZ), *_XF32)
 CDNA4 = (
     *_mfma_pair("mfma_f32_{}_f16", F16, 16, "_Float16"),
     *_mfma_pair("mfma_f32_{}_bf16", BF16, 16, "__bf16"),
@@ -122,5 +125,5 @@ RDNA4 = (
     _wmma_gfx12("f32_16x16x16_bf8_bf8", E5M2, "int"),
     _FMA,
 )
-AMPERE = (_mma(F16), _mma(BF16), _mma(I8), _FMA)
+AMPERE = (_mma(F16), _mma(BF16), _mma(I8), _FMA, _mma(F32))
 ADA = (*AMPERE, _mma(E4M3), _mma(E5M2))  # and Hopper and Blackwell

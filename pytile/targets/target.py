@@ -98,13 +98,13 @@ class Target:
         """Whether the source may use a feature.
 
         They are "buffer" (range-checked loads), "async_copy", "ldmatrix", "stmatrix", "tma" (and with it mbarriers,
-        roles and clusters) and "wgmma".
+        roles and clusters), "wgmma" and "tf32" (matrix instructions of that precision).
         """
         return self.family.has(feature)
 
-    def matrix_shapes(self, dtype: DTypeLike) -> tuple[tuple[int, int, int], ...]:
+    def matrix_shapes(self, dtype: DTypeLike, precision: str = "exact") -> tuple[tuple[int, int, int], ...]:
         """(m, n, k) of each of one warp's matrix instructions for operands of a dtype, the preferred one first."""
-        return tuple(instruction.shape for instruction in instructions(self, as_dtype(dtype)))
+        return tuple(instruction.shape for instruction in instructions(self, as_dtype(dtype), precision))
 
     def registers_per_thread(self, warps: int) -> int:
         """The most registers that each thread can have while `warps` warps, of all blocks, share a compute unit."""
@@ -145,8 +145,14 @@ def interned(name: str, card: Card) -> Target:
     return _interned.setdefault((name, card), Target(name, FAMILY_OF[name], card))  # atomic among threads
 
 
-def instructions(target: Target, dtype: DType) -> list[MatrixInstruction]:
-    return [instruction for instruction in families.instructions_of(target.family) if instruction.dtype == dtype]
+def instructions(target: Target, dtype: DType, precision: str = "exact") -> list[MatrixInstruction]:
+    listed = families.instructions_of(target.family)
+    return [instruction for instruction in listed if (instruction.dtype, instruction.precision) == (dtype, precision)]
+
+
+def precision_on(target: Target, wanted: str) -> str:
+    """Asking for tf32 allows it. A target that has no such instruction multiplies exactly."""
+    return "tf32" if wanted == "tf32" and target.has("tf32") else "exact"
 
 
 def bank_rules(target: Target) -> BankRules:

@@ -87,6 +87,7 @@ float decode_float8(unsigned bits, int mantissa, bool fnuz) {
 float decode(Element element, const void* operand, int slot) {
   switch (element) {
     case F32: return ((const float*)operand)[slot];
+    case XF32: return __builtin_bit_cast(float, ((const unsigned*)operand)[slot] >> 13 << 13);  // 10 bits of mantissa
     case F16: return ((const _Float16*)operand)[slot];
     case BF16: return __builtin_bit_cast(float, unsigned(((const unsigned short*)operand)[slot]) << 16);
     case I8: return ((const signed char*)operand)[slot];

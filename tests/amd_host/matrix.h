@@ -5,17 +5,19 @@ namespace host {
 
 enum Target { gfx90a = 1, gfx942 = 2, gfx950 = 4, gfx1100 = 8, gfx1201 = 16 };
 constexpr int CDNA3_ON = gfx942 | gfx950, CDNA = gfx90a | CDNA3_ON;
-enum Element { F32, F16, BF16, I8, FP8, BF8 };
+enum Element { F32, XF32, F16, BF16, I8, FP8, BF8 };
 template <class T, int N> using V = T __attribute__((ext_vector_type(N)));
 using half4 = V<_Float16, 4>; using half8 = V<_Float16, 8>; using half16 = V<_Float16, 16>;
 using short4 = V<short, 4>; using short8 = V<short, 8>; using short16 = V<short, 16>; using brain8 = V<__bf16, 8>;
 using int2 = V<int, 2>; using int4 = V<int, 4>; using int8 = V<int, 8>; using int16 = V<int, 16>;
-using float4 = V<float, 4>; using float8 = V<float, 8>; using float16 = V<float, 16>;
+using float2 = V<float, 2>; using float4 = V<float, 4>; using float8 = V<float, 8>; using float16 = V<float, 16>;
 
 // How it is called, its name, who has it, M = N, K, the element, and the C types of an operand and of the sums.
 #define HOST_INSTRUCTIONS(X) \
   X(MFMA, mfma_f32_32x32x2f32, CDNA, 32, 2, F32, float, float16) \
   X(MFMA, mfma_f32_16x16x4f32, CDNA, 16, 4, F32, float, float4) \
+  X(MFMA, mfma_f32_32x32x4_xf32, gfx942, 32, 4, XF32, float2, float16) \
+  X(MFMA, mfma_f32_16x16x8_xf32, gfx942, 16, 8, XF32, float2, float4) \
   X(MFMA, mfma_f32_32x32x8f16, CDNA, 32, 8, F16, half4, float16) \
   X(MFMA, mfma_f32_16x16x16f16, CDNA, 16, 16, F16, half4, float4) \
   X(MFMA, mfma_f32_32x32x8bf16_1k, CDNA, 32, 8, BF16, short4, float16) \

@@ -13,7 +13,7 @@ from pytile.kernel import choosing, traced
 from pytile.layout.distribution import Digit, TileDistribution
 from tests.amd_host import build
 from tests.amd_host.device import TARGET_BITS
-from tests.support import COMP_V3, F16, Where, assert_product, excess, operands, product
+from tests.support import COMP_V3, F16, F32, Where, assert_product, excess, operands, product
 
 
 def described(target):
@@ -44,6 +44,12 @@ def stem(name):
 def test_the_machine_agrees_with_amds_calculator(golden, target, arch):
     entries = [entry for entry in golden("matrix_layouts")["instructions"] if entry["arch"] == arch]
     expected = {stem(e["instruction"]): {x: e[x]["lanes"] for x in "ABD"} for e in entries}
+    if arch == "CDNA3":  # the file lacks xf32, whose lanes hold runs of 2 along k, as fp32's hold 1 and fp16's 4
+        for size, depth in [(32, 4), (16, 8)]:
+            a = [[[lane % size, lane // size * 2 + slot] for slot in range(2)] for lane in range(64)]
+            b = [[at[::-1] for at in slots] for slots in a]
+            sums = expected[f"mfmaf32{size}x{size}x{depth // 2}f32"]["D"]
+            expected[f"mfmaf32{size}x{size}x{depth}xf32"] = {"A": a, "B": b, "D": sums}
     ours = {stem(name): maps for name, maps in described(target).items()}
     assert ours and ours == {name: expected[name] for name in ours}
 
@@ -52,6 +58,7 @@ def test_the_machine_agrees_with_amds_calculator(golden, target, arch):
 def test_the_machine_has_each_instruction_that_pytile_names(name):
     target = targets.TARGETS[name]
     named = [each for dtype in target.operand_dtypes for each in targets.instructions(target, dtype)]
+    named += targets.instructions(target, F32, "tf32")
     assert described(name).keys() == {each.name for each in named if each.family != "fma"}
 
 

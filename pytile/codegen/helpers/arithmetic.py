@@ -57,6 +57,22 @@ PT_DEVICE double pt_abs(double x) { return x <= 0 ? 0 - x : x; }
 """,
     ),
     Helper(
+        names=["pt_round_to_tf32"],
+        needs=["pt_bits", "pt_float"],
+        text="""
+// To nearest, ties to even.
+PT_DEVICE float pt_round_to_tf32(float x) {
+  unsigned bits = pt_bits(x);
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#else
+  bits = x == x ? (bits + 0xfffu + (bits >> 13 & 1)) & ~0x1fffu : 0x7fc00000u;
+#endif
+  return pt_float(bits);
+}
+""",
+    ),
+    Helper(
         names=["pt_div64"],
         text="""
 PT_DEVICE long long pt_div64(unsigned long long a, unsigned long long b) { return a / b; }

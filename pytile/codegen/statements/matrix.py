@@ -64,6 +64,7 @@ def _wgmma_function(op: ops.Wgmma, printer: Printer) -> str:
         total=c_type(op.accumulator.dtype),
         types=f"{'s32' if op.accumulator.dtype == I32 else 'f32'}.{operand_type}.{operand_type}",
         a_in_registers=isinstance(op.a, Register),
+        part=c_type(dtype),
         flags=flags,
     )
     return name

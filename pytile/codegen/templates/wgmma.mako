@@ -2,9 +2,10 @@
 <%
     kind = "f" if total == "float" else "r"
     rows = [range(first, min(first + 8, count)) for first in range(0, count, 8)]
+    a = [f"pt_bits(a[{i}])" if part == "float" else f"a[{i}]" for i in range(4)]
 %>\
 % if a_in_registers:
-PT_DEVICE void ${name}(${total}* c, const unsigned* a, unsigned long long b, int accumulate) {
+PT_DEVICE void ${name}(${total}* c, const ${part}* a, unsigned long long b, int accumulate) {
 % else:
 PT_DEVICE void ${name}(${total}* c, unsigned long long a, unsigned long long b, int accumulate) {
 % endif
@@ -21,7 +22,7 @@ PT_DEVICE void ${name}(${total}* c, unsigned long long a, unsigned long long b, 
                ${":" if loop.first else ","} ${", ".join(f'"+{kind}"(c[{i}])' for i in row)}
 % endfor
 % if a_in_registers:
-               : "r"(accumulate), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+               : "r"(accumulate), "l"(b), ${", ".join(f'"r"({word})' for word in a)});
 % else:
                : "r"(accumulate), "l"(b), "l"(a));
 % endif

@@ -61,7 +61,8 @@ class GemmPipeline:
 
         Those that disagree with a field that the spec gives are dropped. Of two that cost the same, the first wins.
         """
-        return [(shape, self) for shape in single_role_cost.list_shapes(case.shape, case.dtype, case.target)]
+        shapes = single_role_cost.list_shapes(case.shape, case.dtype, case.target, case.precision)
+        return [(shape, self) for shape in shapes]
 
     def list_refusals(self, shape: TileGemmShape, case: GemmCase) -> list[str]:
         """Why it cannot run this shape, in sentences for a `SpecError`; empty if it can."""
@@ -115,7 +116,7 @@ def _why_no_instruction(shape: TileGemmShape, case: GemmCase) -> list[str]:
     m, n, k = shape.warp_tile
     if case.traits.transpose_c:
         m, n = n, m
-    natives = case.target.matrix_shapes(case.dtype)
+    natives = case.target.matrix_shapes(case.dtype, case.precision)
     if any(m % native[0] == 0 and n % native[1] == 0 and k % native[2] == 0 for native in natives):
         return []
     listed = " or ".join("x".join(map(str, native)) for native in natives)

@@ -44,10 +44,12 @@ def divides(tile: Triple, warps: Triple, warp_tile: Triple) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def list_shapes(given: TileGemmShape | None, dtype: lang.DType, target: Target) -> tuple[TileGemmShape, ...]:
+def list_shapes(
+    given: TileGemmShape | None, dtype: lang.DType, target: Target, precision: str
+) -> tuple[TileGemmShape, ...]:
     """Every usual block tile and arrangement of warps that agrees with `given`, with the first warp tile that fits."""
     is_cdna = target.warp_size == 64
-    natives = target.matrix_shapes(dtype)
+    natives = target.matrix_shapes(dtype, precision)
     squares = []
     for m, n, k in natives:
         sixteen_bytes_a_lane = 16 * target.warp_size // (dtype.itemsize * m)
@@ -147,7 +149,7 @@ def cycles(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np
 
     # 1. A step lasts as long as its busiest unit: the matrix cores, LDS, or the way from L2.
     multiplying = m * n * k_bytes / _MULTIPLIED_BYTES * _SIMDS / min(_SIMDS, warps)
-    if case.dtype.itemsize == 4:
+    if case.dtype.itemsize == 4 and case.precision == "exact":
         multiplying *= _FP32_SLOWDOWN
     in_lds = (m * (1 + warps_n) + n * (1 + warps_m)) * k_bytes / _LDS_BYTES  # one write, and a read by each warp
     fetching = (m + n) * k_bytes / _FETCHED_BYTES

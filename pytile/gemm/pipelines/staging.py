@@ -101,4 +101,5 @@ def block_gemm(work: GemmWork, depth: int | None = None) -> lang.BlockGemm:
     """The product of one block tile, or of `depth` of its K."""
     shape = work.shape
     tile = (*shape.block_tile[:2], depth or shape.block_tile[2])
-    return lang.BlockGemm(tile, work.a.dtype, shape.block_warps, shape.warp_tile, bool(work.traits.transpose_c))
+    transpose_c = bool(work.traits.transpose_c)
+    return lang.BlockGemm(tile, work.a.dtype, shape.block_warps, shape.warp_tile, transpose_c, work.problem.precision)

@@ -309,6 +309,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
 def _why_no_wgmma(case: GemmCase) -> list[str]:
     if not case.target.has("wgmma"):
         return [f"GemmPipelineWarpSpecialized needs TMA and wgmma, which sm_90 has and {case.target} lacks."]
-    if case.dtype not in _WGMMA_TYPES:
-        return [f"wgmma takes {', '.join(map(str, _WGMMA_TYPES))}, and the operands are {case.dtype}."]
+    if case.dtype not in _WGMMA_TYPES and case.precision != "tf32":
+        types = ", ".join(map(str, _WGMMA_TYPES))
+        return [f"wgmma takes {types}, or float32 with precision='tf32', and the operands are {case.dtype}."]
     return []

@@ -23,7 +23,7 @@ def lds_axis(view: lang.TensorView) -> int:
 def why_gathered(view: lang.TensorView, lengths: tuple[int, int]) -> str | None:
     """Why the producer must copy an operand through its registers; None if TMA can bring it."""
     if lang.contiguous_axis(view) == 0 and lds_axis(view) == 1:
-        return "its 8-bit elements have to be transposed"
+        return f"its {8 * view.dtype.itemsize}-bit elements have to be transposed"
     return lang.why_no_bulk_copy(view, lengths)
 
 
@@ -64,6 +64,7 @@ class _Operand:
         self.is_gathered = why_gathered(view, lengths) is not None
         self.sharers = sharers  # blocks that each fetch a part of a tile for all
         self.is_streamed = is_streamed
+        self.is_tf32 = view.dtype.itemsize == 4  # rounded on its way to LDS, as wgmma would only cut the low bits off
         layout = lang.make_panel_lds_descriptor(lengths, view.dtype.itemsize, lds_axis(view))
         self._lds = lang.allocate_lds(layout, view.dtype, name, stages)
 
@@ -78,6 +79,8 @@ class _Operand:
         distribution = copy_distribution(part, source.view, in_lds)
         for top in lang.range(0, rows, part[0], name="top"):
             tile = lang.load_tile(source.at((top, 0), part), distribution=distribution)
+            if self.is_tf32:
+                tile = lang.round_to_tf32(tile)
             lang.store_tile_along(destination.at((top, 0), part), tile, in_lds)
 
     def own_share(self, window: lang.TileWindow) -> lang.TileWindow:
@@ -156,7 +159,7 @@ class WarpSpecializedKernel:
                 for operand in by_tma:
                     destination = operand.own_share(operand.stage(stage))
                     source = operand.own_share(sources[operand])
-                    lang.bulk_load(destination, source, full, operand.sharers > 1, operand.is_streamed)
+                    lang.bulk_load(destination, source, full, operand.sharers > 1, operand.is_streamed, operand.is_tf32)
         if self.gathers:
             for operand, source in sources.items():
                 if operand.is_gathered:
@@ -167,7 +170,7 @@ class WarpSpecializedKernel:
     # ---- The consumers ----
 
     def _consume(self, team: lang.Index) -> None:
-        gemm = lang.WarpgroupGemm(self.work.shape.block_tile, self.work.a.dtype)
+        gemm = lang.WarpgroupGemm(self.work.shape.block_tile, self.work.a.dtype, self.work.problem.precision)
         multiply = self._multiply_and_promote if self.settings.promotes else self._multiply
         uses = lang.IndexVariable(0, "uses")
         for item in self.work.items():

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pytile.core.dtypes import F32, rounded_to_tf32
 from pytile.core.errors import RaceError
 from pytile.core.evaluation import evaluator
 from pytile.ir import ops
@@ -19,7 +20,10 @@ def load(op: ops.BulkLoad, machine: Machine) -> Action:
         index = value_in_row(barrier_index(threads.values), copy.row)
         footprint = port.footprint(threads, copy)
         own_barrier = find_mbarrier(threads, threads.shared, op.barrier.buffer, index, op.origin)
-        pieces = port.read(threads, copy, own_barrier.current_phase).reshape(-1).view("V16")
+        box = port.read(threads, copy, own_barrier.current_phase).reshape(-1)
+        if op.map.rounds_to_tf32:
+            box = rounded_to_tf32(box.view(F32))
+        pieces = box.view("V16")
         issuer = threads.active
         if issuer.count > 1:
             issuer = issuer.narrowed(np.arange(threads.size) == copy.row)

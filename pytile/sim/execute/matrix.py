@@ -6,7 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from pytile.core.dtypes import F32, F64, I32, DType, convert
+from pytile.core.dtypes import F32, F64, I32, DType, convert, truncated_to_tf32
 from pytile.core.errors import RaceError
 from pytile.ir import ops
 from pytile.ir.values import MatrixDescriptor, Register
@@ -91,6 +91,8 @@ def mma(op: ops.Mma, machine: Machine) -> Action:
         require_whole_warps(threads, op, "a matrix instruction")
         a = _as_matrices(threads.read(op.a, op.origin), threads, a_slots)
         b = _as_matrices(threads.read(op.b, op.origin), threads, b_slots)
+        if instruction.precision == "tf32":
+            a, b = truncated_to_tf32(a), truncated_to_tf32(b)
         total = threads.read(op.accumulator, op.origin)
         if instruction.flushes_subnormals:
             total = add_without_subnormals(threads, total, a, b)
@@ -116,7 +118,8 @@ def wgmma(op: ops.Wgmma, machine: Machine) -> Action:
     name = f"wgmma.m64n{op.n}k{32 // dtype.itemsize}.{dtype.name}"
     a_source = op.a if isinstance(op.a, Register) else WgmmaPort(op, op.a, "a", machine)
     b_port = WgmmaPort(op, op.b, "b", machine)
-    a_slots = _fragments(instructions(machine.target, dtype)[0].a, op.bands, op.depth).slot_of_element
+    precision = "tf32" if dtype == F32 else "exact"
+    a_slots = _fragments(instructions(machine.target, dtype, precision)[0].a, op.bands, op.depth).slot_of_element
     c_elements = _fragments(warpgroup_accumulator(op.n), op.bands, 1).element_of_slot
     accumulates = Patterns([op.accumulate], lambda threads, tables: bool(np.any(tables[0])))
     registers = [operand for operand in (op.accumulator, op.a) if isinstance(operand, Register)]
@@ -139,6 +142,8 @@ def wgmma(op: ops.Wgmma, machine: Machine) -> Action:
         times.append(record.times)
         for check in bounds_checks:
             check(threads, threads.active.mask[:, None])
+        if precision == "tf32":
+            a, b = truncated_to_tf32(a), truncated_to_tf32(b)
         # Where all warps share B, their rows of A make one matrix.
         product = a.reshape(len(b), -1, a.shape[-1]) @ _widened(b).transpose(0, 2, 1)
         return _in_slots(product, threads, c_elements), times

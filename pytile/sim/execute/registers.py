@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pytile.core.dtypes import convert
+from pytile.core.dtypes import convert, rounded_to_tf32
 from pytile.core.evaluation import checked_evaluator, evaluate, evaluator
 from pytile.core.index import Evaluated, Index
 from pytile.ir import ops
@@ -54,6 +54,7 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "sqrt": np.sqrt,
     "floor": np.floor,
     "rint": np.rint,
+    "round_to_tf32": rounded_to_tf32,
     "pow": _power,
     "exp2": lambda x: _flushed(np.exp2(x)),
     "reciprocal": lambda x: _flushed(1 / _flushed(x)),
