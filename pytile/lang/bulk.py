@@ -10,7 +10,7 @@ from pytile.ir import ops
 from pytile.ir.values import Bounds, LdsBuffer, Mbarrier, Tensor, TensorMap
 from pytile.lang.im2col import Mapping, im2col
 from pytile.lang.trace import emit, kernel, require
-from pytile.lang.view import TensorView, contiguous_axis, memory_of, start_of, tensor_of, unguarded_corners
+from pytile.lang.view import TensorView, contiguous_axis, is_input, memory_of, start_of, tensor_of, unguarded_corners
 from pytile.lang.window import TileWindow, record_use
 from pytile.layout.descriptor import strided_axes
 from pytile.layout.swizzle import panel_shape, panel_swizzle
@@ -92,7 +92,7 @@ def _mapping(view: TensorView, box: Sequence[int]) -> Mapping | str:
         return "it does not start on a multiple of 16 bytes"
     if memory.reversed or box[contiguous] * view.dtype.itemsize % 16:
         return "it has a negative stride, or the box's rows are no multiples of 16 bytes"
-    may_sweep = memory.role == "input" and strided_axes(view.descriptor) is None
+    may_sweep = is_input(view) and strided_axes(view.descriptor) is None
     return im2col(view, box, contiguous) if may_sweep else _tiled(view, box, contiguous)
 
 

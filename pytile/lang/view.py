@@ -27,6 +27,7 @@ class TensorView:
     # See `Access`.
     _may_be_output: bool = False
     _stores_apart: bool = False
+    _stands_for_input: bool = False  # a workspace that an earlier launch has filled
 
     @property
     def dtype(self) -> DType:
@@ -97,6 +98,15 @@ def is_global(view: TensorView) -> bool:
     return isinstance(view._memory, Tensor)
 
 
+def as_input(view: TensorView) -> TensorView:
+    """A view of a workspace that is only read from here on."""
+    return attrs.evolve(view, stands_for_input=True)
+
+
+def is_input(view: TensorView) -> bool:
+    return view._stands_for_input or (isinstance(view._memory, Tensor) and view._memory.role == "input")
+
+
 def locate(view: TensorView, coordinates: Sequence[Index]) -> tuple[Index, Index]:
     """An element's offset, and whether it exists. Only global memory is masked at the lengths."""
     offset, valid = view.descriptor.locate(coordinates)
@@ -145,8 +155,8 @@ def in_epilogue(view: TensorView) -> TensorView:
 
     A chain stores each element once. An input may be the result's own memory, unless it repeats.
     """
-    is_input = isinstance(view._memory, Tensor) and view._memory.role == "input"
-    return attrs.evolve(view, may_be_output=is_input and {True} not in repeats_along(view)[1:], stores_apart=True)
+    may_be_output = is_input(view) and {True} not in repeats_along(view)[1:]
+    return attrs.evolve(view, may_be_output=may_be_output, stores_apart=True)
 
 
 def cut_short(view: TensorView, lengths: Sequence[Index]) -> TensorView:
