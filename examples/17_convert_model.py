@@ -39,3 +39,8 @@ for name, model in (("PyTorch", untouched), ("pytile", converted)):
 torch.testing.assert_close(converted.state_dict(), untouched.state_dict(), rtol=1e-4, atol=1e-5)
 untouched.load_state_dict(converted.state_dict())
 assert isinstance(converted[0], nn.Conv2d)
+
+# tf32 gives up 13 of fp32's bits for the speed of the matrix units, where the GPU has them.
+exact = converted(images)
+pytile.torch.convert(converted, precision="tf32")
+print(f"tf32 moves the outputs by {(converted(images) - exact).abs().max().item():.0e} at most")

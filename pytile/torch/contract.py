@@ -24,6 +24,7 @@ from pytile.torch.tensors import (
     bare_apply,
     has_plain_memory,
     needs_dispatcher,
+    precision_for,
     records_gradient,
     refuse_forward_mode,
     refuse_mixed_devices,
@@ -31,22 +32,22 @@ from pytile.torch.tensors import (
 )
 
 
-def contract(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def contract(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None = None, precision: str = "exact") -> Tensor:
     if needs_dispatcher(a, b, bias):
-        return contract_op(subscripts, a, b, bias)
-    return contract_eagerly(subscripts, a, b, bias)
+        return contract_op(subscripts, a, b, bias, precision)
+    return contract_eagerly(subscripts, a, b, bias, precision)
 
 
-def contract_eagerly(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def contract_eagerly(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None, precision: str) -> Tensor:
     """For a caller who has asked `needs_dispatcher`."""
     if records_gradient(a, b, bias):
-        return _record(subscripts, a, b, bias)
-    return _run(subscripts, a, b, bias, False)
+        return _record(subscripts, a, b, bias, precision)
+    return _run(subscripts, a, b, bias, precision, False)
 
 
 @functools.lru_cache(maxsize=1024)
-def _spec(subscripts: str, has_bias: bool) -> BatchedContraction:
-    return BatchedContraction(subscripts, epilogue=add_bias if has_bias else None)
+def _spec(subscripts: str, has_bias: bool, precision: str) -> BatchedContraction:
+    return BatchedContraction(subscripts, epilogue=add_bias if has_bias else None, precision=precision)
 
 
 def _terms(subscripts: str) -> list[str]:
@@ -98,10 +99,11 @@ def _gradient_of_form(subscripts: str, position: int, unit_axes: tuple[int, ...]
 
 
 def _gradient(
-    subscripts: str, position: int, shape: Sequence[int], strides: Sequence[int], grad: Tensor, other: Tensor
+    ctx: "_Context", position: int, shape: Sequence[int], strides: Sequence[int], grad: Tensor, other: Tensor
 ) -> Tensor:
-    product, grad_is_first, missing_axes, is_transposed = _plan_gradient(subscripts, position, shape, strides)
-    total = contract(product, grad, other) if grad_is_first else contract(product, other, grad)
+    product, grad_is_first, missing_axes, is_transposed = _plan_gradient(ctx.subscripts, position, shape, strides)
+    first, second = (grad, other) if grad_is_first else (other, grad)
+    total = contract(product, first, second, None, ctx.precision)
     if is_transposed:
         total = total.T
     for axis in missing_axes:
@@ -123,16 +125,18 @@ def bias_gradient(grad: Tensor, axis: int) -> Tensor:
 def bias_gradient_call(grad: TensorSpec, axis: int, bias: Tensor) -> SpecCall:
     """The bias stands for its gradient, so that the call has a device. It is only compiled, so nothing is written."""
     subscripts, shape = _summing(grad.shape, axis)
-    return SpecCall(_spec(subscripts, False), (TensorSpec(shape, grad.dtype), grad), {"out": bias})
+    return SpecCall(_spec(subscripts, False, "exact"), (TensorSpec(shape, grad.dtype), grad), {"out": bias})
 
 
 class _Context(Context, Protocol):
     subscripts: str
+    precision: str
     a_layout: tuple[Sequence[int], Sequence[int]]  # its shape and strides, if it is not saved
 
 
-def _save(ctx: _Context, subscripts: str, a: Tensor, b: Tensor) -> None:
+def _save(ctx: _Context, subscripts: str, a: Tensor, b: Tensor, precision: str) -> None:
     ctx.subscripts = subscripts
+    ctx.precision = precision
     if b.requires_grad:
         ctx.save_for_backward(a, b)
     else:  # so that a frozen layer does not keep its input alive
@@ -147,26 +151,28 @@ def _backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     a_gradient = b_gradient = None
     if wanted[1]:
         shape, strides = ctx.a_layout if a is None else (a.shape, a.stride())
-        a_gradient = _gradient(ctx.subscripts, 0, shape, strides, grad, b)
+        a_gradient = _gradient(ctx, 0, shape, strides, grad, b)
     if wanted[2]:
-        b_gradient = _gradient(ctx.subscripts, 1, b.shape, b.stride(), grad, a)
+        b_gradient = _gradient(ctx, 1, b.shape, b.stride(), grad, a)
     has_bias_gradient = len(wanted) > 3 and wanted[3]
-    return None, a_gradient, b_gradient, bias_gradient(grad, grad.dim() - 1) if has_bias_gradient else None
+    return None, a_gradient, b_gradient, bias_gradient(grad, grad.dim() - 1) if has_bias_gradient else None, None
 
 
 # ---- Eager calls ----
 
 
-def _run(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None, is_recorded: bool) -> Tensor:
-    spec = _spec(subscripts, bias is not None)
+def _run(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, is_recorded: bool) -> Tensor:
+    if precision != "exact":
+        precision = precision_for(a, precision)
+    spec = _spec(subscripts, bias is not None, precision)
     keywords = {} if bias is None else {"bias": bias}
     result = run_if_warm(spec, (a, b), keywords)
     if result is not NO_ENTRY:
         return result
     # Left to itself, the spec would give 8-bit operands a wider result.
     if a.element_size() == 1 or not all(map(has_plain_memory, (a, b, bias))):
-        return contract_op(subscripts, a, b, bias)
-    foreseen = list(_backward_calls(subscripts, a, b, bias)) if is_recorded else []
+        return contract_op(subscripts, a, b, bias, precision)
+    foreseen = list(_backward_calls(subscripts, a, b, bias, precision)) if is_recorded else []
     call = SpecCall(spec, (a, b), keywords)
     result = run_first_call(call, foreseen)
     if _is_linear(subscripts):
@@ -180,23 +186,23 @@ def _is_linear(subscripts: str) -> bool:
     return len(second) == 2 and first[-1:] == second[1] and result == first[:-1] + second[0]
 
 
-def _backward_calls(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None) -> Iterator[SpecCall]:
+def _backward_calls(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None, precision: str) -> Iterator[SpecCall]:
     """Those that will be made if the result's gradient lies as the result does."""
     grad = TensorSpec(tuple(_result_shape(subscripts, a, b)), a.dtype)
     for position, (own, other) in enumerate([(a, b), (b, a)]):
         if own.requires_grad:
             gradient = _plan_gradient(subscripts, position, own.shape, own.stride())
             operands = (grad, other) if gradient.grad_is_first else (other, grad)
-            yield SpecCall(_spec(gradient.subscripts, False), operands, {})
+            yield SpecCall(_spec(gradient.subscripts, False, precision), operands, {})
     if bias is not None and bias.requires_grad:
         yield bias_gradient_call(grad, len(grad.shape) - 1, bias)
 
 
 class Contract(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: _Context, subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        _save(ctx, subscripts, a, b)
-        return _run(subscripts, a, b, bias, True)
+    def forward(ctx: _Context, subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None, precision: str) -> Tensor:
+        _save(ctx, subscripts, a, b, precision)
+        return _run(subscripts, a, b, bias, precision, True)
 
     backward = staticmethod(_backward)
 
@@ -211,21 +217,26 @@ def _new_result(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
     return a.new_empty(_result_shape(subscripts, a, b))
 
 
-def _fake_result(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def _fake_result(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None = None, precision: str = "exact") -> Tensor:
     refuse_mixed_devices(a, b, bias)
     return _new_result(subscripts, a, b)
 
 
 @torch.library.custom_op("pytile::contract", mutates_args=())
-def contract_op(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def contract_op(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None = None, precision: str = "exact") -> Tensor:
     refuse_forward_mode()
     if a.element_size() == 1 and not a.is_floating_point():
         raise SpecError(f"products of {a.dtype} need a wider result; use pytile.ops.Gemm, which gives int32.")
-    spec = _spec(subscripts, bias is not None)
+    spec = _spec(subscripts, bias is not None, precision_for(a, precision))
     keywords = {"bias": bias, "out": _new_result(subscripts, a, b)}
     result = run_if_warm(spec, (a, b), keywords)
     return run_first_call(SpecCall(spec, (a, b), keywords), []) if result is NO_ENTRY else result
 
 
+def _save_for_op(ctx: _Context, inputs: tuple[str, Tensor, Tensor, Tensor | None, str], output: Tensor) -> None:
+    subscripts, a, b, _, precision = inputs
+    _save(ctx, subscripts, a, b, precision)
+
+
 contract_op.register_fake(_fake_result)
-contract_op.register_autograd(_backward, setup_context=lambda ctx, inputs, output: _save(ctx, *inputs[:3]))
+contract_op.register_autograd(_backward, setup_context=_save_for_op)

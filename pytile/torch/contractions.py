@@ -24,10 +24,14 @@ _MATMUL_NAMES = ("input", "other")
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`. A bias for each output feature is added in the kernel."""
+    return linear_in("exact", input, weight, bias)
+
+
+def linear_in(precision: str, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     multiply = contract_eagerly
     if needs_dispatcher(input, weight, bias) or is_autocasting():
         if isinstance(input, Tensor) and input.is_nested:
-            return _linear_of_nested(input, weight, bias)
+            return _linear_of_nested(precision, input, weight, bias)
         input, weight, bias = cast_operands(LAYER_NAMES, (input, weight, bias))
         multiply = contract
     try:
@@ -35,19 +39,19 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if len(weight_shape) not in (1, 2) or not shape or shape[-1] != weight_shape[-1]:
             raise SpecError(f"input has the shape {shape} and weight {weight_shape}; they must be [..., K] and [N, K].")
         if len(weight_shape) == 2 and (bias is None or bias.shape == (weight_shape[0],)):
-            return multiply(_BY_A_MATRIX[len(shape) - 1], input, weight, bias)
+            return multiply(_BY_A_MATRIX[len(shape) - 1], input, weight, bias, precision)
         subscripts = _BY_A_MATRIX if len(weight_shape) == 2 else _BY_A_VECTOR
-        product = multiply(subscripts[len(shape) - 1], input, weight)
+        product = multiply(subscripts[len(shape) - 1], input, weight, None, precision)
         return product if bias is None else _add_broadcast(product, bias)
     except FAILURES:
         if not input.is_nested:
             check_operands(LAYER_NAMES, (input, weight, bias))
             raise
-    return _linear_of_nested(input, weight, bias)  # a strided one is a plain Tensor, whose `shape` raises
+    return _linear_of_nested(precision, input, weight, bias)  # a strided one is a plain Tensor, whose `shape` raises
 
 
-def _linear_of_nested(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return map_rows(lambda rows: linear(rows, weight, bias), input)
+def _linear_of_nested(precision: str, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return map_rows(lambda rows: linear_in(precision, rows, weight, bias), input)
 
 
 def _add_broadcast(product: Tensor, bias: Tensor) -> Tensor:

@@ -88,25 +88,28 @@ def _pytorch_gives_channels_last(x: Tensor, w: Tensor) -> bool:
     return any([_suggests_channels_last(operand) for operand in operands])
 
 
-def convolve(rank: int, x: Tensor, w: Tensor, bias: Tensor | None, options: _Options, is_module: bool) -> Tensor:
+def convolve(
+    rank: int, x: Tensor, w: Tensor, bias: Tensor | None, options: _Options, is_module: bool, precision: str = "exact"
+) -> Tensor:
     """A module's result has the strides of PyTorch's. A function's is channels-last whenever an operand is."""
     is_eager = is_eager_convolution(x, w, bias)
     if not is_eager or is_autocasting():
         x, w, bias = cast_operands(LAYER_NAMES, (x, w, bias))
     try:
         if x.dim() == rank + 1 and w.dim() == rank + 2:
-            return convolve(rank, x[None], w, bias, options, is_module)[0]
+            return convolve(rank, x[None], w, bias, options, is_module, precision)[0]
         if not is_eager:
             geometry = _checked_geometry(rank, x, w, bias, options)
-            return convolution_op(x, w, bias, geometry, _pytorch_gives_channels_last(x, w) if is_module else None)
+            is_channels_last = _pytorch_gives_channels_last(x, w) if is_module else None
+            return convolution_op(x, w, bias, geometry, is_channels_last, precision)
         strides = (x.stride(), w.stride()) if is_module else None
         # The text takes lists, and tells a stride of (2, 2) from one of (2.0, 2.0), which is refused.
-        key = (rank, x.shape, w.shape, None if bias is None else bias.shape, repr(options), strides)
+        key = (rank, x.shape, w.shape, None if bias is None else bias.shape, repr(options), strides, precision)
         convolution = _convolutions.get(key)
         if convolution is None:
             geometry = _checked_geometry(rank, x, w, bias, options)
             is_channels_last = _pytorch_gives_channels_last(x, w) if is_module else None
-            convolution = convolution_of(x.shape, w.shape, tuple(geometry), is_channels_last)
+            convolution = convolution_of(x.shape, w.shape, tuple(geometry), is_channels_last, precision)
             remember(_convolutions, key, convolution)
         return convolution.call("y", x, w, bias, None)
     except FAILURES:

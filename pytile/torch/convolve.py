@@ -25,6 +25,7 @@ from pytile.torch.tensors import (
     bare_apply,
     has_plain_memory,
     needs_dispatcher,
+    precision_for,
     records_gradient,
     refuse_forward_mode,
     refuse_mixed_devices,
@@ -78,7 +79,7 @@ def _like_operands(shape: Sequence[int], first: Tensor, second: Tensor, device: 
 
 
 @functools.lru_cache(maxsize=4096)
-def _spec(role: str, geometry: Shape, has_bias: bool, image_shape: Shape, w_shape: Shape) -> KernelSpec:
+def _spec(role: str, geometry: Shape, has_bias: bool, image_shape: Shape, w_shape: Shape, precision: str) -> KernelSpec:
     """Kernels are specialised on the two shapes. With a spec for each, a call need not search among entries."""
     return _SPECS[role](
         groups=geometry[0],
@@ -86,6 +87,7 @@ def _spec(role: str, geometry: Shape, has_bias: bool, image_shape: Shape, w_shap
         dilation=geometry[2::4],
         padding=tuple(zip(geometry[3::4], geometry[4::4])),
         epilogue=add_bias if has_bias else None,
+        precision=precision,
     )
 
 
@@ -105,8 +107,11 @@ class Convolution:
     not None, and else like the operands.
     """
 
-    def __init__(self, x_shape: Shape, w_shape: Shape, geometry: Shape, is_channels_last: bool | None = None) -> None:
+    def __init__(
+        self, x_shape: Shape, w_shape: Shape, geometry: Shape, is_channels_last: bool | None, precision: str
+    ) -> None:
         self.geometry = geometry
+        self.precision = precision
         self._is_channels_last = is_channels_last
         self._shapes = {"x": tuple(x_shape), "w": tuple(w_shape), "y": _output_shape(x_shape, w_shape, geometry)}
         self._directions: dict[tuple[object, ...], _Direction] = {}
@@ -145,7 +150,8 @@ class Convolution:
             wanted = _like_operands(shape, first, second, "meta")
         else:
             wanted = _empty(shape, w_strides[1] == 1 and w_strides[-1] == shape[1], first.dtype, "meta")
-        spec = _spec(role, self.geometry, bias is not None, self._shapes["x"][1:], self._shapes["w"])
+        precision = precision_for(first, self.precision)
+        spec = _spec(role, self.geometry, bias is not None, self._shapes["x"][1:], self._shapes["w"], precision)
         keywords = {} if role == "y" else {_SHAPE_KEYWORDS[role]: shape}
         own = spec.outputs(first, second, **keywords, **({} if bias is None else {"bias": bias}))
         result = TensorSpec(shape, first.dtype, wanted.stride())
@@ -181,6 +187,7 @@ def _gradient_operands(role: str, tensors: Mapping[str, Tensor]) -> tuple[Tensor
 class _Context(Context, Protocol):
     role: str
     geometry: Sequence[int]
+    precision: str
     convolution: Convolution | None  # None for a custom op
 
 
@@ -189,9 +196,9 @@ def _gradient(ctx: _Context, role: str, tensors: Mapping[str, Tensor]) -> Tensor
     if ctx.convolution and is_eager_convolution(first, second, None):
         return ctx.convolution.call(role, first, second, None, w_strides)
     if role == "y":
-        return convolution_op(first, second, None, ctx.geometry)
+        return convolution_op(first, second, None, ctx.geometry, None, ctx.precision)
     op = backward_data_op if role == "x" else backward_weight_op
-    return op(first, second, tensors[role].shape, ctx.geometry)
+    return op(first, second, tensors[role].shape, ctx.geometry, ctx.precision)
 
 
 def _backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -221,6 +228,7 @@ class Convolve(torch.autograd.Function):
     ) -> Tensor:
         ctx.role = role
         ctx.geometry = convolution.geometry
+        ctx.precision = convolution.precision
         ctx.convolution = convolution
         ctx.save_for_backward(first, second)
         return convolution.run(role, first, second, bias, w_strides, True)
@@ -238,26 +246,41 @@ _record = bare_apply(Convolve)
 
 @torch.library.custom_op("pytile::convolution", mutates_args=())
 def convolution_op(
-    x: Tensor, w: Tensor, bias: Tensor | None, geometry: Sequence[int], is_channels_last: bool | None = None
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    geometry: Sequence[int],
+    is_channels_last: bool | None = None,
+    precision: str = "exact",
 ) -> Tensor:
     refuse_forward_mode()
-    return convolution_of(x.shape, w.shape, tuple(geometry), is_channels_last).run("y", x, w, bias, None, False)
+    convolution = convolution_of(x.shape, w.shape, tuple(geometry), is_channels_last, precision)
+    return convolution.run("y", x, w, bias, None, False)
 
 
 @torch.library.custom_op("pytile::convolution_backward_data", mutates_args=())
-def backward_data_op(dy: Tensor, w: Tensor, shape: Sequence[int], geometry: Sequence[int]) -> Tensor:
+def backward_data_op(
+    dy: Tensor, w: Tensor, shape: Sequence[int], geometry: Sequence[int], precision: str = "exact"
+) -> Tensor:
     refuse_forward_mode()
-    return convolution_of(tuple(shape), w.shape, tuple(geometry)).run("x", dy, w, None, None, False)
+    return convolution_of(tuple(shape), w.shape, tuple(geometry), None, precision).run("x", dy, w, None, None, False)
 
 
 @torch.library.custom_op("pytile::convolution_backward_weight", mutates_args=())
-def backward_weight_op(x: Tensor, dy: Tensor, shape: Sequence[int], geometry: Sequence[int]) -> Tensor:
+def backward_weight_op(
+    x: Tensor, dy: Tensor, shape: Sequence[int], geometry: Sequence[int], precision: str = "exact"
+) -> Tensor:
     refuse_forward_mode()
-    return convolution_of(x.shape, tuple(shape), tuple(geometry)).run("w", x, dy, None, None, False)
+    return convolution_of(x.shape, tuple(shape), tuple(geometry), None, precision).run("w", x, dy, None, None, False)
 
 
 def _fake_output(
-    x: Tensor, w: Tensor, bias: Tensor | None, geometry: Sequence[int], is_channels_last: bool | None = None
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    geometry: Sequence[int],
+    is_channels_last: bool | None = None,
+    precision: str = "exact",
 ) -> Tensor:
     refuse_mixed_devices(x, w, bias)
     shape = _output_shape(x.shape, w.shape, geometry)
@@ -266,25 +289,28 @@ def _fake_output(
     return _empty(shape, is_channels_last, x.dtype, x.device)
 
 
-def _fake_gradient(first: Tensor, second: Tensor, shape: Sequence[int], geometry: Sequence[int]) -> Tensor:
+def _fake_gradient(
+    first: Tensor, second: Tensor, shape: Sequence[int], geometry: Sequence[int], precision: str = "exact"
+) -> Tensor:
     return _like_operands(shape, first, second, first.device)
 
 
-_Inputs = tuple[Tensor, Tensor, object, Sequence[int], *tuple[object, ...]]
+_Inputs = tuple[Tensor, Tensor, object, Sequence[int], *tuple[object, ...], str]
 
 
 def _save(role: str, ctx: _Context, inputs: _Inputs, output: Tensor) -> None:
-    first, second, _, geometry, *_ = inputs
+    first, second, _, geometry, *_, precision = inputs
     ctx.role = role
     ctx.geometry = geometry
+    ctx.precision = precision
     ctx.convolution = None
     ctx.save_for_backward(first, second)
 
 
 def _op_backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """An op is not told of a last argument that was left out."""
+    """An op is not told of its last arguments where they were left out."""
     gradients = _backward(ctx, grad)
-    return gradients if len(ctx.needs_input_grad) == len(gradients) else (*gradients, None)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
 for _role, _op in (("y", convolution_op), ("x", backward_data_op), ("w", backward_weight_op)):

@@ -1,7 +1,7 @@
 """Sends a model's modules to pytile, by giving each a subclass of its own class.
 
-Nothing is stored in a module, so its copies and replicas run on their own parameters. Pickled models name this file's
-public classes and `new_module`, which therefore keep their names.
+A module stores nothing but its precision, so its copies and replicas run on their own parameters. Pickled models name
+this file's public classes, `new_module` and `_pytile_precision`, which therefore keep their names.
 """
 
 import copyreg
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
+from pytile.core.dtypes import PRECISIONS
 from pytile.core.errors import SpecError
-from pytile.torch.contractions import linear
+from pytile.torch.contractions import linear_in
 from pytile.torch.convolutions import convolve
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -24,8 +25,10 @@ _PARAMETER_TYPES = (nn.Parameter, nn.UninitializedParameter)
 
 
 class Linear(nn.Linear):
+    _pytile_precision = "exact"
+
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        return linear_in(self._pytile_precision, input, self.weight, self.bias)
 
 
 def _padded_convolution(rank: int, module: nn.Module, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -33,20 +36,27 @@ def _padded_convolution(rank: int, module: nn.Module, input: Tensor, weight: Ten
     if module.padding_mode != "zeros":
         input = nn.functional.pad(input, module._reversed_padding_repeated_twice, mode=module.padding_mode)
         padding = 0
-    return convolve(rank, input, weight, bias, (module.stride, padding, module.dilation, module.groups), is_module=True)
+    options = (module.stride, padding, module.dilation, module.groups)
+    return convolve(rank, input, weight, bias, options, is_module=True, precision=module._pytile_precision)
 
 
 class Conv1d(nn.Conv1d):
+    _pytile_precision = "exact"
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _padded_convolution(1, self, input, weight, bias)
 
 
 class Conv2d(nn.Conv2d):
+    _pytile_precision = "exact"
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _padded_convolution(2, self, input, weight, bias)
 
 
 class Conv3d(nn.Conv3d):
+    _pytile_precision = "exact"
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _padded_convolution(3, self, input, weight, bias)
 
@@ -55,19 +65,24 @@ _OURS = {nn.Linear: Linear, nn.Conv1d: Conv1d, nn.Conv2d: Conv2d, nn.Conv3d: Con
 _converted: dict[type[nn.Module], type[nn.Module]] = dict(_OURS)
 
 
-def convert(model: Model) -> Model:
+def convert(model: Model, *, precision: str = "exact") -> Model:
     """Sends a model's linear and convolution modules to pytile, in place, and returns it.
 
     Parameters, `state_dict` and hooks stay, and so does `isinstance`. A subclass keeps the methods that it overrides.
     Modules are left alone if their parameters are now tensor subclasses, sparse, or not fp32, fp16 or bf16.
+
+    `precision="tf32"` lets their fp32 products use tf32, forward and backward. Converting again changes it.
     """
     if not isinstance(model, nn.Module):
         raise SpecError(f"convert got a {type(model).__name__}; pass a torch.nn.Module.")
+    if precision not in PRECISIONS:
+        raise SpecError(f"convert got precision={precision!r}, but it must be 'exact' or 'tf32'.")
     for module in model.modules():
-        if not _is_convertible(type(module)) or not _has_plain_parameters(module):
-            continue
-        is_parametrized = parametrize.is_parametrized(module)
-        module.__class__ = _parametrized_class(type(module)) if is_parametrized else _converted_class(type(module))
+        if _is_convertible(type(module)) and _has_plain_parameters(module):
+            is_parametrized = parametrize.is_parametrized(module)
+            module.__class__ = _parametrized_class(type(module)) if is_parametrized else _converted_class(type(module))
+        if isinstance(module, Linear | Conv1d | Conv2d | Conv3d) and module._pytile_precision != precision:
+            module._pytile_precision = precision
     return model
 
 

@@ -95,6 +95,11 @@ def refuse_mixed_devices(first: Tensor, second: Tensor, bias: Tensor | None) -> 
             raise SpecError(f"the operands are on {first.device} and {other.device}; move one with .to(device).")
 
 
+def precision_for(operand: Tensor, allowed: str) -> str:
+    """tf32 is only for fp32 operands, which a layer may or may not get, as under autocast."""
+    return allowed if operand.dtype == torch.float32 else "exact"
+
+
 def unexpanded(grad: Tensor) -> Tensor:
     """The gradient of a sum arrives with strides of 0, which would need a slow kernel of its own."""
     return grad.contiguous() if grad.dim() and not any(grad.stride()) else grad
