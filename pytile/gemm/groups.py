@@ -1,7 +1,9 @@
 """GEMMs of different sizes as one problem, whose views depend on variables that are set when a tile is found."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import attrs
 
@@ -21,6 +23,30 @@ _ARGUMENT_BYTES = 4000  # that one launch may have
 _BYTES_FOR_SIZES = 12  # of a group's M, N and K
 _BYTES_FOR_ARRAY = 24  # of its address and strides
 _MOST_GROUPS = 64  # in one launch; each adds to the compile time
+_COUNTED_TOGETHER = 16  # groups whose ends are loaded at once; the count is the first to miss them in the cache
+_SEARCHED_TOGETHER = 8
+
+
+class _Start(NamedTuple):
+    """A group's number, first tile and first row."""
+
+    group: Index
+    tile: Index
+    top: Index
+
+
+class _StartVariable:
+    """A `_Start` that run-time loops and branches can change."""
+
+    def __init__(self, name: str) -> None:
+        self._parts = [lang.IndexVariable(0, f"{name}_{field}") for field in _Start._fields]
+
+    def get(self) -> _Start:
+        return _Start(*(lang.maximum(part.get(), 0) for part in self._parts))
+
+    def set(self, start: _Start) -> None:
+        for part, value in zip(self._parts, start):
+            part.set(value)
 
 
 class RowRanges:
@@ -50,40 +76,54 @@ class RowRanges:
     def most(self, height: int, width: int) -> Index:
         return (lang.ceil_div(self._rows, height) + self._count) * lang.ceil_div(self._n, width)
 
-    def _scan(self, height: int, n_tiles: Index, visit: Callable[[Index, Index, Index, Index], None]) -> Index:
-        """Calls `visit` with each group's number, first tile, first row and end. Returns the number of tiles."""
-        start = lang.IndexVariable(0, "start")
-        tiles = lang.IndexVariable(0, "tiles")
-        for group in lang.range(self._count + 1, name="group"):
-            top, before = start.get(), tiles.get()
-            given = lang.to_index(lang.load_tile(lang.make_tile_window(self._ends, (1,), (group,)), self._rows))
+    def _run(self, first: _Start, length: int, height: int, n_tiles: Index) -> list[_Start]:
+        """The starts of `length` groups from `first` on, and of the next. Their ends are loaded together."""
+        windows = [lang.make_tile_window(self._ends, (1,), (first.group + later,)) for later in range(length)]
+        ends = [lang.load_tile(window, self._rows) for window in windows]
+        starts = [first]
+        for given in ends:
+            group, tile, top = starts[-1]
             # Clamped, so that ends that fall or pass the last row can never lead outside an array.
-            rows = lang.let("rows", lang.maximum(lang.minimum(given, self._rows) - top, 0))
-            visit(group, before, top, top + rows)
-            start.set(top + rows)
-            tiles.set(before + lang.ceil_div(rows, height) * n_tiles)
-        return lang.maximum(tiles.get(), 0)
+            end = lang.let("end", lang.maximum(lang.minimum(lang.to_index(given), self._rows), top))
+            tiles = lang.ceil_div(lang.maximum(end - top, 0), height) * n_tiles
+            starts.append(_Start(group + 1, lang.let("next_tile", tile + tiles), end))
+        return starts
+
+    def _count_tiles(self, height: int, n_tiles: Index) -> Index:
+        reached = _StartVariable("counted")
+        for _ in lang.range(0, self._count + 1, _COUNTED_TOGETHER, name="group"):
+            reached.set(self._run(reached.get(), _COUNTED_TOGETHER, height, n_tiles)[-1])
+        return reached.get().tile
 
     def open(self, height: int, width: int) -> tuple[Index, Callable[[Index], Region]]:
         n_tiles = lang.let("n_tiles", lang.ceil_div(self._n, width))
+        # A block's tiles mostly rise, so each search goes on from the run of groups in which the last one ended.
+        resumed = _StartVariable("resumed")
 
         def find(tile: Index) -> Region:
-            found = [lang.IndexVariable(0, name) for name in ("group", "first_tile", "top", "end")]
-
-            def keep(group: Index, first_tile: Index, top: Index, end: Index) -> None:
-                with lang.when(first_tile <= tile):
-                    for variable, value in zip(found, (group, first_tile, top, end)):
-                        variable.set(value)
-
-            self._scan(height, n_tiles, keep)
-            group, first, top, end = (lang.maximum(variable.get(), 0) for variable in found)
+            with lang.when(tile < resumed.get().tile):
+                resumed.set(_Start(0, 0, 0))
+            reached, found, found_end = _StartVariable("reached"), _StartVariable("found"), lang.IndexVariable(0, "end")
+            reached.set(resumed.get())
+            for _ in lang.range(resumed.get().group, self._count + 1, _SEARCHED_TOGETHER, name="group"):
+                first = reached.get()
+                with lang.when(first.tile <= tile):
+                    starts = self._run(first, _SEARCHED_TOGETHER, height, n_tiles)
+                    for start, following in itertools.pairwise(starts):
+                        with lang.when(start.tile <= tile):
+                            found.set(start)
+                            found_end.set(following.top)
+                    resumed.set(first)
+                    reached.set(starts[-1])
+            group, first_tile, top = found.get()
+            end = lang.maximum(found_end.get(), 0)
             emit(ops.Let, self._end, end)
             m_tiles = lang.let("m_tiles", lang.maximum(lang.ceil_div(end - top, height), 1))
-            number = lang.let("tile", lang.maximum(tile - first, 0))
+            number = lang.let("tile", lang.maximum(tile - first_tile, 0))
             k = lang.where(group < self._count, self._k, 0)
             return Region(number, m_tiles, n_tiles, k, top=top, b_batch=group)
 
-        return self._scan(height, n_tiles, lambda *_: None), find
+        return self._count_tiles(height, n_tiles), find
 
 
 def _picked(group: Index, values: Sequence[Index], first: int = 0) -> Index:

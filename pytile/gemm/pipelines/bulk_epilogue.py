@@ -28,9 +28,13 @@ def _panels(box: tuple[int, int], view: lang.TensorView) -> lang.TensorDescripto
 
 @attrs.frozen
 class BulkStoreOp(ep.EpilogueOp):
-    """Rounds the slice into LDS for TMA to store. Each warp has its own `buffers` boxes, so none waits for another."""
+    """Rounds the slice into LDS for TMA to store. Each warp has its own `buffers` boxes, so none waits for another.
+
+    TMA knows no group's end. So with `is_grouped`, a warp whose rows pass that end stores them from its registers.
+    """
 
     buffers: int
+    is_grouped: bool = False
 
     def declare_lds(self, shape: ep.SliceShape) -> dict[str, int]:
         return {"boxes": self.buffers * math.prod(shape.lengths) * shape.out_dtype.itemsize}
@@ -48,10 +52,16 @@ class BulkStoreOp(ep.EpilogueOp):
         lang.fence_async_proxy()
         lang.warp_sync()
         reuses_boxes = ctx.num_access > self.buffers or not ctx.is_only_tile
+        own_rows = out.at((lang.warp_id() * WARP_ROWS, 0), box)
+        rows_left = out.view.shape[1] - own_rows.origin[1]
         with lang.when(lang.lane_id() == 0):
-            lang.bulk_store(out.at((lang.warp_id() * WARP_ROWS, 0), box), own)
+            with lang.when(rows_left >= WARP_ROWS) if self.is_grouped else contextlib.nullcontext():
+                lang.bulk_store(own_rows, own)
             if reuses_boxes or ctx.access + 1 == ctx.num_access:
                 lang.commit_group("bulk")
+        if self.is_grouped:
+            with lang.when((rows_left > 0) & (rows_left < WARP_ROWS)):
+                lang.store_tile(out.at((0, 0)), rounded)
         ctx.note_store()
         ctx.tile = rounded
 

@@ -40,11 +40,9 @@ def bulk_chain(
     function: Callable[..., object] | None, shape: TileGemmShape, problem: GemmProblem, teams: int, lds_bytes: int
 ) -> ep.EpilogueChainer | None:
     """The function, then a store by TMA; None if TMA cannot store the result."""
-    if problem.is_grouped:  # TMA knows no group's end
-        return None
     if lang.why_no_bulk_copy(problem.out, (WARP_ROWS, slice_of(shape)[1])):
         return None
-    store = BulkStoreOp(_boxes_per_warp(shape, problem, teams, lds_bytes)) >> ep.MoveWindowsOp()
+    store = BulkStoreOp(_boxes_per_warp(shape, problem, teams, lds_bytes), problem.is_grouped) >> ep.MoveWindowsOp()
     return store if function is None else ep.ElementwiseOp(function) >> store
 
 
