@@ -186,6 +186,15 @@ def default_epilogue(
     return answer
 
 
+def pad_problem(
+    pipeline: GemmPipeline, problem: GemmProblem, shape: TileGemmShape, traits: TileGemmTraits, is_fused: bool
+) -> GemmProblem:
+    answer = _ask(pipeline, "pad_problem", problem, shape, traits, is_fused)
+    if not isinstance(answer, GemmProblem):
+        _refuse(pipeline, "pad_problem", answer, "it must give the problem, or one from its with_padded_taps")
+    return answer
+
+
 def launch_warps(pipeline: GemmPipeline, shape: TileGemmShape) -> int:
     return _as_count(pipeline, "launch_warps", _ask(pipeline, "launch_warps", shape))
 

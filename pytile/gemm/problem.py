@@ -1,6 +1,7 @@
 """What every operator comes down to."""
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import attrs
 
@@ -10,6 +11,7 @@ from pytile.core.errors import SpecError
 from pytile.core.index import Index
 from pytile.epilogue.runner import ChainArguments, Handover, run_chain
 from pytile.gemm.regions import Groups, Sizes
+from pytile.layout.runs import run_length, with_padded_runs
 
 
 @attrs.frozen
@@ -47,6 +49,28 @@ class GemmProblem:
         """The batch, M, N and K; of groups, typical ones."""
         batch, m, n, k = self._groups.typical if self._groups else (*self.out.shape, self.a.shape[2])
         return batch, m, n, k
+
+    def with_padded_taps(self, axis: Literal["n", "k"], multiple: int) -> "GemmProblem":
+        """The same product, with zeros after each tap's channels, up to a multiple. A box then straddles no two taps.
+
+        It is this problem if that axis has no taps that can be padded. Padding N moves the result's columns, so an
+        epilogue's arrays forbid it.
+        """
+        dimension = 1 if axis == "n" else 2
+        with_taps = self.b if axis == "n" else self.a
+        run = None if lang.strided_axes(with_taps) else run_length(with_taps.descriptor, dimension)
+        if not run or run % multiple == 0 or (axis == "n" and (self._e.arrays or self._e.reductions)):
+            return self
+        length = lang.ceil_div(run, multiple) * multiple
+        other = self.out if axis == "n" else self.a
+        of_b = with_padded_runs(self.b.descriptor, dimension, run, length)
+        of_other = with_padded_runs(other.descriptor, 2, run, length)
+        if of_b is None or of_other is None:
+            return self
+        b, other = self.b.with_descriptor(of_b), other.with_descriptor(of_other)
+        if axis == "n":
+            return attrs.evolve(self, b=b, e=attrs.evolve(self._e, out=other))
+        return attrs.evolve(self, a=other, b=b)
 
     def run_epilogue(
         self,

@@ -80,8 +80,10 @@ def _summing_chain(gemm: SettledGemm, problem: GemmProblem) -> ep.EpilogueChaine
 def trace_gemm(program: ProgramTrace, spec: GemmFields, problem: GemmProblem, compute_units: Index, name: str) -> None:
     """`spec` has every field filled in."""
     gemm = settled(spec)
+    add_limits(program, [*_promises(gemm, problem)])
+    problem = answers.pad_problem(gemm.pipeline, problem, gemm.shape, gemm.traits, gemm.epilogue is not None)
     schedule = make_schedule(gemm.dealing, problem, compute_units)
-    add_limits(program, [*_promises(gemm, problem), *schedule.limits])
+    add_limits(program, schedule.limits)
 
     # 1. A launch that copies unaligned operands.
     if gemm.traits.realign and unaligned(problem):

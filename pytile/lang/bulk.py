@@ -1,5 +1,6 @@
 """Hopper's bulk copies (TMA): one thread moves a whole box between global memory and LDS."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,10 +13,11 @@ from pytile.lang.im2col import Mapping, im2col
 from pytile.lang.trace import emit, kernel, require
 from pytile.lang.view import TensorView, contiguous_axis, is_input, memory_of, start_of, tensor_of, unguarded_corners
 from pytile.lang.window import TileWindow, record_use
-from pytile.layout.descriptor import strided_axes
+from pytile.layout.affine import whole_axes
 from pytile.layout.swizzle import panel_shape, panel_swizzle
 
 MAX_BOX = 256
+_MOST_AXES = 5
 
 
 class _MapAxis(NamedTuple):
@@ -24,7 +26,8 @@ class _MapAxis(NamedTuple):
     box: int
     dimension: int  # of the view
     inner: Index  # the dimension's coordinate is divided by this
-    wraps: bool  # and then reduced modulo `length`
+    wraps: bool  # and then reduced modulo `span`
+    span: Index  # the length, with any padding
 
 
 class _Copy(NamedTuple):
@@ -38,7 +41,7 @@ class _Copy(NamedTuple):
 
 def _map_axes(view: TensorView, lengths: Sequence[int], contiguous: int) -> list[_MapAxis] | str:
     """A tiled map's axes for a 2-D box, innermost first; or why there can be none."""
-    dimensions = strided_axes(view.descriptor)
+    dimensions = whole_axes(view.descriptor)
     if dimensions is None or not same(dimensions[contiguous - 2][-1].stride, 1):
         return "its descriptor does more than merge strided axes"
     rank = len(dimensions)
@@ -46,39 +49,58 @@ def _map_axes(view: TensorView, lengths: Sequence[int], contiguous: int) -> list
     for dimension in (rank - 2 + contiguous, rank - 1 - contiguous, *reversed(range(rank - 2))):
         left = lengths[dimension - rank] if dimension >= rank - 2 else 1
         inner: Index = 1
-        for at, (length, stride) in reversed(list(enumerate(dimensions[dimension]))):
-            if at == 0 or multiple_of(length) % left == 0:
+        for at, (span, length, stride) in reversed(list(enumerate(dimensions[dimension]))):
+            if at == 0 or multiple_of(span) % left == 0:
                 box = left
-            elif isinstance(length, int) and left % length == 0:
-                box = length
+            elif isinstance(span, int) and left % span == 0:
+                box = span
             else:
-                return f"a box of {left} would straddle an inner axis of length {length}"
+                return f"a box of {left} would straddle an inner axis of length {span}"
             if not same(stride, 0):
-                axes.append(_MapAxis(length, stride, box, dimension, inner, at > 0))
+                axes.append(_MapAxis(length, stride, box, dimension, inner, at > 0, span))
             elif box > 1:
                 return "it repeats along an axis of the box"
-            left, inner = left // box, inner * length
+            left, inner = left // box, inner * span
     if any(multiple_of(axis.stride) * view.dtype.itemsize % 16 for axis in axes[1:]):
         return "a stride is not a multiple of 16 bytes"
     if axes[0].box != lengths[contiguous]:
         return f"the box's rows of {lengths[contiguous]} elements are not contiguous"
-    return axes if len(axes) <= 5 else f"it has {len(axes)} axes in memory, and a tensor map has at most 5"
+    return axes
+
+
+def _surplus(axes: Sequence[_MapAxis]) -> list[_MapAxis]:
+    """If there are too many axes: those that can share one, as the box has one element of each and never leaves it."""
+    if len(axes) <= _MOST_AXES:
+        return []
+    inner = [axis for axis in axes[1:] if axis.box == 1 and axis.wraps and same(axis.span, axis.length)]
+    return [axis for axis in inner if isinstance(axis.length, int) and isinstance(axis.stride, int) and axis.stride > 0]
 
 
 def _tiled(view: TensorView, box: Sequence[int], contiguous: int) -> Mapping | str:
     axes = _map_axes(view, box, contiguous)
     if isinstance(axes, str):
         return axes
+    surplus = _surplus(axes)
+    own = [axis for axis in axes if not any(axis is other for other in surplus)]
+    extents = [(axis.length, axis.stride, axis.box) for axis in own]
+    pitch = math.gcd(*(int(axis.stride) for axis in surplus))
+    if surplus:
+        extents.append((1 + sum((axis.length - 1) * axis.stride for axis in surplus) // pitch, pitch, 1))
+    if len(extents) > _MOST_AXES:
+        return f"it has {len(axes)} axes in memory, and a tensor map has at most {_MOST_AXES}"
+
+    def along(axis: _MapAxis, start: Sequence[Index]) -> Index:
+        index = start[axis.dimension] // axis.inner
+        if axis.wraps and multiple_of(index) % axis.box:
+            refuse(f"{view} has merged axes, so a bulk copy must start at a multiple of its box {box}.")
+        return index % axis.span if axis.wraps else index
 
     def coordinates(start: Sequence[Index]) -> tuple[Index, ...]:
-        parts = [(axis, start[axis.dimension] // axis.inner) for axis in axes]
-        if any(axis.wraps and multiple_of(index) % axis.box for axis, index in parts):
-            refuse(f"{view} has merged axes, so a bulk copy must start at a multiple of its box {box}.")
-        return tuple(index % axis.length if axis.wraps else index for axis, index in parts)
+        shared = [sum(along(axis, start) * (axis.stride // pitch) for axis in surplus)] if surplus else []
+        return *(along(axis, start) for axis in own), *shared
 
-    lengths = tuple(axis.length for axis in axes)
-    strides = tuple(axis.stride for axis in axes)
-    return Mapping(lengths, strides, tuple(axis.box for axis in axes), (), coordinates)
+    lengths, strides, boxes = zip(*extents)
+    return Mapping(lengths, strides, boxes, (), coordinates)
 
 
 def _mapping(view: TensorView, box: Sequence[int]) -> Mapping | str:
@@ -92,7 +114,7 @@ def _mapping(view: TensorView, box: Sequence[int]) -> Mapping | str:
         return "it does not start on a multiple of 16 bytes"
     if memory.reversed or box[contiguous] * view.dtype.itemsize % 16:
         return "it has a negative stride, or the box's rows are no multiples of 16 bytes"
-    may_sweep = is_input(view) and strided_axes(view.descriptor) is None
+    may_sweep = is_input(view) and whole_axes(view.descriptor) is None
     return im2col(view, box, contiguous) if may_sweep else _tiled(view, box, contiguous)
 
 

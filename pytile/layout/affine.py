@@ -17,6 +17,7 @@ from pytile.layout.descriptor import (
     memory_axes_of,
     merge_dimensions,
     stages_of,
+    strided_axes,
 )
 from pytile.layout.transforms import Embed, Merge, Pad
 
@@ -73,6 +74,39 @@ def affine_form(descriptor: TensorDescriptor) -> AffineForm | None:
                 return None
         dimensions = [above[at] for at in range(len(above))]
     return AffineForm(dimensions, starts, padded, lengths, tuple(axis.stride for axis in memory_axes))
+
+
+class WholeAxis(NamedTuple):
+    """An axis of memory as a digit of a dimension. Where `span` passes `length`, the rest is masked."""
+
+    span: Index
+    length: Index
+    stride: Index
+
+
+def whole_axes(descriptor: TensorDescriptor) -> list[list[WholeAxis]] | None:
+    """The memory axes that each dimension merges, slowest first; None if it does more than merge, and pad their ends."""
+    if (axes := strided_axes(descriptor)) is not None:
+        return [[WholeAxis(length, length, stride) for length, stride in parts] for parts in axes]
+    form = affine_form(descriptor)
+    if form is None:
+        return None
+    used = [part.axis for parts in form.dimensions for part in parts if part.axis is not None]
+    if sorted(used) != list(range(len(form.lengths))):
+        return None
+    dimensions: list[list[WholeAxis]] = []
+    for parts in form.dimensions:
+        dimensions.append([])
+        for span, axis, step in parts:
+            if axis is None:
+                dimensions[-1].append(WholeAxis(span, span, 0))
+                continue
+            length = form.lengths[axis]
+            is_padded = axis in form.padded and isinstance(span, int) and isinstance(length, int) and span > length
+            if not (same(step, 1) and same(form.starts[axis], 0) and (is_padded or same(span, length))):
+                return None
+            dimensions[-1].append(WholeAxis(span, length, form.strides[axis]))
+    return dimensions
 
 
 def coalesced(descriptor: TensorDescriptor) -> tuple[TensorDescriptor, Index]:

@@ -44,6 +44,12 @@ class GemmPipeline:
         """The blocks of a cluster, which stack along M."""
         return 1
 
+    def pad_problem(
+        self, problem: GemmProblem, shape: TileGemmShape, traits: TileGemmTraits, is_fused: bool
+    ) -> GemmProblem:
+        """The problem whose tiles it is dealt: this one, or one from its `with_padded_taps`."""
+        return problem
+
     def default_epilogue(
         self, function: EpilogueFunction | None, shape: TileGemmShape, problem: GemmProblem
     ) -> ep.EpilogueChainer:

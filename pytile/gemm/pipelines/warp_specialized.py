@@ -28,6 +28,12 @@ from pytile.gemm.pipelines.warp_specialized_tiles import (
     WGMMA_K_BYTES,
     b_runs_along_n_in_lds,
     list_shapes,
+    list_columns,
+    padded,
+    padded_depth,
+    padded_sizes,
+    padded_problems,
+    panel_and_depth,
     why_each_gathered,
     why_ever_gathered,
 )
@@ -95,6 +101,11 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def cluster_size(self) -> int:
         return self.cluster or 1
 
+    def pad_problem(
+        self, problem: GemmProblem, shape: TileGemmShape, traits: TileGemmTraits, is_fused: bool
+    ) -> GemmProblem:
+        return padded(problem, panel_and_depth(shape), traits, is_fused)
+
     def default_epilogue(
         self, function: EpilogueFunction | None, shape: TileGemmShape, problem: GemmProblem
     ) -> ep.EpilogueChainer:
@@ -132,17 +143,25 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def list_candidates(self, case: GemmCase) -> list[tuple[TileGemmShape, Self]]:
         if not case.pipeline_is_open:
             return self._candidates_of_depth(case, 128)
-        # Unasked, it runs only where TMA brings both operands. A box may not straddle a short inner axis of K.
-        if not _why_no_wgmma(case):
-            for k_bytes in (128, 64, 32):
-                fed = [
-                    (shape, pipeline)
-                    for shape, pipeline in self._candidates_of_depth(case, k_bytes)
-                    if not any(why_each_gathered(shape, case))
-                ]
-                if any(not pipeline.list_refusals(shape, case) for shape, pipeline in fed):
-                    return fed
-        return []
+        if _why_no_wgmma(case):
+            return []
+        # Unasked, it runs only where TMA brings both operands. A shallower tile is tried where a box would straddle a
+        # short inner axis of K, or where it pads a convolution's taps less.
+        found: list[tuple[TileGemmShape, Self]] = []
+        shortest = None
+        for k_bytes in (128, 64, 32):
+            length = padded_depth(case, k_bytes // case.dtype.itemsize)
+            if shortest is not None and length >= shortest:
+                continue
+            fed = [
+                (shape, pipeline)
+                for shape, pipeline in self._candidates_of_depth(case, k_bytes)
+                if not any(why_each_gathered(shape, case))
+            ]
+            if any(not pipeline.list_refusals(shape, case) for shape, pipeline in fed):
+                found += fed
+                shortest = length
+        return found
 
     def _candidates_of_depth(self, case: GemmCase, k_bytes: int) -> list[tuple[TileGemmShape, Self]]:
         clusters = [self.cluster] if self.cluster else [1, 2]
@@ -150,7 +169,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         pipelines = [attrs.evolve(self, pingpong=one, cluster=other) for one in pingpongs for other in clusters]
         return [
             (shape, pipeline)
-            for shape, pingpong in list_shapes(case.shape, case.dtype.itemsize, k_bytes)
+            for shape, pingpong in list_shapes(case.shape, list_columns(case), case.dtype.itemsize, k_bytes)
             for pipeline in pipelines
             if pipeline.pingpong == pingpong
         ]
@@ -188,7 +207,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         return reasons
 
     def _why_tma_refuses(self, shape: TileGemmShape, case: GemmCase) -> list[str]:
-        _, n, k = shape.block_tile
+        n = shape.block_tile[1]
         a_cause, b_cause = why_each_gathered(shape, case)
         reasons = []
         if self.stream_a and a_cause:
@@ -201,7 +220,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         n_step = self.cluster_size * (math.gcd(64, n) if b_runs_along_n_in_lds(case) else 8)
         if not b_cause and n % n_step:
             b_cause = f"the block tile's N of {n} is no multiple of {n_step}"
-        if cause := b_cause or why_ever_gathered(case, "b", n // self.cluster_size, k):
+        if cause := b_cause or why_ever_gathered(shape, case, "b", n // self.cluster_size):
             reasons.append(f"cluster={self.cluster} shares B out by TMA, but {cause}.")
         return reasons
 
@@ -253,7 +272,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def estimate_cycles(self, shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
         promotes = self._promotes(case.dtype)
         schedule = cost.Schedule(self.cluster_size, bool(self.pingpong), promotes, self.stream_a, self.stream_b)
-        return cost.cycles(shape, schedule, case, sizes, cost.constants_for(case, sizes))
+        return cost.cycles(shape, schedule, case, padded_sizes(shape, case, sizes), cost.constants_for(case, sizes))
 
     # ---- Once a candidate has won ----
 
@@ -266,7 +285,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     ) -> Self:
         # 1. The stages take the LDS that the epilogue leaves.
         epilogue_bytes = 0
-        for problem in case.problems:
+        for problem in padded_problems(case, panel_and_depth(shape)):
             if isinstance(epilogue, ep.EpilogueChainer):
                 chain = epilogue
             else:
