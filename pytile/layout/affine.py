@@ -85,7 +85,7 @@ class WholeAxis(NamedTuple):
 
 
 def whole_axes(descriptor: TensorDescriptor) -> list[list[WholeAxis]] | None:
-    """The memory axes that each dimension merges, slowest first; None if it does more than merge, and pad their ends."""
+    """The memory axes that each dimension merges, slowest first; None if it does more than merge and pad ends."""
     if (axes := strided_axes(descriptor)) is not None:
         return [[WholeAxis(length, length, stride) for length, stride in parts] for parts in axes]
     form = affine_form(descriptor)

@@ -27,12 +27,12 @@ from pytile.gemm.pipelines.warp_specialized_kernel import (
 from pytile.gemm.pipelines.warp_specialized_tiles import (
     WGMMA_K_BYTES,
     b_runs_along_n_in_lds,
-    list_shapes,
     list_columns,
+    list_shapes,
     padded,
     padded_depth,
-    padded_sizes,
     padded_problems,
+    padded_sizes,
     panel_and_depth,
     why_each_gathered,
     why_ever_gathered,
@@ -83,6 +83,8 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
 
     def __call__(self, work: GemmWork) -> None:
         assert self.stages is not None
+        lds_bytes = self.stages * stage_bytes(work.shape, work.a.dtype)
+        lds_bytes += epilogue_lds_bytes(work.epilogue, work.shape, work.problem, self._teams)
         settings = Settings(
             stages=self.stages,
             cluster=self.cluster_size,
@@ -90,6 +92,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             stream_a=bool(self.stream_a),
             stream_b=bool(self.stream_b),
             promotes=self._promotes(work.a.dtype),
+            prefetches=lds_bytes <= lang.target().lds_bytes - _RESERVED_LDS_BYTES,
             registers=self._registers(work.shape, any(gathered(work.shape, work.a, work.b))),
         )
         WarpSpecializedKernel(settings, work).trace()
@@ -109,7 +112,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def default_epilogue(
         self, function: EpilogueFunction | None, shape: TileGemmShape, problem: GemmProblem
     ) -> ep.EpilogueChainer:
-        chain = bulk_chain(function, shape, problem, self._teams, _USUAL_LDS_BYTES)
+        chain = bulk_chain(function, shape, problem, self._teams, self.stages, _USUAL_LDS_BYTES)
         return chain or super().default_epilogue(function, shape, problem)
 
     @property

@@ -141,7 +141,11 @@ def _layouts(case: GemmCase) -> _Layouts:
     are_matrices = all(axes is not None and len(axes[1]) == len(axes[2]) == 1 for axes in operands)
     stores_in_bulk = not lang.why_no_bulk_copy(problem.out, (16, 32))
     return _Layouts(
-        is_plain=are_matrices and stores_in_bulk and not problem.is_grouped and case.dtype.itemsize == 2 and lang.contiguous_axis(problem.a) == 1,
+        is_plain=are_matrices
+        and stores_in_bulk
+        and not problem.is_grouped
+        and case.dtype.itemsize == 2
+        and lang.contiguous_axis(problem.a) == 1,
         b_runs_along_n=lang.contiguous_axis(problem.b) == 0,
         stores_in_bulk=stores_in_bulk,
         epilogue_reads_matrices=any(

@@ -16,7 +16,7 @@ def _slice_shape(shape: TileGemmShape, problem: GemmProblem) -> ep.SliceShape:
     return ep.SliceShape(slice_of(shape), shape.num_warps, problem.out.dtype, lang.arithmetic_type(problem.a.dtype))
 
 
-def _boxes_per_warp(shape: TileGemmShape, problem: GemmProblem, teams: int, lds_bytes: int) -> int:
+def _boxes_per_warp(shape: TileGemmShape, problem: GemmProblem, teams: int, stages: int | None, lds_bytes: int) -> int:
     """With two, a warp fills one box while TMA stores the other. That helps less than other uses of the same LDS."""
     # 1. Boxes of 32-bit elements are large enough already.
     if problem.out.dtype.itemsize > 2:
@@ -26,23 +26,30 @@ def _boxes_per_warp(shape: TileGemmShape, problem: GemmProblem, teams: int, lds_
     if any(wanted.is_matrix for wanted in prefetchable(problem, slice_of(shape)).values()):
         return 1
 
-    # 3. A fourth stage of operands comes first, where the second box alone would crowd it out.
+    # 3. The given stages of operands come first, and so does a fourth, where the second box alone would crowd it out.
     m, n, k = shape.block_tile
     stage_bytes = (m + n) * k * problem.a.dtype.itemsize
-    bytes_beside_stages = lds_bytes - _WANTED_STAGES * stage_bytes
     bytes_with_one_box = teams * ep.EpilogueChainer([BulkStoreOp(1)]).lds_bytes(_slice_shape(shape, problem))
-    if bytes_with_one_box <= bytes_beside_stages < 2 * bytes_with_one_box:
-        return 1
+    for count in (stages or _WANTED_STAGES, _WANTED_STAGES):
+        if bytes_with_one_box <= lds_bytes - count * stage_bytes < 2 * bytes_with_one_box:
+            return 1
     return 2
 
 
 def bulk_chain(
-    function: Callable[..., object] | None, shape: TileGemmShape, problem: GemmProblem, teams: int, lds_bytes: int
+    function: Callable[..., object] | None,
+    shape: TileGemmShape,
+    problem: GemmProblem,
+    teams: int,
+    stages: int | None,
+    lds_bytes: int,
 ) -> ep.EpilogueChainer | None:
     """The function, then a store by TMA; None if TMA cannot store the result."""
     if lang.why_no_bulk_copy(problem.out, (WARP_ROWS, slice_of(shape)[1])):
         return None
-    store = BulkStoreOp(_boxes_per_warp(shape, problem, teams, lds_bytes), problem.is_grouped) >> ep.MoveWindowsOp()
+    store = (
+        BulkStoreOp(_boxes_per_warp(shape, problem, teams, stages, lds_bytes), problem.is_grouped) >> ep.MoveWindowsOp()
+    )
     return store if function is None else ep.ElementwiseOp(function) >> store
 
 

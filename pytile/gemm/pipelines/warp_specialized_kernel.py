@@ -42,6 +42,7 @@ class Settings:
     stream_a: bool
     stream_b: bool
     promotes: bool  # each K tile's sum is added to a second accumulator
+    prefetches: bool  # the stages leave room for the epilogue's inputs
     registers: tuple[int, int]  # a producer's and a consumer's
 
 
@@ -103,7 +104,8 @@ class WarpSpecializedKernel:
         self.uses_tma = not (self.a.is_gathered and self.b.is_gathered)
 
         # 2. The epilogue's inputs. A gathering producer has no warp to spare, and a partial sum would not take them.
-        inputs = {} if self.gathers or work.has_partial_sums else prefetchable(work.problem, slice_of(work.shape))
+        prefetches = settings.prefetches and not self.gathers and not work.has_partial_sums
+        inputs = prefetchable(work.problem, slice_of(work.shape)) if prefetches else {}
         self.inputs = InputRing(inputs, work.shape, work.has_many_items) if inputs else None
 
         # 3. The barriers. A stage is full once each thread that gathers, and the one that issues TMA, has arrived.
