@@ -36,6 +36,11 @@ def _boxes_per_warp(shape: TileGemmShape, problem: GemmProblem, teams: int, stag
     return 2
 
 
+def _may_start_on_any_row(out: lang.TensorView) -> bool:
+    axes = lang.strided_axes(out)
+    return axes is not None and len(axes[1]) == 1 and lang.contiguous_axis(out) == 1
+
+
 def bulk_chain(
     function: Callable[..., object] | None,
     shape: TileGemmShape,
@@ -47,9 +52,10 @@ def bulk_chain(
     """The function, then a store by TMA; None if TMA cannot store the result."""
     if lang.why_no_bulk_copy(problem.out, (WARP_ROWS, slice_of(shape)[1])):
         return None
-    store = (
-        BulkStoreOp(_boxes_per_warp(shape, problem, teams, stages, lds_bytes), problem.is_grouped) >> ep.MoveWindowsOp()
-    )
+    if problem.is_grouped and not _may_start_on_any_row(problem.out):
+        return None
+    boxes = _boxes_per_warp(shape, problem, teams, stages, lds_bytes)
+    store = BulkStoreOp(boxes, problem.is_grouped) >> ep.MoveWindowsOp()
     return store if function is None else ep.ElementwiseOp(function) >> store
 
 
