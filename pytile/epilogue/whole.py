@@ -28,13 +28,16 @@ class SliceOfResult:
 
     @property
     def origin(self) -> tuple[Index, ...]:
+        kernel().has_looked_around = True
         return self.window.origin[-2:]
 
     @property
     def whole_shape(self) -> tuple[Index, ...]:
+        kernel().has_looked_around = True
         return tuple(map(marked, self.window.view.shape[-2:]))
 
     def require_whole(self, axes: Sequence[int], what: str, may_be_padded: bool = False) -> None:
+        kernel().has_looked_around = True
         for axis in axes:
             size, length = self.window.view.shape[axis - 2], self.window.lengths[axis]
             fits = size <= length if may_be_padded else size == length

@@ -13,6 +13,7 @@ from pytile.core.dtypes import F16, F32, FLOAT8, PRECISIONS, DType
 from pytile.core.errors import SpecError
 from pytile.epilogue.chainer import keywords_of
 from pytile.gemm import defaults
+from pytile.gemm.elementwise import is_elementwise
 from pytile.gemm.geometry import (
     GemmGeometry,
     as_result_type,
@@ -141,9 +142,22 @@ class GemmOperator(Operator):
         """A chain with the epilogue's meaning and keywords, though the field may be a function or None."""
         return self.epilogue if isinstance(self.epilogue, ep.EpilogueChainer) else ep.Default2DEpilogue(self.epilogue)
 
-    def make_problems(self, symbols: Symbols, program: ProgramTrace | None = None) -> list[GemmProblem]:
-        """The matrices with the epilogue's arrays. Pass the program if their epilogues are to be traced."""
-        return self._problems_of(self._checked_matrices(symbols), symbols, program)
+    def make_problems(
+        self, symbols: Symbols, program: ProgramTrace | None = None, matrices: Sequence[GemmMatrices] | None = None
+    ) -> list[GemmProblem]:
+        """The matrices with the epilogue's arrays. Pass the program if their epilogues are to be traced.
+
+        `matrices` stand in for those of `view_matrices`, which only an elementwise epilogue cannot notice.
+        """
+        if matrices is None:
+            return self._problems_of(self._checked_matrices(symbols), symbols, program)
+        return self._problems_of(checked_matrices(type(self).__name__, matrices), symbols, program)
+
+    def has_elementwise_epilogue(self, symbols: Symbols, target: Target) -> bool:
+        """Whether the epilogue is known to take no notice of coordinates, shapes or neighbours, and not to reduce."""
+        if self.epilogue is None:
+            return True
+        return is_elementwise(self.make_epilogue_chain(), self.make_problems(symbols)[0], target)
 
     def _checked_matrices(self, symbols: Symbols) -> list[GemmMatrices]:
         return checked_matrices(type(self).__name__, self.view_matrices(symbols.views, symbols.constants))

@@ -64,7 +64,7 @@ from pytile.lang.math import (
 )
 from pytile.lang.queries import arithmetic_type, coalesce_view, strided_axes, vector_bytes
 from pytile.lang.reading import debug, to_index
-from pytile.lang.slicing import slice_tile
+from pytile.lang.slicing import reshape, slice_tile
 from pytile.lang.stores import store_tile_along, store_warp_boxes
 from pytile.lang.sync import (
     Mbarriers,
@@ -213,6 +213,7 @@ __all__ = [
     "redistribute",
     "reduce",
     "relu",
+    "reshape",
     "rint",
     "role",
     "round_to_tf32",

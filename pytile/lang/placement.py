@@ -46,21 +46,23 @@ def own_coordinates(distribution: TileDistribution) -> tuple[Index, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def slot_map(source: TileDistribution, result: TileDistribution, start: tuple[int, ...]) -> Index | None:
+def slot_map(
+    source: TileDistribution, result: TileDistribution, start: tuple[int, ...], steps: tuple[int, ...] = ()
+) -> Index | None:
     """Where each thread finds, among its slots of `source`, the element for its slot of `result`; None if it cannot.
 
-    `result` covers the box of `source` that begins at `start`, or `source` is broadcast to it.
+    `result` covers the box of `source` that begins at `start` and goes by `steps`, or `source` is broadcast to it.
     """
     slot = counted(slot_variable(result.slots))
-    if source == result and not any(start):
+    if source == result and not any(start) and not steps:
         return slot
     if (source.warps, source.lanes) != (result.warps, result.lanes):
         return None
     new_axes = len(result.lengths) - len(source.lengths)
 
     def in_source(coordinates: Sequence[Coordinate]) -> list[Coordinate]:
-        axes = zip(source.lengths, coordinates[new_axes:], start)
-        return [0 if length == 1 else at + first for length, at, first in axes]
+        axes = zip(source.lengths, coordinates[new_axes:], start, steps or (1,) * len(start))
+        return [0 if length == 1 else at * step + first for length, at, first, step in axes]
 
     # Work it out for the first thread, and then try it for every thread.
     index = slot_of(source, in_source(result.coordinates(0, 0, slot)))

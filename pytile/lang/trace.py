@@ -71,6 +71,7 @@ class KernelTrace:
     never_taken: list[ops.Op] = attrs.Factory(list)  # branches that are left out
     part: str = ""
     slice: Slice | None = None
+    has_looked_around: bool = False  # a function has asked where its slice lies, or looked across elements
     op_count: int = 0
     lds_top: int = 0
     lds_live: list[LdsBuffer] = attrs.Factory(list)

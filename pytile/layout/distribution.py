@@ -126,6 +126,30 @@ def reshaped(distribution: TileDistribution, axes: Sequence[int | None]) -> Tile
     return relabel(distribution, lengths, lambda d: d if d.axis is None else d._replace(axis=axes.index(d.axis)))
 
 
+def regrouped(distribution: TileDistribution, lengths: tuple[int, ...]) -> TileDistribution | None:
+    """For the same row-major elements in another shape; None if a new axis ends within a digit, unevenly."""
+
+    def parts(digit: Digit) -> list[Digit]:
+        if digit.axis is None:
+            return [digit]
+        # In the flat order, the digit steps by `first` and wraps at `end`.
+        first = digit.stride * math.prod(distribution.lengths[digit.axis + 1 :])
+        end = first * digit.size
+        found = []
+        for axis in range(len(lengths)):
+            unit = math.prod(lengths[axis + 1 :])
+            low, high = max(first, unit), min(end, unit * lengths[axis])
+            if low < high:
+                is_even = high % low == 0 and low % unit == 0 and unit * lengths[axis] % high == 0
+                found.append(Digit(high // low if is_even else 0, axis, low // unit))
+        return found
+
+    warp, lane, slot = ([part for digit in digits for part in parts(digit)] for digits in digits_of(distribution))
+    if _count(warp + lane + slot) != distribution.warps * distribution.lanes * distribution.slots:
+        return None
+    return TileDistribution(lengths, warp, lane, slot)
+
+
 @overload
 def is_first_copy(distribution: TileDistribution, warp: Index, lane: Index) -> Index: ...
 @overload
