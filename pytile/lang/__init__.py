@@ -66,6 +66,7 @@ from pytile.lang.queries import arithmetic_type, coalesce_view, strided_axes, ve
 from pytile.lang.reading import debug, to_index
 from pytile.lang.slicing import reshape, slice_tile
 from pytile.lang.stores import store_tile_along, store_warp_boxes
+from pytile.lang.strided_copy import StridedCopy
 from pytile.lang.sync import (
     Mbarriers,
     Ring,
@@ -126,6 +127,7 @@ __all__ = [
     "IndexVariable",
     "Mbarriers",
     "Ring",
+    "StridedCopy",
     "TensorDescriptor",
     "TensorView",
     "Tile",

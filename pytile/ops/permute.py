@@ -1,8 +1,9 @@
-"""Permutation of axes. A tile spans the axis that is fastest in the input and the one that is fastest in the result."""
+"""Permutation of axes, as a `lang.StridedCopy` whose tile is fitted to the sizes."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Self, TypeGuard
 
 import attrs
@@ -14,19 +15,17 @@ from pytile import fields, lang
 from pytile.ops.axes import runs, step_of
 
 _WORDS = {1: "uint8", 2: "float16", 4: "int32", 8: "float64"}  # by their bytes; they are moved bit for bit
-_THREADS = 256
-_MOST_FOR_THREAD = 256  # elements
-_FEWEST_FOR_THREAD = 32  # elements, below which a block has fewer warps
-_TILE_ELEMENTS = {1: 128 * 128, 2: 64 * 128, 4: 64 * 128, 8: 32 * 64}  # by their bytes
-_LARGEST_TILE = max(_TILE_ELEMENTS.values())
+_MOST_IN_TILE = 256 * 256  # elements
+_SHORT = 512  # elements, up to which the tile is fitted to an axis closely
+_LONG = 1 << 14  # elements; no tile is longer
 
 
-def _power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
-def _longest_useful_side(size: int) -> int:
-    return _LARGEST_TILE if size > _LARGEST_TILE else _power_of_two(size)
+def _typical_length(size: int) -> int:
+    """A short axis is rounded up by under a quarter, and a longer one to a power of two."""
+    if size > _SHORT:
+        return min(1 << (size - 1).bit_length(), _LONG)
+    step = 1 << max(size.bit_length() - 3, 0)
+    return max(1, -(-size // step) * step)
 
 
 def _is_ints(value: object) -> TypeGuard[tuple[int, ...]]:
@@ -35,6 +34,12 @@ def _is_ints(value: object) -> TypeGuard[tuple[int, ...]]:
 
 def _is_tile(value: object) -> bool:
     return _is_ints(value) and len(value) == 2 and min(value) > 0
+
+
+def _is_tile_axes(value: object) -> bool:
+    if not isinstance(value, tuple) or not all(_is_ints(axis) and len(axis) == 3 and axis[0] > 0 for axis in value):
+        return False
+    return all(sorted(axis[at] for axis in value) == list(range(len(value))) for at in (1, 2))
 
 
 def _optional_type(value: lang.DTypeLike | None) -> lang.DType | None:
@@ -51,30 +56,67 @@ def _as_words(layout: pt.ArrayLayout) -> pt.ArrayLayout:
     return layout._replace(shape=(*layout.shape, count), strides=strides, dtype=word)
 
 
-class _Matrices(NamedTuple):
-    """Both arrays as [batch, row, column]. The result is fastest along the columns.
+class _TileAxis(NamedTuple):
+    """An entry of `tile_axes`. A place counts the axes that are slower in that array's memory."""
 
-    If the input is too, the rows are all the other axes. Otherwise it is fastest along the rows, and `transposes`.
-    """
+    side: int
+    place_in_x: int
+    place_in_out: int
 
-    x: lang.TensorView
-    out: lang.TensorView
-    transposes: bool
 
-    @staticmethod
-    def of(symbols: pt.Symbols) -> "_Matrices":
-        transposes = bool(symbols.constants)
-        last = len(symbols.views["x"].shape) - 1
-        first_row = last - 1 if transposes else 0
-        groups = range(first_row), range(first_row, last), [last]
-        x, out = (symbols.views[name].merge(*groups).in_bounds(0) for name in ("x", "out"))
-        return _Matrices(x, out, transposes)
+def _block_tile(sides: Sequence[int], symbols: pt.Symbols) -> tuple[int, int]:
+    """If the binding transposes, x is fastest along its last axis but one."""
+    return sides[-2] if symbols.constants else math.prod(sides[:-1]), sides[-1]
 
-    @property
-    def widths(self) -> tuple[int, int]:
-        """The elements that one access can move in each array."""
-        loaded = lang.vector_bytes(self.x, 1 if self.transposes else 2) // self.x.dtype.itemsize
-        return loaded, lang.vector_bytes(self.out, 2) // self.out.dtype.itemsize
+
+def _matrices(symbols: pt.Symbols) -> list[lang.TensorView]:
+    """Both arrays as [batch, row, column], where the rows and the columns are those of `block_tile`."""
+    last = len(symbols.views["x"].shape) - 1
+    first_row = last - 1 if symbols.constants else 0
+    return [symbols.views[name].merge(range(first_row), range(first_row, last), [last]) for name in ("x", "out")]
+
+
+def _widest_vector(symbols: pt.Symbols) -> int:
+    x, out = _matrices(symbols)
+    loaded = lang.vector_bytes(x, 1 if symbols.constants else 2) // x.dtype.itemsize
+    return max(loaded, lang.vector_bytes(out, 2) // out.dtype.itemsize)
+
+
+def _open_places(symbols: pt.Symbols, name: str) -> list[int]:
+    """The axes whose order in an array's memory the binding leaves to the strides. The one left is the fastest."""
+    rank = len(symbols.views[name].shape)
+    fastest = rank - 2 if name == "x" and symbols.constants else rank - 1
+    return [axis for axis in range(rank) if axis != fastest]
+
+
+def _place_buckets(symbols: pt.Symbols, name: str) -> dict[str, pt.Bucket]:
+    """For each of those axes, how many of the others have a shorter stride."""
+    memory_axes = lang.strided_axes(symbols.views[name])
+    assert memory_axes is not None
+    steps = {axis: abs(memory_axes[axis][0].stride) for axis in _open_places(symbols, name)}
+    # The binding sorts the result's axes, but for the one that it moves.
+    wanted = list(steps) if name == "x" else list(steps)[-1:] if symbols.constants else []
+    if len(steps) < 2:
+        return {}
+    return {
+        f"{name}_faster_than{axis}": pt.Bucket(
+            sum(steps[other] < steps[axis] for other in steps if other != axis), None
+        )
+        for axis in wanted
+    }
+
+
+def _memory_order(context: pt.ChoiceContext, name: str) -> list[int]:
+    """The array's axes, slowest first."""
+    axes = _open_places(context.symbols, name)
+    faster = {axis: context.sizes.get(f"{name}_faster_than{axis}", 0) for axis in axes}
+    if name == "x":
+        order = sorted(axes, key=lambda axis: -faster[axis])
+    else:
+        order = axes[:-1]
+        for moved in axes[-1:]:
+            order.insert(len(order) - faster[moved], moved)
+    return order + [axis for axis in range(len(axes) + 1) if axis not in axes]
 
 
 @attrs.frozen(repr=False)
@@ -82,8 +124,9 @@ class Permute(pt.Operator):
     """`permute(x)` is `numpy.transpose(x, axes)`, made contiguous, for elements of any size.
 
     `elementwise` is applied on the way; its further parameters are numbers, passed as keywords. `block_tile` counts
-    elements along the input's fastest axis and along the result's. LDS is swizzled, or with `lds_pad` has that many
-    more elements in each row. `vector` is the most elements in one access to global memory.
+    elements along the input's fastest axis and along the result's. LDS is laid out against bank conflicts, or with
+    `lds_pad` has that many more elements in each row. `vector` is the most elements in one access to global memory.
+    `tile_axes` is chosen together with `block_tile`, and lets the tile span further axes; see docs/permute.md.
     """
 
     axes: tuple[int, ...] = attrs.field(
@@ -100,10 +143,16 @@ class Permute(pt.Operator):
         default=None, kw_only=True, converter=fields.plain, validator=fields.one_of(1, 2, 4, 8, 16)
     )
     out_dtype: lang.DType | None = attrs.field(default=None, kw_only=True, converter=_optional_type)
+    tile_axes: tuple[tuple[int, int, int], ...] | None = attrs.field(
+        default=None,
+        kw_only=True,
+        converter=fields.plain,
+        validator=fields.rule(_is_tile_axes, "a (side, place in x, place in out) for each axis, as a plan's spec has"),
+    )
 
     operand_names = ("x",)
     kernel_name = "permute"
-    tuned_fields = ("block_tile", "vector")
+    tuned_fields = ("block_tile", "vector", "tile_axes")
     exports_other_sizes = True
 
     def __attrs_post_init__(self) -> None:
@@ -180,86 +229,76 @@ class Permute(pt.Operator):
     def size_buckets(self, symbols: pt.Symbols, target: pt.Target) -> Mapping[str, pt.Bucket]:
         if self.block_tile is not None:
             return {}
-        _, rows, columns = _Matrices.of(symbols).x.shape
-        return {"rows": pt.Bucket(rows, _longest_useful_side), "columns": pt.Bucket(columns, _longest_useful_side)}
+        lengths = {name: pt.Bucket(size, _typical_length) for name, size in symbols.sizes.items()}
+        return lengths | _place_buckets(symbols, "x") | _place_buckets(symbols, "out")
 
     def choose_fields(self, context: pt.ChoiceContext) -> Mapping[str, object]:
-        matrices = _Matrices.of(context.symbols)
-        widest = max(matrices.widths)
+        symbols = context.symbols
+        widest = _widest_vector(symbols)
         if self.vector is not None and self.vector > widest:
             raise pt.SpecError(f"vector={self.vector}, but these arrays' sizes, strides and addresses allow {widest}.")
-        tile = self.block_tile or _default_tile(matrices, context.sizes["rows"], context.sizes["columns"])
-        return {"block_tile": tile, "vector": self.vector or widest}
+        if self.block_tile is not None:
+            return {"vector": self.vector or widest}
+        axes = self.tile_axes
+        if axes is None or len(axes) != len(symbols.sizes):
+            orders = [_memory_order(context, name) for name in ("x", "out")]
+            shape = [context.sizes[name] for name in symbols.sizes]
+            copy = lang.StridedCopy(symbols.views["x"], symbols.views["out"], shape, *orders, vector=self.vector)
+            axes = tuple((side, orders[0].index(at), orders[1].index(at)) for at, side in enumerate(copy.choose_tile()))
+        tile = _block_tile([side for side, _, _ in axes], symbols)
+        return {"block_tile": tile, "vector": self.vector or widest, "tile_axes": axes}
 
     def list_refinements(self, best: Self) -> Iterable[Mapping[str, object]]:
-        if self.block_tile is not None or best.block_tile is None:
+        if self.block_tile is not None or self.tile_axes is not None or not best.tile_axes or not best.block_tile:
             return
-        heights, widths = ((max(1, side // 2), side, 2 * side) for side in best.block_tile)
-        for tile in itertools.product(heights, widths):
-            yield {"block_tile": tile}
+        # The tile's last two axes are halved and doubled. A single axis has a row of 1 above it.
+        *outer, (height, *row_places), (width, *column_places) = (1, 0, 0), *best.tile_axes
+        for rows, columns in itertools.product(*((max(1, side // 2), side, 2 * side) for side in (height, width))):
+            axes = (*outer, (rows, *row_places), (columns, *column_places))[1:]
+            yield {"block_tile": (best.block_tile[0] // height * rows, columns), "tile_axes": axes}
 
     def list_alternatives(self) -> Iterable[Mapping[str, object]]:
         return [{name: None} for name in ("vector", "block_tile") if getattr(self, name) is not None]
 
     # ---- Tracing, and the reference ----
 
-    def _finished(self, values: lang.Tile, dtype: lang.DType, numbers: Mapping[str, lang.Tile]) -> lang.Tile:
-        if self.elementwise is not None:
-            wide = values if values.dtype == np.bool_ else lang.cast_tile(values, lang.arithmetic_type(values.dtype))
-            values = lang.make_tile(values.distribution or (), dtype, self.elementwise(wide, **numbers))
-        return lang.cast_tile(values, dtype)
+    def _applied(self, symbols: pt.Symbols, values: lang.Tile) -> lang.Tile:
+        assert self.elementwise is not None
+        numbers = {name: symbols.number(name) for name in symbols.scalars}
+        wide = values if values.dtype == np.bool_ else lang.cast_tile(values, lang.arithmetic_type(values.dtype))
+        return lang.make_tile(values.distribution or (), symbols.views["out"].dtype, self.elementwise(wide, **numbers))
+
+    def _copy(self, symbols: pt.Symbols) -> lang.StridedCopy:
+        assert self.block_tile is not None
+        axes = [_TileAxis(*axis) for axis in self.tile_axes or ()]
+        sides = [axis.side for axis in axes]
+        if len(axes) == len(symbols.sizes) and _block_tile(sides, symbols) == self.block_tile:
+            x, out = symbols.views["x"], symbols.views["out"]
+            x_order = sorted(range(len(axes)), key=lambda at: axes[at].place_in_x)
+            out_order = sorted(range(len(axes)), key=lambda at: axes[at].place_in_out)
+        else:
+            x, out = _matrices(symbols)
+            sides, x_order, out_order = [1, *self.block_tile], [0, 2, 1] if symbols.constants else [0, 1, 2], [0, 1, 2]
+        function = None if self.elementwise is None else functools.partial(self._applied, symbols)
+        return lang.StridedCopy(
+            x, out, None, x_order, out_order, elementwise=function, tile=sides, vector=self.vector, lds_pad=self.lds_pad
+        )
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
-        tile = self.block_tile
-        assert tile is not None and self.vector is not None
-        if math.prod(tile) > _MOST_FOR_THREAD * _THREADS:
-            raise pt.SpecError(
-                f"block_tile={tile} gives each of {_THREADS} threads over {_MOST_FOR_THREAD} elements; use a smaller "
-                "one."
-            )
-        x, out, transposes = matrices = _Matrices.of(symbols)
-        batches, rows, columns = x.shape
+        assert self.block_tile is not None
+        if math.prod(self.block_tile) > _MOST_IN_TILE:
+            raise pt.SpecError(f"block_tile={self.block_tile} has over {_MOST_IN_TILE} elements; use a smaller one.")
+        batches, rows, _ = _matrices(symbols)[0].shape
         for name, size in (("batch", batches), ("rows", rows)):
             reason = f"there are {{}} along {name} in all, and {pt.MAX_SIZE} may be; split the problem."
             program.require_at_most(size, pt.MAX_SIZE, reason)
-        loaded, stored = (min(width, self.vector) for width in matrices.widths)
-        lanes = program.target.warp_size
-        warps = min(_THREADS // lanes, _power_of_two(math.prod(tile) // (_FEWEST_FOR_THREAD * lanes)))
-        down, across = lang.ceil_div(rows, tile[0]), lang.ceil_div(columns, tile[1])
-
-        with program.launch(self.kernel_name, [batches * down * across], warps):
-            # 1. The block's tile.
-            band = lang.let("band", lang.block_id() // across)
-            batch = lang.let("batch", band // down)
-            top = lang.let("top", band % down * tile[0])
-            left = lang.let("left", lang.block_id() % across * tile[1])
-            source, result = (lang.make_tile_window(view, tile, (batch, top, left)) for view in (x, out))
-            numbers = {name: symbols.number(name) for name in symbols.scalars}
-
-            # 2. If both arrays are fastest along the columns, each thread stores what it loaded.
-            vector = stored if transposes else min(loaded, stored)
-            reader = lang.make_raked_distribution(tile, warps, lanes, vector, "block_raked")
-            if not transposes and self.lds_pad is None:
-                lang.store_tile(result, self._finished(lang.load_tile(source, distribution=reader), out.dtype, numbers))
-                return
-
-            # 3. Otherwise the tile goes through LDS.
-            if transposes:
-                down_columns = lang.make_raked_distribution(tile[::-1], warps, lanes, loaded).transposed()
-                writer, layout = lang.choose_lds_layout(down_columns, reader, out.dtype, [loaded], self.lds_pad)
-            else:
-                writer, layout = lang.choose_lds_layout(reader, reader, out.dtype, pad=self.lds_pad)
-            staged = lang.make_tile_window(lang.allocate_lds(layout, out.dtype, "staged"), tile)
-            values = self._finished(lang.load_tile(source, distribution=writer), out.dtype, numbers)
-            lang.store_tile_along(staged, values, 1)
-            lang.block_sync_lds()
-            lang.store_tile(result, lang.load_tile(staged, distribution=reader))
+        self._copy(symbols).launch(program, self.kernel_name)
 
     def name_plan(self, symbols: pt.Symbols) -> str:
         assert self.block_tile is not None
-        height, width = self.block_tile
+        tile = "x".join(str(side) for side in self._copy(symbols).choose_tile()).removeprefix("1x")
         pad = "" if self.lds_pad is None else f"_pad{self.lds_pad}"
-        return f"permute_{height}x{width}_vector{self.vector}{pad}_{self.target}"
+        return f"permute_{tile}_vector{self.vector}{pad}_{self.target}"
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:
         binding = self.bind_arguments(given)
@@ -270,11 +309,3 @@ class Permute(pt.Operator):
             numbers = {name: values[name] for name in binding.scalars}
             moved = np.broadcast_to(np.asarray(self.elementwise(moved, **numbers)), moved.shape)
         return np.array(lang.cast_tile(moved, binding.results["out"].dtype), order="C")
-
-
-def _default_tile(matrices: _Matrices, rows: int, columns: int) -> tuple[int, int]:
-    """As wide as can be, but a transposed tile is kept nearly square, so that both arrays are met in long runs."""
-    elements = _TILE_ELEMENTS[max(matrices.x.dtype.itemsize, matrices.out.dtype.itemsize)]
-    least_height = min(rows, _power_of_two(math.isqrt(elements // 2))) if matrices.transposes else 1
-    width = min(columns, elements // least_height)
-    return min(rows, elements // width), width
