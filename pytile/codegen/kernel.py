@@ -16,6 +16,7 @@ from pytile.ir.values import Scalar, Tensor, TensorMap
 from pytile.targets import Target
 
 _HELPERS_NAME = re.compile(r"\bpt_\w+")  # `identifier` keeps users' names from starting so
+_WAIT = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
 _SIMDS = 4  # of a compute unit
 _LONGEST_SHAPE = 50  # characters
 
@@ -44,11 +45,17 @@ def _start(launch: Launch, printer: Printer) -> list[Item]:
         shape = " x ".join(map(str, buffer.shape))
         note = f"{shape} of {buffer.dtype.name}" if len(shape) <= _LONGEST_SHAPE else buffer.dtype.name
         items.append(line(f"const pt_address {printer.names.of(buffer)} = lds + {buffer.start};", note))
-    if launch.starts_early:
-        items.append(line('asm volatile("griddepcontrol.wait;" ::: "memory");', "for the launch before to end"))
+    if launch.starts_early and not launch.overlaps:
+        items.append(line(_WAIT, "for the launch before to end"))
     if launch.lets_next_start:
         items.append(line('asm volatile("griddepcontrol.launch_dependents;");'))
     return items
+
+
+def _end(launch: Launch) -> list[Item]:
+    if not (launch.starts_early and launch.overlaps):
+        return []
+    return [line(f"if (blockIdx.x + 1 == gridDim.x) {_WAIT}", "so that the launch before ends first")]
 
 
 def _kernel(launch: Launch, target: Target, wrappers: dict[str, str]) -> str:
@@ -64,7 +71,7 @@ def _kernel(launch: Launch, target: Target, wrappers: dict[str, str]) -> str:
         threads=launch.warps * target.warp_size,
         waves_per_simd=ceil_div(launch.warps * launch.blocks_per_cu, _SIMDS),
         parameters=parameters,
-        body=laid_out([*_start(launch, printer), *body], printer.names),
+        body=laid_out([*_start(launch, printer), *body, *_end(launch)], printer.names),
     )
 
 

@@ -191,7 +191,7 @@ def pad_problem(
 ) -> GemmProblem:
     answer = _ask(pipeline, "pad_problem", problem, shape, traits, is_fused)
     if not isinstance(answer, GemmProblem):
-        _refuse(pipeline, "pad_problem", answer, "it must give the problem, or one from its with_padded_taps")
+        _refuse(pipeline, "pad_problem", answer, "it must give the problem, or one from its with_padded_runs")
     return answer
 
 

@@ -252,9 +252,10 @@ class GemmOperator(Operator):
 
     def trace_launches(self, program: ProgramTrace, symbols: Symbols) -> None:
         matrices = self._checked_matrices(symbols)
-        for number, problem in enumerate(self._problems_of(matrices, symbols, program)):
+        problems = self._problems_of(matrices, symbols, program)
+        for number, (problem, previous) in enumerate(zip(problems, [None, *problems])):
             name = f"{self.kernel_name}_{number}" if number else self.kernel_name
-            trace_gemm(program, self, problem, symbols.compute_units, name)
+            trace_gemm(program, self, problem, symbols.compute_units, name, previous)
         note_late_items(program, matrices)
 
     def name_plan(self, symbols: Symbols) -> str:

@@ -13,6 +13,8 @@ from pytile.epilogue.runner import ChainArguments, Handover, run_chain
 from pytile.gemm.regions import Groups, Sizes
 from pytile.layout.runs import run_length, with_padded_runs
 
+Axis = Literal["m", "n", "k"]
+
 
 @attrs.frozen
 class GemmProblem:
@@ -50,27 +52,33 @@ class GemmProblem:
         batch, m, n, k = self._groups.typical if self._groups else (*self.out.shape, self.a.shape[2])
         return batch, m, n, k
 
-    def with_padded_taps(self, axis: Literal["n", "k"], multiple: int) -> "GemmProblem":
-        """The same product, with zeros after each tap's channels, up to a multiple. A box then straddles no two taps.
+    def _views_along(self, axis: Axis) -> dict[str, tuple[lang.TensorView, int]]:
+        """The two views that have the axis, and its place in each."""
+        places = {"m": {"a": 1, "out": 1}, "n": {"b": 1, "out": 2}, "k": {"a": 2, "b": 2}}[axis]
+        return {name: (getattr(self, name), place) for name, place in places.items()}
 
-        It is this problem if that axis has no taps that can be padded. Padding N moves the result's columns, so an
-        epilogue's arrays forbid it.
+    def run_length(self, axis: Axis) -> int | None:
+        """Where "m", "n" or "k" merges several axes, the fastest one's length, if constant: a tap's channels, say."""
+        lengths = (run_length(view.descriptor, place) for view, place in self._views_along(axis).values())
+        return min(filter(None, lengths), default=None)
+
+    def with_padded_runs(self, axis: Axis, multiple: int) -> "GemmProblem":
+        """The same product, with zeros after each run of an axis up to a multiple, so that no box straddles two runs.
+
+        It is this problem where that cannot be done. Padding M or N moves the result's coordinates, so an epilogue's
+        arrays forbid it.
         """
-        dimension = 1 if axis == "n" else 2
-        with_taps = self.b if axis == "n" else self.a
-        run = None if lang.strided_axes(with_taps) else run_length(with_taps.descriptor, dimension)
-        if not run or run % multiple == 0 or (axis == "n" and (self._e.arrays or self._e.reductions)):
+        run = self.run_length(axis)
+        has_arrays = self._e.arrays or self._e.reductions
+        if run is None or run % multiple == 0 or self.is_grouped or (axis != "k" and has_arrays):
             return self
-        length = lang.ceil_div(run, multiple) * multiple
-        other = self.out if axis == "n" else self.a
-        of_b = with_padded_runs(self.b.descriptor, dimension, run, length)
-        of_other = with_padded_runs(other.descriptor, 2, run, length)
-        if of_b is None or of_other is None:
-            return self
-        b, other = self.b.with_descriptor(of_b), other.with_descriptor(of_other)
-        if axis == "n":
-            return attrs.evolve(self, b=b, e=attrs.evolve(self._e, out=other))
-        return attrs.evolve(self, a=other, b=b)
+        views = {"a": self.a, "b": self.b, "out": self.out}
+        for name, (view, place) in self._views_along(axis).items():
+            descriptor = with_padded_runs(view.descriptor, place, run, lang.ceil_div(run, multiple) * multiple)
+            if descriptor is None:
+                return self
+            views[name] = view.with_descriptor(descriptor)
+        return attrs.evolve(self, a=views["a"], b=views["b"], e=attrs.evolve(self._e, out=views["out"]))
 
     def run_epilogue(
         self,

@@ -7,7 +7,7 @@ import attrs
 from pytile import epilogue as ep
 from pytile import lang
 from pytile.core.errors import SpecError
-from pytile.core.index import Index
+from pytile.core.index import Index, multiple_of, same
 from pytile.gemm import answers
 from pytile.gemm.partial_sums import PartialSums
 from pytile.gemm.pipelines.base import GemmPipeline
@@ -18,7 +18,7 @@ from pytile.gemm.settled import GemmFields, SettledGemm, settled
 from pytile.gemm.work import GemmWork, is_finished
 from pytile.ir.program import Limit
 from pytile.kernel.binding import size_limit
-from pytile.lang.trace import ProgramTrace, add_limits
+from pytile.lang.trace import ProgramTrace, add_limits, let_overlap
 from pytile.lang.view import in_epilogue, repeats_along, tensor_of
 
 
@@ -77,9 +77,28 @@ def _summing_chain(gemm: SettledGemm, problem: GemmProblem) -> ep.EpilogueChaine
     return ep.Default2DEpilogue(gemm.epilogue)
 
 
-def trace_gemm(program: ProgramTrace, spec: GemmFields, problem: GemmProblem, compute_units: Index, name: str) -> None:
-    """`spec` has every field filled in."""
+def _may_overlap(problem: GemmProblem, previous: GemmProblem | None) -> bool:
+    """An operator's problems write different elements. But only a launch with blocks waits for earlier work."""
+    if previous is None or previous.is_grouped or problem.is_grouped:
+        return False
+
+    def is_empty_only_with(earlier: Index, own: Index) -> bool:
+        return not same(earlier, 0) and same(earlier * multiple_of(own), own * multiple_of(earlier))
+
+    return all(map(is_empty_only_with, previous.out.shape, problem.out.shape))
+
+
+def trace_gemm(
+    program: ProgramTrace,
+    spec: GemmFields,
+    problem: GemmProblem,
+    compute_units: Index,
+    name: str,
+    previous: GemmProblem | None = None,
+) -> None:
+    """`spec` has every field filled in. `previous` is the same call's problem that was traced last."""
     gemm = settled(spec)
+    overlaps = _may_overlap(problem, previous) and not (gemm.traits.realign and unaligned(problem))
     add_limits(program, [*_promises(gemm, problem)])
     problem = answers.pad_problem(gemm.pipeline, problem, gemm.shape, gemm.traits, gemm.epilogue is not None)
     schedule = make_schedule(gemm.dealing, problem, compute_units)
@@ -97,6 +116,8 @@ def trace_gemm(program: ProgramTrace, spec: GemmFields, problem: GemmProblem, co
     warps = answers.launch_warps(gemm.pipeline, gemm.shape)
     with program.launch(name, schedule.grid, warps, gemm.dealing.cluster, gemm.dealing.blocks_per_cu):
         gemm.pipeline(work)
+    if overlaps:
+        let_overlap(program)
     if not is_finished(work):
         raise SpecError(
             f"{type(gemm.pipeline).__name__} never stores its result; call work.finish(item, accumulator) for each "

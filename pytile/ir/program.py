@@ -25,6 +25,8 @@ class Launch:
     # Launches run in order. To hide the gap, one may be started early, and then waits for the last before all else.
     starts_early: bool = False
     lets_next_start: bool = False
+    # One that needs nothing of the last may run beside it. It waits at its end instead, so that they end in order.
+    overlaps: bool = False
 
 
 @attrs.frozen(eq=False)

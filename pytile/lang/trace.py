@@ -344,6 +344,11 @@ def add_limits(trace: ProgramTrace, limits: Iterable[Limit]) -> None:
     trace._limits += limits
 
 
+def let_overlap(trace: ProgramTrace) -> None:
+    """Promises that the last launch needs nothing of the one before, and has blocks only where that one has."""
+    trace._launches[-1] = attrs.evolve(trace._launches[-1], overlaps=True)
+
+
 def read_late_of(trace: ProgramTrace) -> set[tuple[str, str]]:
     """The trace's own set, to be added to."""
     return trace._read_late

@@ -20,9 +20,9 @@ from pytile.layout.transforms import make_embed_transform, make_pad_transform, m
 
 
 def run_length(descriptor: TensorDescriptor, dimension: int) -> int | None:
-    """Of the dimension's fastest part; None unless that is a constant."""
+    """Of the dimension's fastest part; None unless it has several, and that is a constant."""
     form = affine_form(descriptor)
-    length = form.dimensions[dimension][-1].length if form else None
+    length = form.dimensions[dimension][-1].length if form and len(form.dimensions[dimension]) > 1 else None
     return length if isinstance(length, int) else None
 
 

@@ -47,3 +47,18 @@ def test_an_epilogue_sees_the_weights_own_columns(where):
     spec, operands, keywords = problem.call("weight", direct=False, epilogue=lambda c: lang.tile_coordinates(c)[1])
     columns = np.arange(9 * 48).reshape(3, 3, 48).transpose(2, 0, 1)
     assert_close(where(spec, *operands, **keywords), np.broadcast_to(columns, problem.w.shape), 0)
+
+
+@on_hopper
+@each_direction
+def test_a_channels_first_1x1_filter_needs_no_copy(where, direction):
+    problem = Problem(3, 72, 40, (10, 12), (1, 1), arrange=np.asarray)
+    fields = {"direct": False, "traits": pt.TileGemmTraits(realign=False)}
+    assert isinstance(problem.plan(direction, target="sm_90", **fields).spec.pipeline, pt.GemmPipelineWarpSpecialized)
+    problem.check(where, direction, **fields)
+
+
+def test_the_phases_of_a_stride_run_side_by_side_and_end_in_order():
+    source = Problem(2, 64, 64, (9, 9), (3, 3), 2, 1).plan("data", direct=False, split_k=1, target="sm_90").source
+    assert source.count("void pytile_") == 4
+    assert source.count("griddepcontrol.wait") == source.count("== gridDim.x) asm") == 3

@@ -47,7 +47,7 @@ class GemmPipeline:
     def pad_problem(
         self, problem: GemmProblem, shape: TileGemmShape, traits: TileGemmTraits, is_fused: bool
     ) -> GemmProblem:
-        """The problem whose tiles it is dealt: this one, or one from its `with_padded_taps`."""
+        """The problem whose tiles it is dealt: this one, or one from its `with_padded_runs`."""
         return problem
 
     def default_epilogue(

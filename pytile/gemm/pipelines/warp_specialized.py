@@ -30,7 +30,8 @@ from pytile.gemm.pipelines.warp_specialized_tiles import (
     list_columns,
     list_shapes,
     padded,
-    padded_depth,
+    growth,
+    PANEL_COLUMNS,
     padded_problems,
     padded_sizes,
     panel_and_depth,
@@ -107,7 +108,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def pad_problem(
         self, problem: GemmProblem, shape: TileGemmShape, traits: TileGemmTraits, is_fused: bool
     ) -> GemmProblem:
-        return padded(problem, panel_and_depth(shape), traits, is_fused)
+        return padded(problem, panel_and_depth(shape), traits, is_fused).problem
 
     def default_epilogue(
         self, function: EpilogueFunction | None, shape: TileGemmShape, problem: GemmProblem
@@ -153,7 +154,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         found: list[tuple[TileGemmShape, Self]] = []
         shortest = None
         for k_bytes in (128, 64, 32):
-            length = padded_depth(case, k_bytes // case.dtype.itemsize)
+            length = growth(case, (PANEL_COLUMNS, k_bytes // case.dtype.itemsize)).get("k", 1)
             if shortest is not None and length >= shortest:
                 continue
             fed = [
@@ -288,7 +289,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     ) -> Self:
         # 1. The stages take the LDS that the epilogue leaves.
         epilogue_bytes = 0
-        for problem in padded_problems(case, panel_and_depth(shape)):
+        for problem in padded_problems(shape, case):
             if isinstance(epilogue, ep.EpilogueChainer):
                 chain = epilogue
             else:

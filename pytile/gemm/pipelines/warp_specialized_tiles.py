@@ -3,8 +3,10 @@
 import functools
 import itertools
 import math
+from typing import Literal, NamedTuple
 
 import attrs
+import numpy as np
 
 from pytile import lang
 from pytile.gemm.case import GemmCase, GemmSizes
@@ -34,44 +36,57 @@ def panel_and_depth(shape: TileGemmShape) -> tuple[int, int]:
     return math.gcd(PANEL_COLUMNS, n), k
 
 
-def padded(problem: GemmProblem, boxes: tuple[int, int], traits: TileGemmTraits, is_fused: bool) -> GemmProblem:
-    """With its taps padded to whole `boxes`, if that lets TMA bring both operands."""
+class Padded(NamedTuple):
+    problem: GemmProblem
+    growth: dict[str, float]  # of each axis that is padded
+
+
+def padded(problem: GemmProblem, boxes: tuple[int, int], traits: TileGemmTraits, is_fused: bool) -> Padded:
+    """With the runs of the operands' contiguous axes padded to whole `boxes`, if only that lets TMA bring both."""
     panel, k = boxes
-    if has_promise(traits):
-        return problem
-    if lang.strided_axes(problem.a) is None and lds_axis(problem.a) == 1:
-        wider = problem.with_padded_taps("k", k)
-    elif lds_axis(problem.b) == 0 and not is_fused:  # an epilogue would see other columns
-        wider = problem.with_padded_taps("n", panel)
-    else:
-        return problem
-    if wider is problem or why_gathered(wider.a, (WGMMA_ROWS, k)) or why_gathered(wider.b, (panel, k)):
-        return problem
-    return wider
+
+    def is_fed(one: GemmProblem) -> bool:
+        return not _why_gathered(one.a, WGMMA_ROWS, k) and not _why_gathered(one.b, panel, k)
+
+    if has_promise(traits) or is_fed(problem):
+        return Padded(problem, {})
+    multiples: dict[Literal["m", "n", "k"], int] = {}
+    if 1 in (lds_axis(problem.a), lds_axis(problem.b)):
+        multiples["k"] = k
+    if lds_axis(problem.a) == 0 and not is_fused:  # an epilogue would see other coordinates
+        multiples["m"] = WGMMA_ROWS
+    if lds_axis(problem.b) == 0 and not is_fused:
+        multiples["n"] = panel
+    wider, growth = problem, {}
+    for axis, multiple in multiples.items():
+        run, narrower = wider.run_length(axis), wider
+        wider = narrower.with_padded_runs(axis, multiple)
+        if run and wider is not narrower:
+            growth[str(axis)] = lang.ceil_div(run, multiple) * multiple / run
+    return Padded(wider, growth) if is_fed(wider) else Padded(problem, {})
 
 
 @functools.lru_cache(maxsize=64)
-def padded_problems(case: GemmCase, boxes: tuple[int, int]) -> tuple[GemmProblem, ...]:
-    return tuple(padded(problem, boxes, case.traits, case.is_fused) for problem in case.problems)
+def _all_padded(case: GemmCase, boxes: tuple[int, int]) -> list[Padded]:
+    return [padded(problem, boxes, case.traits, case.is_fused) for problem in case.problems]
 
 
-def _padded_largest(case: GemmCase, boxes: tuple[int, int]) -> GemmProblem:
-    pairs = zip(case.problems, padded_problems(case, boxes))
-    return next(wider for problem, wider in pairs if problem is case.problem)
+def padded_problems(shape: TileGemmShape, case: GemmCase) -> list[GemmProblem]:
+    return [each.problem for each in _all_padded(case, panel_and_depth(shape))]
 
 
-def padded_depth(case: GemmCase, k: int) -> int:
-    """K, for tiles of that depth; 0 if only a call knows it, as then it is never padded."""
-    depth = _padded_largest(case, (PANEL_COLUMNS, k)).sizes[3]
-    return depth if isinstance(depth, int) else 0
+def growth(case: GemmCase, boxes: tuple[int, int]) -> dict[str, float]:
+    """Of the largest problem."""
+    pairs = zip(case.problems, _all_padded(case, boxes))
+    return next(wider.growth for problem, wider in pairs if problem is case.problem)
 
 
 def padded_sizes(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> GemmSizes:
-    wider = _padded_largest(case, panel_and_depth(shape))
-    if wider is case.problem:
+    factors = growth(case, panel_and_depth(shape))
+    if not factors:
         return sizes
-    _, _, n, k = wider.sizes
-    return attrs.evolve(sizes, n=n if isinstance(n, int) else sizes.n, k=k if isinstance(k, int) else sizes.k)
+    m, n, k = (factors.get(axis, 1) for axis in "mnk")
+    return attrs.evolve(sizes, m=np.rint(sizes.m * m), n=round(sizes.n * n), k=round(sizes.k * k))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,7 +96,7 @@ def _why_gathered(view: lang.TensorView, rows: int, k: int) -> str | None:
 
 def why_ever_gathered(shape: TileGemmShape, case: GemmCase, operand: str, rows: int) -> str | None:
     """Why TMA cannot bring so many rows of a tile of "a" or "b" in every problem; None if it can."""
-    problems = padded_problems(case, panel_and_depth(shape))
+    problems = padded_problems(shape, case)
     causes = (_why_gathered(getattr(problem, operand), rows, shape.block_tile[2]) for problem in problems)
     return next(filter(None, causes), None)
 
