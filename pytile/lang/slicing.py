@@ -24,10 +24,17 @@ def gather_slots(
 
 
 def _of_box(whole: TileDistribution, lengths: Sequence[int]) -> TileDistribution | None:
-    """An axis that is one run of each thread's slots can be cut to any length."""
-    runs = {digit.axis for digit in digits_of(whole)[2] if digit.size == whole.lengths[digit.axis or 0]}
-    cut = [lengths[axis] if axis in runs else length for axis, length in enumerate(whole.lengths)]
-    shortened = relabel(whole, cut, lambda d: d._replace(size=cut[d.axis or 0]) if d.axis in runs else d)
+    """An axis whose slowest digit counts each thread's own slots can be cut after any value of that digit."""
+    slowest = {
+        digit: digit._replace(size=lengths[digit.axis] // digit.stride)
+        for digit in digits_of(whole)[2]
+        if digit.axis is not None
+        and digit.size * digit.stride == whole.lengths[digit.axis]
+        and lengths[digit.axis] % digit.stride == 0
+    }
+    axes = {digit.axis for digit in slowest}
+    cut = [lengths[axis] if axis in axes else length for axis, length in enumerate(whole.lengths)]
+    shortened = relabel(whole, cut, lambda digit: slowest.get(digit, digit))
     return sliced(shortened, lengths)
 
 

@@ -13,12 +13,16 @@ from pytile.gemm.shape import TileGemmShape
 from pytile.gemm.work import WorkItem
 
 WARP_ROWS = 16
+BOX_COLUMNS = 64
 SLOTS = 2  # four are no faster
 MOST_PREFETCHED_BYTES = 32 * 1024  # in a slot
 
 
-def slice_of(shape: TileGemmShape) -> tuple[int, int]:
-    return WARP_ROWS * shape.num_warps, math.gcd(64, shape.block_tile[1])
+def slice_of(shape: TileGemmShape, chain: ep.EpilogueChainer | None = None) -> tuple[int, int]:
+    columns = shape.block_tile[1]
+    ops = chain.ops if chain else ()
+    takes_whole_rows = any(isinstance(op, BulkStoreOp) and op.takes_whole_rows for op in ops)
+    return WARP_ROWS * shape.num_warps, columns if takes_whole_rows else math.gcd(BOX_COLUMNS, columns)
 
 
 def _panels(box: tuple[int, int], view: lang.TensorView) -> lang.TensorDescriptor:
@@ -30,47 +34,55 @@ def _panels(box: tuple[int, int], view: lang.TensorView) -> lang.TensorDescripto
 class BulkStoreOp(ep.EpilogueOp):
     """Rounds the slice into LDS for TMA to store. Each warp has its own `buffers` boxes, so none waits for another.
 
+    With `takes_whole_rows` a slice is as wide as the tile, and is cut into wide boxes whether or not they divide it.
     TMA knows no group's end. So with `is_grouped`, a warp whose rows pass that end stores them from its registers.
     """
 
     buffers: int
+    takes_whole_rows: bool = False
     is_grouped: bool = False
 
     def declare_lds(self, shape: ep.SliceShape) -> dict[str, int]:
-        return {"boxes": self.buffers * math.prod(shape.lengths) * shape.out_dtype.itemsize}
+        rows, columns = shape.lengths
+        return {"boxes": self.buffers * rows * min(BOX_COLUMNS, columns) * shape.out_dtype.itemsize}
 
     def __call__(self, ctx: ep.EpilogueContext) -> None:
-        out = ctx.out_window
+        rows, columns = ctx.out_window.lengths
+        lefts = range(0, columns, BOX_COLUMNS)
+        count = ctx.num_access * len(lefts)
+        for number, left in enumerate(lefts, ctx.access * len(lefts)):
+            lengths = (rows, min(BOX_COLUMNS, columns - left))
+            part = ctx.tile if len(lefts) == 1 else lang.slice_tile(ctx.tile, (0, left), lengths)
+            self._store(ctx, ctx.out_window.at((0, left), lengths), part, number, count)
+        ctx.note_store()
+
+    def _store(self, ctx: ep.EpilogueContext, out: lang.TileWindow, part: lang.Tile, number: int, count: int) -> None:
+        """One of the tile's `count` parts, of which each warp has a box."""
         warps = lang.num_warps()
-        box = (WARP_ROWS, out.lengths[1])
-        boxes = ctx.allocate_lds(_panels(box, out.view), out.dtype, "e", warps * self.buffers)
-        own = lang.make_tile_window(boxes.stage(ctx.access % self.buffers * warps + lang.warp_id()), box)
-        rounded = lang.cast_tile(ctx.tile, out.dtype)
-        if ctx.access >= self.buffers or not ctx.is_only_tile:
-            self._wait_for_the_box(ctx)
+        box, widest = (WARP_ROWS, out.lengths[1]), (WARP_ROWS, min(BOX_COLUMNS, ctx.out_window.lengths[1]))
+        boxes = ctx.allocate_lds(_panels(widest, out.view), out.dtype, "e", warps * self.buffers)
+        stage = boxes.stage(number % self.buffers * warps + lang.warp_id())
+        own = lang.make_tile_window(stage.with_descriptor(_panels(box, out.view)), box)
+        rounded = lang.cast_tile(part, out.dtype)
+        if number >= self.buffers or not ctx.is_only_tile:
+            # A tile's first part follows the last one's last, which had this box unless the boxes went round evenly.
+            was_used_last = number == 0 and count % self.buffers != 0
+            with lang.when(lang.lane_id() == 0):
+                lang.wait_group("bulk", 0 if was_used_last else self.buffers - 1)
+            lang.warp_sync()
         lang.store_warp_boxes(own, rounded)
         lang.fence_async_proxy()
         lang.warp_sync()
-        reuses_boxes = ctx.num_access > self.buffers or not ctx.is_only_tile
         own_rows = out.at((lang.warp_id() * WARP_ROWS, 0), box)
         rows_left = out.view.shape[1] - own_rows.origin[1]
         with lang.when(lang.lane_id() == 0):
             with lang.when(rows_left >= WARP_ROWS) if self.is_grouped else contextlib.nullcontext():
                 lang.bulk_store(own_rows, own)
-            if reuses_boxes or ctx.access + 1 == ctx.num_access:
+            if count > self.buffers or not ctx.is_only_tile or number + 1 == count:
                 lang.commit_group("bulk")
         if self.is_grouped:
             with lang.when((rows_left > 0) & (rows_left < WARP_ROWS)):
-                lang.store_tile(out.at((0, 0)), rounded)
-        ctx.note_store()
-        ctx.tile = rounded
-
-    def _wait_for_the_box(self, ctx: ep.EpilogueContext) -> None:
-        # A tile's first slice follows the last one's last, which had this box unless the boxes went round evenly.
-        was_used_last = ctx.access == 0 and ctx.num_access % self.buffers != 0
-        with lang.when(lang.lane_id() == 0):
-            lang.wait_group("bulk", 0 if was_used_last else self.buffers - 1)
-        lang.warp_sync()
+                lang.store_tile(out, rounded)
 
 
 @attrs.frozen

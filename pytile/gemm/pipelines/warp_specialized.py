@@ -25,13 +25,13 @@ from pytile.gemm.pipelines.warp_specialized_kernel import (
     gathered,
 )
 from pytile.gemm.pipelines.warp_specialized_tiles import (
+    PANEL_COLUMNS,
     WGMMA_K_BYTES,
     b_runs_along_n_in_lds,
+    growth,
     list_columns,
     list_shapes,
     padded,
-    growth,
-    PANEL_COLUMNS,
     padded_problems,
     padded_sizes,
     panel_and_depth,
@@ -55,6 +55,7 @@ _FUSED_REGISTERS = 90  # that it was seen to need instead with an epilogue
 _PLAIN_STORE_REGISTERS = 44  # more, where TMA cannot store the result
 _WGMMA_REGISTERS = 26  # that one instruction needs beside its own, before setmaxnreg counts
 _PRODUCER_REGISTERS = 24
+_SEARCHING_REGISTERS = 40  # for a tile's group
 _GATHERING_REGISTERS = 72
 
 
@@ -94,7 +95,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             stream_b=bool(self.stream_b),
             promotes=self._promotes(work.a.dtype),
             prefetches=lds_bytes <= lang.target().lds_bytes - _RESERVED_LDS_BYTES,
-            registers=self._registers(work.shape, any(gathered(work.shape, work.a, work.b))),
+            registers=self._registers(work.shape, any(gathered(work.shape, work.a, work.b)), work.problem.is_grouped),
         )
         WarpSpecializedKernel(settings, work).trace()
 
@@ -129,12 +130,14 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def _starting_registers(self, shape: TileGemmShape) -> int:
         return min(256, 512 // self._warpgroups(shape) // 8 * 8)
 
-    def _registers(self, shape: TileGemmShape, gathers: bool) -> tuple[int, int]:
+    def _registers(self, shape: TileGemmShape, gathers: bool, searches: bool = False) -> tuple[int, int]:
         """A producer's and a consumer's, which share what the block starts with."""
         start = self._starting_registers(shape)
         consumers = self._warpgroups(shape) - 1
         shared = start * (consumers + 1)
-        least_for_producer = _GATHERING_REGISTERS if gathers else _PRODUCER_REGISTERS
+        least_for_producer = (
+            _GATHERING_REGISTERS if gathers else _SEARCHING_REGISTERS if searches else _PRODUCER_REGISTERS
+        )
         consumer = min(256, (shared - least_for_producer) // consumers // 8 * 8)
         return min(start, shared - consumer * consumers), consumer
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pytile import epilogue as ep
 from pytile import lang
-from pytile.gemm.pipelines.bulk_epilogue import SLOTS, WARP_ROWS, BulkStoreOp, prefetchable, slice_of
+from pytile.gemm.pipelines.bulk_epilogue import BOX_COLUMNS, SLOTS, WARP_ROWS, BulkStoreOp, prefetchable, slice_of
 from pytile.gemm.pipelines.warp_specialized_kernel import gathered
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape
@@ -12,28 +12,21 @@ from pytile.gemm.shape import TileGemmShape
 _WANTED_STAGES = 4
 
 
-def _slice_shape(shape: TileGemmShape, problem: GemmProblem) -> ep.SliceShape:
-    return ep.SliceShape(slice_of(shape), shape.num_warps, problem.out.dtype, lang.arithmetic_type(problem.a.dtype))
+def _chain_bytes(chain: ep.EpilogueChainer, shape: TileGemmShape, problem: GemmProblem) -> int:
+    types = problem.out.dtype, lang.arithmetic_type(problem.a.dtype)
+    return chain.lds_bytes(ep.SliceShape(slice_of(shape, chain), shape.num_warps, *types))
 
 
-def _boxes_per_warp(shape: TileGemmShape, problem: GemmProblem, teams: int, stages: int | None, lds_bytes: int) -> int:
-    """With two, a warp fills one box while TMA stores the other. That helps less than other uses of the same LDS."""
-    # 1. Boxes of 32-bit elements are large enough already.
-    if problem.out.dtype.itemsize > 2:
-        return 1
-
-    # 2. Inputs that are matrices need the room for their own slots.
-    if any(wanted.is_matrix for wanted in prefetchable(problem, slice_of(shape)).values()):
-        return 1
-
-    # 3. The given stages of operands come first, and so does a fourth, where the second box alone would crowd it out.
-    m, n, k = shape.block_tile
-    stage_bytes = (m + n) * k * problem.a.dtype.itemsize
-    bytes_with_one_box = teams * ep.EpilogueChainer([BulkStoreOp(1)]).lds_bytes(_slice_shape(shape, problem))
-    for count in (stages or _WANTED_STAGES, _WANTED_STAGES):
-        if bytes_with_one_box <= lds_bytes - count * stage_bytes < 2 * bytes_with_one_box:
-            return 1
-    return 2
+def _list_stores(shape: TileGemmShape, problem: GemmProblem, is_fused: bool) -> list[BulkStoreOp]:
+    """The fastest first. With two boxes, a warp fills one while TMA stores the other."""
+    # Boxes of 32-bit elements are large enough already, and inputs that are matrices need the room for their slots.
+    has_matrices = any(wanted.is_matrix for wanted in prefetchable(problem, slice_of(shape)).values())
+    counts = [1] if problem.out.dtype.itemsize > 2 or has_matrices else [2, 1]
+    # A function would hold a whole row of each of its inputs.
+    is_worth_whole_rows = not is_fused and shape.block_tile[1] % BOX_COLUMNS and lang.contiguous_axis(problem.out) == 1
+    may_take_whole_rows = is_worth_whole_rows and not lang.why_no_bulk_copy(problem.out, (WARP_ROWS, BOX_COLUMNS))
+    ways = [True, False] if may_take_whole_rows else [False]
+    return [BulkStoreOp(count, way, problem.is_grouped) for way in ways for count in counts]
 
 
 def _may_start_on_any_row(out: lang.TensorView) -> bool:
@@ -54,14 +47,18 @@ def bulk_chain(
         return None
     if problem.is_grouped and not _may_start_on_any_row(problem.out):
         return None
-    boxes = _boxes_per_warp(shape, problem, teams, stages, lds_bytes)
-    store = BulkStoreOp(boxes, problem.is_grouped) >> ep.MoveWindowsOp()
+    # The given stages of operands come first, or else a fourth, where a smaller store leaves room for them.
+    m, n, k = shape.block_tile
+    free_bytes = lds_bytes - (stages or _WANTED_STAGES) * (m + n) * k * problem.a.dtype.itemsize
+    stores = [op >> ep.MoveWindowsOp() for op in _list_stores(shape, problem, function is not None)]
+    fitting = (store for store in stores if teams * _chain_bytes(store, shape, problem) <= free_bytes)
+    store = next(fitting, stores[-1] if stages else stores[0])
     return store if function is None else ep.ElementwiseOp(function) >> store
 
 
 def epilogue_lds_bytes(chain: ep.EpilogueChainer, shape: TileGemmShape, problem: GemmProblem, teams: int) -> int:
     # 1. Each team has its own copy of what the ops declare.
-    total = teams * chain.lds_bytes(_slice_shape(shape, problem))
+    total = teams * _chain_bytes(chain, shape, problem)
 
     # 2. The teams share one ring of prefetched inputs, unless the producer is busy gathering operands.
     if problem.inputs and not any(gathered(shape, problem.a, problem.b)):

@@ -190,7 +190,7 @@ class WarpSpecializedKernel:
             self.work.finish(
                 item,
                 accumulator,
-                slice_lengths=slice_of(self.work.shape),
+                slice_lengths=slice_of(self.work.shape, self.work.epilogue),
                 feed=functools.partial(self.inputs.consume, item.round) if self.inputs else None,
                 # A turn starts only after every warp of the team has ended its last.
                 lds_is_idle=not self.work.has_many_items or self.finishing is not None,
