@@ -36,6 +36,7 @@ from pytile.gemm.pipelines.single_role import (
     GemmPipelineMem,
     GemmPipelineV1,
 )
+from pytile.gemm.pipelines.skinny import GemmPipelineSkinny
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
@@ -83,6 +84,7 @@ __all__ = [
     "GemmPipelineCompV3",
     "GemmPipelineCompV4",
     "GemmPipelineMem",
+    "GemmPipelineSkinny",
     "GemmPipelineV1",
     "GemmPipelineWarpSpecialized",
     "GemmProblem",

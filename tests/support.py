@@ -212,6 +212,11 @@ def pipelines():
     return [kind(**fields) for kind in kinds for fields in _VARIANTS.get(kind, [{}])]
 
 
+def staging_pipelines():
+    """Those that feed the matrix units through LDS."""
+    return [pipeline for pipeline in pipelines() if not isinstance(pipeline, pt.GemmPipelineSkinny)]
+
+
 def small_spec(pipeline):
     is_specialized = isinstance(pipeline, pt.GemmPipelineWarpSpecialized)
     return (WARP_SPECIALIZED if is_specialized else COMP_V3).replace(pipeline=pipeline)

@@ -71,11 +71,19 @@ def _is_whole(shape: TileGemmShape) -> bool:
 # ---- A pipeline's attributes ----
 
 
-def cluster_size(pipeline: GemmPipeline) -> int:
-    answer: object = pipeline.cluster_size
+def _count_of(pipeline: GemmPipeline, attribute: str) -> int:
+    answer: object = getattr(pipeline, attribute)
     if callable(answer):
-        raise SpecError(f"{type(pipeline).__name__}.cluster_size is a method; make it a @property, or an integer.")
-    return _as_count(pipeline, "cluster_size", answer)
+        raise SpecError(f"{type(pipeline).__name__}.{attribute} is a method; make it a @property, or an integer.")
+    return _as_count(pipeline, attribute, answer)
+
+
+def cluster_size(pipeline: GemmPipeline) -> int:
+    return _count_of(pipeline, "cluster_size")
+
+
+def batches_per_block(pipeline: GemmPipeline) -> int:
+    return _count_of(pipeline, "batches_per_block")
 
 
 def promise_to_sum(pipeline: GemmPipeline) -> bool | None:

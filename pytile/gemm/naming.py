@@ -12,6 +12,8 @@ def _spelt(part: object, prefix: str) -> str:
         value = getattr(part, field.name)
         if value is True:
             words.append(field.name)
+        elif isinstance(value, tuple):
+            words.append(f"{field.name}_{'x'.join(map(str, value))}")
         elif value is not False:
             words.append(f"{field.name}_{value}")
     return "_".join(words)

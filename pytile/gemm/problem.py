@@ -1,6 +1,6 @@
 """What every operator comes down to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import attrs
@@ -110,3 +110,9 @@ def arguments_of(problem: GemmProblem) -> ChainArguments:
 
 def groups_of(problem: GemmProblem) -> Groups | None:
     return problem._groups
+
+
+def with_results_seen(problem: GemmProblem, see: Callable[[lang.TensorView], lang.TensorView]) -> GemmProblem:
+    """With another view of the result, and of each of the epilogue's arrays."""
+    arrays = {name: see(view) for name, view in problem.arrays.items()}
+    return attrs.evolve(problem, e=attrs.evolve(problem._e, out=see(problem.out), arrays=arrays))

@@ -26,6 +26,7 @@ class Dealing:
     block_tile: tuple[int, int, int]
     partitioner: TilePartitioner
     cluster: int
+    batches: int  # that a block takes together
     split_k: int
     persistent: bool
     blocks_per_cu: int
@@ -65,11 +66,15 @@ class Schedule:
 
     def __init__(self, dealing: Dealing, problem: GemmProblem, compute_units: Index) -> None:
         self.cluster = dealing.cluster
+        self.batches = dealing.batches
         self.loops = dealing.persistent
         self._tile = dealing.block_tile
         self._partitioner = dealing.partitioner
         self._splits = dealing.split_k
-        self._regions: Regions = groups_of(problem) or Batches(problem.out, problem.sizes)
+        batch, m, n, k = problem.sizes
+        self._stacks = lang.ceil_div(batch, self.batches)
+        self._batches = Batches(problem.out, (self._stacks, m, n, k))
+        self._regions: Regions = groups_of(problem) or self._batches
         self._is_exact = not problem.is_grouped  # the host knows the number of tiles, and not just a bound
         self._cluster_tile = (self._tile[0] * self.cluster, self._tile[1])
         self._tiles = self._regions.most(*self._cluster_tile)
@@ -98,7 +103,8 @@ class Schedule:
             m0 = lang.let("m0", region.top + (lang.maximum(row, 0) * self.cluster + rank) * self._tile[0])
             n0 = lang.let("n0", lang.maximum(column, 0) * self._tile[1])
             steps = lang.let("steps", lang.ceil_div(region.k, self._tile[2]))
-            return Place((region.batch, m0, n0), region.batch if region.b_batch is None else region.b_batch, steps)
+            batch = region.batch * self.batches
+            return Place((batch, m0, n0), batch if region.b_batch is None else region.b_batch, steps)
 
         return lang.let("tiles", count), place
 
@@ -162,18 +168,18 @@ def _share_length(number: Index, each: Index, longer: Index) -> Index:
 class Grid2D(Schedule):
     def __init__(self, dealing: Dealing, problem: GemmProblem, compute_units: Index) -> None:
         super().__init__(dealing, problem, compute_units)
-        batches, m, n, self._k = problem.sizes
-        self._batches = Batches(problem.out, problem.sizes)
+        _, m, n, self._k = problem.sizes
         self._m_tiles = lang.ceil_div(m, self._cluster_tile[0])
         self._n_tiles = lang.ceil_div(n, self._cluster_tile[1])
-        self.grid = (self._m_tiles * self.cluster, self._n_tiles, batches * self._splits)
+        self.grid = (self._m_tiles * self.cluster, self._n_tiles, self._stacks * self._splits)
 
     def assignments(self) -> Iterator[Assignment]:
         x, y, z = lang.block_id(0), lang.block_id(1), lang.block_id(2)
-        batch = z // self._splits
+        stack = z // self._splits
+        batch = stack * self.batches
         steps = lang.let("steps", lang.ceil_div(self._k, self._tile[2]))
         place = Place((batch, lang.let("m0", x * self._tile[0]), lang.let("n0", y * self._tile[1])), batch, steps)
-        tile = self._batches.tile_number(batch, y * self._m_tiles + x // self.cluster, self._m_tiles * self._n_tiles)
+        tile = self._batches.tile_number(stack, y * self._m_tiles + x // self.cluster, self._m_tiles * self._n_tiles)
         yield self._assignment(0, place, tile, z % self._splits)
 
 
@@ -272,6 +278,10 @@ def why_unschedulable(spec: ScheduleFields, problem: GemmProblem) -> list[str]:
 
 
 def make_schedule(dealing: Dealing, problem: GemmProblem, compute_units: Index) -> Schedule:
+    is_split = dealing.split_k > 1 or isinstance(dealing.partitioner, StreamKTilePartitioner)
+    if dealing.batches > 1 and (is_split or problem.is_grouped):
+        what = "split_k and Stream-K need" if is_split else "groups need"
+        raise SpecError(f"the pipeline takes {dealing.batches} batches to a block, but {what} one; make it take one.")
     if isinstance(dealing.partitioner, GemmTile2DPartitioner):
         return Grid2D(dealing, problem, compute_units)
     if isinstance(dealing.partitioner, StreamKTilePartitioner):

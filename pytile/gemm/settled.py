@@ -45,6 +45,7 @@ def settled(spec: GemmFields) -> SettledGemm:
         block_tile=shape.block_tile,
         partitioner=spec.partitioner,
         cluster=answers.cluster_size(pipeline),
+        batches=answers.batches_per_block(pipeline),
         split_k=spec.split_k,
         persistent=bool(traits.persistent),
         blocks_per_cu=traits.blocks_per_cu,

@@ -11,7 +11,7 @@ from pytile.core.index import Index, multiple_of, same
 from pytile.gemm import answers
 from pytile.gemm.partial_sums import PartialSums
 from pytile.gemm.pipelines.base import GemmPipeline
-from pytile.gemm.problem import GemmProblem, arguments_of, groups_of
+from pytile.gemm.problem import GemmProblem, groups_of, with_results_seen
 from pytile.gemm.realign import realigned, trace_copies, unaligned
 from pytile.gemm.schedule import make_schedule
 from pytile.gemm.settled import GemmFields, SettledGemm, settled
@@ -38,9 +38,11 @@ def _promises(gemm: SettledGemm, problem: GemmProblem) -> Iterator[Limit]:
             yield Limit(size % tile, 0, f"{promise}, but {{}} are left over. {advice}")
 
 
-def _unmasked(view: lang.TensorView, has_whole_rows: bool, has_whole_columns: bool) -> lang.TensorView:
-    """An axis that is whole tiles needs no mask. The batch is always in range, and rows that repeat do no harm."""
-    axes = [0]
+def _unmasked(
+    view: lang.TensorView, has_whole_batches: bool, has_whole_rows: bool, has_whole_columns: bool
+) -> lang.TensorView:
+    """An axis that is whole tiles needs no mask, and rows that repeat do no harm."""
+    axes = [0] if has_whole_batches else []
     if has_whole_rows or (tensor_of(view).role == "input" and repeats_along(view)[1] == {True}):
         axes.append(1)
     if has_whole_columns:
@@ -53,13 +55,11 @@ def _without_needless_masks(gemm: SettledGemm, problem: GemmProblem) -> GemmProb
     whole_m = not gemm.traits.pad_m and gemm.dealing.cluster == 1
     whole_n = not gemm.traits.pad_n
     whole_k = not gemm.traits.pad_k
-    arguments = attrs.evolve(
-        arguments_of(problem),
-        out=in_epilogue(_unmasked(problem.out, whole_m, whole_n)),
-        arrays={name: in_epilogue(_unmasked(view, whole_m, whole_n)) for name, view in problem.arrays.items()},
-    )
-    a, b = _unmasked(problem.a, whole_m, whole_k), _unmasked(problem.b, whole_n, whole_k)
-    return attrs.evolve(problem, a=a, b=b, e=arguments)
+    whole_batch = gemm.dealing.batches == 1
+    problem = with_results_seen(problem, lambda view: in_epilogue(_unmasked(view, whole_batch, whole_m, whole_n)))
+    a = _unmasked(problem.a, whole_batch, whole_m, whole_k)
+    b = _unmasked(problem.b, whole_batch, whole_n, whole_k)
+    return attrs.evolve(problem, a=a, b=b)
 
 
 def _main_chain(gemm: SettledGemm, problem: GemmProblem) -> ep.EpilogueChainer:

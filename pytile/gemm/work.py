@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from pytile import lang
+from pytile.core.errors import SpecError
 from pytile.core.index import Index, marked
 from pytile.epilogue.chainer import EpilogueChainer
 from pytile.epilogue.runner import Feed, Handover, run_chain
@@ -13,6 +14,7 @@ from pytile.gemm.partial_sums import PartialSums
 from pytile.gemm.problem import GemmProblem, arguments_of
 from pytile.gemm.schedule import Assignment, Schedule
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
+from pytile.gemm.stacks import run_chain_on_stack
 
 
 def _all_marked(indices: Iterable[Index]) -> tuple[Index, ...]:
@@ -21,7 +23,10 @@ def _all_marked(indices: Iterable[Index]) -> tuple[Index, ...]:
 
 @attrs.frozen(eq=False)
 class WorkItem:
-    """One tile of the result, and a run of `steps` tiles along K, which may be empty."""
+    """One tile of the result, and a run of `steps` tiles along K, which may be empty.
+
+    Where a block takes several batches, the origin and the windows are those of the first.
+    """
 
     round: Index = attrs.field(converter=marked)  # counts this block's items from 0
     steps: Index = attrs.field(converter=marked)
@@ -98,9 +103,18 @@ class GemmWork:
         encloses the work on each, and gives windows that stand in for some of `problem.inputs`, by name; it is not
         entered for a partial sum. `lds_is_idle` promises that no thread can still be using the LDS that the epilogue
         takes, which saves a barrier.
+
+        The accumulator is [m, n], or [batch, m, n] where a block takes several batches; those have no feed.
         """
         self._is_finished = True
         handover = Handover(slice_lengths, feed, lds_is_idle, is_only_tile=not self.has_many_items)
+        if self._schedule.batches > 1:
+            wanted = (self._schedule.batches, *self.shape.block_tile[:2])
+            if getattr(accumulator, "shape", None) != wanted or feed is not None:
+                raise SpecError(f"work.finish got {accumulator!r}; pass a tile of the shape {wanted}, and no feed.")
+            with lang.lds_scope():
+                run_chain_on_stack(self.epilogue, self.problem, accumulator, item.origin, handover)
+            return
         is_whole = item._assignment.is_whole
         # Under Stream-K, only the running kernel knows whether an item is a whole tile.
         may_be_either = self.has_partial_sums and len(self.epilogue.ops) > 0

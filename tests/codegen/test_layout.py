@@ -131,7 +131,8 @@ def test_every_pipeline_has_its_products_between_the_headings(pipeline):
     body = body_of(spec.replace(target=target).plan(half(256, 512), half(512, 256)))
     prologue, rest = body.split("// ---- Prologue ----")[1].split("// ---- Main loop ----", 1)
     loop, epilogue = rest.split("// ---- Epilogue ----")
-    product, store = r"pt_mfma|pt_wgmma_n", r"pt_store_buffer|pt_store_global|pt_bulk_store"
+    product = r" \* t_\d" if isinstance(pipeline, pt.GemmPipelineSkinny) else r"pt_mfma|pt_wgmma_n"
+    store = r"pt_store_buffer|pt_store_global|pt_bulk_store"
     assert [bool(re.search(product, part)) for part in (prologue, loop, epilogue)] == [False, True, False]
     assert [bool(re.search(store, part)) for part in (prologue, loop, epilogue)] == [False, False, True]
 

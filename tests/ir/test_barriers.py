@@ -11,9 +11,9 @@ from pytile.ir import ops
 from pytile.ir.walk import map_bodies, walk
 from pytile.kernel.plan import kernel_of
 from tests.sim.twins import X, kernel, partner, row
-from tests.support import COMP_V3, normal, pipelines
+from tests.support import COMP_V3, normal, staging_pipelines
 
-SINGLE_ROLE = [x for x in pipelines() if not isinstance(x, pt.GemmPipelineWarpSpecialized)]
+SINGLE_ROLE = [x for x in staging_pipelines() if not isinstance(x, pt.GemmPipelineWarpSpecialized)]
 A, B, D = normal(128, 256), normal(128, 256).T, normal(128, 128)
 
 

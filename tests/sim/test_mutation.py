@@ -14,7 +14,7 @@ from pytile.ir import ops
 from pytile.ir.walk import map_bodies, walk
 from pytile.kernel.plan import kernel_of
 from pytile.ops import Gemm
-from tests.support import assert_close, f64, fp32_steps, normal, pipelines, product, unit
+from tests.support import assert_close, f64, fp32_steps, normal, product, staging_pipelines, unit
 
 SYNCHRONISATION = (ops.Barrier, ops.Fence, ops.Commit, ops.WaitGroups, ops.WaitPhase, ops.Arrive)
 CHAINS = {
@@ -75,7 +75,7 @@ def survivors(spec, cases):
 
 
 def combinations():
-    for pipeline, chain, persistent in itertools.product(pipelines(), CHAINS, (False, True)):
+    for pipeline, chain, persistent in itertools.product(staging_pipelines(), CHAINS, (False, True)):
         if persistent or not getattr(pipeline, "pingpong", False):
             yield pytest.param(pipeline, chain, persistent, True, id=f"{pipeline}-{chain}-{persistent=}")
     yield pytest.param(pt.GemmPipelineWarpSpecialized(stages=2, cluster=1), "plain", True, False, id="gathered")

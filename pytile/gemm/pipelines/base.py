@@ -50,6 +50,11 @@ class GemmPipeline:
         """The problem whose tiles it is dealt: this one, or one from its `with_padded_runs`."""
         return problem
 
+    @property
+    def batches_per_block(self) -> int:
+        """A work item takes so many batches, from its origin's on. With several, its accumulator is [batch, m, n]."""
+        return 1
+
     def default_epilogue(
         self, function: EpilogueFunction | None, shape: TileGemmShape, problem: GemmProblem
     ) -> ep.EpilogueChainer:
