@@ -39,6 +39,7 @@ from pytile.gemm.pipelines.single_role import (
 from pytile.gemm.pipelines.skinny import GemmPipelineSkinny
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
+from pytile.gemm.realigner import Realigner
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.work import GemmWork, WorkItem
 from pytile.kernel.arguments import Arguments
@@ -103,6 +104,7 @@ __all__ = [
     "ProgramTrace",
     "PytileError",
     "RaceError",
+    "Realigner",
     "Report",
     "SimulationError",
     "SimulationOptions",

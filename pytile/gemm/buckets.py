@@ -13,6 +13,7 @@ from pytile.gemm.case import Floats, GemmSizes
 from pytile.gemm.offers import Offer, pads_of
 from pytile.gemm.problem import GemmProblem, groups_of
 from pytile.gemm.rounding import Rounding, rule_of
+from pytile.gemm.ways import Way
 from pytile.kernel.operator import Bucket
 
 AXES = ("m", "n", "k")
@@ -146,21 +147,21 @@ class Buckets:
             elements = np.minimum(elements, values[f"{name}_elements"])
         return elements * self._itemsize
 
-    def sizes(self, values: Mapping[str, int], m: Sequence[int], units: int, copied: Sequence[str]) -> GemmSizes:
-        """For each M in place of the one in `values`. An operand that is `copied` gets rows that start on lines."""
+    def sizes(self, values: Mapping[str, int], m: Sequence[int], units: int, way: Way) -> GemmSizes:
+        """For each M in place of the one in `values`. An array that is copied gets rows that start on lines."""
         rows = np.array(m, np.float64)
         return GemmSizes(
             batch=values["batch"],
             m=rows,
-            n=values["n"],
-            k=values["k"],
+            n=values["n"] if way.n is None else way.n,
+            k=values["k"] if way.k is None else way.k,
             split_k=np.ones(1),
             compute_units=units,
             a_bytes=self._operand_bytes("a", rows, values),
             b_bytes=float(self._operand_bytes("b", np.array(float(values["n"])), values)),
             straddles_lines=(
-                bool(values["a_straddles"]) and "a" not in copied,
-                bool(values["b_straddles"]) and "b" not in copied,
-                bool(values["out_straddles"]),
+                bool(values["a_straddles"]) and "a" not in way.copied,
+                bool(values["b_straddles"]) and "b" not in way.copied,
+                bool(values["out_straddles"]) and "out" not in way.copied,
             ),
         )

@@ -10,11 +10,12 @@ from pytile import lang
 from pytile.gemm import cost, pads
 from pytile.gemm.buckets import Buckets, largest_problem
 from pytile.gemm.case import GemmSizes
-from pytile.gemm.cost import Copied, Costs
+from pytile.gemm.cost import Costs
 from pytile.gemm.menu import pick_menu
 from pytile.gemm.offers import Given, Offer, list_offers, pads_of
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.rounding import values_between
+from pytile.gemm.ways import Realignable, Way
 from pytile.targets import Target
 
 MENU_ROWS = 4096  # up to this M, one weight gets a menu
@@ -37,9 +38,9 @@ class Choice(NamedTuple):
 
 
 class GemmChooser:
-    def __init__(self, given: Given, problems: Sequence[GemmProblem], target: Target) -> None:
+    def __init__(self, given: Given, problems: Sequence[GemmProblem], realignable: Realignable, target: Target) -> None:
         self.largest = largest_problem(problems)
-        self.offers = list_offers(given, problems, self.largest, target)
+        self.offers = list_offers(given, problems, realignable, self.largest, target)
         self.buckets = Buckets(problems, self.largest, self.offers)
         traits = [pads_of(offer.case.traits) for offer in self.offers]
         self._open_pads = np.array([[pad is None for pad in each] for each in traits])  # [offer, axis]
@@ -73,9 +74,9 @@ class GemmChooser:
             values = tuple(value for value in values if value % rounding.grain == 0)
         return values if m in values else (m,)
 
-    def sizes(self, values: Mapping[str, int], m: Sequence[int], units: int) -> dict[Copied, GemmSizes]:
-        ways = {offer.copied for offer in self.offers}
-        return {copied: self.buckets.sizes(values, m, units, copied) for copied in ways}
+    def sizes(self, values: Mapping[str, int], m: Sequence[int], units: int) -> dict[Way, GemmSizes]:
+        ways = {offer.way for offer in self.offers}
+        return {way: self.buckets.sizes(values, m, units, way) for way in ways}
 
     def _breaks_promise(self, fitting: pads.Flags) -> pads.Flags:
         """[offer, M]: a pad of False is given, and the tile does not fit that axis, though another offer's does."""
@@ -83,7 +84,7 @@ class GemmChooser:
         found: pads.Flags = breaks & ~breaks.all(axis=0)
         return found
 
-    def _costs(self, sizes: Mapping[Copied, GemmSizes], dividing: pads.Flags) -> Costs:
+    def _costs(self, sizes: Mapping[Way, GemmSizes], dividing: pads.Flags) -> Costs:
         split_k, cycles = cost.estimate(self.offers, sizes)
         if self._promises.any():
             cycles = np.where(self._breaks_promise(dividing)[:, None], np.inf, cycles)
@@ -138,7 +139,7 @@ class GemmChooser:
         self,
         best: Sequence[Kernel],
         m: Sequence[int],
-        sizes: Mapping[Copied, GemmSizes],
+        sizes: Mapping[Way, GemmSizes],
         is_barred: pads.Flags,
         unpadded: pads.Flags,
     ) -> list[Kernel]:

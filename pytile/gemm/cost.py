@@ -10,6 +10,7 @@ from pytile.core.errors import SpecError
 from pytile.gemm import answers
 from pytile.gemm.case import Floats, GemmSizes
 from pytile.gemm.offers import Offer
+from pytile.gemm.ways import Way
 
 _LEAST_STEPS = 8  # that a split of K is worth
 _SPLIT_WAVES = (1, 2)  # that a split is made to fill
@@ -21,7 +22,11 @@ _PARTIAL_SUM_BYTES_A_CYCLE = 2500
 _COPYING_CYCLES = 5000
 _COPIED_BYTES_A_CYCLE = 1770
 
-Copied = tuple[str, ...]
+# A compute unit's cycles, beyond those that a pipeline counts, for each access of a thread that a copy would widen.
+_NARROW_LOAD_CYCLES = 0.15
+_SCATTERED_LOAD_CYCLES = 0.5
+_SCATTERED_STORE_CYCLES = 1.5
+_ON_ARGUMENTS = Way()
 
 
 class Costs(NamedTuple):
@@ -36,10 +41,29 @@ def summing_cycles(sizes: GemmSizes, split_k: Floats) -> Floats:
     return np.where(split_k > 1, _SUMMING_CYCLES + traffic, 0.0)
 
 
-def _copying_cycles(sizes: GemmSizes, copied: Copied) -> Floats:
-    """A launch of its own, which reads and writes the operands."""
-    nbytes = sum(sizes.a_bytes if name == "a" else sizes.b_bytes for name in copied)
-    return np.asarray(_COPYING_CYCLES + 2 * nbytes / _COPIED_BYTES_A_CYCLE)
+def _copying_cycles(offer: Offer, sizes: GemmSizes) -> Floats:
+    """Launches of their own, which read and write the arrays. The problems of a call share those for its operands."""
+    way = offer.way
+    operands = sum(nbytes for name, nbytes in (("a", sizes.a_bytes), ("b", sizes.b_bytes)) if name in way.copied)
+    cycles = (way.launches * _COPYING_CYCLES + 2 * operands / _COPIED_BYTES_A_CYCLE) / way.problems
+    if "out" in way.copied:
+        cycles += 2 * sizes.m * (sizes.batch * sizes.n * offer.case.problem.out.dtype.itemsize / _COPIED_BYTES_A_CYCLE)
+    return np.asarray(cycles)
+
+
+def _narrow_access_cycles(offer: Offer, sizes: GemmSizes) -> Floats:
+    """What going without the copies adds to the main launch."""
+    m, n, k = offer.shape.block_tile
+    step = 0.0
+    for rows, nbytes in zip((m, n), offer.way.narrow_loads):
+        if nbytes == 0:
+            step += rows * k * _SCATTERED_LOAD_CYCLES
+        elif nbytes is not None:
+            step += rows * k * offer.case.dtype.itemsize / nbytes * _NARROW_LOAD_CYCLES
+    cycles = sizes.count_waves(offer.shape) * sizes.count_steps(offer.shape) * step
+    if offer.way.scatters_result:
+        cycles = cycles + sizes.m * (sizes.batch * sizes.n * _SCATTERED_STORE_CYCLES / sizes.compute_units)
+    return cycles
 
 
 def _splits(offers: Sequence[Offer], sizes: GemmSizes) -> Floats:
@@ -57,27 +81,31 @@ def _splits(offers: Sequence[Offer], sizes: GemmSizes) -> Floats:
     return splits
 
 
-def estimate_splits(offers: Sequence[Offer], sizes: Mapping[Copied, GemmSizes], split_k: Floats) -> Floats:
+def estimate_splits(offers: Sequence[Offer], sizes: Mapping[Way, GemmSizes], split_k: Floats) -> Floats:
     """The cycles for a `split_k` that is [offer, way, M], or [offer, way, 1]."""
-    any_sizes = sizes[offers[0].copied]
-    cycles = np.empty((*split_k.shape[:2], len(any_sizes.m)))
+    cycles = np.empty((*split_k.shape[:2], len(sizes[offers[0].way].m)))
     is_split = split_k.max(axis=(1, 2)) > 1
+    own_sizes = [
+        attrs.evolve(sizes[offer.way], split_k=split_k[number]) if is_split[number] else sizes[offer.way]
+        for number, offer in enumerate(offers)
+    ]
     for number, offer in enumerate(offers):
-        own = attrs.evolve(sizes[offer.copied], split_k=split_k[number]) if is_split[number] else sizes[offer.copied]
-        answers.estimate_cycles(offer.pipeline, offer.shape, offer.case, own, into=cycles[number])
+        answers.estimate_cycles(offer.pipeline, offer.shape, offer.case, own_sizes[number], into=cycles[number])
     _check_cycles(offers, cycles)
-    cycles[is_split] += summing_cycles(any_sizes, split_k[is_split])
+    cycles[is_split] += summing_cycles(sizes[offers[0].way], split_k[is_split])
     for number, offer in enumerate(offers):
         if offer.slowdown != 1:
             cycles[number] *= offer.slowdown
-        if offer.copied:
-            cycles[number] += _copying_cycles(sizes[offer.copied], offer.copied)
+        if offer.way.launches:
+            cycles[number] += _copying_cycles(offer, own_sizes[number])
+        elif offer.way != _ON_ARGUMENTS:
+            cycles[number] += _narrow_access_cycles(offer, own_sizes[number])
     return cycles
 
 
-def estimate(offers: Sequence[Offer], sizes: Mapping[Copied, GemmSizes]) -> Costs:
-    """`sizes` has an entry for each offer's `copied`."""
-    split_k = _splits(offers, sizes[offers[0].copied])
+def estimate(offers: Sequence[Offer], sizes: Mapping[Way, GemmSizes]) -> Costs:
+    """`sizes` has an entry for each offer's `way`."""
+    split_k = _splits(offers, sizes[offers[0].way])
     return Costs(split_k, estimate_splits(offers, sizes, split_k))
 
 

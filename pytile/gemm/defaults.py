@@ -4,13 +4,13 @@
 gets the same kernel. The problems have traced indices as their sizes.
 """
 
-import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
 
 from pytile import lang
+from pytile.core.bounded_dicts import remember
 from pytile.core.errors import SpecError
 from pytile.core.index import variables
 from pytile.gemm import answers
@@ -18,32 +18,18 @@ from pytile.gemm.buckets import Buckets
 from pytile.gemm.chooser import Choice, GemmChooser
 from pytile.gemm.offers import Given, OpenFields, pads_of
 from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner
-from pytile.gemm.pipelines.single_role import (
-    GemmPipelineAsync,
-    GemmPipelineCompV3,
-    GemmPipelineCompV4,
-    GemmPipelineMem,
-    GemmPipelineV1,
-)
-from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
+from pytile.gemm.pipelines.builtin import is_built_in
 from pytile.gemm.problem import GemmProblem, groups_of
 from pytile.gemm.schedule import why_unschedulable
 from pytile.gemm.splitting import why_unsplittable
+from pytile.gemm.ways import Realignable
 from pytile.kernel.operator import Bucket
 from pytile.lang.view import start_of, tensor_of
 from pytile.layout.descriptor import memory_axes_of
 from pytile.targets import Target
 
-# Only these are sure to be frozen, and to read nothing else, so only their answers are kept. Any other pipeline, and
-# any subclass of one of these, is asked anew at each choice.
-_FROZEN_PIPELINES = (
-    GemmPipelineAsync,
-    GemmPipelineCompV3,
-    GemmPipelineCompV4,
-    GemmPipelineMem,
-    GemmPipelineV1,
-    GemmPipelineWarpSpecialized,
-)
+_MOST_CHOOSERS = 256
+_choosers: dict[Hashable, GemmChooser] = {}
 
 
 def _described(view: lang.TensorView) -> Hashable:
@@ -59,30 +45,25 @@ def _described_problem(problem: GemmProblem) -> Hashable:
     return *map(_described, views), problem.precision, repr(problem.sizes), repr(groups.each if groups else None)
 
 
-@attrs.frozen
-class _Request:
-    """Equal for two calls that can share a chooser."""
-
-    given: Given
-    target: Target
-    described: tuple[Hashable, ...]
-    problems: Sequence[GemmProblem] = attrs.field(eq=False)
-
-
-@functools.lru_cache(maxsize=256)
-def _shared_chooser(request: _Request) -> GemmChooser:
-    return GemmChooser(request.given, request.problems, request.target)
+def _shared_chooser(
+    given: Given, problems: Sequence[GemmProblem], realignable: Realignable, target: Target
+) -> GemmChooser:
+    key = (given, target, realignable.key, *map(_described_problem, problems))
+    return _choosers.get(key) or remember(
+        _choosers, key, GemmChooser(given, problems, realignable, target), _MOST_CHOOSERS
+    )
 
 
-def _chooser(spec: OpenFields, problems: Sequence[GemmProblem], target: Target) -> GemmChooser:
+def _chooser(
+    spec: OpenFields, problems: Sequence[GemmProblem], realignable: Realignable, target: Target
+) -> GemmChooser:
     """Raises all the reasons why the spec's fields cannot serve these problems."""
     given = Given.of(spec)
     reasons = why_unschedulable(spec, problems[0]) + why_unsplittable(spec.pipeline, spec.split_k, spec.partitioner)
     try:
-        if given.pipeline is None or type(given.pipeline) in _FROZEN_PIPELINES:
-            chooser = _shared_chooser(_Request(given, target, tuple(map(_described_problem, problems)), problems))
-        else:
-            chooser = GemmChooser(given, problems, target)
+        # Only the built-in pipelines are sure to be frozen, and to read nothing else. Others are asked anew each time.
+        make = _shared_chooser if given.pipeline is None or is_built_in(given.pipeline) else GemmChooser
+        chooser = make(given, problems, realignable, target)
     except SpecError as error:
         reasons += error.reasons
     if reasons:
@@ -96,7 +77,7 @@ def _fields(
     offer = chooser.offer_of(choice)
     shape, case = offer.shape, offer.case
     split_k = choice.kernel.split_k
-    sizes = chooser.buckets.sizes(values, choice.m, units, offer.copied)
+    sizes = chooser.buckets.sizes(values, choice.m, units, offer.way)
     sizes = attrs.evolve(sizes, split_k=np.full(1, float(split_k)))
     pad_m, pad_n, pad_k = (
         not is_left_out if pad is None else pad
@@ -116,25 +97,37 @@ def _fields(
     }
 
 
-def buckets(spec: OpenFields, problems: Sequence[GemmProblem], target: Target) -> dict[str, Bucket]:
+def buckets(
+    spec: OpenFields, problems: Sequence[GemmProblem], realignable: Realignable, target: Target
+) -> dict[str, Bucket]:
     """All that `choose` depends on, of a call's sizes and strides."""
-    chooser = _chooser(spec, problems, target)
+    chooser = _chooser(spec, problems, realignable, target)
     return Buckets(problems, chooser.largest, chooser.offers).named  # the chooser's own may have other variables
 
 
 def choose(
-    spec: OpenFields, problems: Sequence[GemmProblem], sizes: Mapping[str, int], target: Target, units: int
+    spec: OpenFields,
+    problems: Sequence[GemmProblem],
+    realignable: Realignable,
+    sizes: Mapping[str, int],
+    target: Target,
+    units: int,
 ) -> dict[str, object]:
     """Every field of the spec. `sizes` has the rounded value of each of the `buckets`."""
-    chooser = _chooser(spec, problems, target)
+    chooser = _chooser(spec, problems, realignable, target)
     values = chooser.buckets.with_constants(sizes)
     return _fields(spec, chooser, chooser.choose(values, units), values, units)
 
 
 def candidates(
-    spec: OpenFields, problems: Sequence[GemmProblem], sizes: Mapping[str, int], target: Target, units: int
+    spec: OpenFields,
+    problems: Sequence[GemmProblem],
+    realignable: Realignable,
+    sizes: Mapping[str, int],
+    target: Target,
+    units: int,
 ) -> Iterator[dict[str, object]]:
     """For the tuner: every field, for each candidate that the cost does not rule out. `sizes` are not rounded."""
-    chooser = _chooser(spec, problems, target)
+    chooser = _chooser(spec, problems, realignable, target)
     values = chooser.buckets.with_constants(sizes)
     return (_fields(spec, chooser, choice, values, units) for choice in chooser.rank(values, units))

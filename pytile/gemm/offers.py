@@ -16,11 +16,11 @@ from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.pipelines.single_role import GemmPipelineCompV3
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
-from pytile.gemm.realign import realigned, unaligned
+from pytile.gemm.realign import is_unaligned
 from pytile.gemm.settled import GemmFields
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.splitting import sums_over_k
-from pytile.lang.trace import ProgramTrace
+from pytile.gemm.ways import Realignable, Way, lengthenable_axes, reads_by_tma, with_narrow_accesses
 from pytile.lang.view import tensor_of
 from pytile.targets import Target, instructions
 
@@ -39,6 +39,9 @@ class OpenFields(GemmFields, Protocol):
     @property
     def realigns_by_default(self) -> bool: ...
 
+    @property
+    def kernel_name(self) -> str: ...
+
 
 @attrs.frozen
 class Given:
@@ -50,6 +53,8 @@ class Given:
     split_k: int | None  # 1 under Stream-K, which splits by itself
     is_fused: bool
     realigns_by_default: bool
+    may_lengthen: frozenset[str]  # see `Realigner`
+    is_matmul: bool  # the only operator that the first release realigned unasked
 
     @staticmethod
     def of(spec: OpenFields) -> "Given":
@@ -60,7 +65,16 @@ class Given:
             split_k = split_k or 1
         if isinstance(spec.partitioner, GemmTile2DPartitioner):
             traits = _filled(traits, TileGemmTraits(persistent=False))
-        return Given(spec.shape, spec.pipeline, traits, split_k, spec.epilogue is not None, spec.realigns_by_default)
+        return Given(
+            shape=spec.shape,
+            pipeline=spec.pipeline,
+            traits=traits,
+            split_k=split_k,
+            is_fused=spec.epilogue is not None,
+            realigns_by_default=spec.realigns_by_default,
+            may_lengthen=lengthenable_axes(spec),
+            is_matmul=spec.kernel_name == "gemm",
+        )
 
 
 @attrs.frozen(eq=False)
@@ -70,7 +84,7 @@ class Offer:
     shape: TileGemmShape
     pipeline: GemmPipeline
     case: GemmCase
-    copied: tuple[str, ...]  # which of "a" and "b" a first launch realigns
+    way: Way
     split_k: int | None  # None if it is still to be chosen
     slowdown: int  # for taking more registers or LDS than there are
 
@@ -95,26 +109,6 @@ def _filled(traits: TileGemmTraits, *fallbacks: TileGemmTraits) -> TileGemmTrait
     for each in reversed((traits, *fallbacks)):
         values |= {name: value for name, value in attrs.asdict(each).items() if value is not None}
     return attrs.evolve(traits, **values)  # type: ignore[arg-type]
-
-
-def _ways_to_realign(given: Given, problems: Sequence[GemmProblem], target: Target) -> list[bool]:
-    helps = any(unaligned(problem) for problem in problems)
-    if given.traits.realign and any(problem.is_grouped for problem in problems):
-        raise SpecError("realign=True is not offered for groups.")
-    if given.traits.realign and not helps:
-        raise SpecError(
-            "realign=True copies a strided operand whose rows are not aligned to 16 bytes, and there is none."
-        )
-    if given.traits.realign is not None:
-        return [given.traits.realign]
-    # The copy's worth has been measured only where it lets Hopper's pipeline in.
-    return [False, True] if helps and given.realigns_by_default and target.has("wgmma") else [False]
-
-
-def _on_copies(problem: GemmProblem, target: Target) -> GemmProblem:
-    """The problem as the main launch sees it, once its operands are realigned."""
-    sizes = frozenset(variable for size in (*problem.a.shape, *problem.b.shape) for variable in variables(size))
-    return realigned(ProgramTrace(target, sizes), problem)[0]
 
 
 def _case(
@@ -149,7 +143,7 @@ def _slowdown(shape: TileGemmShape, pipeline: GemmPipeline, case: GemmCase) -> i
     return slowdown
 
 
-def _offers_of(lister: GemmPipeline, case: GemmCase, given: Given, copied: tuple[str, ...]) -> list[Offer]:
+def _offers_of(lister: GemmPipeline, case: GemmCase, given: Given, way: Way) -> list[Offer]:
     """Raises why, if there are none."""
     split_k = given.split_k or (None if sums_over_k(lister) else 1)
     offers = []
@@ -161,7 +155,7 @@ def _offers_of(lister: GemmPipeline, case: GemmCase, given: Given, copied: tuple
         if reasons := answers.list_refusals(pipeline, shape, case):
             refused.append((shape, reasons))
         else:
-            offers.append(Offer(shape, pipeline, case, copied, split_k, _slowdown(shape, pipeline, case)))
+            offers.append(Offer(shape, pipeline, case, way, split_k, _slowdown(shape, pipeline, case)))
     if offers:
         return offers
     if refused:  # the nearest miss has the fewest faults, and spreads its registers most
@@ -176,41 +170,109 @@ def _offers_of(lister: GemmPipeline, case: GemmCase, given: Given, copied: tuple
     raise SpecError(f"{method} gave none that agrees with the spec's shape={given.shape}.")
 
 
-def _always_pads(given: Given, problem: GemmProblem, target: Target, is_realign_open: bool) -> bool:
+def _always_pads(given: Given, problem: GemmProblem, target: Target) -> bool:
     if problem.is_grouped:  # groups come and go with the data
         return True
-    # A pad may be left out only where it is certain what the first release chose: see pads.py. Whether the copy won can
-    # change within a bucket. And whether TMA's box suited an inner axis was judged by that axis's exact length.
+    # A pad may be left out only where it is certain what the first release chose: see pads.py. Whether TMA's box suited
+    # an inner axis was judged by that axis's exact length.
     axes = [parts for view in (problem.a, problem.b) for parts in (lang.strided_axes(view) or [[]])[1:]]
     has_inner_size = any(variables(part.length) for parts in axes for part in parts[1:])
-    return is_realign_open or (has_inner_size and given.pipeline is None and target.has("wgmma"))
+    return has_inner_size and given.pipeline is None and target.has("wgmma")
 
 
-def list_offers(given: Given, problems: Sequence[GemmProblem], largest: int, target: Target) -> list[Offer]:
+def _traits(given: Given, pipeline: GemmPipeline, realigns: bool, always_pads: bool) -> TileGemmTraits:
+    return _filled(
+        attrs.evolve(given.traits, realign=realigns),
+        answers.choose_traits(pipeline),
+        _ALL_PADS if always_pads else TileGemmTraits(),
+        _PLAIN_TRAITS,
+    )
+
+
+def _may_copy_unasked(given: Given, problems: Sequence[GemmProblem], target: Target) -> bool:
+    if False not in pads_of(given.traits):
+        return given.realigns_by_default
+    # A plan refuses what its tile does not divide, so that tile must be the first release's: see pads.py.
+    operands = [view for problem in problems for view in (problem.a, problem.b)]
+    return given.is_matmul and target.has("wgmma") and any(map(is_unaligned, operands))
+
+
+class _Lister:
+    """Each way takes the offers of the first pipeline that has some."""
+
+    def __init__(self, given: Given, problems: Sequence[GemmProblem], largest: int, target: Target) -> None:
+        self._given = given
+        self._problems = problems
+        self._largest = largest
+        self._target = target
+        self._pipelines = list(OPEN_PIPELINES if given.pipeline is None else [given.pipeline])
+        self.refusal: SpecError | None = None  # the last pipeline's
+
+    def _offers(
+        self, pipeline: GemmPipeline, traits: TileGemmTraits, problems: Sequence[GemmProblem], way: Way
+    ) -> list[Offer]:
+        case = _case(self._given, traits, problems, self._largest, self._target)
+        try:
+            return _offers_of(pipeline, case, self._given, way)
+        except SpecError as refusal:
+            self.refusal = refusal
+            return []
+
+    def on_arguments(self) -> list[Offer]:
+        always_pads = _always_pads(self._given, self._problems[self._largest], self._target)
+        for number, pipeline in enumerate(self._pipelines):
+            traits = _traits(self._given, pipeline, realigns=False, always_pads=always_pads)
+            if offers := self._offers(pipeline, traits, self._problems, Way()):
+                del self._pipelines[number + 1 :]  # no copy is made for a slower one
+                return offers
+        return []
+
+    def on_copies(self, realignable: Realignable, is_asked: bool) -> list[Offer] | None:
+        """None if there is nothing to copy. Unasked, threads get copies only in place of narrow accesses."""
+        has_copies = False
+        for pipeline in self._pipelines:
+            uses_tma = reads_by_tma(pipeline, self._target)
+            if not (uses_tma or is_asked or with_narrow_accesses(Way(), self._problems[self._largest]) != Way()):
+                continue
+            problems, way = realignable.on_copies(self._target, uses_tma, self._given.may_lengthen, self._largest)
+            if way.launches == 0:
+                continue
+            has_copies = True
+            traits = _traits(self._given, pipeline, realigns=True, always_pads=True)
+            if offers := self._offers(pipeline, traits, problems, way):
+                return offers
+        return [] if has_copies else None
+
+
+def _beside_copies(offers: Sequence[Offer]) -> list[Offer]:
+    """The offers on the arguments, to be weighed against those on copies. Which wins can change within a bucket."""
+    case = offers[0].case
+    way = Way() if False in pads_of(case.traits) else with_narrow_accesses(Way(), case.problem)
+    padded = attrs.evolve(case, traits=_filled(case.traits, _ALL_PADS))
+    return [attrs.evolve(offer, case=padded, way=way) for offer in offers]
+
+
+def list_offers(
+    given: Given, problems: Sequence[GemmProblem], realignable: Realignable, largest: int, target: Target
+) -> list[Offer]:
     """`largest` is the number of the problem that they are judged by. Raises why, if there are none."""
-    ways = _ways_to_realign(given, problems, target)
-    always_pads = _always_pads(given, problems[largest], target, is_realign_open=len(ways) > 1)
-    offers = []
-    refusals = []
-    for realigns in ways:
-        copied = tuple(unaligned(problems[largest])) if realigns else ()
-        seen = [_on_copies(problem, target) for problem in problems] if realigns else problems
-        for pipeline in OPEN_PIPELINES if given.pipeline is None else [given.pipeline]:
-            traits = _filled(
-                attrs.evolve(given.traits, realign=realigns),
-                answers.choose_traits(pipeline),
-                _ALL_PADS if always_pads else TileGemmTraits(),
-                _PLAIN_TRAITS,
-            )
-            try:
-                offers += _offers_of(pipeline, _case(given, traits, seen, largest, target), given, copied)
-                break
-            except SpecError as refusal:
-                last_refusal = refusal
-        else:
-            refusals.append(last_refusal)
+    lister = _Lister(given, problems, largest, target)
+    offers = lister.on_arguments()
+    refusal = lister.refusal
+    if given.traits.realign:
+        on_copies = lister.on_copies(realignable, is_asked=True)
+        if on_copies is None and realignable.has_lists:
+            raise SpecError("realign=True is not offered for groups in lists.")
+        if on_copies is None:
+            raise SpecError("realign=True copies an array that TMA or wide accesses cannot reach, and there is none.")
+        offers, refusal = on_copies, lister.refusal
+    elif given.traits.realign is None and _may_copy_unasked(given, problems, target):
+        on_copies = lister.on_copies(realignable, is_asked=False)
+        if on_copies:
+            offers = [*(_beside_copies(offers) if offers else []), *on_copies]
     if not offers:
-        raise refusals[0]
+        assert refusal is not None
+        raise refusal
     if any(False in pads_of(offer.case.traits) for offer in offers):
         return offers  # one that spills may be the only one that divides
     least = min(offer.slowdown for offer in offers)

@@ -1,5 +1,6 @@
 """The base of the operators that come down to the universal GEMM kernel."""
 
+import functools
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import ClassVar, Self
@@ -27,12 +28,15 @@ from pytile.gemm.naming import field_words
 from pytile.gemm.partitioners import StreamKTilePartitioner, TilePartitioner
 from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.problem import GemmProblem
+from pytile.gemm.realign import groups_on_copies, problem_on_copies
+from pytile.gemm.realigner import Realigner, launch_after, launch_before
 from pytile.gemm.reference import after_epilogue
 from pytile.gemm.refinements import refinements
 from pytile.gemm.settled import Epilogue
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.splitting import sums_over_k
-from pytile.gemm.universal import trace_gemm
+from pytile.gemm.universal import require_promises, trace_gemm
+from pytile.gemm.ways import Realignable, lengthenable_axes, reads_by_tma
 from pytile.kernel.arguments import Arguments
 from pytile.kernel.binding import ArrayLayout, Binding, View
 from pytile.kernel.names import argument_of, is_reserved
@@ -87,7 +91,7 @@ class GemmOperator(Operator):
 
     tuned_fields = _GEMM_FIELDS
     own_keyword_names: ClassVar[Sequence[str]] = ()  # further arguments, which `describe_geometry` reads
-    realigns_by_default: ClassVar[bool] = False  # whether an open `realign` may copy an unaligned operand
+    realigns_by_default: ClassVar[bool] = False  # whether an open `realign` may make copies
 
     def __attrs_post_init__(self) -> None:
         who = type(self).__name__
@@ -136,6 +140,13 @@ class GemmOperator(Operator):
         """Checks an array that the epilogue asks for, and sees it with the result's axes. Inputs broadcast."""
         return bind_array(geometry, keyword, name, layout)
 
+    def realign_arrays(self, symbols: Symbols, realigner: Realigner) -> Symbols:
+        """Under `realign`: the same product on copies, for `view_matrices`. Strided matrices are copied without it.
+
+        Write it where several elements of a matrix are one of the array, as under a convolution's taps.
+        """
+        return symbols
+
     # ---- What an operator with a kernel of its own can use ----
 
     def make_epilogue_chain(self) -> ep.EpilogueChainer:
@@ -169,6 +180,23 @@ class GemmOperator(Operator):
         if self.precision == "tf32":
             return [attrs.evolve(problem, precision="tf32") for problem in problems]
         return problems
+
+    def _problems_on_copies(
+        self, symbols: Symbols, program: ProgramTrace | None, realigner: Realigner
+    ) -> list[GemmProblem]:
+        copies = self.realign_arrays(symbols, realigner)
+        if not isinstance(copies, Symbols):
+            raise SpecError(f"{type(self).__name__}.realign_arrays returned {copies!r}; return the symbols, evolved.")
+        matrices = [groups_on_copies(each, realigner) for each in self._checked_matrices(copies)]
+        return [problem_on_copies(each, realigner) for each in self._problems_of(matrices, copies, program)]
+
+    def _realignable(self, symbols: Symbols) -> Realignable:
+        key: tuple[object, ...] = ()
+        if type(self).realign_arrays is not GemmOperator.realign_arrays:
+            shared = attrs.fields_dict(GemmOperator)
+            own = [getattr(self, field.name) for field in attrs.fields(type(self)) if field.name not in shared]
+            key = type(self), repr(own), repr(symbols.constants)
+        return Realignable(symbols, functools.partial(self._problems_on_copies, symbols, None), key)
 
     # ---- Binding arguments ----
 
@@ -216,18 +244,22 @@ class GemmOperator(Operator):
         for name, view in symbols.views.items():
             if argument_of(name) in self.operand_names or view.dtype in FLOAT8:
                 _require_dtype(name, view.dtype, target)
-        return defaults.buckets(self, self.make_problems(symbols), target)
+        return defaults.buckets(self, self.make_problems(symbols), self._realignable(symbols), target)
 
     def choose_fields(self, context: ChoiceContext) -> Fields:
         problems, target = self.make_problems(context.symbols), context.target
-        fields = defaults.choose(self, problems, context.sizes, target, target.compute_units)
+        fields = defaults.choose(
+            self, problems, self._realignable(context.symbols), context.sizes, target, target.compute_units
+        )
         if self.precision == "tf32" and not target.has("tf32"):
             return {**fields, "precision": "exact"}
         return fields
 
     def list_candidates(self, context: ChoiceContext) -> Iterable[Fields]:
         problems, target = self.make_problems(context.symbols), context.target
-        return defaults.candidates(self, problems, context.sizes, target, target.compute_units)
+        return defaults.candidates(
+            self, problems, self._realignable(context.symbols), context.sizes, target, target.compute_units
+        )
 
     def list_refinements(self, best: Self) -> Iterable[Fields]:
         return refinements(self, best)
@@ -253,9 +285,16 @@ class GemmOperator(Operator):
     def trace_launches(self, program: ProgramTrace, symbols: Symbols) -> None:
         matrices = self._checked_matrices(symbols)
         problems = self._problems_of(matrices, symbols, program)
+        realigner = Realigner(program, reads_by_tma(self.pipeline, program.target), lengthenable_axes(self))
+        if self.traits is not None and self.traits.realign:
+            for problem in problems:  # the zeros of a copy keep no promise
+                require_promises(program, self, problem)
+            problems = self._problems_on_copies(symbols, program, realigner)
+        launch_before(realigner, self.kernel_name)
         for number, (problem, previous) in enumerate(zip(problems, [None, *problems])):
             name = f"{self.kernel_name}_{number}" if number else self.kernel_name
             trace_gemm(program, self, problem, symbols.compute_units, name, previous)
+        launch_after(realigner, self.kernel_name)
         note_late_items(program, matrices)
 
     def name_plan(self, symbols: Symbols) -> str:

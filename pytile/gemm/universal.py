@@ -12,14 +12,13 @@ from pytile.gemm import answers
 from pytile.gemm.partial_sums import PartialSums
 from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.problem import GemmProblem, groups_of, with_results_seen
-from pytile.gemm.realign import realigned, trace_copies, unaligned
 from pytile.gemm.schedule import make_schedule
 from pytile.gemm.settled import GemmFields, SettledGemm, settled
 from pytile.gemm.work import GemmWork, is_finished
 from pytile.ir.program import Limit
 from pytile.kernel.binding import size_limit
 from pytile.lang.trace import ProgramTrace, add_limits, let_overlap
-from pytile.lang.view import in_epilogue, repeats_along, tensor_of
+from pytile.lang.view import in_epilogue, is_input, repeats_along
 
 
 def _promises(gemm: SettledGemm, problem: GemmProblem) -> Iterator[Limit]:
@@ -38,12 +37,17 @@ def _promises(gemm: SettledGemm, problem: GemmProblem) -> Iterator[Limit]:
             yield Limit(size % tile, 0, f"{promise}, but {{}} are left over. {advice}")
 
 
+def require_promises(program: ProgramTrace, spec: GemmFields, problem: GemmProblem) -> None:
+    """Refuses each call whose sizes are too large, or break a pad's promise."""
+    add_limits(program, _promises(settled(spec), problem))
+
+
 def _unmasked(
     view: lang.TensorView, has_whole_batches: bool, has_whole_rows: bool, has_whole_columns: bool
 ) -> lang.TensorView:
     """An axis that is whole tiles needs no mask, and rows that repeat do no harm."""
     axes = [0] if has_whole_batches else []
-    if has_whole_rows or (tensor_of(view).role == "input" and repeats_along(view)[1] == {True}):
+    if has_whole_rows or (is_input(view) and repeats_along(view)[1] == {True}):
         axes.append(1)
     if has_whole_columns:
         axes.append(2)
@@ -98,18 +102,13 @@ def trace_gemm(
 ) -> None:
     """`spec` has every field filled in. `previous` is the same call's problem that was traced last."""
     gemm = settled(spec)
-    overlaps = _may_overlap(problem, previous) and not (gemm.traits.realign and unaligned(problem))
-    add_limits(program, [*_promises(gemm, problem)])
+    overlaps = _may_overlap(problem, previous)
+    require_promises(program, spec, problem)
     problem = answers.pad_problem(gemm.pipeline, problem, gemm.shape, gemm.traits, gemm.epilogue is not None)
     schedule = make_schedule(gemm.dealing, problem, compute_units)
     add_limits(program, schedule.limits)
 
-    # 1. A launch that copies unaligned operands.
-    if gemm.traits.realign and unaligned(problem):
-        problem, copies = realigned(program, problem)
-        trace_copies(program, copies, f"{name}_realign")
-
-    # 2. The main launch.
+    # 1. The main launch.
     problem = _without_needless_masks(gemm, problem)
     sums = None if schedule.slots is None else PartialSums(program, problem, schedule, gemm.shape.block_tile)
     work = GemmWork(problem, gemm.shape, gemm.traits, schedule, _main_chain(gemm, problem), sums)
@@ -124,7 +123,7 @@ def trace_gemm(
             "item."
         )
 
-    # 3. Launches that add the partial sums, and join the reductions' shares.
+    # 2. Launches that add the partial sums, and join the reductions' shares.
     if sums is not None:
         sums.finish(f"{name}_sum", _summing_chain(gemm, problem))
     problem.finish_reductions(name)

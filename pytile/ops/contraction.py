@@ -64,12 +64,13 @@ def _operand_view(
 
 @attrs.frozen(repr=False)
 class BatchedContraction(pt.GemmOperator):
-    """`contraction(a, b)` is a two-operand `numpy.einsum`, and then the epilogue. No operand is ever copied."""
+    """`contraction(a, b)` is a two-operand `numpy.einsum`, and then the epilogue."""
 
     subscripts: str = attrs.field(validator=_check_subscripts)
 
     operand_names = ("a", "b")
     kernel_name = "contraction"
+    realigns_by_default = True
 
     @classmethod
     def from_ranks(cls, *, g: int, m: int, n: int, k: int, **fields: object) -> Self:

@@ -52,17 +52,13 @@ def test_it_is_refused_where_it_would_change_nothing():
     refusal(pt.ops.GroupedGemm(traits=REALIGNING.traits), "not offered for groups", [odd(7, 33)], [odd(33, 9)])
 
 
-def test_only_a_large_gemm_on_hopper_chooses_it_and_the_plan_says_so():
+@pytest.mark.parametrize("target", ["sm_90", "sm_80", "gfx942"])
+def test_only_a_large_product_chooses_it_and_the_plan_says_so(target):
     def plan(spec, size):
-        return spec.plan(pt.TensorSpec((size, size), "float16"), pt.TensorSpec((size, size), "float16"))
+        return spec.replace(target=target).plan(*[pt.TensorSpec((size, size), "float16")] * 2)
 
-    large = plan(Gemm(target="sm_90"), 2047)
-    assert "realign" in large.name and isinstance(large.spec.pipeline, pt.GemmPipelineWarpSpecialized)
-    assert large.workspace_bytes == 2 * 2047 * 2048 * 2
-    for other in [
-        plan(Gemm(target="sm_90"), 33),
-        plan(Gemm(target="gfx942"), 2047),
-        plan(BatchedContraction("mk,kn->mn", target="sm_90"), 2047),
-        plan(Gemm(target="sm_90", traits=pt.TileGemmTraits(realign=False)), 2047),
-    ]:
+    for large in (plan(Gemm(), 2047), plan(BatchedContraction("mk,kn->mn"), 2047)):
+        assert "realign" in large.name and large.workspace_bytes == 2 * 2047 * 2048 * 2
+        assert isinstance(large.spec.pipeline, pt.GemmPipelineWarpSpecialized) == (target == "sm_90")
+    for other in [plan(Gemm(), 33), plan(Gemm(), 2048), plan(Gemm(traits=pt.TileGemmTraits(realign=False)), 2047)]:
         assert other.spec.traits.realign is False and other.workspace_bytes == 0

@@ -12,7 +12,7 @@ import pytile as pt
 from pytile import epilogue as ep
 from pytile import fields
 from pytile.lang import Index, TensorView, Tile
-from pytile.ops.conv import implicit, naive
+from pytile.ops.conv import implicit, naive, realign
 from pytile.ops.conv.direct import DirectCase, DirectKernel, Offer, gemm_seconds, may_beat_gemm
 from pytile.ops.conv.reference import convolve
 from pytile.ops.conv.shapes import (
@@ -107,6 +107,7 @@ class _Conv(pt.GemmOperator):
     direct_tile: tuple[int, ...] | None = attrs.field(default=None, converter=fields.plain, validator=_tile)
 
     tuned_fields = (*pt.GemmOperator.tuned_fields, "direct", "direct_tile")  # type: ignore[assignment]  # it is longer
+    realigns_by_default = True
     _direction: ClassVar[_Direction]
 
     def __attrs_post_init__(self) -> None:
@@ -234,6 +235,17 @@ class _Conv(pt.GemmOperator):
         else:
             gemms = list(self._direction.gemms(first, second, result, conv))
         return [_from_callers_order(matrices, conv) for matrices in gemms]
+
+    def realign_arrays(self, symbols: pt.Symbols, realigner: pt.Realigner) -> pt.Symbols:
+        conv = _convolution_in(symbols.constants)
+        if conv.channels == 0 or self.algorithm == "naive":
+            return symbols
+        views = {name: _in_own_order(view, conv) for name, view in symbols.views.items()}
+        names = dict(zip((*self._direction.operands, self._direction.wanted), (*self.operand_names, "out")))
+        arrays = {role: views[name] for role, name in names.items()}
+        copies, conv = realign.BY_WANTED[self._direction.wanted](arrays, conv, realigner)
+        views |= {names[role]: copy for role, copy in copies.items()}
+        return attrs.evolve(symbols, views=views, constants=conv._replace(order=tuple(range(len(conv.order)))))
 
     def _sums_naively(self, symbols: pt.Symbols) -> bool:
         """Without channels there is nothing to sum."""

@@ -1,0 +1,24 @@
+"""Tells the package's own pipelines from those of users."""
+
+from pytile.gemm.pipelines.single_role import (
+    GemmPipelineAsync,
+    GemmPipelineCompV3,
+    GemmPipelineCompV4,
+    GemmPipelineMem,
+    GemmPipelineV1,
+)
+from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
+
+_BUILT_IN = (
+    GemmPipelineAsync,
+    GemmPipelineCompV3,
+    GemmPipelineCompV4,
+    GemmPipelineMem,
+    GemmPipelineV1,
+    GemmPipelineWarpSpecialized,
+)
+
+
+def is_built_in(pipeline: object) -> bool:
+    """A subclass is not."""
+    return type(pipeline) in _BUILT_IN

@@ -1,0 +1,133 @@
+"""The copies that stand in for a GEMM's operands and result, and the launches that make them."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from pytile import lang
+from pytile.core.errors import SpecError
+from pytile.core.index import Index, multiple_of, same
+from pytile.lang.trace import ProgramTrace
+from pytile.lang.view import as_input, simplified, start_of, tensor_of
+from pytile.layout.affine import affine_form
+from pytile.layout.transforms import packed_strides
+
+
+class Realigner:
+    """What `GemmOperator.realign_arrays` asks for copies. They are launched before and after the products.
+
+    `uses_tma` says that TMA will read the operands, and not the threads. `may_lengthen` has those of "m", "n" and "k"
+    that a copy may fill up with zeros, as no part of the spec can tell.
+    """
+
+    def __init__(self, program: ProgramTrace, uses_tma: bool, may_lengthen: Collection[str]) -> None:
+        self.uses_tma = uses_tma
+        self.may_lengthen = frozenset(may_lengthen)
+        self._program = program
+        self._of_arguments: list[lang.StridedCopy] = []
+        self._of_copies: list[lang.StridedCopy] = []
+        self._of_results: list[lang.StridedCopy] = []
+
+    def copy_operand(self, view: lang.TensorView, lengths: Sequence[Index]) -> lang.TensorView:
+        """A row-major array of these `lengths`, which holds the view, and zeros past its ends."""
+        space = workspace_for(self, view, lengths)
+        copy_before(self, view, space)
+        return as_input(space)
+
+    def copy_result(self, view: lang.TensorView, lengths: Sequence[Index]) -> lang.TensorView:
+        """A row-major array of these `lengths`, whose first elements along each axis go to the view in the end."""
+        if not self.is_overwritten(view):
+            raise SpecError(f"copy_result got {view}, whose old contents count; ask is_overwritten(view) first.")
+        space = workspace_for(self, view, lengths)
+        written = lang.make_naive_tensor_descriptor(view.shape, packed_strides(lengths))
+        copy_after(self, space.with_descriptor(written), view)
+        return space
+
+    @staticmethod
+    def is_overwritten(view: lang.TensorView) -> bool:
+        """Whether it is an output whose old contents do not count, so that a copy may stand in for it."""
+        return tensor_of(view).role == "output"
+
+    @staticmethod
+    def is_aligned(view: lang.TensorView) -> bool:
+        """Whether a strided view starts on a multiple of 16 bytes, and each of its strides is one too, or is 1."""
+        axes = [part for parts in lang.strided_axes(view) or [] for part in parts]
+        strides = [stride for length, stride in axes if not same(length, 1) and not same(stride, 1)]
+        offsets = [offset for offset in (start_of(view), *strides) if not same(offset, 0)]
+        is_off = any(multiple_of(offset) * view.dtype.itemsize % 16 for offset in offsets)
+        return tensor_of(view).alignment % 16 == 0 and not is_off
+
+
+def workspace_for(realigner: Realigner, view: lang.TensorView, lengths: Sequence[Index]) -> lang.TensorView:
+    name = tensor_of(view).name.removeprefix("workspace ")
+    return realigner._program.workspace(f"aligned_{name}", view.dtype, lengths)
+
+
+def _slowest_first(view: lang.TensorView) -> list[int] | None:
+    """A view's axes as they lie in memory, if its strides are constants."""
+    form = affine_form(view.descriptor)
+    if form is None:
+        return None
+    steps = []
+    for *_, (_, axis, step) in form.dimensions:
+        stride = 0 if axis is None else step * form.strides[axis]
+        if not isinstance(stride, int):
+            return None
+        steps.append(abs(stride) or math.inf)
+    return sorted(range(len(steps)), key=lambda axis: -steps[axis])
+
+
+def _joined(source: lang.TensorView, destination: lang.TensorView) -> tuple[lang.TensorView, lang.TensorView]:
+    """Neighbouring axes become one where both views run through them evenly, which proves wider accesses."""
+
+    def join(view: lang.TensorView, groups: Sequence[Sequence[int]]) -> lang.TensorView:
+        return simplified(view.merge(*groups))
+
+    def are_one(axes: Sequence[int]) -> bool:
+        if not all(same(source.shape[axis], destination.shape[axis]) for axis in axes):
+            return False
+        others = [axis for axis in range(len(source.shape)) if axis not in axes]
+        found = [lang.strided_axes(join(view, [axes, others])) for view in (source, destination)]
+        return all(each is not None and len(each[0]) == 1 for each in found)
+
+    moving = [at for at, pair in enumerate(zip(source.shape, destination.shape)) if not all(same(n, 1) for n in pair)]
+    groups: list[list[int]] = []
+    for axis in moving:
+        if groups and are_one([*groups[-1], axis]):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    groups = groups or [[]]
+    groups[0] = [axis for axis in range(len(source.shape)) if axis not in moving] + groups[0]
+    return join(source, groups), join(destination, groups)
+
+
+def _strided_copy(source: lang.TensorView, destination: lang.TensorView) -> lang.StridedCopy:
+    source, destination = _joined(source, destination)
+    return lang.StridedCopy(source, destination, None, _slowest_first(source), _slowest_first(destination))
+
+
+def copy_before(realigner: Realigner, source: lang.TensorView, destination: lang.TensorView) -> None:
+    copies = realigner._of_copies if tensor_of(source).role == "workspace" else realigner._of_arguments
+    copies.append(_strided_copy(source, destination))
+
+
+def copy_after(realigner: Realigner, source: lang.TensorView, destination: lang.TensorView) -> None:
+    realigner._of_results.append(_strided_copy(source, destination))
+
+
+def count_launches(realigner: Realigner) -> int:
+    return len([copies for copies in (realigner._of_arguments, realigner._of_copies, realigner._of_results) if copies])
+
+
+def _launch(realigner: Realigner, copies: Sequence[lang.StridedCopy], name: str) -> None:
+    if copies:
+        copies[0].launch(realigner._program, name, *copies[1:], auxiliary=True)
+
+
+def launch_before(realigner: Realigner, name: str) -> None:
+    _launch(realigner, realigner._of_arguments, f"{name}_realign")
+    _launch(realigner, realigner._of_copies, f"{name}_realign_again")
+
+
+def launch_after(realigner: Realigner, name: str) -> None:
+    _launch(realigner, realigner._of_results, f"{name}_copy_back")

@@ -1,0 +1,103 @@
+"""The two ways to run a call, on its own arrays or on copies, and what the choice between them has to know."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from pytile import lang
+from pytile.core.index import variables
+from pytile.gemm.partitioners import (
+    GemmSpatiallyLocalTilePartitioner,
+    GemmTile1DPartitioner,
+    GemmTile2DPartitioner,
+    StreamKTilePartitioner,
+)
+from pytile.gemm.pipelines.base import GemmPipeline
+from pytile.gemm.pipelines.builtin import is_built_in
+from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
+from pytile.gemm.problem import GemmProblem
+from pytile.gemm.realign import is_scattered, load_bytes
+from pytile.gemm.realigner import Realigner, count_launches
+from pytile.gemm.settled import GemmFields
+from pytile.gemm.shape import TileGemmTraits
+from pytile.kernel.names import ListItem, argument_of
+from pytile.kernel.symbols import Symbols
+from pytile.lang.trace import ProgramTrace
+from pytile.lang.view import tensor_of
+from pytile.targets import Target
+
+_BUILT_IN_PARTITIONERS = (
+    GemmSpatiallyLocalTilePartitioner,
+    GemmTile1DPartitioner,
+    GemmTile2DPartitioner,
+    StreamKTilePartitioner,
+)
+_WIDE_ENOUGH = 8  # bytes of a load, from which on a copy is not worth weighing for threads
+
+
+def lengthenable_axes(spec: GemmFields) -> frozenset[str]:
+    """Those along which no part of the user's sees coordinates, and no pad promises a multiple."""
+    if spec.pipeline is not None and not is_built_in(spec.pipeline):
+        return frozenset()
+    has_own_partitioner = spec.partitioner is not None and type(spec.partitioner) not in _BUILT_IN_PARTITIONERS
+    axes = "k" if has_own_partitioner or spec.epilogue is not None else "mnk"
+    traits = spec.traits or TileGemmTraits()
+    return frozenset(axis for axis in axes if getattr(traits, f"pad_{axis}") is not False)
+
+
+def reads_by_tma(pipeline: GemmPipeline | None, target: Target) -> bool:
+    """A user's pipeline may, wherever there is TMA."""
+    return target.has("tma") and (isinstance(pipeline, GemmPipelineWarpSpecialized) or not is_built_in(pipeline))
+
+
+class Way(NamedTuple):
+    """How the largest problem reaches its arrays. The names are "a", "b" and "out"."""
+
+    copied: tuple[str, ...] = ()
+    launches: int = 0  # of copies
+    problems: int = 1  # that share those copies
+    n: int | None = None  # on the copies, where it is a constant
+    k: int | None = None
+    # Where the other way is weighed too: for A and B, the bytes of each load if it is narrow, and 0 if it is scattered.
+    narrow_loads: tuple[int | None, int | None] = (None, None)
+    scatters_result: bool = False
+
+
+def _views(problem: GemmProblem) -> dict[str, lang.TensorView]:
+    return {"a": problem.a, "b": problem.b, "out": problem.out}
+
+
+def _narrow_load(view: lang.TensorView) -> int | None:
+    if lang.contiguous_axis(view) is None:
+        return 0
+    return load_bytes(view) if load_bytes(view) < _WIDE_ENOUGH else None
+
+
+def with_narrow_accesses(way: Way, problem: GemmProblem) -> Way:
+    loads = (_narrow_load(problem.a), _narrow_load(problem.b))
+    return way._replace(narrow_loads=loads, scatters_result=is_scattered(problem.out))
+
+
+@attrs.frozen
+class Realignable:
+    """An operator's call, which can give its problems on copies."""
+
+    symbols: Symbols
+    make_problems: Callable[[Realigner], Sequence[GemmProblem]]
+    key: Hashable  # all that those depend on, beside the problems on the arguments
+
+    @property
+    def has_lists(self) -> bool:
+        return any(isinstance(name, ListItem) for name in self.symbols.views if argument_of(name) == "out")
+
+    def on_copies(
+        self, target: Target, uses_tma: bool, may_lengthen: frozenset[str], largest: int
+    ) -> tuple[Sequence[GemmProblem], Way]:
+        sizes = frozenset(variable for size in self.symbols.sizes.values() for variable in variables(size))
+        realigner = Realigner(ProgramTrace(target, sizes), uses_tma, may_lengthen)
+        problems = self.make_problems(realigner)
+        problem = problems[largest]
+        copied = tuple(name for name, view in _views(problem).items() if tensor_of(view).role == "workspace")
+        _, _, n, k = (size if isinstance(size, int) else None for size in problem.sizes)
+        return problems, Way(copied, count_launches(realigner), len(problems), n, k)
