@@ -25,6 +25,7 @@ from pytile.ops.conv.shapes import (
     is_sizes,
     output_channels,
 )
+from pytile.ops.conv.weights import kernel as weights
 
 _sizes = fields.rule(is_sizes, "a positive int, or one for each spatial axis")
 _padding = fields.rule(
@@ -383,4 +384,4 @@ class ConvBackwardWeight(_Conv):
     operand_names = ("x", "dy")
     own_keyword_names = ("weight_shape",)
     kernel_name = "conv_backward_weight"
-    _direction = _Direction(("x", "y"), "w", implicit.backward_weight, naive.backward_weight)
+    _direction = _Direction(("x", "y"), "w", implicit.backward_weight, naive.backward_weight, weights)

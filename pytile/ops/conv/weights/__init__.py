@@ -1,0 +1,1 @@
+"""The direct kernel for the weights' gradient."""

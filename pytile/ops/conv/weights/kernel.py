@@ -1,0 +1,132 @@
+"""Two launches. The first leaves each part's sums in a workspace; the second adds them in order, for the epilogue."""
+
+import math
+
+import pytile as pt
+from pytile import lang
+from pytile.lang import Index, TensorView
+from pytile.ops.conv.direct import DirectCase, DirectTile, Offer
+from pytile.ops.conv.weights import choice, cost
+from pytile.ops.conv.weights.block import Box, Stages, tile_corner
+from pytile.ops.conv.weights.matrix_sums import MatrixSums
+from pytile.ops.conv.weights.thread_sums import ThreadSums
+from pytile.ops.conv.weights.tiling import Layout, Problem, Tiling, power_of_two_from
+from pytile.ops.conv.weights.windows import digits
+
+_DTYPES = ("float16", "bfloat16", "float32")
+_ADDING_THREADS = 128
+_LOADS_IN_FLIGHT = 16  # of each thread, as the parts are added
+
+
+def _channel_vector(image: TensorView) -> int:
+    """See `Problem.channel_vectors`. Strides are constants, and one channel is next to itself."""
+    axes = lang.strided_axes(image)
+    assert axes is not None
+    _, channels, *space = (axis[0] for axis in axes)
+    steps = [abs(int(stride)) for length, stride in space if length != 1]
+    is_fastest = channels.length == 1 or not steps or abs(int(channels.stride)) <= min(steps)
+    return lang.vector_bytes(image, 1) if is_fastest else 0
+
+
+def _problem_of(case: DirectCase) -> Problem:
+    return Problem(case.conv, case.first.dtype, case.target, (_channel_vector(case.first), _channel_vector(case.second)))
+
+
+def why_not(case: DirectCase) -> str | None:
+    dtype = case.first.dtype
+    return None if dtype.name in _DTYPES else f"it takes {', '.join(_DTYPES)}, and not {dtype}"
+
+
+def offers(case: DirectCase, batch: int) -> list[Offer]:
+    rank = len(case.conv.space)
+    return [Offer(seconds, tiling.numbers(rank)) for seconds, tiling in choice.tilings(_problem_of(case), batch)]
+
+
+def _with_four_axes(image: TensorView) -> TensorView:
+    """And then the channels."""
+    space = [[axis] for axis in range(2, len(image.shape))]
+    return image.merge([0], *([] for _ in range(3 - len(space))), *space, [1])
+
+
+def _sum_part(case: DirectCase, layout: Layout, workspace: TensorView, tiles: Index, parts: Index) -> None:
+    """Blocks that run together take neighbouring boxes and tiles, so what they share comes from L2."""
+    part, number = digits(lang.block_id(), (1, math.prod(layout.box_counts)))
+    part, parts = lang.let("part", part), lang.let("parts", parts)
+    steps = lang.let("steps", lang.ceil_div(tiles - part, parts))
+    box = Box.numbered(number, layout)
+    sums = MatrixSums(layout, box) if layout.tiling.on_matrix_units else ThreadSums(layout, box)
+    count, batch = layout.tiling.stages, case.first.shape[0]
+    with lang.lds_scope():
+        stages = Stages(layout, box, _with_four_axes(case.first), _with_four_axes(case.second))
+
+        def fetch(step: Index) -> None:
+            with lang.when(step < steps):
+                stages.fill(step % count, tile_corner(part + step * parts, layout))
+            if layout.copies_asynchronously:
+                lang.commit_group("copy")
+
+        def wait(pending: int) -> None:
+            if layout.copies_asynchronously:
+                lang.wait_group("copy", pending)
+            lang.block_sync_lds()
+
+        # With several stages, the first rounds only fetch.
+        for fetched in lang.range(steps + count - 1):
+            wait(max(0, count - 2))
+            fetch(fetched)
+            if count == 1:
+                wait(0)
+            with lang.when(fetched >= count - 1):
+                step = lang.let("step", lang.maximum(fetched - (count - 1), 0))
+                x, dy = (buffer.stage(step % count) for buffer in stages.buffers)
+                sums.add(x, dy, tile_corner(part + step * parts, layout), batch)
+        wait(0)
+    sums.store(workspace, part)
+
+
+def _add_parts(program: pt.ProgramTrace, name: str, case: DirectCase, workspace: TensorView, most_parts: int) -> None:
+    """A block takes a piece of one filter's row. Threads that are left over share the parts."""
+    [problem] = case.problems
+    groups, filters, columns = map(int, problem.out.shape)
+    lanes = case.target.warp_size
+    sharing = power_of_two_from(lang.ceil_div(most_parts, _LOADS_IN_FLIGHT))
+    width = min(power_of_two_from(columns), max(8, _ADDING_THREADS // sharing))
+    warps = max(1, min(sharing * width, 2 * _ADDING_THREADS) // lanes)
+    height = min(power_of_two_from(most_parts), _LOADS_IN_FLIGHT * warps * lanes // width)
+    distribution = lang.make_raked_distribution((height, width), warps, lanes, 1, "block_raked")
+    counts = (groups, filters, lang.ceil_div(columns, width))
+    with program.launch(name, [math.prod(counts)], warps, auxiliary=True):
+        group, filter, piece = digits(lang.block_id(), counts)
+        origin = (lang.let("group", group), lang.let("filter", filter), lang.let("left", piece * width))
+        by_part = workspace.merge([1], [2], [0], [3])
+        total = lang.make_tile(distribution, "float32", 0, "total")
+        for first in lang.range(0, workspace.shape[0], height, name="part"):
+            corner = (origin[0], origin[1], first, origin[2])
+            total += lang.load_tile(lang.make_tile_window(by_part, (height, width), corner, distribution))
+        total = lang.reduce(total, "sum", 0, keepdims=True)
+        problem.run_epilogue(case.chain, total, origin, slice_lengths=(1, width))
+
+
+def trace(program: pt.ProgramTrace, name: str, case: DirectCase, tile: DirectTile) -> None:
+    rank = len(case.conv.space)
+    tiling = Tiling.from_numbers(tile, rank)
+    advice = "Paste one from a plan's spec, or leave it out."
+    if tiling is None:
+        raise pt.SpecError(f"direct_tile={tile}, but it must be 1 or 2 and then {12 + 2 * rank} numbers. {advice}")
+    layout = Layout(_problem_of(case), tiling)
+    if reason := choice.why_unfit(layout):
+        raise pt.SpecError(f"direct_tile={tile}, but {reason}. {advice}")
+
+    [problem] = case.problems
+    batch = case.first.shape[0]
+    positions = batch * math.prod(axis.outputs for axis in case.conv.space)
+    program.require_at_most(positions, pt.MAX_SIZE, f"dy has {{}} positions, over {pt.MAX_SIZE}; split the batch.")
+    tiles = lang.ceil_div(batch, tiling.tile[0]) * math.prod(layout.tile_counts)
+    parts = lang.clip(tiles, 1, tiling.parts)
+    apart = tiling.teams if tiling.on_matrix_units else 1
+    workspace = program.workspace("partial_sums", "float32", (parts * apart, *problem.out.shape))
+    grid = [parts * math.prod(layout.box_counts)]
+    with program.launch(name, grid, layout.warps, blocks_per_cu=cost.resident_blocks(layout)):
+        _sum_part(case, layout, workspace, tiles, parts)
+    _add_parts(program, f"{name}_sum", case, workspace, tiling.parts * apart)
+    problem.finish_reductions(name)

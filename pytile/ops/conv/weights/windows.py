@@ -1,0 +1,58 @@
+"""Windows whose elements may lie anywhere in a view."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from pytile import lang
+from pytile.lang import Index, TensorView, TileDistribution, TileWindow
+
+
+class Place(NamedTuple):
+    """An element of a view. One that does not exist reads as 0, and is not written."""
+
+    coordinates: Sequence[Index]
+    exists: Index = True
+
+
+@attrs.frozen(eq=False)
+class _Placing(lang.Transform):
+    place: Callable[..., Place]
+
+    def lower(self, upper: Sequence[object]) -> Sequence[Index]:
+        return self.place(*upper).coordinates
+
+    def valid(self, upper: Sequence[object]) -> Index:
+        return self.place(*upper).exists
+
+
+def placed(view: TensorView, distribution: TileDistribution, place: Callable[..., Place]) -> TileWindow:
+    """`place` takes an element's coordinates in the tile. It alone keeps the window inside the view."""
+    lengths = distribution.lengths
+    transform = _Placing(lengths, view.shape, place)
+    whole = view.transform([transform], [range(len(view.shape))], [range(len(lengths))])
+    return lang.make_tile_window(whole, lengths, distribution=distribution)
+
+
+def for_each_thread(*lengths: int) -> TileDistribution:
+    """Of a tile [thread, *lengths]."""
+    threads = [lang.num_warps(), lang.target().warp_size]
+    slots = [(2 + axis, 0) for axis in range(len(lengths))]
+    return lang.make_tile_distribution([threads, *([length] for length in lengths)], [[(1, 0)], [(1, 1)]], slots)
+
+
+def digits(number: Index, lengths: Sequence[int]) -> list[Index]:
+    """In mixed radix, the slowest first. The first digit takes all that is left, and so may pass its length."""
+    found = []
+    for length in reversed(lengths[1:]):
+        found.append(number % length)
+        number = number // length
+    return [number, *reversed(found)]
+
+
+def all_of(conditions: Sequence[Index]) -> Index:
+    result: Index = True
+    for condition in conditions:
+        result = result & condition
+    return result
