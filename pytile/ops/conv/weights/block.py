@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pytile import lang
 from pytile.lang import Index, TensorView
 from pytile.ops.conv.weights.tiling import Layout
-from pytile.ops.conv.weights.windows import Place, all_of, digits, for_each_thread, placed
+from pytile.ops.conv.weights.windows import Place, all_of, digits, for_each_thread, own_run, placed
 
 
 class Box(NamedTuple):
@@ -58,6 +58,14 @@ def input_pixel(layout: Layout, outputs: Sequence[Index], taps: Sequence[Index])
     return flattened(inputs, [halo.length for halo in halos])
 
 
+class _Source(NamedTuple):
+    """Where a tile lies in its array."""
+
+    corner: Sequence[Index]
+    steps: Sequence[int]  # between what are neighbours in LDS
+    first: Index  # of a bundle's channels
+
+
 class Stages:
     """Tiles of x and dy in LDS. What lies outside the arrays is 0."""
 
@@ -76,12 +84,7 @@ class Stages:
             counts = (stages, pixels - filled, side.pieces)
             for number in lang.range(lang.thread_id(), math.prod(counts), layout.threads, name="zeros"):
                 stage, pixel, piece = digits(number, counts)
-                window = placed(
-                    buffer.stage(stage),
-                    for_each_thread(side.piece),
-                    lambda _, element: Place((filled + pixel, piece * side.piece + element)),
-                )
-                lang.store_tile(window, 0)
+                lang.store_tile(own_run(buffer.stage(stage), (filled + pixel, piece * side.piece), side.piece), 0)
         return buffer
 
     def fill(self, stage: Index, corner: Sequence[Index]) -> None:
@@ -89,43 +92,45 @@ class Stages:
         layout, box = self._layout, self._box
         places = zip(layout.axes, corner, box.taps)
         first_input = [at * axis.stride + tap * axis.dilation - axis.left for axis, at, tap in places]
-        self._fill(0, stage, first_input, [halo.step for halo in layout.halos], box.channel)
-        self._fill(1, stage, corner, [1] * 4, box.filter)
+        sources = [_Source(first_input, [halo.step for halo in layout.halos], box.channel)]
+        sources.append(_Source(corner, [1] * 4, box.filter))
+        for operand, (source, side, copying) in enumerate(zip(sources, layout.sides, layout.copying)):
+            runs = math.prod(copying.counts) * side.pieces
+            for number in lang.range(lang.thread_id(), runs, layout.threads, name="run"):
+                self._copy_run(operand, stage, source, number)
 
-    def _fill(self, operand: int, stage: Index, corner: Sequence[Index], steps: Sequence[int], first: Index) -> None:
-        """`steps` are those in the array between neighbours in LDS, and `first` is the channel within a bundle."""
+    def _copy_run(self, operand: int, stage: Index, source: _Source, number: Index) -> None:
         layout, array = self._layout, self._arrays[operand]
         side, lengths, copying = layout.sides[operand], layout.lengths[operand], layout.copying[operand]
         distribution = for_each_thread(copying.together, side.piece)
-        for number in lang.range(lang.thread_id(), math.prod(copying.counts) * side.pieces, layout.threads, name="run"):
-            # Neighbouring threads take what are neighbours in the array.
-            if side.is_channels_last:
-                *start, piece = digits(number, (*copying.counts, side.pieces))
-            else:
-                piece, *start = digits(number, (side.pieces, *copying.counts))
+        # Neighbouring threads take what are neighbours in the array.
+        if side.is_channels_last:
+            *start, piece = digits(number, (*copying.counts, side.pieces))
+        else:
+            piece, *start = digits(number, (side.pieces, *copying.counts))
 
-            def in_tile(later: Index) -> tuple[list[Index], Index]:
-                within = list(start)
-                within[copying.axis] += later * copying.counts[copying.axis]
-                return within, within[copying.axis] < lengths[copying.axis]
+        def in_tile(later: Index) -> tuple[list[Index], Index]:
+            within = list(start)
+            within[copying.axis] += later * copying.counts[copying.axis]
+            return within, within[copying.axis] < lengths[copying.axis]
 
-            def in_lds(thread: Index, later: Index, element: Index) -> Place:
-                within, exists = in_tile(later)
-                return Place((flattened(within, lengths), piece * side.piece + element), exists)
+        def in_lds(thread: Index, later: Index, element: Index) -> Place:
+            within, exists = in_tile(later)
+            return Place((flattened(within, lengths), piece * side.piece + element), exists)
 
-            def in_array(thread: Index, later: Index, element: Index) -> Place:
-                within, exists = in_tile(later)
-                channel = piece * side.piece + element
-                if not side.is_one_run:
-                    channel = channel // side.in_box * side.in_bundle + channel % side.in_box
-                coordinates = [at + offset * step for at, offset, step in zip(corner, within, steps)]
-                coordinates.append(self._box.bundle * side.in_bundle + first + channel)
-                inside = [(at >= 0) & (at < length) for at, length in zip(coordinates, array.shape)]
-                return Place(coordinates, all_of([exists, *inside]))
+        def in_array(thread: Index, later: Index, element: Index) -> Place:
+            within, exists = in_tile(later)
+            channel = piece * side.piece + element
+            if not side.is_one_run:
+                channel = channel // side.in_box * side.in_bundle + channel % side.in_box
+            coordinates = [at + offset * step for at, offset, step in zip(source.corner, within, source.steps)]
+            coordinates.append(self._box.bundle * side.in_bundle + source.first + channel)
+            inside = [(at >= 0) & (at < length) for at, length in zip(coordinates, array.shape)]
+            return Place(coordinates, all_of([exists, *inside]))
 
-            source = placed(array, distribution, in_array)
-            destination = placed(self.buffers[operand].stage(stage), distribution, in_lds)
-            if layout.copies_asynchronously:
-                lang.async_load_tile(destination, source)
-            else:
-                lang.store_tile(destination, lang.load_tile(source))
+        window = placed(array, distribution, in_array)
+        destination = placed(self.buffers[operand].stage(stage), distribution, in_lds)
+        if layout.copies_asynchronously:
+            lang.async_load_tile(destination, window)
+        else:
+            lang.store_tile(destination, lang.load_tile(window))

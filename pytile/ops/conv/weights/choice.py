@@ -78,7 +78,9 @@ def _options(problem: Problem, on_matrix_units: bool) -> dict[str, Sequence[int]
     return options
 
 
-def _tile(problem: Problem, settings: Settings, taps: Sequence[int], patch: Sequence[int], pixel: Sequence[int]):
+def _tile(
+    problem: Problem, settings: Settings, taps: Sequence[int], patch: Sequence[int], pixel: Sequence[int]
+) -> tuple[int, ...]:
     """Rows, then planes and then images are added while they fit. `pixel` has the bytes of x's and of dy's."""
     axes = four_axes(problem.conv)
     steps = (1, 1, *patch)

@@ -29,7 +29,9 @@ def _channel_vector(image: TensorView) -> int:
 
 
 def _problem_of(case: DirectCase) -> Problem:
-    return Problem(case.conv, case.first.dtype, case.target, (_channel_vector(case.first), _channel_vector(case.second)))
+    return Problem(
+        case.conv, case.first.dtype, case.target, (_channel_vector(case.first), _channel_vector(case.second))
+    )
 
 
 def why_not(case: DirectCase) -> str | None:

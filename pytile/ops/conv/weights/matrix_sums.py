@@ -29,6 +29,11 @@ class MatrixSums:
         return tap, self._channel + channel
 
     def add(self, x: TensorView, dy: TensorView, corner: Sequence[Index], batch: Index) -> None:
+        depth, tiling = self._layout.matrix[2], self._layout.tiling
+        for first in lang.range(self._team * depth, math.prod(tiling.tile), tiling.teams * depth, name="position"):
+            self._add_step(x, dy, corner, first)
+
+    def _add_step(self, x: TensorView, dy: TensorView, corner: Sequence[Index], first: Index) -> None:
         layout, tiling = self._layout, self._layout.tiling
         depth, positions = layout.matrix[2], math.prod(tiling.tile)
         zeros = layout.pixels[0] - 1
@@ -50,10 +55,9 @@ class MatrixSums:
             return Place((pixel, self._bundle * tiling.channels + channel))
 
         first_filter = self._bundle * tiling.filters + self._filter
-        for first in lang.range(self._team * depth, positions, tiling.teams * depth, name="position"):
-            inputs = placed(x, self._gemm.a_distribution, lambda row, at: input_at(row, first + at))
-            gradients = placed(dy, self._gemm.b_distribution, lambda k, at: Place((first + at, first_filter + k)))
-            self._gemm(self._sums, lang.load_tile(inputs), lang.load_tile(gradients))
+        inputs = placed(x, self._gemm.a_distribution, lambda row, at: input_at(row, first + at))
+        gradients = placed(dy, self._gemm.b_distribution, lambda k, at: Place((first + at, first_filter + k)))
+        self._gemm(self._sums, lang.load_tile(inputs), lang.load_tile(gradients))
 
     def store(self, workspace: TensorView, part: Index) -> None:
         """Each team's sums are a part of their own."""

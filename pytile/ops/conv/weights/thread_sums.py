@@ -12,7 +12,7 @@ from pytile import lang
 from pytile.lang import Index, TensorView, Tile
 from pytile.ops.conv.weights.block import Box, flattened, input_pixel
 from pytile.ops.conv.weights.tiling import Layout, round_up
-from pytile.ops.conv.weights.windows import Place, all_of, digits, for_each_thread, placed
+from pytile.ops.conv.weights.windows import Place, all_of, digits, for_each_thread, own_run, placed
 
 _LOADS_IN_FLIGHT = 16  # as the teams' sums are added
 
@@ -78,8 +78,9 @@ class ThreadSums:
         return [lang.slice_tile(row, (0, 0, at), (row.shape[0], filters, 1)) for at in range(width)]
 
     def _inputs(self, x: TensorView, start: Index, width: int) -> list[Tile]:
-        """For each output of a row, what lies under its taps, as [thread, 1, tap]."""
-        halo, taps = self._layout.halos[3], self._layout.tiling.taps[3]
+        """For each output of a row, what lies under its taps, as [thread, filter, tap]."""
+        layout = self._layout
+        halo, taps = layout.halos[3], layout.tiling.taps[3]
         spacing = halo.dilation or 1
         # Outputs share inputs if they start a whole number of dilations apart.
         starts = [divmod(at * halo.stride, spacing) for at in range(width)]
@@ -95,7 +96,10 @@ class ThreadSums:
             return lang.cast_tile(lang.load_tile(window), "float32")
 
         runs = {phase: load_run(phase, length) for phase, length in lengths.items()}
-        return [lang.slice_tile(runs[phase], (0, 0, steps), (runs[phase].shape[0], 1, taps)) for steps, phase in starts]
+        rows = [lang.slice_tile(runs[phase], (0, 0, steps), (layout.threads, 1, taps)) for steps, phase in starts]
+        if layout.tiling.task_filters == 1:
+            return rows
+        return [lang.make_tile(for_each_thread(layout.tiling.task_filters, taps), "float32", row) for row in rows]
 
     def store(self, workspace: TensorView, part: Index) -> None:
         """Adds the teams' sums in LDS, which must be idle."""
@@ -109,17 +113,24 @@ class ThreadSums:
         lang.block_sync_lds()
 
         box = (tiling.bundles, tiling.filters, taps, tiling.channels)
-        together = min(tiling.teams, _LOADS_IN_FLIGHT)
         for number in lang.range(lang.thread_id(), math.prod(box), threads, name="sum"):
             bundle, filter, tap, channel = digits(number, box)
             task = flattened((bundle, filter // tiling.task_filters, channel), layout.task_counts)
-            total = lang.make_tile(for_each_thread(together), "float32", 0, "total")
-            for first in lang.range(0, tiling.teams, together, name="team"):
+            total = self._across_teams(shares, task, filter % tiling.task_filters, tap)
+            coordinates, exists = self._box.sum_at(layout, part, bundle, filter, tap, channel)
+            lang.store_tile(own_run(workspace, coordinates, 1, exists), total)
 
-                def share(thread: Index, later: Index) -> Place:
-                    team = first + later
-                    return Place((team * layout.tasks + task, filter % tiling.task_filters, tap), team < tiling.teams)
+    def _across_teams(self, shares: TensorView, task: Index, filter: Index, tap: Index) -> Tile:
+        teams, tasks = self._layout.tiling.teams, self._layout.tasks
+        distribution = for_each_thread(min(teams, _LOADS_IN_FLIGHT))
 
-                total += lang.load_tile(placed(shares, for_each_thread(together), share))
-            place = self._box.sum_at(layout, part, bundle, filter, tap, channel)
-            lang.store_tile(placed(workspace, for_each_thread(), lambda _: place), lang.reduce(total, "sum", 1))
+        def load_from(first: Index) -> Tile:
+            def share(thread: Index, later: Index) -> Place:
+                return Place(((first + later) * tasks + task, filter, tap), first + later < teams)
+
+            return lang.load_tile(placed(shares, distribution, share))
+
+        total = lang.make_tile(distribution, "float32", 0, "total")
+        for first in lang.range(0, teams, distribution.slots, name="team"):
+            total += load_from(first)
+        return lang.reduce(total, "sum", 1, keepdims=True)

@@ -42,6 +42,11 @@ def for_each_thread(*lengths: int) -> TileDistribution:
     return lang.make_tile_distribution([threads, *([length] for length in lengths)], [[(1, 0)], [(1, 1)]], slots)
 
 
+def own_run(view: TensorView, first: Sequence[Index], length: int, exists: Index = True) -> TileWindow:
+    """For each thread, neighbours along the view's last axis, from its own first on."""
+    return placed(view, for_each_thread(length), lambda _, at: Place((*first[:-1], first[-1] + at), exists))
+
+
 def digits(number: Index, lengths: Sequence[int]) -> list[Index]:
     """In mixed radix, the slowest first. The first digit takes all that is left, and so may pass its length."""
     found = []
