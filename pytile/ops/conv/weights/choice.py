@@ -8,7 +8,7 @@ from pytile.ops.conv.weights import cost
 from pytile.ops.conv.weights.tiling import Halo, Layout, Problem, Tiling, four_axes, matrix_shape, round_up
 
 _OFFERS = 6  # of each kind
-_MOST_PRODUCTS = 1600  # that a thread's code spells out, which bounds the time to compile
+_MOST_PRODUCTS = {"nvidia": 1600, "amd": 800}  # that a thread's code spells out, which bounds the time to compile
 _MOST_ROW_PRODUCTS = 256  # of a row of taps with one output, which bounds the time to trace
 _MOST_FRAGMENTS = 32  # of a warp's rows
 _SWEEPS = 3
@@ -53,15 +53,15 @@ def _shares(whole: int, limits: Iterable[int], step: int = 1) -> list[int]:
 
 def _options(problem: Problem, on_matrix_units: bool) -> dict[str, Sequence[int]]:
     """Each setting's values. Most are upper limits, so that they stay sensible when another setting changes."""
-    conv = problem.conv
+    conv, is_nvidia = problem.conv, problem.target.vendor == "nvidia"
     _, depth, height, width = four_axes(conv)
     options: dict[str, Sequence[int]] = {
         "box_width": (4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256),
         "tile_kib": (4, 8, 12, 16, 20, 24, 28, 36, 44, 56, 72, 110),
         "tile_width": _shares(width.outputs, (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)),
         "tile_depth": _shares(depth.outputs, (1, 2, 4, 8)),
-        "threads": (64, 128, 256, 384, 512),
-        "stages": (1, 2, 3) if problem.target.vendor == "nvidia" else (1,),
+        "threads": (64, 128, 192, 256, 384, 512) if is_nvidia else (64, 128, 256),
+        "stages": (1, 2, 3) if is_nvidia else (1,),
         "taps_deep": _shares(depth.taps, (1, 3, 5)),
         "taps_high": _shares(height.taps, (1, 2, 3, 4, 8)),
         "taps_wide": _shares(width.taps, (1, 4, 8, 16, 32)),
@@ -116,7 +116,7 @@ def _layout(problem: Problem, on_matrix_units: bool, settings: Settings) -> Layo
         bundle, patch = 1, (settings["patch_height"], settings["patch_width"])
         task_channels, task_filters = 1, settings["task_filters"]
         spelt = patch[0] * (patch[1] + conv.space[-1].outputs % patch[1]) * taps[1] * taps[2]
-        if spelt > _MOST_ROW_PRODUCTS or spelt * taps[3] * task_filters > _MOST_PRODUCTS:
+        if spelt > _MOST_ROW_PRODUCTS or spelt * taps[3] * task_filters > _MOST_PRODUCTS[target.vendor]:
             return None
     channels = _even_share(bundle * conv.channels, max(bundle * settings["box_channels"], 1), task_channels)
     filters = _even_share(bundle * conv.filters, max(bundle * settings["box_filters"], 1), task_filters)
@@ -147,6 +147,10 @@ _FIRST_GUESS = {
     "taps_deep": 3, "taps_high": 8, "taps_wide": 8, "box_channels": 32, "box_filters": 32,
     "bundle": 8, "task_channels": 8, "task_filters": 1, "patch_height": 2, "patch_width": 8,
 }  # fmt: skip
+_SECOND_GUESS = {
+    "box_width": 64, "tile_width": 16, "threads": 128, "task_channels": 16, "task_filters": 32, "patch_width": 16,
+    "patch_height": 1,
+}  # fmt: skip
 
 
 def search(problem: Problem, batch: int, on_matrix_units: bool, **fixed: int) -> dict[Tiling, float]:
@@ -163,15 +167,17 @@ def search(problem: Problem, batch: int, on_matrix_units: bool, **fixed: int) ->
             found[layout.tiling] = cost.seconds(layout, batch)
         return found[layout.tiling]
 
-    guess = [max([values[0], *(v for v in values if v <= _FIRST_GUESS[name])]) for name, values in options.items()]
-    smallest = [values[0] for values in options.values()]  # which always fits
-    for best in (guess, smallest):
+    def descend(guess: Settings) -> None:
+        best = [max([values[0], *(v for v in values if v <= guess[name])]) for name, values in options.items()]
         for _ in range(_SWEEPS):
             for at, values in enumerate(options.values()):
                 others = ([*best[:at], value, *best[at + 1 :]] for value in values)
                 best = min([best, *others], key=lambda settings: estimate(*settings))
-        if found:
-            break
+
+    descend(_FIRST_GUESS)
+    descend(_FIRST_GUESS | _SECOND_GUESS)
+    if not found:
+        descend(dict.fromkeys(options, 0))  # the smallest of everything always fits
     return found
 
 

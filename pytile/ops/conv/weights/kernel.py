@@ -128,7 +128,9 @@ def trace(program: pt.ProgramTrace, name: str, case: DirectCase, tile: DirectTil
     apart = tiling.teams if tiling.on_matrix_units else 1
     workspace = program.workspace("partial_sums", "float32", (parts * apart, *problem.out.shape))
     grid = [parts * math.prod(layout.box_counts)]
-    with program.launch(name, grid, layout.warps, blocks_per_cu=cost.resident_blocks(layout)):
+    # AMD's compiler pairs multiply-adds at a cost in registers that is hard to foresee, so it is held to no count.
+    together = cost.resident_blocks(layout) if case.target.vendor == "nvidia" else 1
+    with program.launch(name, grid, layout.warps, blocks_per_cu=together):
         _sum_part(case, layout, workspace, tiles, parts)
     _add_parts(program, f"{name}_sum", case, workspace, tiling.parts * apart)
     problem.finish_reductions(name)

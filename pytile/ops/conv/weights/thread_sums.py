@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pytile import lang
 from pytile.lang import Index, TensorView, Tile
 from pytile.ops.conv.weights.block import Box, flattened, input_pixel
-from pytile.ops.conv.weights.tiling import Layout, round_up
+from pytile.ops.conv.weights.tiling import Layout
 from pytile.ops.conv.weights.windows import Place, all_of, digits, for_each_thread, own_run, placed
 
 _LOADS_IN_FLIGHT = 16  # as the teams' sums are added
@@ -87,13 +87,10 @@ class ThreadSums:
         lengths = {phase: steps + taps for steps, phase in starts}
 
         def load_run(phase: int, length: int) -> Tile:
-            """A tile can be sliced only if it is a whole number of slices long. Compilers drop the extra loads."""
-
             def place(thread: Index, row: Index, at: Index) -> Place:
-                return Place((start + phase + lang.minimum(at, length - 1) * spacing, self._channel))
+                return Place((start + phase + at * spacing, self._channel))
 
-            window = placed(x, for_each_thread(1, round_up(length, taps)), place)
-            return lang.cast_tile(lang.load_tile(window), "float32")
+            return lang.cast_tile(lang.load_tile(placed(x, for_each_thread(1, length), place)), "float32")
 
         runs = {phase: load_run(phase, length) for phase, length in lengths.items()}
         rows = [lang.slice_tile(runs[phase], (0, 0, steps), (layout.threads, 1, taps)) for steps, phase in starts]
