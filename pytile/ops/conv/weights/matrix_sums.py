@@ -49,12 +49,9 @@ class MatrixSums:
             for axis in (1, 2, 3):
                 if layout.axes[axis].outputs % tiling.tile[axis]:
                     conditions.append(corner[axis] + outputs[axis] < layout.axes[axis].outputs)
-            pixel = input_pixel(layout, outputs, [0] * 4)
-            to_tap = input_pixel(layout, [0] * 4, digits(tap % math.prod(tiling.taps), tiling.taps))
-            if conditions:  # the tap stays outside `where`, which would else become a branch for each
-                pixel = lang.minimum(lang.where(all_of(conditions), pixel, zeros) + to_tap, zeros)
-            else:
-                pixel += to_tap
+            pixel = input_pixel(layout, outputs, digits(tap % math.prod(tiling.taps), tiling.taps))
+            if conditions:  # a `where` of the pixel itself would be compiled to a branch for each load
+                pixel = lang.minimum(pixel + lang.where(all_of(conditions), 0, zeros), zeros)
             return Place((pixel, self._bundle * tiling.channels + channel))
 
         first_filter = self._bundle * tiling.filters + self._filter
