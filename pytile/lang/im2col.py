@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pytile.core.index import Index, as_index, minimum, multiple_of, same, select
+from pytile.core.index import Index, as_index, ceil_div, minimum, multiple_of, same, select
 from pytile.ir.values import Sweep
 from pytile.lang.view import TensorView
 from pytile.layout.affine import AffineForm, Part, affine_form
@@ -94,8 +94,9 @@ def _coordinates(
     ]
     channel, *taps = (form.starts[axis] + sum(_along(axis, *other) for other in others) for axis in order[:-1])
     *corner, image = (_along(axis, form.dimensions[conv.pixel_at], start[conv.pixel_at]) for axis in order[1:])
+    past_the_channels = ceil_div(form.lengths[order[0]], channels) * channels  # a box starts on 16 bytes
     return (
-        select(start[conv.channel_at] < end, channel, form.lengths[order[0]]),
+        select(start[conv.channel_at] < end, channel, past_the_channels),
         *(at + sweep.lower for at, sweep in zip(corner, sweeps)),
         image,
         *(tap - sweep.lower for tap, sweep in zip(taps, sweeps)),
