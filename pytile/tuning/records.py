@@ -145,8 +145,18 @@ def _matches(record: Record, key: Key) -> bool:
     return is_the_card and record["spec"] == key["spec"] and record["arguments"] == key["arguments"]
 
 
+def _served_before_direct_kernels(record: Record, key: Key) -> bool:
+    """A convolution that names the implicit GEMM has `direct=False`, which the first release's keys could not say."""
+    spec = key["spec"]
+    if not isinstance(spec, dict) or spec.get("direct") is not False or record["fields"].get("direct"):
+        return False
+    return _matches(record, {**key, "spec": {name: value for name, value in spec.items() if name != "direct"}})
+
+
 def find(path: Path, key: Key) -> Record | None:
-    return next((record for record in _read(path)["records"] if _matches(record, key)), None)
+    records = _read(path)["records"]
+    found = (record for test in (_matches, _served_before_direct_kernels) for record in records if test(record, key))
+    return next(found, None)
 
 
 def merge(path: Path, new: Record) -> None:

@@ -25,6 +25,8 @@ class DirectCase(NamedTuple):
     problems: Sequence[pt.GemmProblem]  # the implicit GEMMs, whose coordinates the epilogue sees
     chain: ep.EpilogueChainer
     target: pt.Target
+    operator: pt.GemmOperator
+    symbols: pt.Symbols
 
 
 class Offer(NamedTuple):
@@ -40,6 +42,9 @@ class DirectKernel(Protocol):
 
     def offers(self, case: DirectCase, batch: int) -> Sequence[Offer]:
         """At least one, the fastest first. Each serves any batch."""
+
+    def gemm_seconds(self, case: DirectCase, batch: int) -> float:
+        """What the GEMM kernel would take, to compare with the offers."""
 
     def trace(self, program: pt.ProgramTrace, name: str, case: DirectCase, tile: DirectTile) -> None:
         """Refuses a tile that it cannot obey."""

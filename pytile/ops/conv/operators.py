@@ -13,14 +13,17 @@ from pytile import epilogue as ep
 from pytile import fields
 from pytile.lang import Index, TensorView, Tile
 from pytile.ops.conv import implicit, naive, realign
-from pytile.ops.conv.direct import DirectCase, DirectKernel, Offer, gemm_seconds, may_beat_gemm
+from pytile.ops.conv.direct import DirectCase, DirectKernel, Offer, may_beat_gemm
+from pytile.ops.conv.direct_images import ImageKernels
 from pytile.ops.conv.reference import convolve
 from pytile.ops.conv.shapes import (
     AXES,
+    FLOAT_TYPES,
     Convolution,
     Padding,
     Sizes,
     convolution,
+    in_own_order,
     is_padding,
     is_sizes,
     output_channels,
@@ -31,8 +34,14 @@ _sizes = fields.rule(is_sizes, "a positive int, or one for each spatial axis")
 _padding = fields.rule(
     is_padding, "'same', 'valid', an int of 0 or more, or one int or (left, right) pair for each axis"
 )
+_algorithm = fields.rule(
+    lambda value: isinstance(value, str) and value in ("implicit_gemm", "naive"), "'implicit_gemm' or 'naive'"
+)
 _tile = fields.rule(lambda value: isinstance(value, tuple) and is_sizes(value), "a tuple of positive ints")
-_NAIVE_TYPES = (np.float32, np.float16, pt.bfloat16)
+
+
+class _LeftOut(str):
+    """The default `algorithm`. It reads as it always has, but only one that is given rules the direct kernel out."""
 
 
 class _Direction(NamedTuple):
@@ -87,13 +96,8 @@ def _static(view: pt.View, conv: Convolution) -> pt.View:
     return attrs.evolve(view, strides=strides, is_static=True)
 
 
-def _in_own_order(view: TensorView, conv: Convolution) -> TensorView:
-    """As [N, C, *space], or [K, C, *filter]."""
-    return view.merge(*([axis] for axis in conv.order))
-
-
 def _from_callers_order(matrices: pt.GemmMatrices, conv: Convolution) -> pt.GemmMatrices:
-    return attrs.evolve(matrices, view_result=lambda view: matrices.view_result(_in_own_order(view, conv)))
+    return attrs.evolve(matrices, view_result=lambda view: matrices.view_result(in_own_order(view, conv)))
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -103,7 +107,7 @@ class _Conv(pt.GemmOperator):
     dilation: Sizes = attrs.field(default=1, converter=fields.plain, validator=_sizes)
     groups: int = attrs.field(default=1, converter=fields.plain, validator=fields.at_least(1))
     axes: str | None = attrs.field(default=None, validator=fields.one_of(*AXES))
-    algorithm: str = attrs.field(default="implicit_gemm", validator=fields.one_of("implicit_gemm", "naive"))
+    algorithm: str = attrs.field(default=_LeftOut("implicit_gemm"), validator=_algorithm)
     direct: bool | None = attrs.field(default=None, validator=fields.flag)
     direct_tile: tuple[int, ...] | None = attrs.field(default=None, converter=fields.plain, validator=_tile)
 
@@ -113,7 +117,11 @@ class _Conv(pt.GemmOperator):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        given = [name for name in self.tuned_fields if getattr(self, name) is not None]
+        if self.algorithm == "implicit_gemm" and not isinstance(self.algorithm, _LeftOut):
+            if self._asks_for_direct:
+                raise pt.SpecError("algorithm='implicit_gemm' rules out the direct kernel; leave one of the two out.")
+            object.__setattr__(self, "direct", False)
+        given = [name for name in self.tuned_fields if getattr(self, name) not in (None, False)]
         if self.algorithm == "naive" and given:
             raise pt.SpecError(f"algorithm='naive' has no GEMM, so it takes no {' or '.join(given)}; leave that out.")
         if self._asks_for_direct and (others := self._fields_for_gemm):
@@ -197,7 +205,7 @@ class _Conv(pt.GemmOperator):
     def bind_arguments(self, given: pt.Arguments) -> pt.Binding:
         binding = super().bind_arguments(given)
         dtype = binding.views[self.operand_names[0]].layout.dtype
-        if self.algorithm == "naive" and dtype not in _NAIVE_TYPES:
+        if self.algorithm == "naive" and dtype not in FLOAT_TYPES:
             raise pt.SpecError(f"algorithm='naive' takes float32, float16 or bfloat16, not {dtype}; leave it out.")
         conv = _convolution_in(binding.constants)
         if conv.channels == 0:
@@ -229,7 +237,7 @@ class _Conv(pt.GemmOperator):
 
     def view_matrices(self, views: Mapping[str, TensorView], constants: Hashable) -> Iterable[pt.GemmMatrices]:
         conv = _convolution_in(constants)
-        first, second, result = (_in_own_order(views[name], conv) for name in (*self.operand_names, "out"))
+        first, second, result = (in_own_order(views[name], conv) for name in (*self.operand_names, "out"))
         # The naive kernel takes only the result from its GEMM. An empty one is traced, as its epilogue may reduce.
         if conv.channels == 0 or self.algorithm == "naive":
             gemms = [implicit.without_depth(first, second, result, lambda view: self._view_whole_result(view, conv))]
@@ -241,7 +249,7 @@ class _Conv(pt.GemmOperator):
         conv = _convolution_in(symbols.constants)
         if conv.channels == 0 or self.algorithm == "naive":
             return symbols
-        views = {name: _in_own_order(view, conv) for name, view in symbols.views.items()}
+        views = {name: in_own_order(view, conv) for name, view in symbols.views.items()}
         names = dict(zip((*self._direction.operands, self._direction.wanted), (*self.operand_names, "out")))
         arrays = {role: views[name] for role, name in names.items()}
         copies, conv = realign.BY_WANTED[self._direction.wanted](arrays, conv, realigner)
@@ -256,8 +264,9 @@ class _Conv(pt.GemmOperator):
         self, symbols: pt.Symbols, target: pt.Target, program: pt.ProgramTrace | None = None
     ) -> DirectCase:
         conv = _convolution_in(symbols.constants)
-        first, second = (_in_own_order(symbols.views[name], conv) for name in self.operand_names)
-        return DirectCase(conv, first, second, self.make_problems(symbols, program), self.make_epilogue_chain(), target)
+        first, second = (in_own_order(symbols.views[name], conv) for name in self.operand_names)
+        problems, chain = self.make_problems(symbols, program), self.make_epilogue_chain()
+        return DirectCase(conv, first, second, problems, chain, target, self, symbols)
 
     def _direct_kernel(self, symbols: pt.Symbols, target: pt.Target) -> DirectKernel | None:
         """None unless it may be chosen. If it was asked for and cannot serve, the call is refused."""
@@ -275,13 +284,18 @@ class _Conv(pt.GemmOperator):
             raise pt.SpecError(f"the spec asks for the direct kernel, but {reason}; leave direct and direct_tile out.")
         return None if reason else kernel
 
-    def _direct_offers(self, context: pt.ChoiceContext) -> Sequence[Offer]:
+    def _direct_offers(self, context: pt.ChoiceContext, must_win: bool = False) -> Sequence[Offer]:
+        """With `must_win`, there are none if the choice is open and the GEMM kernel is expected to be faster."""
         kernel = self._direct_kernel(context.symbols, context.target)
         if kernel is None:
             return []
         if self.direct_tile is not None:
             return [Offer(0.0, self.direct_tile)]
-        return kernel.offers(self._direct_case(context.symbols, context.target), max(1, context.sizes["images"]))
+        case, batch = self._direct_case(context.symbols, context.target), max(1, context.sizes["images"])
+        offers = kernel.offers(case, batch)
+        if must_win and not self._asks_for_direct and kernel.gemm_seconds(case, batch) <= offers[0].seconds:
+            return []
+        return offers
 
     def size_buckets(self, symbols: pt.Symbols, target: pt.Target) -> Mapping[str, pt.Bucket]:
         if self._sums_naively(symbols):
@@ -294,11 +308,9 @@ class _Conv(pt.GemmOperator):
     def choose_fields(self, context: pt.ChoiceContext) -> Mapping[str, object]:
         out_dtype = context.symbols.views["out"].dtype
         if self._sums_naively(context.symbols):
-            return {"out_dtype": out_dtype}
-        if offers := self._direct_offers(context):
-            conv, batch = _convolution_in(context.symbols.constants), max(1, context.sizes["images"])
-            if self._asks_for_direct or offers[0].seconds < gemm_seconds(conv, batch, context.target):
-                return {"direct": True, "direct_tile": offers[0].tile, "out_dtype": out_dtype}
+            return {"out_dtype": out_dtype, "precision": "exact"}
+        if offers := self._direct_offers(context, must_win=True):
+            return {"direct": True, "direct_tile": offers[0].tile, "out_dtype": out_dtype, "precision": "exact"}
         return {"algorithm": "implicit_gemm", **super().choose_fields(context)}
 
     def list_candidates(self, context: pt.ChoiceContext) -> Iterable[Mapping[str, object]]:
@@ -330,7 +342,7 @@ class _Conv(pt.GemmOperator):
             super().trace_launches(program, symbols)
             return
         conv = _convolution_in(symbols.constants)
-        first, second = (_in_own_order(symbols.views[name], conv) for name in self.operand_names)
+        first, second = (in_own_order(symbols.views[name], conv) for name in self.operand_names)
         factors = functools.partial(self._direction.factors, first, second, conv)
         [problem] = self.make_problems(symbols, program)
         naive.trace(program, self.kernel_name, problem, factors, self.make_epilogue_chain())
@@ -364,7 +376,7 @@ class ConvForward(_Conv):
 
     operand_names = ("x", "w")
     kernel_name = "conv_forward"
-    _direction = _Direction(("x", "w"), "y", implicit.forward, naive.forward)
+    _direction = _Direction(("x", "w"), "y", implicit.forward, naive.forward, ImageKernels(is_backward=False))
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -374,7 +386,9 @@ class ConvBackwardData(_Conv):
     operand_names = ("dy", "w")
     own_keyword_names = ("input_shape",)
     kernel_name = "conv_backward_data"
-    _direction = _Direction(("y", "w"), "x", implicit.backward_data, naive.backward_data)
+    _direction = _Direction(
+        ("y", "w"), "x", implicit.backward_data, naive.backward_data, ImageKernels(is_backward=True)
+    )
 
 
 @attrs.frozen(kw_only=True, repr=False)

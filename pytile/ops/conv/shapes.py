@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 import pytile as pt
 from pytile.fields import is_int
+from pytile.lang import TensorView
 
 AXES = {"NCW": 1, "NCHW": 2, "NCDHW": 3, "NWC": 1, "NHWC": 2, "NDHWC": 3}
+FLOAT_TYPES = (np.float32, np.float16, pt.bfloat16)  # all that a kernel other than the GEMM's takes
 Sizes = int | tuple[int, ...]  # one for all spatial axes, or one for each
 Pad = str | int | tuple[int, ...]  # of one axis
 Padding = str | int | tuple[Pad, ...]
@@ -76,6 +80,15 @@ class Convolution(NamedTuple):
         """In the caller's order."""
         lengths = [batch, channels, *(axis.outputs for axis in self.space)]
         return tuple(lengths[self.order.index(at)] for at in range(len(lengths)))
+
+
+def in_own_order(view: TensorView, conv: Convolution) -> TensorView:
+    """As [N, C, *space], or [K, C, *filter]."""
+    return view.merge(*([axis] for axis in conv.order))
+
+
+def in_callers_order(view: TensorView, conv: Convolution) -> TensorView:
+    return view.merge(*([conv.order.index(axis)] for axis in range(len(conv.order))))
 
 
 class ConvFields(Protocol):

@@ -1,0 +1,133 @@
+"""The direct kernels whose result is an image: those of the forward direction and of backward data.
+
+Their tiles span groups, and are no boxes of the GEMM's result. An elementwise epilogue cannot tell, and runs in the
+kernel. Any other runs in a further launch, on the GEMM's own coordinates, from sums that are left in the workspace.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+
+import pytile as pt
+from pytile import lang
+from pytile.lang import TensorView, Tile
+from pytile.ops.conv import direct_cost, direct_fma, direct_matrix, implicit
+from pytile.ops.conv.direct import DirectCase, DirectTile, Offer, gemm_seconds
+from pytile.ops.conv.direct_fma import FmaLayout, FmaTile
+from pytile.ops.conv.direct_matrix import MatrixLayout, MatrixTile
+from pytile.ops.conv.mapping import Finish, Mapping, digits, mapped_image
+from pytile.ops.conv.shapes import FLOAT_TYPES, in_callers_order, in_own_order
+from pytile.ops.conv.stencil import Stencil, stencil_of
+
+_MOST_STRIDE = 32  # backward, along the width, where a thread has a result of each phase
+_LATE_TILE = 4096  # elements, of the epilogue's own launch
+_LATE_COLUMNS = 256
+_LATE_WARPS = 4
+
+
+def _layout(stencil: Stencil, tile: DirectTile, target: pt.Target) -> FmaLayout | MatrixLayout:
+    def require(holds: bool, rule: str) -> None:
+        if not holds:
+            raise pt.SpecError(f"direct_tile={tile} does not serve: {rule}.")
+
+    if len(tile) == len(FmaTile._fields):
+        plain = FmaTile(*tile)
+        phases = stencil.lines[2].up
+        require(stencil.channels % plain.channels == 0, f"its channels must divide a group's {stencil.channels}")
+        require(plain.width % phases == 0, f"its width must be a multiple of the stride, {phases}")
+        require(plain.units <= plain.warps * target.warp_size, "it has more units than threads")
+        return FmaLayout(stencil, plain)
+    forms = " or ".join(f"({', '.join(kind._fields)})" for kind in (FmaTile, MatrixTile))
+    require(len(tile) == len(MatrixTile._fields), f"it must be {forms}")
+    matrix = MatrixTile(*tile)
+    require(stencil.itemsize == 2, "it is for matrix instructions, which take only 16-bit operands here")
+    has_whole_groups = matrix.parts * matrix.filters >= stencil.filters
+    require(
+        matrix.groups == 1 or has_whole_groups, f"with several groups, it needs all {stencil.filters} filters of each"
+    )
+    return MatrixLayout(stencil, matrix, target)
+
+
+def _trace_epilogue(
+    program: pt.ProgramTrace, name: str, case: DirectCase, problem: pt.GemmProblem, sums: TensorView
+) -> None:
+    """`sums` are seen like the problem's result. A slice has whole rows if it can, for a function that reduces them."""
+    groups, rows, columns = sums.shape
+    width = min(_LATE_COLUMNS, 1 << (int(columns) - 1).bit_length())
+    shape = (min(_LATE_TILE // width, _LATE_WARPS * program.target.warp_size * 4), width)
+    across = lang.ceil_div(int(columns), width)
+    with program.launch(name, [lang.ceil_div(rows, shape[0]) * int(groups) * across], _LATE_WARPS):
+        down, group, number = digits(lang.block_id(), [int(groups), across])
+        origin = (lang.let("group", group), lang.let("top", down * shape[0]), lang.let("left", number * width))
+        tile = lang.load_tile(lang.make_tile_window(sums, shape, origin))
+        problem.run_epilogue(case.chain, tile, origin, slice_lengths=shape, lds_is_idle=True)
+    problem.finish_reductions(name)
+
+
+@attrs.frozen
+class ImageKernels:
+    """A `DirectKernel`."""
+
+    is_backward: bool
+
+    def _stencil(self, case: DirectCase) -> Stencil:
+        return stencil_of(case.conv, case.first, case.second, self.is_backward)
+
+    def why_not(self, case: DirectCase) -> str | None:
+        if case.first.dtype not in FLOAT_TYPES:
+            return f"that takes float32, float16 or bfloat16, not {case.first.dtype}"
+        stencil = self._stencil(case)
+        if stencil.lines[2].up > _MOST_STRIDE:
+            return f"that takes a stride of at most {_MOST_STRIDE} along the last axis"
+        if FmaLayout(stencil, FmaTile(1, min(2, stencil.filters), 1, 1, 1, 1, 1, 1)).lds_bytes > case.target.lds_bytes:
+            return f"a filter does not fit in {case.target}'s LDS"
+        return None
+
+    def offers(self, case: DirectCase, batch: int) -> Sequence[Offer]:
+        stencil = self._stencil(case)
+        offers = direct_cost.offers(stencil, batch, case.target)
+        if case.operator.has_elementwise_epilogue(case.symbols, case.target):
+            return offers
+        later = direct_cost.late_epilogue_seconds(stencil, batch, case.target)
+        return [offer._replace(seconds=offer.seconds + later) for offer in offers]
+
+    def gemm_seconds(self, case: DirectCase, batch: int) -> float:
+        return gemm_seconds(case.conv, batch, case.target)
+
+    def trace(self, program: pt.ProgramTrace, name: str, case: DirectCase, tile: DirectTile) -> None:
+        conv, operator, symbols = case.conv, case.operator, case.symbols
+        stencil = self._stencil(case)
+        layout = _layout(stencil, tile, case.target)
+
+        def trace_sums(finish: Finish) -> None:
+            if isinstance(layout, FmaLayout):
+                direct_fma.trace(program, name, layout, case.first, case.second, finish)
+            else:
+                direct_matrix.trace(program, name, layout, case.first, case.second, finish)
+
+        def run_epilogue(sums: Tile, slice_rows: int, place: Mapping) -> None:
+            def view_result(view: TensorView) -> TensorView:
+                return mapped_image(in_own_order(view, conv), sums.shape, place).merge([], [0], [1])
+
+            matrices = implicit.without_depth(case.first, case.second, symbols.views["out"], view_result)
+            [problem] = operator.make_problems(symbols, program, [matrices])
+            problem.run_epilogue(case.chain, sums, (0, 0, 0), slice_lengths=(slice_rows, sums.shape[1]))
+
+        if operator.has_elementwise_epilogue(symbols, case.target):
+            trace_sums(run_epilogue)
+            return
+
+        # The workspace is in the source's order, which is the one that the kernel writes best.
+        shape = in_own_order(symbols.views["out"], conv).shape
+        order = [0, *range(2, len(shape)), 1] if stencil.is_channels_last else [*range(len(shape))]
+        space = program.workspace("sums", "float32", [shape[axis] for axis in order])
+        left = space.merge(*([order.index(axis)] for axis in range(len(shape))))
+
+        def leave(sums: Tile, _: int, place: Mapping) -> None:
+            lang.store_tile(lang.make_tile_window(mapped_image(left, sums.shape, place), sums.shape), sums)
+
+        trace_sums(leave)
+        matrices = operator.view_matrices(symbols.views, symbols.constants)
+        for number, (problem, own) in enumerate(zip(case.problems, matrices)):
+            sums = own.view_result(in_callers_order(left, conv))
+            _trace_epilogue(program, f"{name}_epilogue_{number}", case, problem, sums)
