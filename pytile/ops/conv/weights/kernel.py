@@ -5,6 +5,7 @@ import math
 import pytile as pt
 from pytile import lang
 from pytile.lang import Index, TensorView
+from pytile.ops.conv import direct
 from pytile.ops.conv.direct import DirectCase, DirectTile, Offer
 from pytile.ops.conv.weights import choice, cost
 from pytile.ops.conv.weights.block import Box, Stages, tile_corner
@@ -107,6 +108,10 @@ def _add_parts(program: pt.ProgramTrace, name: str, case: DirectCase, workspace:
             total += lang.load_tile(lang.make_tile_window(by_part, (height, width), corner, distribution))
         total = lang.reduce(total, "sum", 0, keepdims=True)
         problem.run_epilogue(case.chain, total, origin, slice_lengths=(1, width))
+
+
+def gemm_seconds(case: DirectCase, batch: int) -> float:
+    return direct.gemm_seconds(case.conv, batch, case.target)
 
 
 def trace(program: pt.ProgramTrace, name: str, case: DirectCase, tile: DirectTile) -> None:
