@@ -45,21 +45,40 @@ class GemmChooser:
         traits = [pads_of(offer.case.traits) for offer in self.offers]
         self._open_pads = np.array([[pad is None for pad in each] for each in traits])  # [offer, axis]
         self._promises = np.array([[pad is False for pad in each] for each in traits])
-        problem = problems[self.largest]
+        self.problem = problem = problems[self.largest]
         # Otherwise more than M changes with M.
         self._m_is_free = "m" in self.buckets.roundings and len(problems) == 1 and self.buckets.sharing["a"] != "other"
         self._has_rows_of_tokens = not problem.is_grouped and lang.contiguous_axis(problem.a) == 1
         self._table = functools.lru_cache(maxsize=_MOST_TABLES)(self._make_table)
 
-    def choose(self, values: Mapping[str, int], units: int) -> Choice:
-        """It costs about as much to judge many values of M as one, so its neighbours are chosen for too, and kept."""
+    def has_menu(self, values: Mapping[str, int]) -> bool:
         m = values["m"]
-        neighbours = self._neighbours(m)
         is_one_weight = values["batch"] == 1 or self.buckets.sharing["b"] == "batches"
-        has_menu = self._has_rows_of_tokens and is_one_weight and len(neighbours) > 1
-        has_menu = has_menu and m <= self.buckets.roundings["m"].ends(MENU_ROWS)[1]
+        is_listed = self._has_rows_of_tokens and is_one_weight and len(self._neighbours(m)) > 1
+        return is_listed and m <= self.buckets.roundings["m"].ends(MENU_ROWS)[1]
+
+    def choose(self, values: Mapping[str, int], units: int, most_kernels: int = MOST_KERNELS) -> Choice:
+        """It costs about as much to judge many values of M as one, so its neighbours are chosen for too, and kept."""
+        return self._table_of(values, units, most_kernels)[values["m"]]
+
+    def _table_of(self, values: Mapping[str, int], units: int, most_kernels: int) -> dict[int, Choice]:
         others = tuple((name, value) for name, value in values.items() if name != "m")
-        return self._table(others, neighbours, units, has_menu)[m]
+        return self._table(
+            others, self._neighbours(values["m"]), units, most_kernels if self.has_menu(values) else None
+        )
+
+    def list_menu(self, values: Mapping[str, int], units: int, most_kernels: int) -> list[Choice]:
+        return list(dict.fromkeys(self._table_of(values, units, most_kernels).values()))
+
+    def estimate(self, choices: Sequence[Choice], values: Mapping[str, int], units: int) -> list[float]:
+        """The cycles of each at these sizes, whichever it was chosen for."""
+        splits = np.array([[[choice.kernel.split_k]] for choice in choices], np.float64)
+        sizes = self.sizes(values, [values["m"]], units)
+        return cost.estimate_splits([self.offer_of(choice) for choice in choices], sizes, splits).ravel().tolist()
+
+    def least_cycles(self, values: Mapping[str, int], m: Sequence[int], units: int) -> list[float]:
+        """Those of the best kernel for each M."""
+        return cost.estimate(self.offers, self.sizes(values, m, units)).cycles.min(axis=(0, 1)).tolist()
 
     def _neighbours(self, m: int) -> tuple[int, ...]:
         """The buckets up to MENU_ROWS, or those of the same doubling beyond."""
@@ -104,7 +123,7 @@ class GemmChooser:
         return pads.may_leave_out(self.offers, dividing, pads.possible_winners(least_costs, costs))
 
     def _make_table(
-        self, others: tuple[tuple[str, int], ...], m: tuple[int, ...], units: int, has_menu: bool
+        self, others: tuple[tuple[str, int], ...], m: tuple[int, ...], units: int, most_kernels: int | None
     ) -> dict[int, Choice]:
         # 1. The cycles of every offer, at every M.
         values = dict(others)
@@ -124,11 +143,11 @@ class GemmChooser:
         splits = costs.split_k[offers, ways, columns].astype(int)
         flags = map(tuple, unpadded[offers, :, columns].tolist())
         kernels = list(map(Kernel, offers.tolist(), splits.tolist(), flags))
-        if not has_menu:
+        if most_kernels is None:
             return {value: Choice(kernel, (value,)) for value, kernel in zip(m, kernels)}
 
-        # 4. Ten of those serve them all.
-        kernels = self._from_a_menu(kernels, m, sizes, is_barred, unpadded)
+        # 4. A few of those serve them all.
+        kernels = self._from_a_menu(kernels, m, sizes, is_barred, unpadded, most_kernels)
         served: dict[Kernel, list[int]] = {}
         for value, kernel in zip(m, kernels):
             served.setdefault(kernel, []).append(value)
@@ -142,6 +161,7 @@ class GemmChooser:
         sizes: Mapping[Way, GemmSizes],
         is_barred: pads.Flags,
         unpadded: pads.Flags,
+        most_kernels: int,
     ) -> list[Kernel]:
         """A kernel for each M, in place of its `best`."""
         # 1. The pool has each best kernel, and the same with more pads, which serves more sizes.
@@ -163,7 +183,7 @@ class GemmChooser:
 
         # 3. The largest M keeps its best, and each M takes the cheapest on the menu.
         weights = np.array([_POWER_OF_TWO_WEIGHT if value.bit_count() == 1 else 1 for value in m], np.float64)
-        menu = pick_menu(cycles, weights, MOST_KERNELS, first=pool.index(best[-1]))
+        menu = pick_menu(cycles, weights, most_kernels, first=pool.index(best[-1]))
         picks = cycles[menu].argmin(axis=0).tolist()
         is_served = np.isfinite(cycles[menu].min(axis=0)).tolist()
         return [pool[menu[pick]] if served else own for pick, served, own in zip(picks, is_served, best)]

@@ -1,10 +1,12 @@
 """Fills in the fields that a spec leaves open.
 
-`buckets` names all that the choice depends on, and `choose` sees only their rounded values, so the same call always
-gets the same kernel. The problems have traced indices as their sizes.
+`Defaults.buckets` names all that the choice depends on, and `choose` sees only their rounded values, so the same call
+always gets the same kernel. The problems have traced indices as their sizes.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -13,13 +15,16 @@ from pytile import lang
 from pytile.core.bounded_dicts import remember
 from pytile.core.errors import SpecError
 from pytile.core.index import variables
-from pytile.gemm import answers
-from pytile.gemm.buckets import Buckets
-from pytile.gemm.chooser import Choice, GemmChooser
+from pytile.gemm import answers, fitting
+from pytile.gemm.buckets import AXES, Buckets
+from pytile.gemm.chooser import MENU_ROWS, MOST_KERNELS, Choice, GemmChooser
+from pytile.gemm.folding import Fold
 from pytile.gemm.offers import Given, OpenFields, pads_of
-from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner
+from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner, GemmTile1DPartitioner
 from pytile.gemm.pipelines.builtin import is_built_in
+from pytile.gemm.pipelines.traffic import Fitted
 from pytile.gemm.problem import GemmProblem, groups_of
+from pytile.gemm.rounding import Rounding
 from pytile.gemm.schedule import why_unschedulable
 from pytile.gemm.splitting import why_unsplittable
 from pytile.gemm.ways import Realignable
@@ -28,6 +33,12 @@ from pytile.lang.view import start_of, tensor_of
 from pytile.layout.descriptor import memory_axes_of
 from pytile.targets import Target
 
+Values = tuple[tuple[str, int], ...]
+
+# A weight's menu may have a fitted kernel for each of these M, and keeps a place or more for the usual ones.
+_FITTED_ROWS = (1, 2, 4, 16, 64, 256, 1024, MENU_ROWS)
+_MANY_FOLDED_ROWS = 2**18
+_SHORT_ONES, _LONG_ONES = 1, 2  # matrices that are folded into one, by whether each alone would get a menu
 _MOST_CHOOSERS = 256
 _choosers: dict[Hashable, GemmChooser] = {}
 
@@ -97,37 +108,136 @@ def _fields(
     }
 
 
-def buckets(
-    spec: OpenFields, problems: Sequence[GemmProblem], realignable: Realignable, target: Target
-) -> dict[str, Bucket]:
-    """All that `choose` depends on, of a call's sizes and strides."""
-    chooser = _chooser(spec, problems, realignable, target)
-    return Buckets(problems, chooser.largest, chooser.offers).named  # the chooser's own may have other variables
+def _fitted_fields(kernel: Fitted, problem: GemmProblem, target: Target) -> dict[str, object]:
+    return {
+        "shape": kernel.shape,
+        "pipeline": kernel.pipeline,
+        "partitioner": GemmTile1DPartitioner(),
+        "traits": fitting.TRAITS,
+        "split_k": kernel.split_k,
+        "out_dtype": problem.out.dtype,
+        "target": target.name,
+    }
 
 
-def choose(
-    spec: OpenFields,
-    problems: Sequence[GemmProblem],
-    realignable: Realignable,
-    sizes: Mapping[str, int],
-    target: Target,
-    units: int,
-) -> dict[str, object]:
-    """Every field of the spec. `sizes` has the rounded value of each of the `buckets`."""
-    chooser = _chooser(spec, problems, realignable, target)
-    values = chooser.buckets.with_constants(sizes)
-    return _fields(spec, chooser, chooser.choose(values, units), values, units)
+@functools.lru_cache(maxsize=_MOST_CHOOSERS)
+def _fitter(chooser: GemmChooser, may_split: bool) -> fitting.Fitter:
+    return fitting.Fitter(attrs.evolve(chooser.offers[0].case, problem=chooser.problem), may_split)
 
 
-def candidates(
-    spec: OpenFields,
-    problems: Sequence[GemmProblem],
-    realignable: Realignable,
-    sizes: Mapping[str, int],
-    target: Target,
-    units: int,
-) -> Iterator[dict[str, object]]:
-    """For the tuner: every field, for each candidate that the cost does not rule out. `sizes` are not rounded."""
-    chooser = _chooser(spec, problems, realignable, target)
-    values = chooser.buckets.with_constants(sizes)
-    return (_fields(spec, chooser, choice, values, units) for choice in chooser.rank(values, units))
+@functools.lru_cache(maxsize=_MOST_CHOOSERS)
+def _fitted_menu(
+    chooser: GemmChooser, fitter: fitting.Fitter, others: Values, lengths: Values, rows: tuple[int, ...], units: int
+) -> list[Fitted]:
+    """The fitted kernels among the ten of one weight. `others` are the chooser's values, and `lengths` the sizes."""
+    usual = chooser.least_cycles(dict(others), rows, units)
+    found = [fitter.fit({**dict(lengths), "m": m}, units, cycles) for m, cycles in zip(rows, usual)]
+    return list(dict.fromkeys(kernel._replace(cycles=0) for kernel in found if kernel))
+
+
+@functools.lru_cache(maxsize=64)
+def _finer_rule(rounding: Rounding) -> Callable[[int], int]:
+    """It tells short sizes apart, each within its usual bucket."""
+
+    def rule(size: int) -> int:
+        usual = rounding.largest(size)
+        return min(usual, fitting.FITTED_SIZES.largest(size)) if size <= fitting.LONG else usual
+
+    return functools.lru_cache(maxsize=4096)(rule)
+
+
+class Defaults:
+    """The open fields of one spec, for one kind of call. With a `fold`, the problems are folded ones."""
+
+    def __init__(
+        self,
+        spec: OpenFields,
+        problems: Sequence[GemmProblem],
+        realignable: Realignable,
+        fold: Fold | None,
+        target: Target,
+    ) -> None:
+        self._spec = spec
+        self._problems = problems
+        self._fold = fold
+        self._target = target
+        self._units = target.compute_units
+        self._chooser = _chooser(spec, problems, realignable, target)
+        is_open = fitting.may_be_fitted(spec, problems, target)
+        self._fitter = _fitter(self._chooser, spec.split_k is None) if is_open else None
+
+    def buckets(self) -> dict[str, Bucket]:
+        """All that `choose` depends on, of a call's sizes and strides."""
+        own = Buckets(self._problems, self._chooser.largest, self._chooser.offers)  # the chooser's has other variables
+        named = dict(own.named)
+        if self._fitter:
+            for axis in own.roundings.keys() & set(AXES):
+                named[axis] = Bucket(named[axis].size, _finer_rule(own.roundings[axis]))
+        if fold := self._fold:
+            is_short = (fold.length <= MENU_ROWS) if fold.axis == "m" else 0
+            named["folded"] = Bucket(
+                lang.where(fold.batches > 1, lang.where(is_short, _SHORT_ONES, _LONG_ONES), 0), None
+            )
+        return named
+
+    def choose(self, sizes: Mapping[str, int]) -> dict[str, object]:
+        """Every field of the spec. `sizes` has the rounded value of each of the `buckets`."""
+        # 1. The sizes as they are given, and in the usual buckets.
+        chooser, fitter, units = self._chooser, self._fitter, self._units
+        given = chooser.buckets.with_constants(sizes)
+        lengths = {axis: given[axis] for axis in ("batch", *AXES)}
+        values = given | {axis: rounding.largest(given[axis]) for axis, rounding in chooser.buckets.roundings.items()}
+        if fitter and fitting.is_asked_for(self._spec):
+            kernel = fitter.fit(lengths, units, math.inf)
+            assert kernel is not None
+            return _fitted_fields(kernel, self._problems[0], self._target)
+
+        # 2. One weight's kernels are few, however many batches are folded into its rows.
+        outgrows_menu = sizes.get("folded") == _SHORT_ONES and values["m"] > MENU_ROWS
+        on_menu = values | {"m": MENU_ROWS} if outgrows_menu else values
+        has_menu = chooser.has_menu(on_menu)
+        fitted_menu = self._fitted_menu(values, lengths) if has_menu else []
+        most_kernels = MOST_KERNELS - len(fitted_menu)
+
+        # 3. The usual choice.
+        if has_menu and outgrows_menu:
+            choices = chooser.list_menu(on_menu, units, most_kernels)
+        else:
+            choices = [chooser.choose(values, units, most_kernels)]
+        cycles = chooser.estimate(choices, values, units) if fitter or len(choices) > 1 else [0.0]
+        choice = choices[cycles.index(min(cycles))]
+
+        # 4. A fitted kernel, if it is better.
+        if fitter:
+            if has_menu:
+                kernel = fitter.cheapest(fitted_menu, lengths, units, min(cycles))
+            else:
+                kernel = fitter.fit(lengths, units, min(cycles))
+            if kernel:
+                return _fitted_fields(kernel, self._problems[0], self._target)
+        return self._usual_fields(choice, values, sizes)
+
+    def _fitted_menu(self, values: Mapping[str, int], lengths: Mapping[str, int]) -> list[Fitted]:
+        if self._fitter is None:
+            return []
+        rows = (*_FITTED_ROWS, _MANY_FOLDED_ROWS) if self._fold else _FITTED_ROWS
+        others, own = (tuple((name, size) for name, size in each.items() if name != "m") for each in (values, lengths))
+        return _fitted_menu(self._chooser, self._fitter, others, own, rows, self._units)
+
+    def _usual_fields(self, choice: Choice, values: Mapping[str, int], sizes: Mapping[str, int]) -> dict[str, object]:
+        if sizes.get("folded"):  # which pads a plan may leave out depends on the sizes as they were given
+            choice = choice._replace(kernel=choice.kernel._replace(unpadded=(False, False, False)))
+        return _fields(self._spec, self._chooser, choice, values, self._units)
+
+    def list_candidates(self, sizes: Mapping[str, int]) -> Iterator[dict[str, object]]:
+        """For the tuner: every field, for each candidate that the cost does not rule out. `sizes` are not rounded."""
+        values = self._chooser.buckets.with_constants(sizes)
+        is_asked = self._fitter is not None and fitting.is_asked_for(self._spec)
+        if self._fitter:
+            [usual] = [math.inf] if is_asked else self._chooser.least_cycles(values, [values["m"]], self._units)
+            lengths = {axis: values[axis] for axis in ("batch", *AXES)}
+            for kernel in self._fitter.rank(lengths, self._units, usual):
+                yield _fitted_fields(kernel, self._problems[0], self._target)
+        if not is_asked:
+            for choice in self._chooser.rank(values, self._units):
+                yield self._usual_fields(choice, values, sizes)

@@ -111,7 +111,7 @@ def _filled(traits: TileGemmTraits, *fallbacks: TileGemmTraits) -> TileGemmTrait
     return attrs.evolve(traits, **values)  # type: ignore[arg-type]
 
 
-def _case(
+def case_of(
     given: Given, traits: TileGemmTraits, problems: Sequence[GemmProblem], largest: int, target: Target
 ) -> GemmCase:
     problem = problems[largest]
@@ -211,7 +211,7 @@ class _Lister:
     def _offers(
         self, pipeline: GemmPipeline, traits: TileGemmTraits, problems: Sequence[GemmProblem], way: Way
     ) -> list[Offer]:
-        case = _case(self._given, traits, problems, self._largest, self._target)
+        case = case_of(self._given, traits, problems, self._largest, self._target)
         try:
             return _offers_of(pipeline, case, self._given, way)
         except SpecError as refusal:

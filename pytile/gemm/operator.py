@@ -13,8 +13,9 @@ from pytile.core.checks import at_least, instance_of, one_of, plain
 from pytile.core.dtypes import F16, F32, FLOAT8, PRECISIONS, DType
 from pytile.core.errors import SpecError
 from pytile.epilogue.chainer import keywords_of
-from pytile.gemm import defaults
+from pytile.gemm.defaults import Defaults
 from pytile.gemm.elementwise import is_elementwise
+from pytile.gemm.folding import Fold, fold_batches, may_fold
 from pytile.gemm.geometry import (
     GemmGeometry,
     as_result_type,
@@ -25,8 +26,10 @@ from pytile.gemm.geometry import (
 )
 from pytile.gemm.matrices import GemmMatrices, batched, checked_matrices, note_late_items, problems_of
 from pytile.gemm.naming import field_words
+from pytile.gemm.offers import pads_of
 from pytile.gemm.partitioners import StreamKTilePartitioner, TilePartitioner
 from pytile.gemm.pipelines.base import GemmPipeline
+from pytile.gemm.pipelines.skinny import GemmPipelineSkinny
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.realign import groups_on_copies, problem_on_copies
 from pytile.gemm.realigner import Realigner, launch_after, launch_before
@@ -244,22 +247,31 @@ class GemmOperator(Operator):
         for name, view in symbols.views.items():
             if argument_of(name) in self.operand_names or view.dtype in FLOAT8:
                 _require_dtype(name, view.dtype, target)
-        return defaults.buckets(self, self.make_problems(symbols), self._realignable(symbols), target)
+        return self._defaults(symbols, target).buckets()
+
+    def _fold(self, symbols: Symbols, target: Target) -> Fold | None:
+        """Where the batches can be folded, and none of the user's code would notice."""
+        has_plain_matrices = type(self).view_matrices is GemmOperator.view_matrices
+        if not has_plain_matrices or type(self).realign_arrays is not GemmOperator.realign_arrays or not may_fold(self):
+            return None
+        fold = fold_batches(symbols, *self.operand_names)
+        return fold if fold and self.has_elementwise_epilogue(symbols, target) else None
+
+    def _defaults(self, symbols: Symbols, target: Target) -> Defaults:
+        # A pad of False needs the tile that the first release chose, which was for the sizes as they are given.
+        fold = None if self.traits and False in pads_of(self.traits) else self._fold(symbols, target)
+        seen = fold.symbols if fold else symbols
+        return Defaults(self, self.make_problems(seen), self._realignable(seen), fold, target)
 
     def choose_fields(self, context: ChoiceContext) -> Fields:
-        problems, target = self.make_problems(context.symbols), context.target
-        fields = defaults.choose(
-            self, problems, self._realignable(context.symbols), context.sizes, target, target.compute_units
-        )
-        if self.precision == "tf32" and not target.has("tf32"):
+        fields = self._defaults(context.symbols, context.target).choose(context.sizes)
+        has_tf32 = context.target.has("tf32") and not isinstance(fields["pipeline"], GemmPipelineSkinny)
+        if self.precision == "tf32" and not has_tf32:
             return {**fields, "precision": "exact"}
         return fields
 
     def list_candidates(self, context: ChoiceContext) -> Iterable[Fields]:
-        problems, target = self.make_problems(context.symbols), context.target
-        return defaults.candidates(
-            self, problems, self._realignable(context.symbols), context.sizes, target, target.compute_units
-        )
+        return self._defaults(context.symbols, context.target).list_candidates(context.sizes)
 
     def list_refinements(self, best: Self) -> Iterable[Fields]:
         return refinements(self, best)
@@ -283,6 +295,9 @@ class GemmOperator(Operator):
     # ---- Tracing, and the reference ----
 
     def trace_launches(self, program: ProgramTrace, symbols: Symbols) -> None:
+        fold = self._fold(symbols, program.target)
+        if fold and getattr(self.traits, f"pad_{fold.axis}"):  # whole tiles would gain nothing
+            symbols = fold.symbols
         matrices = self._checked_matrices(symbols)
         problems = self._problems_of(matrices, symbols, program)
         realigner = Realigner(program, reads_by_tma(self.pipeline, program.target), lengthenable_axes(self))

@@ -36,12 +36,15 @@ _BUILT_IN_PARTITIONERS = (
 _WIDE_ENOUGH = 8  # bytes of a load, from which on a copy is not worth weighing for threads
 
 
+def has_own_partitioner(spec: GemmFields) -> bool:
+    return spec.partitioner is not None and type(spec.partitioner) not in _BUILT_IN_PARTITIONERS
+
+
 def lengthenable_axes(spec: GemmFields) -> frozenset[str]:
     """Those along which no part of the user's sees coordinates, and no pad promises a multiple."""
     if spec.pipeline is not None and not is_built_in(spec.pipeline):
         return frozenset()
-    has_own_partitioner = spec.partitioner is not None and type(spec.partitioner) not in _BUILT_IN_PARTITIONERS
-    axes = "k" if has_own_partitioner or spec.epilogue is not None else "mnk"
+    axes = "k" if has_own_partitioner(spec) or spec.epilogue is not None else "mnk"
     traits = spec.traits or TileGemmTraits()
     return frozenset(axis for axis in axes if getattr(traits, f"pad_{axis}") is not False)
 

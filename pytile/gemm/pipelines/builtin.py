@@ -7,6 +7,7 @@ from pytile.gemm.pipelines.single_role import (
     GemmPipelineMem,
     GemmPipelineV1,
 )
+from pytile.gemm.pipelines.skinny import GemmPipelineSkinny
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 
 _BUILT_IN = (
@@ -14,6 +15,7 @@ _BUILT_IN = (
     GemmPipelineCompV3,
     GemmPipelineCompV4,
     GemmPipelineMem,
+    GemmPipelineSkinny,
     GemmPipelineV1,
     GemmPipelineWarpSpecialized,
 )

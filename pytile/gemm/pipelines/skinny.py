@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Self
 
 import attrs
 import numpy as np
@@ -13,6 +13,7 @@ from pytile import epilogue as ep
 from pytile.fields import at_least, is_int, plain, rule, spec_repr
 from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines import skinny_cost as cost
+from pytile.gemm.pipelines import traffic
 from pytile.gemm.pipelines.base import EpilogueFunction, GemmPipeline
 from pytile.gemm.pipelines.skinny_kernel import AXES, SkinnyKernel, Spread
 from pytile.gemm.pipelines.skinny_tilings import list_tilings, powers_of_two
@@ -50,7 +51,7 @@ class GemmPipelineSkinny(GemmPipeline):
     # ---- The kernel ----
 
     def __call__(self, work: GemmWork) -> None:
-        SkinnyKernel(self._spreads(work.shape), work).trace()
+        SkinnyKernel(_spreads(work.shape, self), work).trace()
 
     def launch_warps(self, shape: TileGemmShape) -> int:
         return shape.num_warps * (self.batch_warps or 1) * (self.k_warps or 1)
@@ -64,17 +65,6 @@ class GemmPipelineSkinny(GemmPipeline):
     ) -> ep.EpilogueChainer:
         return ep.Default2DEpilogue(function)
 
-    def _spreads(self, shape: TileGemmShape) -> dict[str, Spread]:
-        assert self.lanes and shape.block_warps and shape.warp_tile
-        spreads = {"batch": Spread(1, self.batch_warps or 1, self.lanes[0], 1)}
-        warps = (*shape.block_warps[:2], self.k_warps or 1)
-        for axis, length, count, part, lanes in zip(AXES[1:], shape.block_tile, warps, shape.warp_tile, self.lanes[1:]):
-            spreads[axis] = Spread(length // (count * part), count, lanes, part // lanes)
-        return spreads
-
-    def _tiling(self, shape: TileGemmShape) -> cost.Tilings:
-        return {axis: cost.Dealt(*spread) for axis, spread in self._spreads(shape).items()}
-
     # ---- Candidates ----
 
     def choose_traits(self) -> TileGemmTraits:
@@ -82,7 +72,7 @@ class GemmPipelineSkinny(GemmPipeline):
         return TileGemmTraits(pad_m=True, pad_n=True, pad_k=True)
 
     def list_candidates(self, case: GemmCase) -> Iterator[tuple[TileGemmShape, Self]]:
-        """These are for a spec that gives some of the tiling. Where all is open, `fit_to_sizes` has better ones."""
+        """These are for a spec that gives some of the tiling. Where all is open, `fit_skinny` has better ones."""
         given = case.shape
         k_warps = self.k_warps or 1
         for m, n, k in [given.block_tile] if given else self._usual_tiles():
@@ -117,27 +107,51 @@ class GemmPipelineSkinny(GemmPipeline):
             )
         if case.traits.transpose_c:
             reasons.append("GemmPipelineSkinny has no matrix instruction, so transpose_c=True is not offered.")
-        if case.problem.is_grouped and self.batches_per_block > 1:
-            reasons.append(f"groups need one batch to a block, and {self} takes {self.batches_per_block}.")
+        if self.batches_per_block > 1 and (case.problem.is_grouped or self.k_warps > 1):
+            what = "groups need" if case.problem.is_grouped else f"k_warps={self.k_warps} needs"
+            reasons.append(f"{what} one batch to a block, and {self} takes {self.batches_per_block}.")
         return reasons
 
     # ---- Resources and cost ----
 
     def estimate_lds_bytes(self, shape: TileGemmShape, case: GemmCase) -> int:
-        k_warps = self.k_warps or 1
-        return 0 if k_warps == 1 else 4 * k_warps * self.batches_per_block * math.prod(shape.block_tile[:2])
+        return int(cost.lds_bytes(_tiling(shape, self)))
 
     def estimate_spare_registers(self, shape: TileGemmShape, case: GemmCase) -> float:
         allowed = case.target.registers_per_thread(self.launch_warps(shape) * (case.traits.blocks_per_cu or 1))
-        return float(allowed - cost.registers(case, self._tiling(shape)))
+        return float(allowed - cost.registers(case, _tiling(shape, self)))
 
     def estimate_cycles(self, shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
         lengths = {axis: np.maximum(1.0, getattr(sizes, axis)) for axis in AXES}
-        cycles = cost.cycles(case, self._tiling(shape), lengths, sizes.split_k, sizes.compute_units)
+        blocks = skinny_blocks(case, shape, self, lengths)
+        cycles = traffic.launch_cycles(case, blocks, lengths, sizes.split_k, sizes.compute_units)
         return np.where((sizes.split_k > 1) & (self.batches_per_block > 1), _NEVER, cycles)
 
     def choose_band_rows(self, case: GemmCase, sizes: GemmSizes) -> int:
         return 1
+
+
+def _spreads(shape: TileGemmShape, pipeline: GemmPipelineSkinny) -> dict[str, Spread]:
+    assert pipeline.lanes and shape.block_warps and shape.warp_tile
+    spreads = {"batch": Spread(1, pipeline.batch_warps or 1, pipeline.lanes[0], 1)}
+    warps = (*shape.block_warps[:2], pipeline.k_warps or 1)
+    for axis, length, count, part, lanes in zip(AXES[1:], shape.block_tile, warps, shape.warp_tile, pipeline.lanes[1:]):
+        spreads[axis] = Spread(length // (count * part), count, lanes, part // lanes)
+    return spreads
+
+
+def _tiling(shape: TileGemmShape, pipeline: GemmPipelineSkinny) -> traffic.Tilings:
+    return {axis: traffic.Dealt(*spread) for axis, spread in _spreads(shape, pipeline).items()}
+
+
+def skinny_blocks(
+    case: GemmCase,
+    shape: TileGemmShape,
+    pipeline: GemmPipelineSkinny,
+    sizes: traffic.Sizes,
+    constants: traffic.Constants = traffic.FITTED,
+) -> traffic.Blocks:
+    return cost.describe_blocks(case, _tiling(shape, pipeline), sizes, constants)
 
 
 def _ways_to_place_lanes(warp_tile: tuple[int, int, int], warp_size: int) -> list[tuple[int, int, int, int]]:
@@ -147,17 +161,11 @@ def _ways_to_place_lanes(warp_tile: tuple[int, int, int], warp_size: int) -> lis
     return [(warp_size // within, m, n, k) for m, n, k in itertools.product(*counts) if m * n * k == within]
 
 
-class Fitted(NamedTuple):
-    shape: TileGemmShape
-    pipeline: GemmPipelineSkinny
-    split_k: int
-    cycles: float
-
-
-def fit_to_sizes(case: GemmCase, sizes: cost.Sizes, units: int, may_split: bool) -> Iterator[Fitted]:
+def fit_skinny(case: GemmCase, sizes: traffic.Sizes, units: int, may_split: bool) -> Iterator[traffic.Fitted]:
     """Every tiling that suits the sizes, the cheapest first."""
     tilings, split_k = list_tilings(case, sizes, units, may_split)
-    cycles = np.asarray(cost.cycles(case, tilings, sizes, split_k, units) + cost.summing_cycles(sizes, split_k))
+    cycles = traffic.launch_cycles(case, cost.describe_blocks(case, tilings, sizes), sizes, split_k, units)
+    cycles = np.asarray(cycles + traffic.summing_cycles(sizes, split_k))
     for at in np.argsort(cycles, kind="stable"):
         batch, m, n, k = (Spread(*(int(np.asarray(factor)[at]) for factor in tilings[axis])) for axis in AXES)
         shape = TileGemmShape(
@@ -167,4 +175,4 @@ def fit_to_sizes(case: GemmCase, sizes: cost.Sizes, units: int, may_split: bool)
         )
         lanes = (batch.lanes, m.lanes, n.lanes, k.lanes)
         pipeline = GemmPipelineSkinny(lanes=lanes, batch_warps=batch.warps, k_warps=k.warps)
-        yield Fitted(shape, pipeline, int(split_k[at]), float(cycles[at]))
+        yield traffic.Fitted(shape, pipeline, int(split_k[at]), float(cycles[at]))

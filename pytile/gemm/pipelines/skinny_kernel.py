@@ -73,9 +73,27 @@ class SkinnyKernel:
             sums = lang.make_tile(self._sums, lang.arithmetic_type(self._work.a.dtype), 0, "acc")
             for step in lang.range(item.steps):
                 self._multiply(sums, item, step)
-            stack = lang.reduce(sums, "sum", -1)
-            batches, m, n = stack.shape
-            self._work.finish(item, stack if batches > 1 else lang.reshape(stack, (m, n)), slice_lengths=(m, n))
+            self._work.finish(item, self._total(sums), slice_lengths=self._work.shape.block_tile[:2])
+
+    def _total(self, sums: lang.Tile) -> lang.Tile:
+        """Over the threads that share K, as [m, n]; or [batch, m, n], if there are several."""
+        batches, m, n, _ = sums.shape
+        warps = self._k.warps
+        of_warps = lang.reduce(lang.reshape(sums, (batches, m, n, warps, self._k.lanes)), "sum", -1)
+        if warps == 1:
+            return lang.reshape(of_warps, (batches, m, n) if batches > 1 else (m, n))
+
+        # Unlike in `lang.reduce`, each thread adds up only its share of the elements.
+        lds = lang.allocate_lds((warps, m, n), sums.dtype, "sums")
+        if self._work.has_many_items:
+            lang.block_sync_lds()
+        by_element = lds.merge([1], [2], [0])
+        lang.store_tile(lang.make_tile_window(by_element, (m, n, warps)), lang.reshape(of_warps, (m, n, warps)))
+        lang.block_sync_lds()
+        total = lang.load_tile(lang.make_tile_window(lds, (m, n)))
+        for warp in range(1, warps):
+            total += lang.load_tile(lang.make_tile_window(lds, (m, n), (warp, 0, 0)))
+        return total
 
     def _multiply(self, sums: lang.Tile, item: WorkItem, step: lang.Index) -> None:
         a = self._load(item.a_window(step), self._a)

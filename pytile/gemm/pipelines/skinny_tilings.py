@@ -6,7 +6,8 @@ import math
 import numpy as np
 
 from pytile.gemm.case import GemmCase
-from pytile.gemm.pipelines.skinny_cost import Dealt, Floats, Number, Sizes, Tilings, arrays_of, registers
+from pytile.gemm.pipelines.skinny_cost import registers
+from pytile.gemm.pipelines.traffic import Dealt, Floats, Number, Sizes, Tilings, arrays_of
 
 _BLOCK_WARPS = 4
 _MOST_K_WARPS = 8
@@ -63,6 +64,8 @@ def _with_warps(tilings: Tilings, k_warps: Number, sizes: Sizes, order: list[str
         for axis in order:
             tiles = np.ceil(sizes[axis] / grown[axis].length)
             grows = lacks_warps & ((tiles % 2 == 0) | (tiles > 12))
+            if axis == "batch":
+                grows = grows & (k_warps == 1)
             grown[axis] = grown[axis]._replace(warps=grown[axis].warps * (1 + grows))
             lacks_warps = lacks_warps & ~grows
     return grown
@@ -75,8 +78,9 @@ def list_tilings(case: GemmCase, sizes: Sizes, units: int, may_split: bool) -> t
     # 1. Where the result has too few tiles, K is shared: by the warps of a block, and then by blocks too.
     warps = math.prod(np.ceil(sizes[axis] / alone[axis].length) for axis in ("batch", "m", "n"))
     ways = np.minimum(np.ceil(_FILLING_WARPS * units / warps), np.ceil(sizes["k"] / alone["k"].length))
+    ways = np.where(alone["batch"].length == 1, ways, 1)
     k_warps = np.minimum(_MOST_K_WARPS, 2 ** np.floor(np.log2(ways)))
-    split_k = np.where(may_split & (alone["batch"].length == 1), np.floor(ways / k_warps), 1)
+    split_k = np.where(may_split, np.floor(ways / k_warps), 1)
     whole, shared, split = np.arange(len(ways)), np.flatnonzero(k_warps > 1), np.flatnonzero(split_k > 1)
     tilings = taken(alone, np.concatenate([whole, shared, split]))
     k_warps = np.concatenate([np.ones(len(whole)), k_warps[shared], k_warps[split]])
