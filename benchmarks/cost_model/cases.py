@@ -114,7 +114,11 @@ def read_times(path: Path) -> dict[Problem, dict[Tiling, float]]:
     return times
 
 
-_SPECS = {epilogue: Problem(0, 0, 0, "", epilogue).spec() for epilogue in ("", "fused")}  # which keep their traces
+# They keep their traces. A persistent grid rules out the kernels that are fitted to short sizes.
+_SPECS = {
+    epilogue: Problem(0, 0, 0, "", epilogue).spec(traits=pt.TileGemmTraits(persistent=True))
+    for epilogue in ("", "fused")
+}
 
 
 def default_and_context(problem: Problem) -> tuple[Tiling, pt.ChoiceContext]:

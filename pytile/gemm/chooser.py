@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pytile import lang
+from pytile.core.index import same
 from pytile.gemm import cost, pads
 from pytile.gemm.buckets import Buckets, largest_problem
 from pytile.gemm.case import GemmSizes
@@ -49,6 +50,9 @@ class GemmChooser:
         # Otherwise more than M changes with M.
         self._m_is_free = "m" in self.buckets.roundings and len(problems) == 1 and self.buckets.sharing["a"] != "other"
         self._has_rows_of_tokens = not problem.is_grouped and lang.contiguous_axis(problem.a) == 1
+        self.serves_one_weight = self._has_rows_of_tokens and (
+            same(problem.sizes[0], 1) or self.buckets.sharing["b"] == "batches"
+        )
         self._table = functools.lru_cache(maxsize=_MOST_TABLES)(self._make_table)
 
     def has_menu(self, values: Mapping[str, int]) -> bool:

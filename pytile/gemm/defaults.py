@@ -36,7 +36,8 @@ from pytile.targets import Target
 Values = tuple[tuple[str, int], ...]
 
 # A weight's menu may have a fitted kernel for each of these M, and keeps a place or more for the usual ones.
-_FITTED_ROWS = (1, 2, 4, 16, 64, 256, 1024, MENU_ROWS)
+_FEWEST_ROWS = (1, 2, 4)  # which the usual buckets do not tell apart
+_FITTED_ROWS = (*_FEWEST_ROWS, 16, 64, 256, 1024, MENU_ROWS)
 _MANY_FOLDED_ROWS = 2**18
 _SHORT_ONES, _LONG_ONES = 1, 2  # matrices that are folded into one, by whether each alone would get a menu
 _MOST_CHOOSERS = 256
@@ -136,12 +137,12 @@ def _fitted_menu(
 
 
 @functools.lru_cache(maxsize=64)
-def _finer_rule(rounding: Rounding) -> Callable[[int], int]:
-    """It tells short sizes apart, each within its usual bucket."""
+def _finer_rule(rounding: Rounding, longest: int) -> Callable[[int], int]:
+    """It tells the sizes up to `longest` apart more finely, each within its usual bucket."""
 
     def rule(size: int) -> int:
         usual = rounding.largest(size)
-        return min(usual, fitting.FITTED_SIZES.largest(size)) if size <= fitting.LONG else usual
+        return min(usual, fitting.FITTED_SIZES.largest(size)) if size <= longest else usual
 
     return functools.lru_cache(maxsize=4096)(rule)
 
@@ -172,7 +173,8 @@ class Defaults:
         named = dict(own.named)
         if self._fitter:
             for axis in own.roundings.keys() & set(AXES):
-                named[axis] = Bucket(named[axis].size, _finer_rule(own.roundings[axis]))
+                longest = _FEWEST_ROWS[-1] if axis == "m" and self._chooser.serves_one_weight else fitting.LONG
+                named[axis] = Bucket(named[axis].size, _finer_rule(own.roundings[axis], longest))
         if fold := self._fold:
             is_short = (fold.length <= MENU_ROWS) if fold.axis == "m" else 0
             named["folded"] = Bucket(

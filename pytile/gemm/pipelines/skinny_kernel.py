@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pytile import lang
+from pytile.gemm.pipelines.traffic import runs_along_batch
 from pytile.gemm.work import GemmWork, WorkItem
 
 AXES = ("batch", "m", "n", "k")
@@ -38,7 +39,8 @@ def runs_along_rows(view: lang.TensorView) -> bool:
 def lane_order(a: lang.TensorView, b: lang.TensorView) -> list[str]:
     """The axes, slowest first, such that neighbouring lanes read neighbouring elements."""
     rows = {"m": runs_along_rows(a), "n": runs_along_rows(b)}
-    return ["batch", *(axis for axis in rows if not rows[axis]), "k", *(axis for axis in rows if rows[axis])]
+    order = [*(axis for axis in rows if not rows[axis]), "k", *(axis for axis in rows if rows[axis])]
+    return [*order, "batch"] if runs_along_batch(a) or runs_along_batch(b) else ["batch", *order]
 
 
 def _distribution(

@@ -88,4 +88,4 @@ def list_tilings(case: GemmCase, sizes: Sizes, units: int, may_split: bool) -> t
 
     # 2. The other warps follow the result's order in memory.
     _, _, out = arrays_of(case)
-    return _with_warps(tilings, k_warps, sizes, [*out.axes[:2], "batch"]), split_k
+    return _with_warps(tilings, k_warps, sizes, list(dict.fromkeys([*out.axes, "batch"]))), split_k

@@ -1,7 +1,6 @@
 """Tiles for `GemmPipelineV1` that are fitted to a short M, N or K, on so few warps that many blocks share a unit."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -43,7 +42,7 @@ _MATRIX_SHARE = 0.5  # of the matrix units' peak
 
 def _raked(array: Array, lengths: Sizes, warps: Number, warp_size: int, run: int) -> Tilings:
     """How the threads copy a tile, as `lang.make_raked_distribution` deals it."""
-    fastest, other = array.axes[:2]
+    fastest, other = array.matrix_axes
     columns, rows = (np.asarray(lengths[axis], int) for axis in (fastest, other))
     each = np.maximum(1, columns * rows // (np.asarray(warps, int) * warp_size))
     width = np.gcd(np.gcd(columns, each), run)
@@ -78,7 +77,7 @@ def describe_blocks(
     instructions = constants.staged_step + constants.staged_load * sum(load.number for load in loads)
     instructions = instructions + multiplying + fragments / 4 + sum(map(dividing, (a, b), copies, "kk"))
     if itemsize != 2 or not target.has("ldmatrix"):
-        transposed = sum(lengths[array.axes[0]] * k for array in (a, b) if array.axes[0] != "k")
+        transposed = sum(rows * k for array, rows in ((a, m), (b, n)) if array.matrix_axes[0] != "k")
         instructions = instructions + constants.transposed_load * transposed / (warps * warp_size)
     stage_bytes = (m + n) * k * itemsize
     in_lds = constants.lds * (stage_bytes / warps + 4 * fragments * warp_size) / LINE_BYTES
@@ -94,7 +93,8 @@ def describe_blocks(
     tile = Cost(instructions, in_l1, constants.tile_latency + constants.staged_latency)
 
     registers = _OTHER_REGISTERS + sums + fragments + sum(load.words + load.number for load in loads)
-    inside = math.prod(np.minimum(1, sizes[axis] / lengths[axis]) for axis in out.axes[1:2])
+    _, slower = out.matrix_axes
+    inside = np.minimum(1, sizes[slower] / lengths[slower])
     all_stores = stores._replace(number=stores.number * warps * inside)
     return Blocks(lengths, warps, registers, stage_bytes, step, tile, all_stores)
 

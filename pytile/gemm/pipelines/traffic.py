@@ -28,6 +28,7 @@ _MOST_THREADS = 2048  # on a compute unit
 _MOST_BLOCKS = 32
 _CACHED_BYTES = 64e3  # of an operand that stays in L1
 _DIVISION = 20  # instructions
+_USUAL_INNER_LENGTH = 24  # of an axis of memory within a merged one, which the choice does not know
 
 
 @attrs.frozen(kw_only=True)
@@ -109,22 +110,36 @@ class Array(NamedTuple):
     is_contiguous: bool  # along the fastest
     itemsize: int
     divisions: Mapping[str, int]  # that it takes to split a coordinate among the axes of memory that it merges
+    longest_run: float  # of contiguous elements, where the fastest axis merges several
+
+    @property
+    def matrix_axes(self) -> list[str]:
+        return [axis for axis in self.axes if axis != "batch"]
+
+
+def runs_along_batch(view: lang.TensorView) -> bool:
+    """Whether only the batches are neighbours in memory."""
+    strided = lang.strided_axes(view)
+    stride = strided[0][-1].stride if strided else None
+    return lang.contiguous_axis(view) is None and isinstance(stride, int) and stride == 1
 
 
 def _array(view: lang.TensorView, rows: str, columns: str) -> Array:
     contiguous = lang.contiguous_axis(view)
     strided = lang.strided_axes(view) or [[], [], []]
     is_shared = bool(strided[0]) and all(isinstance(stride, int) and stride == 0 for _, stride in strided[0])
-    axes = (rows, columns) if contiguous == 0 else (columns, rows)
+    axes: tuple[str, ...] = (rows, columns) if contiguous == 0 else (columns, rows)
+    if not is_shared:
+        axes = ("batch", *axes) if runs_along_batch(view) else (*axes, "batch")
+    parts = dict(zip(("batch", rows, columns), strided))
+    inner = parts[axes[0]][-1].length if len(parts[axes[0]]) > 1 else math.inf
     return Array(
-        axes=axes if is_shared else (*axes, "batch"),
+        axes=axes,
         vector=lang.vector_bytes(view, 1 if contiguous == 0 else 2) // view.dtype.itemsize,
-        is_contiguous=contiguous is not None,
+        is_contiguous=contiguous is not None or axes[0] == "batch",
         itemsize=view.dtype.itemsize,
-        divisions={
-            axis: sum(not isinstance(length, int) for length, _ in parts[1:])
-            for axis, parts in zip(("batch", rows, columns), strided)
-        },
+        divisions={axis: sum(not isinstance(part.length, int) for part in own[1:]) for axis, own in parts.items()},
+        longest_run=inner if isinstance(inner, int | float) else _USUAL_INNER_LENGTH,
     )
 
 
@@ -171,10 +186,16 @@ def accesses_to(array: Array, tilings: Tilings, sizes: Sizes) -> Accesses:
     width = np.gcd(np.asarray(tilings[array.axes[0]].run, int), array.vector)
     nbytes = width * array.itemsize
     stride: Number = array.itemsize if array.is_contiguous else LINE_BYTES
-    spans = []
+    spans: list[tuple[Number, Number]] = []
     for axis in array.axes:
         dealt = tilings[axis]
-        spans.append((np.minimum(dealt.lanes, np.ceil(sizes[axis] / dealt.run)), dealt.run * stride))
+        lanes = np.minimum(dealt.lanes, np.ceil(sizes[axis] / dealt.run))
+        if not spans and array.longest_run < math.inf:  # after that run, the lanes go on elsewhere
+            together = np.clip(array.longest_run / dealt.run, 1, lanes)
+            spans += [(together, dealt.run * stride), (lanes / together, sizes[axis] * LINE_BYTES)]
+            stride = stride * array.longest_run
+            continue
+        spans.append((lanes, dealt.run * stride))
         stride = stride * sizes[axis]
     alignment = 2 * array.vector * array.itemsize
     lines, sectors = (_pieces_touched(spans, nbytes, piece, alignment) for piece in (LINE_BYTES, _SECTOR_BYTES))
@@ -222,7 +243,8 @@ def _piece_bytes(array: Array, lengths: Sizes, sizes: Sizes) -> Number:
     fastest = array.axes[0]
     if not array.is_contiguous:
         return array.itemsize
-    return np.where(lengths[fastest] < sizes[fastest], lengths[fastest] * array.itemsize, np.inf)
+    run = np.where(lengths[fastest] < sizes[fastest], lengths[fastest], np.inf)
+    return np.minimum(run, array.longest_run) * array.itemsize
 
 
 def _memory_cycles(case: GemmCase, sizes: Sizes, lengths: Sizes, constants: Constants) -> Number:
