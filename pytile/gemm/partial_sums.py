@@ -75,9 +75,9 @@ class PartialSums:
         distribution = lang.make_raked_distribution(piece, warps, lanes, _VECTOR, "block_raked")
         down, across = self._tile[0] // piece[0], self._tile[1] // piece[1]
         blocks = schedule.cluster * down * across
-        with self._program.launch(name, [schedule.split_tiles * blocks], warps, auxiliary=True):
-            split = schedule.split(lang.block_id() // blocks)
-            own = lang.block_id() % blocks
+        with self._program.launch(name, schedule.grid_of(schedule.split_tiles * blocks), warps, auxiliary=True):
+            number, own = divmod(schedule.block_number(), blocks)
+            split = schedule.split(number)
             rank = own // (down * across)
             top = own // across % down * piece[0]
             left = own % across * piece[1]

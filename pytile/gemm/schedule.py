@@ -18,6 +18,11 @@ from pytile.lang.control import in_32_bits
 
 _MOST = INT32_MAX // 2
 
+# A plan with a small tile has to take the large sizes too, and then it has very many tiles.
+_LEAST_USUAL_LENGTH = 32
+_LONGEST_ROW = 2**21  # of its grid, as AMD counts the threads along each axis in 32 bits
+_MOST_PARTIAL_SUMS = 2**28  # past which it splits K into fewer parts
+
 
 @attrs.frozen(kw_only=True)
 class Dealing:
@@ -70,7 +75,7 @@ class Schedule:
         self.loops = dealing.persistent
         self._tile = dealing.block_tile
         self._partitioner = dealing.partitioner
-        self._splits = dealing.split_k
+        self._is_split = dealing.split_k > 1
         batch, m, n, k = problem.sizes
         self._stacks = lang.ceil_div(batch, self.batches)
         self._batches = Batches(problem.out, (self._stacks, m, n, k))
@@ -79,15 +84,33 @@ class Schedule:
         self._cluster_tile = (self._tile[0] * self.cluster, self._tile[1])
         self._tiles = self._regions.most(*self._cluster_tile)
         self._resident: Index = lang.maximum(1, compute_units * dealing.blocks_per_cu // self.cluster)
+        self._has_small_tiles = min(self._tile[:2]) < _LEAST_USUAL_LENGTH and self.cluster == 1
+        self._splits: Index = dealing.split_k
+        if self._has_small_tiles and self._is_split:
+            affordable = _MOST_PARTIAL_SUMS // (self._tile[0] * self._tile[1]) // lang.maximum(self._tiles, 1)
+            self._splits = lang.maximum(1, lang.minimum(affordable, dealing.split_k))
         items = self._tiles * self._splits
-        clusters = lang.minimum(items, self._resident) if self.loops else items
-        self.grid: tuple[Index, ...] = (clusters * self.cluster,)
+        self.grid = (
+            (lang.minimum(items, self._resident) * self.cluster,) if self.loops else self.grid_of(items * self.cluster)
+        )
         self.limits = [Limit(items, _MOST, "the problem has {} tiles, too many to count; split it.")]
         # For each rank of a cluster: the slots for partial sums, and the tiles that may have some.
-        self.slots: Index | None = items if self._splits > 1 else None
+        self.slots: Index | None = items if self._is_split else None
         self.split_tiles = self._tiles
-        self.finishes_tiles = self._splits == 1  # some tiles are whole in the main launch
-        self.usual_parts = self._splits  # of a split tile
+        self.finishes_tiles = not self._is_split  # some tiles are whole in the main launch
+        self.usual_parts = dealing.split_k  # of a split tile
+
+    def grid_of(self, blocks: Index) -> tuple[Index, ...]:
+        """It may have rows, and then a few more blocks."""
+        if not self._has_small_tiles:
+            return (blocks,)
+        return lang.minimum(blocks, _LONGEST_ROW), lang.maximum(1, lang.ceil_div(blocks, _LONGEST_ROW))
+
+    def block_number(self) -> Index:
+        """In a launch whose grid is from `grid_of`."""
+        if not self._has_small_tiles:
+            return lang.block_id()
+        return lang.let("block", lang.block_id(1) * _LONGEST_ROW + lang.block_id(0))
 
     def _open(self) -> tuple[Index, Callable[[Index, Index], Place]]:
         """In a kernel: the number of tiles, and a function that places a tile for a rank of the cluster."""
@@ -109,7 +132,7 @@ class Schedule:
         return lang.let("tiles", count), place
 
     def _assignment(self, round: Index, place: Place, tile: Index, split: Index) -> Assignment:
-        if self._splits == 1:
+        if not self._is_split:
             return Assignment(round, place, 0, place.steps)
         each, longer = place.steps // self._splits, place.steps % self._splits
         first = lang.let("first_step", _share_start(split, each, longer))
@@ -118,13 +141,13 @@ class Schedule:
 
     def assignments(self) -> Iterator[Assignment]:
         tiles, place = self._open()
-        own = lang.block_id() // self.cluster
+        own = (lang.block_id() if self.loops else self.block_number()) // self.cluster
         items = tiles * self._splits
 
         def take(round: Index, item: Index) -> Assignment:
             split: Index = 0
             tile = item
-            if self._splits > 1:
+            if self._is_split:
                 split = lang.let("split", item // tiles)
                 tile = lang.let("tile", item % tiles)
             return self._assignment(round, place(tile, lang.cluster_rank()), tile, split)
@@ -134,7 +157,7 @@ class Schedule:
             rounds = lang.let("rounds", (items - 1 - own) // clusters + 1)
             for round in lang.range(rounds, name="round"):
                 yield take(round, lang.let("item", own + round * clusters))
-        elif self._is_exact:
+        elif self._is_exact and not self._has_small_tiles:
             yield take(0, own)
         else:
             with lang.when(own < items):
@@ -143,7 +166,7 @@ class Schedule:
     def split(self, number: Index) -> Split:
         """In the launch that sums: one of the `split_tiles`."""
         tiles, place = self._open()
-        exists = True if self._is_exact else number < tiles
+        exists = True if self._is_exact and not self._has_small_tiles else number < tiles
         return Split(exists, lambda rank: place(number, rank), number * self._splits, self._splits)
 
 
@@ -245,7 +268,12 @@ class StreamK(Schedule):
 
         first, last = owner(number * steps), owner(number * steps + steps - 1)
         tile = lang.let("tile", lang.maximum(tiles - shared, 0) + number)
-        return Split(first < last, lambda rank: place(tile, rank), first + number, last - first + 1)
+        return Split(
+            (first < last) & (number < shared if self._has_small_tiles else True),
+            lambda rank: place(tile, rank),
+            first + number,
+            last - first + 1,
+        )
 
 
 class ScheduleFields(Protocol):

@@ -6,6 +6,7 @@ import pytest
 import pytile as pt
 from pytile import epilogue as ep
 from pytile import lang
+from pytile.gemm import schedule
 from pytile.ops import BatchedContraction, Gemm
 from pytile.targets import TARGETS
 from tests.gemm.choices import Choices
@@ -110,8 +111,23 @@ def test_a_plan_for_tiny_sizes_takes_any_others():
     for batch, m, n, k in [(1, 1, 4, 4), (3, 22, 12, 36), (2, 5, 8, 0), (0, 4, 4, 4)]:
         a, b = normal(batch, m, k, dtype=BF16), normal(batch, k, n, dtype=BF16)
         assert_product(plan(a, b), a, b)
-    cube = pt.TensorSpec((1, 4096, 4096), BF16)
-    assert not plan.spec.why_unsupported(cube, cube)
+
+
+@pytest.mark.parametrize("name", ["4x4", "dots", "one long dot", "long K"])
+def test_and_sizes_with_more_tiles_than_one_row_of_the_grid_has(name):
+    _, orders, dtype = PROBLEMS[name]
+    large = plan_for(name, "gfx942").spec.plan(*(stand_in((1, 8192, 8192), order, dtype) for order in orders))
+    assert large.grid[1] > 1 and large.workspace_bytes <= 2**30
+
+
+@pytest.mark.parametrize("split_k", [1, 4])
+def test_a_grid_with_rows_covers_each_tile_once(split_k, monkeypatch):
+    monkeypatch.setattr(schedule, "_LONGEST_ROW", 4)
+    monkeypatch.setattr(schedule, "_MOST_PARTIAL_SUMS", 8 * 16 * 9 * 3)
+    a, b = operands(20, 40, 300)
+    plan = SHARING_K.replace(split_k=split_k).plan(a, b)
+    assert plan.grid[:2] == (4, 3 if split_k == 1 else 7)
+    assert_product(plan(a, b), a, b)
 
 
 def test_a_pasted_spec_gives_the_same_kernel():
