@@ -34,3 +34,8 @@ print("the result is right")
 
 [reason] = contraction.replace(target="sm_90").why_unsupported(a, b, d0=d0, d1=d1)
 print(f"On an H100, {reason}")
+
+# Left open, the fields are fitted to the sizes: here, many 3 x 3 rotations go to each block.
+rotations = pt.TensorSpec((100_000, 3, 3), "float32")
+fitted = BatchedContraction("gij,gjk->gik", target="gfx942").plan(rotations, rotations)
+print(f"{fitted.spec.pipeline} takes {fitted.spec.pipeline.batches_per_block} products to a block")

@@ -11,7 +11,6 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-import attrs
 import numpy as np
 
 import pytile as pt
@@ -81,7 +80,7 @@ def errors(problem: Problem, constants: traffic.Constants) -> np.ndarray:
 
 def fit(problems: list[Problem]) -> traffic.Constants:
     """Gauss-Newton steps, in the logarithms of the constants. The order within a problem counts most."""
-    starts = attrs.asdict(traffic.FITTED)
+    starts = traffic.FITTED._asdict()
     moves = np.zeros(len(starts))
     for _ in range(8):
         tried = np.vstack([moves, moves + NUDGE * np.eye(len(moves))]).T

@@ -8,7 +8,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,8 +30,9 @@ _DIVISION = 20  # instructions
 _USUAL_INNER_LENGTH = 24  # of an axis of memory within a merged one, which the choice does not know
 
 
-@attrs.frozen(kw_only=True)
-class Constants:
+class Constants(NamedTuple):
+    """As benchmarks/cost_model/fit_short.py fits them to an H100. Other cards scale by their memory and their units."""
+
     # A warp's instructions.
     conversion: float = 1.22  # of an element that is narrower than a word
     load: float = 3.42  # with its address and its mask
