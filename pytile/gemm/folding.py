@@ -14,7 +14,7 @@ from typing import NamedTuple
 import attrs
 
 from pytile import lang
-from pytile.core.index import Index, same
+from pytile.core.index import Index, all_of, same
 from pytile.gemm.partitioners import GemmTile2DPartitioner
 from pytile.gemm.pipelines.builtin import is_built_in
 from pytile.gemm.settled import GemmFields
@@ -51,12 +51,16 @@ def _folded(symbols: Symbols, shared: str, axis: str, positions: Mapping[str, in
         if not same(axes[shared][batch].stride, 0) or not all(_may_continue(*pair) for pair in strides.values()):
             break
 
-        # 1. Whether this batch axis folds, as those inside it have. A lone row may have any stride.
+        # 1. Whether this batch axis folds, as those inside it have. Lone rows take the batch's stride for their own.
         count = axes["out"][batch].length
-        steps = {}
-        for name, (batch_stride, stride) in strides.items():
-            steps[name] = stride if isinstance(stride, int) else lang.where(length == 1, batch_stride, stride)
-            folds = folds & ((batch_stride == length * steps[name]) | (count == 1))
+        fixed = all_of(outer == length * inner for outer, inner in strides.values() if isinstance(inner, int))
+        free = all_of(outer == length * inner for outer, inner in strides.values() if not isinstance(inner, int))
+        continues = fixed & (free | (length == 1))
+        folds = folds & (continues | (count == 1) if batch > 0 else continues)
+        steps = {
+            name: inner if isinstance(inner, int) else lang.where(length == 1, outer, inner)
+            for name, (outer, inner) in strides.items()
+        }
         if tensor_of(symbols.views["out"]).wide:  # only then can there be too many rows
             folds = folds & (count <= MAX_SIZE // lang.maximum(length, 1))
 
