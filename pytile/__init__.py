@@ -37,6 +37,7 @@ from pytile.gemm.pipelines.single_role import (
     GemmPipelineV1,
 )
 from pytile.gemm.pipelines.skinny import GemmPipelineSkinny
+from pytile.gemm.pipelines.sliced import GemmPipelineSliced
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.realigner import Realigner
@@ -86,6 +87,7 @@ __all__ = [
     "GemmPipelineCompV4",
     "GemmPipelineMem",
     "GemmPipelineSkinny",
+    "GemmPipelineSliced",
     "GemmPipelineV1",
     "GemmPipelineWarpSpecialized",
     "GemmProblem",

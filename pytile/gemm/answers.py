@@ -131,6 +131,10 @@ def list_refusals(pipeline: GemmPipeline, shape: TileGemmShape, case: GemmCase) 
     return list(answer)
 
 
+def choose_blocks_per_cu(pipeline: GemmPipeline, shape: TileGemmShape, case: GemmCase) -> int:
+    return _as_count(pipeline, "choose_blocks_per_cu", _ask(pipeline, "choose_blocks_per_cu", shape, case))
+
+
 def estimate_spare_registers(pipeline: GemmPipeline, shape: TileGemmShape, case: GemmCase) -> float:
     return _as_number(pipeline, "estimate_spare_registers", _ask(pipeline, "estimate_spare_registers", shape, case))
 

@@ -73,8 +73,10 @@ def _splits(offers: Sequence[Offer], sizes: GemmSizes) -> Floats:
     clusters = np.maximum(1, np.ceil(sizes.m / (tile_m * cluster)) * (sizes.batch * np.ceil(sizes.n / tile_n)))
     most = np.ceil(sizes.k / tile_k) // _LEAST_STEPS
     splits = np.ones((len(offers), 1 + len(_SPLIT_WAVES), len(sizes.m)))
+    # Where more than two blocks share a compute unit, the larger split is the one that gives it them all.
+    places = np.array([[sizes.compute_units * max(1, offer.chosen_blocks_per_cu / 2)] for offer in offers])
     for way, waves in enumerate(_SPLIT_WAVES, 1):
-        splits[:, way] = np.maximum(1, np.minimum(most, np.floor(waves * sizes.compute_units / (clusters * cluster))))
+        splits[:, way] = np.maximum(1, np.minimum(most, np.floor(waves * places / (clusters * cluster))))
     for number, offer in enumerate(offers):
         if offer.split_k is not None:
             splits[number] = offer.split_k

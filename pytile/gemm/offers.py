@@ -14,6 +14,7 @@ from pytile.gemm.case import GemmCase
 from pytile.gemm.partitioners import GemmTile2DPartitioner, StreamKTilePartitioner
 from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.pipelines.single_role import GemmPipelineCompV3
+from pytile.gemm.pipelines.sliced import GemmPipelineSliced
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.realign import is_unaligned
@@ -25,7 +26,7 @@ from pytile.lang.view import tensor_of
 from pytile.targets import Target, instructions
 
 # What an open `pipeline` ranges over. The first that has a candidate is taken.
-OPEN_PIPELINES = (GemmPipelineWarpSpecialized(), GemmPipelineCompV3())
+OPEN_PIPELINES = (GemmPipelineWarpSpecialized(), GemmPipelineSliced(), GemmPipelineCompV3())
 
 _ALL_PADS = TileGemmTraits(pad_m=True, pad_n=True, pad_k=True)
 _PLAIN_TRAITS = TileGemmTraits(transpose_c=False, persistent=False, blocks_per_cu=1)
@@ -87,6 +88,7 @@ class Offer:
     way: Way
     split_k: int | None  # None if it is still to be chosen
     slowdown: int  # for taking more registers or LDS than there are
+    chosen_blocks_per_cu: int = 1  # by the pipeline, for this shape
 
 
 def agrees(part: object, given: object) -> bool:
@@ -149,13 +151,19 @@ def _offers_of(lister: GemmPipeline, case: GemmCase, given: Given, way: Way) -> 
     offers = []
     refused = []
     candidates = answers.list_candidates(lister, case)
+    are_blocks_open = given.traits.blocks_per_cu is None and answers.choose_traits(lister).blocks_per_cu is None
+    cases = {1: case}
     for shape, pipeline in candidates:
         if not (agrees(shape, given.shape) and agrees(pipeline, given.pipeline)):
             continue
-        if reasons := answers.list_refusals(pipeline, shape, case):
+        blocks = answers.choose_blocks_per_cu(pipeline, shape, case) if are_blocks_open else 1
+        if blocks not in cases:
+            cases[blocks] = attrs.evolve(case, traits=attrs.evolve(case.traits, blocks_per_cu=blocks))
+        own = cases[blocks]
+        if reasons := answers.list_refusals(pipeline, shape, own):
             refused.append((shape, reasons))
         else:
-            offers.append(Offer(shape, pipeline, case, way, split_k, _slowdown(shape, pipeline, case)))
+            offers.append(Offer(shape, pipeline, own, way, split_k, _slowdown(shape, pipeline, own), blocks))
     if offers:
         return offers
     if refused:  # the nearest miss has the fewest faults, and spreads its registers most
@@ -248,8 +256,8 @@ def _beside_copies(offers: Sequence[Offer]) -> list[Offer]:
     """The offers on the arguments, to be weighed against those on copies. Which wins can change within a bucket."""
     case = offers[0].case
     way = Way() if False in pads_of(case.traits) else with_narrow_accesses(Way(), case.problem)
-    padded = attrs.evolve(case, traits=_filled(case.traits, _ALL_PADS))
-    return [attrs.evolve(offer, case=padded, way=way) for offer in offers]
+    padded = {own: attrs.evolve(own, traits=_filled(own.traits, _ALL_PADS)) for own in {offer.case for offer in offers}}
+    return [attrs.evolve(offer, case=padded[offer.case], way=way) for offer in offers]
 
 
 def list_offers(

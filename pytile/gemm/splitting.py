@@ -7,6 +7,7 @@ from pytile.gemm.pipelines.base import GemmPipeline
 # These only advise the choice of open fields, and take no part in what the kernel computes.
 _ADVICE = {
     "choose_band_rows",
+    "choose_blocks_per_cu",
     "choose_traits",
     "estimate_cycles",
     "estimate_lds_bytes",

@@ -95,6 +95,26 @@ _FMA = MatrixInstruction(
     _warp_map((16, 16), [Digit(8, 0, 1), Digit(4, 1, 4)], [Digit(2, 0, 8), Digit(4, 1, 1)]),
 )
 
+
+def _outer_product(m: int, n: int) -> MatrixInstruction:
+    """Each lane multiplies 4 of a column by 4 of a row, and can read either from LDS as one vector.
+
+    Neighbouring lanes lie in squares of 2 x 2, since NVIDIA's LDS serves a 16-byte read twice as fast where pairs of
+    lanes share an address.
+    """
+    lanes = [Digit(m // 8, 0, 8), Digit(n // 8, 1, 8), Digit(2, 0, 4), Digit(2, 1, 4)]
+
+    def operand(length: int, axis: int) -> TileDistribution:
+        own = [digit._replace(axis=0) if digit.axis == axis else Digit(digit.size) for digit in lanes]
+        return _warp_map((length, 1), own, [Digit(4, 0, 1)])
+
+    c = _warp_map((m, n), lanes, [Digit(4, 0, 1), Digit(4, 1, 1)])
+    return MatrixInstruction("fma", f"fma_f32_{m}x{n}x1", F32, operand(m, 0), operand(n, 1), c)
+
+
+# A warp tile whose K is a multiple of 4 takes the first.
+_FMAS = (_FMA, _outer_product(32, 16), _outer_product(16, 32))
+
 _CDNA = (
     *_mfma_pair("mfma_f32_{}f16", F16, 8, "_Float16"),
     *_mfma_pair("mfma_f32_{}bf16_1k", BF16, 8, "short"),
@@ -118,12 +138,12 @@ CDNA4 = (
     *_mfma_float8(E4M3, E5M2),
 )
 _WMMA = (("f32_16x16x16_f16", F16, "_Float16"), ("f32_16x16x16_bf16", BF16, "short"), ("i32_16x16x16_iu8", I8, "int"))
-RDNA3 = (*(_wmma_gfx11(*row) for row in _WMMA), _FMA)
+RDNA3 = (*(_wmma_gfx11(*row) for row in _WMMA), *_FMAS)
 RDNA4 = (
     *(_wmma_gfx12(*row) for row in _WMMA),
     _wmma_gfx12("f32_16x16x16_fp8_fp8", E4M3, "int"),
     _wmma_gfx12("f32_16x16x16_bf8_bf8", E5M2, "int"),
-    _FMA,
+    *_FMAS,
 )
-AMPERE = (_mma(F16), _mma(BF16), _mma(I8), _FMA, _mma(F32))
+AMPERE = (_mma(F16), _mma(BF16), _mma(I8), *_FMAS, _mma(F32))
 ADA = (*AMPERE, _mma(E4M3), _mma(E5M2))  # and Hopper and Blackwell

@@ -84,15 +84,19 @@ def fragment(count, position):
     [
         (F16, "m16n8k16.row.col.f32.f16.f16.f32"),
         (BF16, "m16n8k16.row.col.f32.bf16.bf16.f32"),
+        (F32, "m16n8k8.row.col.f32.tf32.tf32.f32"),
         (I8, "m16n8k32.row.col.s32.s8.s8.s32"),
         (E4M3, "m16n8k32.row.col.f32.e4m3.e4m3.f32"),
         (E5M2, "m16n8k32.row.col.f32.e5m2.e5m2.f32"),
     ],
 )
 def test_mma_sync_follows_the_ptx_isa(dtype, suffix):
-    [instruction] = instructions(TARGETS["sm_90"], dtype)
+    [instruction] = instructions(TARGETS["sm_90"], dtype, "tf32" if dtype == F32 else "exact")
     assert instruction.name == f"mma.sync.aligned.{suffix}"
-    if dtype.itemsize == 2:
+    if dtype == F32:
+        a = fragment(4, lambda g, t, i: (g if i in (0, 2) else g + 8, t if i < 2 else t + 4))
+        b = fragment(2, lambda g, t, i: (t + 4 * i, g))
+    elif dtype.itemsize == 2:
         a = fragment(8, lambda g, t, i: (g if i < 2 or 4 <= i < 6 else g + 8, 2 * t + (i & 1) + 8 * (i >= 4)))
         b = fragment(4, lambda g, t, i: (2 * t + (i & 1) + 8 * (i >= 2), g))
     else:
@@ -109,8 +113,8 @@ def test_the_wgmma_accumulator_repeats_every_8_columns(n):
     assert lane_map(matrix.warpgroup_accumulator(n)) == expected
 
 
-def test_a_lane_that_multiplies_alone_holds_all_that_its_sums_need():
-    [fma] = instructions(TARGETS["sm_80"], F32)
+@pytest.mark.parametrize("fma", instructions(TARGETS["sm_80"], F32), ids=lambda instruction: instruction.name)
+def test_a_lane_that_multiplies_alone_holds_all_that_its_sums_need(fma):
     for a, b, c in zip(lane_map(fma.a), lane_map(fma.b), lane_map(fma.c)):
         assert all([m, k] in a and [n, k] in b for m, n in c for k in range(fma.shape[2]))
     assert sorted(tuple(at) for lane in lane_map(fma.c) for at in lane) == list(np.ndindex(fma.shape[:2]))

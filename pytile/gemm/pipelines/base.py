@@ -81,6 +81,10 @@ class GemmPipeline:
 
     # ---- Resources and cost ----
 
+    def choose_blocks_per_cu(self, shape: TileGemmShape, case: GemmCase) -> int:
+        """The trait for a shape, where the spec and `choose_traits` leave it open. The methods below see it."""
+        return 1
+
     def estimate_lds_bytes(self, shape: TileGemmShape, case: GemmCase) -> int:
         """The least LDS that its main loop takes. A shape that needs more than a block may have comes last."""
         return single_role_cost.stage_bytes(shape, case.dtype)

@@ -8,6 +8,7 @@ from pytile.gemm.pipelines.single_role import (
     GemmPipelineV1,
 )
 from pytile.gemm.pipelines.skinny import GemmPipelineSkinny
+from pytile.gemm.pipelines.sliced import GemmPipelineSliced
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 
 _BUILT_IN = (
@@ -16,6 +17,7 @@ _BUILT_IN = (
     GemmPipelineCompV4,
     GemmPipelineMem,
     GemmPipelineSkinny,
+    GemmPipelineSliced,
     GemmPipelineV1,
     GemmPipelineWarpSpecialized,
 )

@@ -1,7 +1,7 @@
 """An operand's way from global memory, through registers and LDS, to the matrix instruction."""
 
 from pytile import lang
-from pytile.gemm.pipelines.layouts import contiguous_in_memory, copy_distribution
+from pytile.gemm.pipelines.layouts import by_columns, contiguous_in_memory, copy_distribution
 from pytile.gemm.work import GemmWork, WorkItem
 
 _IS_MACHINERY = True
@@ -22,12 +22,19 @@ class Operand:
         keeps_order = is_direct or (target.has("ldmatrix") and itemsize == 2)
         self._in_lds = in_memory if keeps_order else 1
         self.distribution = copy_distribution(self.lengths, view, self._in_lds)
-        if is_direct:
+        gemm = block_gemm(work)
+        if gemm.instruction_shape[2] == 1:  # an outer product
+            self.distribution, layout = by_columns(self.lengths, view, is_direct, columns_of_a_read=1)
+            self._in_lds = in_memory  # so that no thread reorders its registers
+        elif gemm.precision == "tf32" and gemm.instruction_family == "mma" and in_memory == 0:
+            self.distribution, layout = by_columns(self.lengths, view, is_direct, columns_of_a_read=4)
+            self._in_lds = in_memory
+        elif is_direct:
             layout = lang.make_async_lds_descriptor(self.lengths, itemsize, in_memory)
         elif target.vendor == "nvidia":
             layout = lang.make_panel_lds_descriptor(self.lengths, itemsize, self._in_lds)
         else:
-            reader = self._fragments(block_gemm(work))
+            reader = self._fragments(gemm)
             column_vectors = () if self._in_lds == in_memory else (16 // itemsize, 8 // itemsize)
             self.distribution, layout = lang.choose_lds_layout(self.distribution, reader, view.dtype, column_vectors)
         self.lds = lang.allocate_lds(layout, view.dtype, "ab"[side], stages)

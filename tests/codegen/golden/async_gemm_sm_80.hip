@@ -70,7 +70,7 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_transposed_matrix(pt_addr
 }
 
 template <int BYTES> PT_DEVICE void pt_async_copy(pt_address to, const char* tensor, long long offset, bool inside = true) {
-  const char* from = inside ? tensor + offset : tensor;
+  const char* from = tensor + offset;  // of which no byte is read, unless it is inside
   if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(inside * 16) : "memory");
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" :: "r"(to), "l"(from), "r"(inside * BYTES), "n"(BYTES) : "memory");
 }
