@@ -130,6 +130,19 @@ def test_infinities_and_nans_stay_where_the_reference_has_them(where, kind, stri
 
 
 @on("gfx942", "sm_90")
+@each_kind
+def test_tf32_rounds_the_operands_of_the_matrix_units_alone(where, kind):
+    problem = Problem(2, 24, 36, (7, 8), (3, 3), padding=1, groups=3, dtype=F32)
+    fields = {"direct_tile": tile_2d(kind, bundles=2), "precision": "tf32"}
+    spec, operands, keywords = problem.call("weight", **fields)
+    found = where(spec, *operands, **keywords)
+    assert problem.plan("weight", **fields, target=where.target).spec.precision == ("exact", "tf32")[kind - 1]
+    if kind == MATRIX:
+        problem.x, problem.dy = (array.astype(F16).astype(F32) for array in operands)  # fp16 has tf32's mantissa
+    assert_close(found, *problem.expected("weight"))
+
+
+@on("gfx942", "sm_90")
 def test_an_epilogue_sees_what_it_does_in_the_gemm(where):
     def function(c, scale, old):
         row, column = lang.tile_coordinates(c)

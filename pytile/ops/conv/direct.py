@@ -37,6 +37,9 @@ class Offer(NamedTuple):
 class DirectKernel(Protocol):
     """One direction's. A module with these functions will do."""
 
+    def may_beat_gemm(self, conv: Convolution) -> bool:
+        """Other convolutions are spared the estimates."""
+
     def why_not(self, case: DirectCase) -> str | None:
         """Why no tile can serve the case, as words that follow "but". Every convolution asks, so it is quick."""
 
@@ -46,13 +49,11 @@ class DirectKernel(Protocol):
     def gemm_seconds(self, case: DirectCase, batch: int) -> float:
         """What the GEMM kernel would take, to compare with the offers."""
 
+    def precision(self, case: DirectCase, tile: DirectTile) -> str:
+        """That of the tile's products."""
+
     def trace(self, program: pt.ProgramTrace, name: str, case: DirectCase, tile: DirectTile) -> None:
         """Refuses a tile that it cannot obey."""
-
-
-def may_beat_gemm(conv: Convolution) -> bool:
-    """Whether a group leaves much of a matrix tile empty. Other convolutions are spared the estimates."""
-    return min(conv.channels, conv.filters) <= 32
 
 
 def gemm_seconds(conv: Convolution, batch: int, target: pt.Target) -> float:

@@ -16,7 +16,7 @@ from pytile.ops.conv.direct import DirectCase, DirectTile, Offer, gemm_seconds
 from pytile.ops.conv.direct_fma import FmaLayout, FmaTile
 from pytile.ops.conv.direct_matrix import MatrixLayout, MatrixTile
 from pytile.ops.conv.mapping import Finish, Mapping, digits, mapped_image
-from pytile.ops.conv.shapes import FLOAT_TYPES, in_callers_order, in_own_order
+from pytile.ops.conv.shapes import FLOAT_TYPES, Convolution, in_callers_order, in_own_order
 from pytile.ops.conv.stencil import Stencil, stencil_of
 
 _MOST_STRIDE = 32  # backward, along the width, where a thread has a result of each phase
@@ -72,6 +72,13 @@ class ImageKernels:
 
     def _stencil(self, case: DirectCase) -> Stencil:
         return stencil_of(case.conv, case.first, case.second, self.is_backward)
+
+    def may_beat_gemm(self, conv: Convolution) -> bool:
+        """Whether a group leaves much of a matrix tile empty."""
+        return min(conv.channels, conv.filters) <= 32
+
+    def precision(self, case: DirectCase, tile: DirectTile) -> str:
+        return "exact"
 
     def why_not(self, case: DirectCase) -> str | None:
         if case.first.dtype not in FLOAT_TYPES:

@@ -13,7 +13,7 @@ from pytile import epilogue as ep
 from pytile import fields
 from pytile.lang import Index, TensorView, Tile
 from pytile.ops.conv import implicit, naive, realign
-from pytile.ops.conv.direct import DirectCase, DirectKernel, Offer, may_beat_gemm
+from pytile.ops.conv.direct import DirectCase, DirectKernel, Offer
 from pytile.ops.conv.direct_images import ImageKernels
 from pytile.ops.conv.reference import convolve
 from pytile.ops.conv.shapes import (
@@ -272,7 +272,7 @@ class _Conv(pt.GemmOperator):
         """None unless it may be chosen. If it was asked for and cannot serve, the call is refused."""
         conv, kernel = _convolution_in(symbols.constants), self._direction.direct_kernel
         is_open = self.algorithm != "naive" and not self._fields_for_gemm
-        if not (self._asks_for_direct or (is_open and may_beat_gemm(conv))):
+        if not (self._asks_for_direct or (is_open and kernel and kernel.may_beat_gemm(conv))):
             return None
         if kernel is None:
             reason: str | None = "this direction has none"
@@ -310,7 +310,10 @@ class _Conv(pt.GemmOperator):
         if self._sums_naively(context.symbols):
             return {"out_dtype": out_dtype, "precision": "exact"}
         if offers := self._direct_offers(context, must_win=True):
-            return {"direct": True, "direct_tile": offers[0].tile, "out_dtype": out_dtype, "precision": "exact"}
+            kernel, tile = self._direction.direct_kernel, offers[0].tile
+            assert kernel is not None
+            precision = kernel.precision(self._direct_case(context.symbols, context.target), tile)
+            return {"direct": True, "direct_tile": tile, "out_dtype": out_dtype, "precision": precision}
         return {"algorithm": "implicit_gemm", **super().choose_fields(context)}
 
     def list_candidates(self, context: pt.ChoiceContext) -> Iterable[Mapping[str, object]]:
@@ -351,8 +354,9 @@ class _Conv(pt.GemmOperator):
         if self.algorithm == "naive":
             return f"{self.kernel_name}_naive_{self.out_dtype}_{self.target}"
         if self.direct_tile is not None:
-            operands, tile = symbols.views[self.operand_names[0]].dtype, "x".join(map(str, self.direct_tile))
-            return f"{self.kernel_name}_{operands.name}_{self.out_dtype}_direct_{tile}_{self.target}"
+            operands = "tf32" if self.precision == "tf32" else symbols.views[self.operand_names[0]].dtype.name
+            tile = "x".join(map(str, self.direct_tile))
+            return f"{self.kernel_name}_{operands}_{self.out_dtype}_direct_{tile}_{self.target}"
         return super().name_plan(symbols)
 
     # ---- The reference ----

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from pytile.ops.conv.weights import cost
-from pytile.ops.conv.weights.tiling import Halo, Layout, Problem, Tiling, four_axes, matrix_shape, round_up
+from pytile.ops.conv.weights.tiling import Halo, Layout, Problem, Tiling, four_axes, round_up
 
 _OFFERS = 6  # of each kind
 _MOST_PRODUCTS = {"nvidia": 1600, "amd": 800}  # that a thread's code spells out, which bounds the time to compile
@@ -17,13 +17,13 @@ Settings = Mapping[str, int]
 
 def why_unfit(layout: Layout) -> str | None:
     """As words that follow "but"."""
-    (_, dtype, target, _), tiling = layout.problem, layout.tiling
+    dtype, target, tiling = layout.problem.dtype, layout.problem.target, layout.tiling
     if tiling.channels % tiling.task_channels or tiling.filters % tiling.task_filters:
         return "a box's channels and filters must be multiples of a task's"
     if tiling.on_matrix_units:
-        shape = matrix_shape(target, dtype)
+        shape = layout.problem.matrix_shape
         if shape is None:
-            return f"{dtype} is not multiplied on the matrix units, so it must start with 1"
+            return f"exact {dtype} is not multiplied on the matrix units, so it must start with 1"
         if tiling.task_filters % shape[1] or tiling.task_channels % 8 or tiling.patch != (1, 1):
             return f"a warp takes a multiple of 8 channels and of {shape[1]} filters on {target}, and a patch of 1 x 1"
     else:
@@ -105,7 +105,7 @@ def _layout(problem: Problem, on_matrix_units: bool, settings: Settings) -> Layo
 
     # 1. The tasks and the box.
     if on_matrix_units:
-        shape = matrix_shape(target, problem.dtype)
+        shape = problem.matrix_shape
         assert shape is not None
         bundle, patch = min(settings["bundle"], conv.groups), (1, 1)
         task_channels = _even_share(bundle * conv.channels, settings["task_channels"], 8)
@@ -184,7 +184,7 @@ def search(problem: Problem, batch: int, on_matrix_units: bool, **fixed: int) ->
 @functools.lru_cache(maxsize=256)
 def tilings(problem: Problem, batch: int) -> list[tuple[float, Tiling]]:
     """With their seconds, the fastest first."""
-    kinds = (False, True) if matrix_shape(problem.target, problem.dtype) else (False,)
+    kinds = (False, True) if problem.matrix_shape else (False,)
     best = []
     for on_matrix_units in kinds:
         found = search(problem, batch, on_matrix_units)

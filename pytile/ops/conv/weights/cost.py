@@ -34,12 +34,12 @@ def _row_inputs(layout: Layout, width: int) -> int:
 
 def registers(layout: Layout) -> int:
     """Of each thread. It errs on the high side, since the compiler is held to what follows from it."""
-    tiling, lanes = layout.tiling, layout.problem.target.warp_size
+    tiling, lanes, itemsize = layout.tiling, layout.problem.target.warp_size, layout.problem.dtype.itemsize
     if tiling.on_matrix_units:
         rows, columns, depth = layout.matrix
         sums = rows * columns // lanes
-        operands = (min(rows, 64) + columns) * depth // (2 * lanes) + rows // 8
-        if not layout.problem.target.has("ldmatrix"):
+        operands = (min(rows, 64) + columns) * depth * itemsize // (4 * lanes) + rows // 8
+        if itemsize == 2 and not layout.problem.target.has("ldmatrix"):
             operands *= 3  # each element is loaded by itself
     else:
         height, width = tiling.patch
@@ -95,7 +95,12 @@ def _matrix_products(layout: Layout) -> _Work:
     rounds = -(-math.prod(layout.tiling.tile) // (depth * layout.tiling.teams))
     rate = _MATRIX_SHARE * target.card.matrix_rate / (2 * target.compute_units * target.card.clock)
     conflicts = math.gcd(8, layout.halos[3].stride or 1)
-    if target.has("ldmatrix"):
+    if layout.problem.precision == "tf32":
+        rate /= 2
+        loads = (rows + columns) * depth / target.warp_size
+        lds = (rows * min(4, conflicts) + columns) * depth * 4 / _LINE
+        instructions = 30 + 2.5 * loads + 2 * rows * columns / 128
+    elif target.has("ldmatrix"):
         lds = (rows * conflicts + columns) * depth * 2 / _LINE
         instructions = 30 + 3 * rows / MATRIX_ROWS + 2 * rows * columns / 128
     else:
@@ -132,7 +137,7 @@ def _blend(*cycles: float) -> float:
 
 
 def seconds(layout: Layout, batch: int) -> float:
-    (conv, dtype, target, _), tiling = layout.problem, layout.tiling
+    (conv, dtype, target, *_), tiling = layout.problem, layout.tiling
     units, clock = target.compute_units, target.card.clock
     bandwidth = _MEMORY_SHARE * target.card.memory_bandwidth / (units * clock)  # bytes a cycle
     boxes, tiles = math.prod(layout.box_counts), -(-batch // tiling.tile[0]) * math.prod(layout.tile_counts)

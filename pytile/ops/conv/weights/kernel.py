@@ -7,6 +7,7 @@ from pytile import lang
 from pytile.lang import Index, TensorView
 from pytile.ops.conv import direct
 from pytile.ops.conv.direct import DirectCase, DirectTile, Offer
+from pytile.ops.conv.shapes import Convolution
 from pytile.ops.conv.weights import choice, cost
 from pytile.ops.conv.weights.block import Box, Stages, tile_corner
 from pytile.ops.conv.weights.matrix_sums import MatrixSums
@@ -30,9 +31,19 @@ def _channel_vector(image: TensorView) -> int:
 
 
 def _problem_of(case: DirectCase) -> Problem:
-    return Problem(
-        case.conv, case.first.dtype, case.target, (_channel_vector(case.first), _channel_vector(case.second))
-    )
+    vectors = (_channel_vector(case.first), _channel_vector(case.second))
+    allowed = case.operator.precision if case.target.has("tf32") else "exact"
+    return Problem(case.conv, case.first.dtype, case.target, vectors, allowed)
+
+
+def precision(case: DirectCase, tile: DirectTile) -> str:
+    """The one that the tile's products have."""
+    tiling = Tiling.from_numbers(tile, len(case.conv.space))
+    return _problem_of(case).precision if tiling and tiling.on_matrix_units else "exact"
+
+
+def may_beat_gemm(conv: Convolution) -> bool:
+    return min(conv.channels, conv.filters) <= 32
 
 
 def why_not(case: DirectCase) -> str | None:

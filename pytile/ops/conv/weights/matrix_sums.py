@@ -20,7 +20,8 @@ class MatrixSums:
         # The warps are stacked along the rows. Each reads filters of its own, which a product does not mind.
         rows, columns, depth = layout.matrix
         block_tile = (layout.warps * rows, columns, depth)
-        self._gemm = lang.BlockGemm(block_tile, layout.problem.dtype, (layout.warps, 1), layout.matrix)
+        dtype, precision = layout.problem.dtype, layout.problem.precision
+        self._gemm = lang.BlockGemm(block_tile, dtype, (layout.warps, 1), layout.matrix, precision=precision)
         self._sums = self._gemm.zeros()
 
     def _tap_and_channel(self, row: Index) -> tuple[Index, Index]:

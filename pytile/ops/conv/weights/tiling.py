@@ -41,12 +41,6 @@ def power_of_two_from(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
-def matrix_shape(target: pt.Target, dtype: lang.DType) -> tuple[int, int, int] | None:
-    """The instruction that multiplies bundles. fp32 has none that is faster than the threads' own multiply-adds."""
-    shapes = [shape for shape in target.matrix_shapes(dtype) if shape[0] == MATRIX_ROWS]
-    return min(shapes) if dtype.itemsize == 2 else None
-
-
 class Halo(NamedTuple):
     """The inputs that a tile meets along one axis. In LDS, output `o` meets `o * stride + tap * dilation`."""
 
@@ -154,6 +148,14 @@ class Problem(NamedTuple):
     target: pt.Target
     # Of x and of dy: the bytes that an access is sure to move along the channels, or 0 if they are not the fastest.
     channel_vectors: tuple[int, int]
+    precision: str  # "tf32" only if the target has it
+
+    @property
+    def matrix_shape(self) -> tuple[int, int, int] | None:
+        """Of the instruction that multiplies bundles. Exact fp32 is left to the threads' own multiply-adds."""
+        if self.dtype.itemsize == 4 and self.precision == "exact":
+            return None
+        return min(shape for shape in self.target.matrix_shapes(self.dtype, self.precision) if shape[0] == MATRIX_ROWS)
 
 
 @attrs.frozen(slots=False)
@@ -174,7 +176,7 @@ class Layout:
     @functools.cached_property
     def sides(self) -> tuple[Side, Side]:
         """The channels and the filters."""
-        (conv, dtype, _, vectors), tiling = self.problem, self.tiling
+        (conv, dtype, _, vectors, _), tiling = self.problem, self.tiling
         channels = (tiling.bundle * conv.channels, tiling.channels, tiling.task_channels)
         filters = (tiling.bundle * conv.filters, tiling.filters, tiling.task_filters)
         return (
@@ -213,7 +215,7 @@ class Layout:
     @functools.cached_property
     def matrix(self) -> tuple[int, int, int]:
         """A warp's product: its rows are (tap, channel), its columns filters, and its depth positions."""
-        shape = matrix_shape(self.problem.target, self.problem.dtype)
+        shape = self.problem.matrix_shape
         assert shape is not None
         rows = round_up(math.prod(self.tiling.taps) * self.tiling.task_channels, MATRIX_ROWS)
         return rows, self.tiling.task_filters, shape[2]
@@ -235,8 +237,9 @@ class Layout:
 
     def pitch(self, side: Side) -> int:
         """The elements between pixels in LDS. An odd count of pieces spreads neighbouring pixels over the banks."""
-        lanes_take_pixels = self.tiling.on_matrix_units or not side.is_channels_last
-        return (side.pieces | 1 if lanes_take_pixels else side.pieces) * side.piece
+        if self.tiling.on_matrix_units:  # which read 8 channels of a pixel at once
+            return (side.bundles * side.in_box // 8 | 1) * 8
+        return (side.pieces if side.is_channels_last else side.pieces | 1) * side.piece
 
     @property
     def task_sums(self) -> int:
