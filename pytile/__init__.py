@@ -29,6 +29,7 @@ from pytile.gemm.partitioners import (
     TilePartitioner,
 )
 from pytile.gemm.pipelines.base import GemmPipeline
+from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
 from pytile.gemm.pipelines.single_role import (
     GemmPipelineAsync,
     GemmPipelineCompV3,
@@ -37,7 +38,6 @@ from pytile.gemm.pipelines.single_role import (
     GemmPipelineV1,
 )
 from pytile.gemm.pipelines.skinny import GemmPipelineSkinny
-from pytile.gemm.pipelines.sliced import GemmPipelineSliced
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.realigner import Realigner
@@ -86,8 +86,8 @@ __all__ = [
     "GemmPipelineCompV3",
     "GemmPipelineCompV4",
     "GemmPipelineMem",
+    "GemmPipelineMultistage",
     "GemmPipelineSkinny",
-    "GemmPipelineSliced",
     "GemmPipelineV1",
     "GemmPipelineWarpSpecialized",
     "GemmProblem",

@@ -13,8 +13,8 @@ from pytile.gemm import answers
 from pytile.gemm.case import GemmCase
 from pytile.gemm.partitioners import GemmTile2DPartitioner, StreamKTilePartitioner
 from pytile.gemm.pipelines.base import GemmPipeline
+from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
 from pytile.gemm.pipelines.single_role import GemmPipelineCompV3
-from pytile.gemm.pipelines.sliced import GemmPipelineSliced
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.realign import is_unaligned
@@ -26,7 +26,7 @@ from pytile.lang.view import tensor_of
 from pytile.targets import Target, instructions
 
 # What an open `pipeline` ranges over. The first that has a candidate is taken.
-OPEN_PIPELINES = (GemmPipelineWarpSpecialized(), GemmPipelineSliced(), GemmPipelineCompV3())
+OPEN_PIPELINES = (GemmPipelineWarpSpecialized(), GemmPipelineMultistage(), GemmPipelineCompV3())
 
 _ALL_PADS = TileGemmTraits(pad_m=True, pad_n=True, pad_k=True)
 _PLAIN_TRAITS = TileGemmTraits(transpose_c=False, persistent=False, blocks_per_cu=1)

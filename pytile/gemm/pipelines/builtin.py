@@ -1,5 +1,6 @@
 """Tells the package's own pipelines from those of users."""
 
+from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
 from pytile.gemm.pipelines.single_role import (
     GemmPipelineAsync,
     GemmPipelineCompV3,
@@ -8,7 +9,6 @@ from pytile.gemm.pipelines.single_role import (
     GemmPipelineV1,
 )
 from pytile.gemm.pipelines.skinny import GemmPipelineSkinny
-from pytile.gemm.pipelines.sliced import GemmPipelineSliced
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 
 _BUILT_IN = (
@@ -16,8 +16,8 @@ _BUILT_IN = (
     GemmPipelineCompV3,
     GemmPipelineCompV4,
     GemmPipelineMem,
+    GemmPipelineMultistage,
     GemmPipelineSkinny,
-    GemmPipelineSliced,
     GemmPipelineV1,
     GemmPipelineWarpSpecialized,
 )

@@ -12,7 +12,7 @@ from pytile import epilogue as ep
 from pytile import lang
 from pytile.fields import at_least, plain
 from pytile.gemm.case import GemmCase, GemmSizes
-from pytile.gemm.pipelines import sliced_cost as cost
+from pytile.gemm.pipelines import multistage_cost as cost
 from pytile.gemm.pipelines.base import EpilogueFunction
 from pytile.gemm.pipelines.single_role import Refinement, SingleRolePipeline, neighbouring_stages, reclaim_lds
 from pytile.gemm.pipelines.staging import Operand, assign, block_gemm
@@ -91,7 +91,7 @@ class _Feed:
 
 
 @attrs.frozen
-class GemmPipelineSliced(SingleRolePipeline):
+class GemmPipelineMultistage(SingleRolePipeline):
     """Multiplies a K tile in slices of the warp tile's K, and reads each slice from LDS while it multiplies the last.
 
     Tiles pass through a ring of S `stages`, with one barrier in a step: C(i+S-1), R X for each slice but the last,

@@ -1,4 +1,4 @@
-"""The tiles, registers and cycles of `GemmPipelineSliced`, for fp32 by outer products and for tf32 by mma.sync.
+"""The tiles, registers and cycles of `GemmPipelineMultistage`, for fp32 by outer products and for tf32 by mma.sync.
 
 The cycles follow an H100's times. Each of a compute unit's four schedulers issues one instruction in a cycle, so with
 outer products every instruction that is no multiply-add takes the place of one.
