@@ -14,8 +14,8 @@ _CHUNK = 1 << 20
 
 
 class Check:
-    def __init__(self, expected: np.ndarray, default: np.ndarray) -> None:
-        """Both are flat."""
+    def __init__(self, expected: np.ndarray, default: np.ndarray, allows_tf32: bool = False) -> None:
+        """Both are flat. Where tf32 is allowed, a candidate may take it though the default is exact."""
         dtype = default.dtype
         self._default, self._passed = default, [default]
         self._is_numeric = dtype in dtypes.ELEMENT_TYPES and dtype != dtypes.BOOL
@@ -31,7 +31,7 @@ class Check:
         size = float(np.mean(abs(wanted[np.isfinite(wanted)]))) if np.isfinite(wanted).any() else 0.0
         usual = float(np.quantile(self._excess(got, wanted), 0.99, method="lower")) if got.size else 0.0
         self.trusts_default = usual <= self._floor + size / 16
-        self._floor += max(4 * usual, size * 2**-10)
+        self._floor += max(4 * usual, size * (2**-8 if allows_tf32 else 2**-10))
 
     def _excess(self, got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         """The error beyond rounding; infinite where only one is a number."""

@@ -111,7 +111,10 @@ class _Search:
         results, names = self._trials.results(self._default), self._default.binding.results
         # Further outputs have no reference, and are held to the default's.
         expected = dict(zip(names, reference if isinstance(reference, list | tuple) else [reference]))
-        self._checks = {name: Check(np.ravel(expected.get(name, own)), own) for name, own in results.items()}
+        allows_tf32 = getattr(self._spec, "precision", None) == "tf32"
+        self._checks = {
+            name: Check(np.ravel(expected.get(name, own)), own, allows_tf32) for name, own in results.items()
+        }
         if wrong := [name for name, check in self._checks.items() if not check.trusts_default]:
             raise SpecError(
                 f"{wrong[0]} of {self._default.kernel.name} is far from the reference, so candidates cannot be "

@@ -1,6 +1,5 @@
 """Products of fp32: exact by default, and of rounded operands with `precision="tf32"`."""
 
-import attrs
 import numpy as np
 import pytest
 
@@ -9,6 +8,7 @@ from pytile import lang
 from pytile.ops import BatchedContraction, ConvBackwardData, ConvBackwardWeight, ConvForward, Gemm, GroupedGemm
 from pytile.targets import TARGETS
 from pytile.tuning import records
+from pytile.tuning.checking import Check
 from tests.support import (
     F32,
     among_nan,
@@ -140,7 +140,7 @@ def test_tf32_keeps_nan_and_infinity(where):
 
 def test_refusals():
     refusal(Gemm(precision="tf32"), "precision='tf32' is for float32 operands, and a is float16", *operands(8, 8, 8))
-    with pytest.raises(pt.SpecError, match="precision.*'exact'.*'tf32'"):
+    with pytest.raises(pt.SpecError, match=r"precision.*'exact'.*'tf32'"):
         Gemm(precision="high")
     exact = Gemm(pipeline=pt.GemmPipelineWarpSpecialized(), target="sm_90")
     refusal(exact, "or float32 with precision='tf32'", *operands(8, 8, 8, F32))
@@ -207,10 +207,16 @@ def test_the_default_of_a_large_product_spills_nothing(compiles, target, precisi
 @both_precisions
 def test_a_record_brings_back_a_tuned_kernel(precision):
     gemm = Gemm(precision=precision, target="sm_80")
-    tuned = gemm.plan(SQUARE, SQUARE).spec
-    tuned = tuned.replace(pipeline=attrs.evolve(tuned.pipeline, stages=5))
+    tuned = multistage(precision, stages=5, target="sm_80").plan(SQUARE, SQUARE).spec
     record = records.record_of({"device": {}, "spec": None, "arguments": {}}, tuned, 1e-3, 1)
     assert records.applied(record, gemm).plan(SQUARE, SQUARE).spec == tuned
+
+
+def test_the_tuner_takes_a_candidate_in_tf32_beside_an_exact_default_only_if_allowed():
+    a, b = operands(256, 256, 64, F32)
+    expected, coarse = product(a, b)[0].ravel(), (rounded(a) @ rounded(b)).astype(F32).ravel()
+    assert Check(expected, expected.astype(F32), allows_tf32=True).passes(coarse)
+    assert not Check(expected, expected.astype(F32)).passes(coarse)
 
 
 @pytest.mark.gpu
