@@ -167,6 +167,14 @@ class Defaults:
         is_open = fitting.may_be_fitted(spec, problems, target)
         self._fitter = _fitter(self._chooser, spec.split_k is None) if is_open else None
 
+    @property
+    def is_folded(self) -> bool:
+        return self._fold is not None
+
+    def list_copied(self) -> list[str]:
+        """Those of "a", "b" and "out" that some choice copies."""
+        return sorted({name for offer in self._chooser.offers for name in offer.way.copied})
+
     def buckets(self) -> dict[str, Bucket]:
         """All that `choose` depends on, of a call's sizes and strides."""
         own = Buckets(self._problems, self._chooser.largest, self._chooser.offers)  # the chooser's has other variables

@@ -8,7 +8,7 @@ from pytile.lang.trace import ProgramTrace, kernel
 from pytile.targets import Target
 
 # Not their subclasses, nor any other op, as those have the windows and can learn anything from them.
-_ELEMENTWISE_OPS = (
+ELEMENTWISE_OPS = (
     ep.ScaleScalarOp,
     ep.ScaleRowColOp,
     ep.CastAndStoreToLdsOp,
@@ -22,7 +22,7 @@ _SLICE = (16, 16)
 
 def is_elementwise(chain: ep.EpilogueChainer, problem: GemmProblem, target: Target) -> bool:
     """Only a trace shows what a function does, so this traces one slice, and throws that away."""
-    if any(type(op) not in _ELEMENTWISE_OPS for op in chain.ops):
+    if any(type(op) not in ELEMENTWISE_OPS for op in chain.ops):
         return False
     try:
         with ProgramTrace(target, frozenset()).launch("trial", [1], 1):

@@ -18,10 +18,11 @@ from pytile.gemm.pipelines.single_role import GemmPipelineCompV3
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.realign import is_unaligned
+from pytile.gemm.realigner import Liberties
 from pytile.gemm.settled import GemmFields
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.splitting import sums_over_k
-from pytile.gemm.ways import Realignable, Way, lengthenable_axes, reads_by_tma, with_narrow_accesses
+from pytile.gemm.ways import Realignable, Way, liberties_of, reads_by_tma, with_narrow_accesses
 from pytile.lang.view import tensor_of
 from pytile.targets import Target, instructions
 
@@ -54,7 +55,7 @@ class Given:
     split_k: int | None  # 1 under Stream-K, which splits by itself
     is_fused: bool
     realigns_by_default: bool
-    may_lengthen: frozenset[str]  # see `Realigner`
+    liberties: Liberties
     is_matmul: bool  # the only operator that the first release realigned unasked
 
     @staticmethod
@@ -73,7 +74,7 @@ class Given:
             split_k=split_k,
             is_fused=spec.epilogue is not None,
             realigns_by_default=spec.realigns_by_default,
-            may_lengthen=lengthenable_axes(spec),
+            liberties=liberties_of(spec),
             is_matmul=spec.kernel_name == "gemm",
         )
 
@@ -242,7 +243,7 @@ class _Lister:
             uses_tma = reads_by_tma(pipeline, self._target)
             if not (uses_tma or is_asked or with_narrow_accesses(Way(), self._problems[self._largest]) != Way()):
                 continue
-            problems, way = realignable.on_copies(self._target, uses_tma, self._given.may_lengthen, self._largest)
+            problems, way = realignable.on_copies(self._target, uses_tma, self._given.liberties, self._largest)
             if way.launches == 0:
                 continue
             has_copies = True

@@ -9,10 +9,11 @@ import attrs
 import numpy as np
 
 from pytile import epilogue as ep
-from pytile.core.checks import at_least, instance_of, one_of, plain
+from pytile.core.checks import at_least, instance_of, one_of, plain, rule
 from pytile.core.dtypes import F16, F32, FLOAT8, PRECISIONS, DType
 from pytile.core.errors import SpecError
 from pytile.epilogue.chainer import keywords_of
+from pytile.gemm.copy_hints import Hints, Typical, hint_buckets, hints_in, is_hints
 from pytile.gemm.defaults import Defaults
 from pytile.gemm.elementwise import is_elementwise
 from pytile.gemm.folding import Fold, fold_batches, may_fold
@@ -39,7 +40,7 @@ from pytile.gemm.settled import Epilogue
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.splitting import sums_over_k
 from pytile.gemm.universal import require_promises, trace_gemm
-from pytile.gemm.ways import Realignable, lengthenable_axes, reads_by_tma
+from pytile.gemm.ways import Realignable, liberties_of, reads_by_tma
 from pytile.kernel.arguments import Arguments
 from pytile.kernel.binding import ArrayLayout, Binding, View
 from pytile.kernel.names import argument_of, is_reserved
@@ -72,7 +73,8 @@ class GemmOperator(Operator):
     unless its views are matrices already. It gets all of `Gemm`'s fields, defaults, epilogues and tuning.
 
     `precision="tf32"` lets fp32 operands be rounded to tf32 for the matrix units. A kernel that does not, as on a
-    target that has no such instruction, has "exact" in its `plan.spec`.
+    target that has no such instruction, has "exact" in its `plan.spec`. `copy_hints` is chosen for a plan that copies:
+    it has the lengths and the order of axes that the copies are fitted to, and decides only their speed.
     """
 
     shape: TileGemmShape | None = attrs.field(
@@ -91,6 +93,9 @@ class GemmOperator(Operator):
     )
     out_dtype: DType | None = attrs.field(default=None, converter=as_result_type)
     precision: str = attrs.field(default="exact", validator=one_of(*PRECISIONS))
+    copy_hints: Hints | None = attrs.field(
+        default=None, converter=plain, validator=rule(is_hints, "pairs of a name and a number, as a plan's spec has")
+    )
 
     tuned_fields = _GEMM_FIELDS
     own_keyword_names: ClassVar[Sequence[str]] = ()  # further arguments, which `describe_geometry` reads
@@ -247,7 +252,10 @@ class GemmOperator(Operator):
         for name, view in symbols.views.items():
             if argument_of(name) in self.operand_names or view.dtype in FLOAT8:
                 _require_dtype(name, view.dtype, target)
-        return self._defaults(symbols, target).buckets()
+        defaults = self._defaults(symbols, target)
+        names = dict(zip(("a", "b", "out"), (*self.operand_names, "out")))
+        copied = [symbols.views[names[role]] for role in defaults.list_copied() if names[role] in symbols.views]
+        return defaults.buckets() | hint_buckets(copied, defaults.is_folded)
 
     def _fold(self, symbols: Symbols, target: Target) -> Fold | None:
         """Where the batches can be folded, and none of the user's code would notice."""
@@ -265,6 +273,8 @@ class GemmOperator(Operator):
 
     def choose_fields(self, context: ChoiceContext) -> Fields:
         fields = self._defaults(context.symbols, context.target).choose(context.sizes)
+        if isinstance(traits := fields["traits"], TileGemmTraits) and traits.realign:
+            fields["copy_hints"] = self.copy_hints or hints_in(context.sizes)
         has_tf32 = context.target.has("tf32") and not isinstance(fields["pipeline"], GemmPipelineSkinny)
         if self.precision == "tf32" and not has_tf32:
             return {**fields, "precision": "exact"}
@@ -300,7 +310,8 @@ class GemmOperator(Operator):
             symbols = fold.symbols
         matrices = self._checked_matrices(symbols)
         problems = self._problems_of(matrices, symbols, program)
-        realigner = Realigner(program, reads_by_tma(self.pipeline, program.target), lengthenable_axes(self))
+        uses_tma = reads_by_tma(self.pipeline, program.target)
+        realigner = Realigner(program, uses_tma, liberties_of(self), Typical(self.copy_hints, symbols))
         if self.traits is not None and self.traits.realign:
             for problem in problems:  # the zeros of a copy keep no promise
                 require_promises(program, self, problem)

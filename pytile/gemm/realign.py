@@ -3,17 +3,18 @@
 An operand's copy is a plain matrix for each batch, whose rows start on cache lines. So is the result's.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import attrs
 
 from pytile import lang
-from pytile.core.index import Index, same
+from pytile.core.index import Index, multiple_of, same
 from pytile.gemm.matrices import GemmMatrices
 from pytile.gemm.pipelines.warp_specialized_kernel import lds_axis, why_gathered
 from pytile.gemm.problem import GemmProblem, arguments_of
-from pytile.gemm.realigner import Realigner, copy_after, copy_before, workspace_for
+from pytile.gemm.realigner import Realigner, clear_before, copy_after, copy_before, workspace_for
 from pytile.lang.view import as_input, repeats_along, simplified
 from pytile.layout.affine import affine_form
 from pytile.layout.descriptor import StridedAxis
@@ -22,6 +23,7 @@ Parts = Sequence[StridedAxis]  # the axes of memory that one axis of a matrix me
 _LINE_BYTES = 128
 _SECTOR_BYTES = 32
 _VECTOR_BYTES = 16
+_SHORTEST_UNKNOWN_RUN = 3  # times its multiple; a contraction knows those that are powers of two
 _USUAL_TILE_ROWS = 128
 
 
@@ -65,15 +67,21 @@ def _repeats_in_matrix(view: lang.TensorView) -> bool:
     return any(True in repeats and not same(n, 1) for repeats, n in zip(repeats_along(view)[1:], view.shape[1:]))
 
 
-def is_scattered(view: lang.TensorView) -> bool:
-    """Whether neighbouring elements of a tile fill no whole sector of memory, though the array has longer runs."""
-    contiguous = lang.contiguous_axis(view)
+def run_bytes(view: lang.TensorView) -> float:
+    """The fewest that may be neighbours both in memory and along a row or a column of a tile."""
+    contiguous, axes = lang.contiguous_axis(view), lang.strided_axes(view)
     if contiguous is None:
-        return True
-    axes = lang.strided_axes(view)
+        return view.dtype.itemsize
     parts = axes[1 + contiguous] if axes else []
-    run = parts[-1].length if len(parts) > 1 else None
-    return isinstance(run, int) and run * view.dtype.itemsize < _SECTOR_BYTES
+    if len(parts) < 2:
+        return math.inf
+    run = parts[-1].length
+    return view.dtype.itemsize * (run if isinstance(run, int) else _SHORTEST_UNKNOWN_RUN * multiple_of(run))
+
+
+def is_scattered(view: lang.TensorView) -> bool:
+    """Whether neighbouring elements of a tile may fill no whole sector of memory, though the array has longer runs."""
+    return run_bytes(view) < _SECTOR_BYTES
 
 
 def _packed(parts: Parts, stride: Index) -> list[StridedAxis]:
@@ -82,54 +90,56 @@ def _packed(parts: Parts, stride: Index) -> list[StridedAxis]:
     return [StridedAxis(length, stride * math.prod(lengths[at + 1 :])) for at, length in enumerate(lengths)]
 
 
-def _with_axes(view: lang.TensorView, axes: Parts, groups: Sequence[Sequence[int]]) -> lang.TensorView:
-    """The same memory, with an axis for each group of `axes`."""
+def _with_axes(view: lang.TensorView, axes: Parts) -> lang.TensorView:
+    """The same memory."""
     descriptor = lang.make_naive_tensor_descriptor([axis.length for axis in axes], [axis.stride for axis in axes])
-    return view.with_descriptor(descriptor).merge(*groups)
+    return view.with_descriptor(descriptor)
 
 
-def _groups_for_copying(axes: Parts, first_column: int) -> list[list[int]]:
-    """A copy's tile is fitted to constant lengths. Others may be short, so they are merged into two long axes.
+def _as_matrices(view: lang.TensorView, merged: Sequence[Parts]) -> lang.TensorView:
+    """The same memory, with an axis for each list of parts."""
+    numbers = itertools.count()
+    groups = [[next(numbers) for _ in parts] for parts in merged]
+    return _with_axes(view, [part for parts in merged for part in parts]).merge(*groups)
 
-    The second runs along the workspace's rows. The first ends in the array's contiguous axis, if that is another.
-    """
-    *outer, last = range(len(axes))
-    if all(isinstance(stride, int) for _, stride in axes):
-        return [[axis] for axis in range(len(axes))]
-    unit = next((axis for axis in reversed(range(len(axes))) if same(axes[axis].stride, 1)), last)
-    if unit == last:
-        return [outer[:first_column], [*outer[first_column:], last]]
-    first_inner = max(first_column, unit + 1)
-    return [[*(axis for axis in outer[:first_inner] if axis != unit), unit], [*outer[first_inner:], last]]
+
+def _pitch(columns: Index, itemsize: int) -> Index:
+    """Whole lines; or for a short row a power of two, so that it lies within one."""
+    line = _LINE_BYTES // itemsize
+    pitch = lang.ceil_div(columns, line) * line
+    for short in (line // 2, line // 4, line // 8):
+        pitch = lang.where(columns <= short, short, pitch)
+    return pitch
 
 
 class _PlainMatrices:
     """A workspace for a view's elements. Batches that see the same ones share a matrix.
 
     `original` and `copy` see the view's memory and the workspace alike, and `matrices` stands in for the view. If the
-    copy `ends_in_zeros`, and its rows are one axis of it, they are filled up to a whole vector.
+    copy `ends_in_zeros`, its rows are filled up to a whole vector.
     """
 
     def __init__(self, view: lang.TensorView, realigner: Realigner, ends_in_zeros: bool) -> None:
         # 1. The workspace.
         batch_parts, row_parts, column_parts = lang.strided_axes(view) or []
         batches, rows, columns = view.shape
-        line, vector = _LINE_BYTES // view.dtype.itemsize, _VECTOR_BYTES // view.dtype.itemsize
-        pitch = lang.ceil_div(columns, line) * line
+        pitch, vector = _pitch(columns, view.dtype.itemsize), _VECTOR_BYTES // view.dtype.itemsize
         distinct = [part for part in batch_parts if not same(part.stride, 0)]
         space = workspace_for(realigner, view, (math.prod(length for length, _ in distinct), rows, pitch))
 
-        # 2. The two sides of the copy.
-        axes = [*distinct, *row_parts, *column_parts]
-        first_column = len(axes) - len(column_parts)
-        groups = _groups_for_copying(axes, first_column)
-        self.original = _with_axes(view, axes, groups)
-        leading = _packed(axes[:first_column], pitch)
-        if ends_in_zeros and len(groups[-1]) == len(column_parts):
-            columns = lang.ceil_div(columns, vector) * vector
-            self.copy = _with_axes(space, [*leading, StridedAxis(columns, 1)], [*groups[:-1], [first_column]])
-        else:
-            self.copy = _with_axes(space, [*leading, *_packed(column_parts, 1)], groups)
+        # 2. The two sides of the copy. A row that is several axes gets its zeros apart, as a copy of nothing.
+        leading = _packed([*distinct, *row_parts], pitch)
+        self.original = _with_axes(view, [*distinct, *row_parts, *column_parts])
+        self.copy = _with_axes(space, [*leading, *_packed(column_parts, 1)])
+        self.zeros: lang.TensorView | None = None
+        filled = lang.ceil_div(columns, vector) * vector
+        if ends_in_zeros and len(column_parts) == 1:
+            self.copy, columns = _with_axes(space, [*leading, StridedAxis(filled, 1)]), filled
+        elif ends_in_zeros and multiple_of(columns) % vector and not realigner.uses_tma:  # TMA reads none of them
+            all_rows = math.prod(space.shape[:2])
+            ends = [lang.make_pass_through_transform(all_rows), lang.make_slice_transform(pitch, columns, filled)]
+            flat = _with_axes(space, [StridedAxis(all_rows, pitch), StridedAxis(pitch, 1)])
+            self.zeros, columns = flat.transform(ends, [[0], [1]], [[0], [1]]), filled
 
         # 3. The product's view.
         if len(distinct) in (0, len(batch_parts)):
@@ -137,23 +147,29 @@ class _PlainMatrices:
         else:
             packed = iter(leading)
             batch = [part if same(part.stride, 0) else next(packed) for part in batch_parts]
-        seen = [*batch, StridedAxis(rows, pitch), StridedAxis(columns, 1)]
-        self.matrices = _with_axes(space, seen, [range(len(batch)), [len(batch)], [len(batch) + 1]])
+        self.matrices = _as_matrices(space, [batch, [StridedAxis(rows, pitch)], [StridedAxis(columns, 1)]])
+
+
+def _needs_copy(view: lang.TensorView, realigner: Realigner, is_beside_taps: bool) -> bool:
+    strided = _as_strided(view)
+    if strided is None:
+        return False
+    is_better_copied = _is_out_of_reach(view, is_beside_taps, realigner.uses_tma) and not _repeats_in_matrix(strided)
+    return is_better_copied or not realigner.is_aligned(strided)
 
 
 def _operand(view: lang.TensorView, realigner: Realigner, is_beside_taps: bool, keeps_sizes: bool) -> lang.TensorView:
     """The view, or its copy."""
     strided = _as_strided(view)
-    if strided is None:
-        return view
-    is_better_copied = _is_out_of_reach(view, is_beside_taps, realigner.uses_tma) and not _repeats_in_matrix(strided)
-    if realigner.is_aligned(strided) and not is_better_copied:
+    if strided is None or not _needs_copy(view, realigner, is_beside_taps):
         return view
 
     # A copy that need not transpose does not. But wgmma reads only 16-bit elements transposed.
     is_turned = lang.contiguous_axis(view) == 0 and (view.dtype.itemsize == 2 or not realigner.uses_tma)
     plain = _PlainMatrices(strided.mT if is_turned else strided, realigner, ends_in_zeros=not keeps_sizes)
     copy_before(realigner, plain.original, plain.copy)
+    if plain.zeros is not None:
+        clear_before(realigner, view, plain.zeros)
     return as_input(plain.matrices.mT if is_turned else plain.matrices)
 
 
@@ -167,6 +183,21 @@ def _result(out: lang.TensorView, realigner: Realigner) -> lang.TensorView:
     return plain.matrices
 
 
+def _in_results_order(
+    operand: lang.TensorView, out: lang.TensorView, at: int
+) -> tuple[lang.TensorView, lang.TensorView]:
+    """The operand's rows are the result's axis `at`. Of the axes that those merge, the result's fastest goes last."""
+    own, results = lang.strided_axes(operand), lang.strided_axes(out)
+    if own is None or results is None or len(own[1]) != len(results[at]):
+        return operand, out
+    if not all(same(one.length, other.length) for one, other in zip(own[1], results[at])):
+        return operand, out
+    order = sorted(range(len(own[1])), key=lambda part: same(results[at][part].stride, 1))
+    own[1], results[at] = ([parts[part] for part in order] for parts in (own[1], results[at]))
+    reordered = _as_matrices(out, results)
+    return (operand, out) if is_scattered(reordered) else (_as_matrices(operand, own), reordered)
+
+
 def groups_on_copies(matrices: GemmMatrices, realigner: Realigner) -> GemmMatrices:
     """Groups by `row_ends` get their copies before they become a problem. Those in lists get none."""
     if matrices.row_ends is None:
@@ -178,10 +209,16 @@ def groups_on_copies(matrices: GemmMatrices, realigner: Realigner) -> GemmMatric
 def problem_on_copies(problem: GemmProblem, realigner: Realigner) -> GemmProblem:
     if problem.is_grouped:
         return problem
+    operands, out = {"m": problem.a, "n": problem.b}, problem.out
+    is_beside_taps = None in map(_as_strided, operands.values()) and isinstance(problem.a.shape[2], int)
 
-    def operand(view: lang.TensorView, other: lang.TensorView) -> lang.TensorView:
-        is_beside_taps = _as_strided(other) is None and isinstance(view.shape[2], int)
-        return _operand(view, realigner, is_beside_taps, keeps_sizes=is_beside_taps and realigner.uses_tma)
+    # An operand that is copied anyway can take an order that spares the result its copy.
+    for at, axis in enumerate("mn", 1):
+        is_free = axis in realigner.may_lengthen and _needs_copy(operands[axis], realigner, is_beside_taps)
+        if is_free and is_scattered(out):
+            operands[axis], out = _in_results_order(operands[axis], out, at)
 
-    arguments = attrs.evolve(arguments_of(problem), out=_result(problem.out, realigner))
-    return attrs.evolve(problem, a=operand(problem.a, problem.b), b=operand(problem.b, problem.a), e=arguments)
+    arguments = attrs.evolve(arguments_of(problem), out=_result(out, realigner))
+    keeps_sizes = is_beside_taps and realigner.uses_tma
+    a, b = (_operand(view, realigner, is_beside_taps, keeps_sizes) for view in operands.values())
+    return attrs.evolve(problem, a=a, b=b, e=arguments)

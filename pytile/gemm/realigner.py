@@ -1,15 +1,24 @@
 """The copies that stand in for a GEMM's operands and result, and the launches that make them."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from pytile import lang
 from pytile.core.errors import SpecError
 from pytile.core.index import Index, multiple_of, same
+from pytile.gemm.copy_hints import Typical
 from pytile.lang.trace import ProgramTrace
 from pytile.lang.view import as_input, simplified, start_of, tensor_of
 from pytile.layout.affine import affine_form
 from pytile.layout.transforms import packed_strides
+
+
+class Liberties(NamedTuple):
+    """What copies may change, as no part of the spec can tell."""
+
+    axes: frozenset[str]  # those of "m", "n" and "k" that they may lengthen or reorder
+    replaces_result: bool  # every element of it is sure to be stored
 
 
 class Realigner:
@@ -19,10 +28,12 @@ class Realigner:
     that a copy may fill up with zeros, as no part of the spec can tell.
     """
 
-    def __init__(self, program: ProgramTrace, uses_tma: bool, may_lengthen: Collection[str]) -> None:
+    def __init__(self, program: ProgramTrace, uses_tma: bool, liberties: Liberties, typical: Typical) -> None:
         self.uses_tma = uses_tma
-        self.may_lengthen = frozenset(may_lengthen)
+        self.may_lengthen = liberties.axes
+        self._replaces_result = liberties.replaces_result
         self._program = program
+        self._typical = typical
         self._of_arguments: list[lang.StridedCopy] = []
         self._of_copies: list[lang.StridedCopy] = []
         self._of_results: list[lang.StridedCopy] = []
@@ -42,10 +53,9 @@ class Realigner:
         copy_after(self, space.with_descriptor(written), view)
         return space
 
-    @staticmethod
-    def is_overwritten(view: lang.TensorView) -> bool:
+    def is_overwritten(self, view: lang.TensorView) -> bool:
         """Whether it is an output whose old contents do not count, so that a copy may stand in for it."""
-        return tensor_of(view).role == "output"
+        return self._replaces_result and tensor_of(view).role == "output"
 
     @staticmethod
     def is_aligned(view: lang.TensorView) -> bool:
@@ -62,18 +72,13 @@ def workspace_for(realigner: Realigner, view: lang.TensorView, lengths: Sequence
     return realigner._program.workspace(f"aligned_{name}", view.dtype, lengths)
 
 
-def _slowest_first(view: lang.TensorView) -> list[int] | None:
-    """A view's axes as they lie in memory, if its strides are constants."""
+def _slowest_first(view: lang.TensorView, typical: Typical) -> list[int] | None:
+    """A view's axes as they lie in memory; None if that cannot be told."""
     form = affine_form(view.descriptor)
     if form is None:
         return None
-    steps = []
-    for *_, (_, axis, step) in form.dimensions:
-        stride = 0 if axis is None else step * form.strides[axis]
-        if not isinstance(stride, int):
-            return None
-        steps.append(abs(stride) or math.inf)
-    return sorted(range(len(steps)), key=lambda axis: -steps[axis])
+    steps = [0 if axis is None else typical(step * form.strides[axis]) for *_, (_, axis, step) in form.dimensions]
+    return sorted(range(len(steps)), key=lambda axis: -(abs(steps[axis]) or math.inf))
 
 
 def _joined(source: lang.TensorView, destination: lang.TensorView) -> tuple[lang.TensorView, lang.TensorView]:
@@ -101,18 +106,30 @@ def _joined(source: lang.TensorView, destination: lang.TensorView) -> tuple[lang
     return join(source, groups), join(destination, groups)
 
 
-def _strided_copy(source: lang.TensorView, destination: lang.TensorView) -> lang.StridedCopy:
+def _strided_copy(source: lang.TensorView, destination: lang.TensorView, typical: Typical) -> lang.StridedCopy:
     source, destination = _joined(source, destination)
-    return lang.StridedCopy(source, destination, None, _slowest_first(source), _slowest_first(destination))
+    shape = [typical(length) for length in destination.shape]
+    orders = (_slowest_first(view, typical) for view in (source, destination))
+    return lang.StridedCopy(source, destination, shape, *orders)
+
+
+def _copies_from(realigner: Realigner, source: lang.TensorView) -> list[lang.StridedCopy]:
+    return realigner._of_copies if tensor_of(source).role == "workspace" else realigner._of_arguments
 
 
 def copy_before(realigner: Realigner, source: lang.TensorView, destination: lang.TensorView) -> None:
-    copies = realigner._of_copies if tensor_of(source).role == "workspace" else realigner._of_arguments
-    copies.append(_strided_copy(source, destination))
+    _copies_from(realigner, source).append(_strided_copy(source, destination, realigner._typical))
+
+
+def clear_before(realigner: Realigner, operand: lang.TensorView, ends: lang.TensorView) -> None:
+    """Fills the `ends` of an operand's copy, a matrix of less than a vector in each row, with zeros."""
+    nothing = operand.with_descriptor(lang.make_naive_tensor_descriptor((ends.shape[0], 0), (0, 1)))
+    shape = (realigner._typical(ends.shape[0]), 16 // ends.dtype.itemsize)
+    _copies_from(realigner, operand).append(lang.StridedCopy(nothing, ends, shape))
 
 
 def copy_after(realigner: Realigner, source: lang.TensorView, destination: lang.TensorView) -> None:
-    realigner._of_results.append(_strided_copy(source, destination))
+    realigner._of_results.append(_strided_copy(source, destination, realigner._typical))
 
 
 def count_launches(realigner: Realigner) -> int:

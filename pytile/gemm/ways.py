@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import attrs
 
+from pytile import epilogue as ep
 from pytile import lang
-from pytile.core.index import variables
+from pytile.gemm.copy_hints import Typical
+from pytile.gemm.elementwise import ELEMENTWISE_OPS
 from pytile.gemm.partitioners import (
     GemmSpatiallyLocalTilePartitioner,
     GemmTile1DPartitioner,
@@ -18,8 +20,8 @@ from pytile.gemm.pipelines.builtin import is_built_in
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.realign import is_scattered, load_bytes
-from pytile.gemm.realigner import Realigner, count_launches
-from pytile.gemm.settled import GemmFields
+from pytile.gemm.realigner import Liberties, Realigner, count_launches
+from pytile.gemm.settled import Epilogue, GemmFields
 from pytile.gemm.shape import TileGemmTraits
 from pytile.kernel.names import ListItem, argument_of
 from pytile.kernel.symbols import Symbols
@@ -40,13 +42,22 @@ def has_own_partitioner(spec: GemmFields) -> bool:
     return spec.partitioner is not None and type(spec.partitioner) not in _BUILT_IN_PARTITIONERS
 
 
-def lengthenable_axes(spec: GemmFields) -> frozenset[str]:
-    """Those along which no part of the user's sees coordinates, and no pad promises a multiple."""
+def liberties_of(spec: GemmFields) -> Liberties:
+    """A part of the user's may see coordinates or leave elements as they were, and a pad may promise a multiple."""
     if spec.pipeline is not None and not is_built_in(spec.pipeline):
-        return frozenset()
+        return Liberties(frozenset(), replaces_result=False)
     axes = "k" if has_own_partitioner(spec) or spec.epilogue is not None else "mnk"
     traits = spec.traits or TileGemmTraits()
-    return frozenset(axis for axis in axes if getattr(traits, f"pad_{axis}") is not False)
+    return Liberties(
+        frozenset(axis for axis in axes if getattr(traits, f"pad_{axis}") is not False),
+        replaces_result=not has_own_partitioner(spec) and _stores_everything(spec.epilogue),
+    )
+
+
+def _stores_everything(epilogue: Epilogue) -> bool:
+    if not isinstance(epilogue, ep.EpilogueChainer):
+        return True
+    return all(type(op) in (*ELEMENTWISE_OPS, ep.ReduceOp) for op in epilogue.ops)
 
 
 def reads_by_tma(pipeline: GemmPipeline | None, target: Target) -> bool:
@@ -95,10 +106,10 @@ class Realignable:
         return any(isinstance(name, ListItem) for name in self.symbols.views if argument_of(name) == "out")
 
     def on_copies(
-        self, target: Target, uses_tma: bool, may_lengthen: frozenset[str], largest: int
+        self, target: Target, uses_tma: bool, liberties: Liberties, largest: int
     ) -> tuple[Sequence[GemmProblem], Way]:
-        sizes = frozenset(variable for size in self.symbols.sizes.values() for variable in variables(size))
-        realigner = Realigner(ProgramTrace(target, sizes), uses_tma, may_lengthen)
+        typical = Typical(None, self.symbols)
+        realigner = Realigner(ProgramTrace(target, typical.lengths), uses_tma, liberties, typical)
         problems = self.make_problems(realigner)
         problem = problems[largest]
         copied = tuple(name for name, view in _views(problem).items() if tensor_of(view).role == "workspace")
