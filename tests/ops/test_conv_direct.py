@@ -96,7 +96,7 @@ def test_any_convolution_with_any_tile(where, direction, kernel):
     @settings(max_examples=4)
     @given(st.data())
     def check(data):
-        problem = data.draw(problems([F16, BF16] if kernel == "matrix" else [F32, BF16]))
+        problem = data.draw(problems([BF16, F32, F16]))
         tile = data.draw(tiles(problem, direction, kernel))
         spec, operands, keywords = problem.call(direction, direct_tile=tile, target=where.target)
         assume(not any("LDS" in reason for reason in spec.why_unsupported(*operands, **keywords)))
@@ -128,6 +128,17 @@ def test_infinities_and_nans_stay_where_the_reference_has_them(where, kernel, di
     assert np.isnan(out[:, 8:12]).any()
     others = np.r_[:8, 12:20]  # at a border, the padding's zeros may meet the NaN among that group's own weights
     np.testing.assert_allclose(out[:, others], expected[:, others], atol=1e-4)
+
+
+@on("gfx942", "sm_90")
+@each_kernel
+def test_tf32_rounds_the_operands_of_the_matrix_units_alone(where, kernel):
+    problem = Problem(2, 24, 36, (7, 8), (3, 3), padding=1, groups=3, dtype=F32)
+    spec, operands, _ = problem.call("forward", direct_tile=TILES[kernel], precision="tf32", target=where.target)
+    assert spec.plan(*operands).spec.precision == {"fma": "exact", "matrix": "tf32"}[kernel]
+    if kernel == "matrix":
+        problem.x, problem.w = (array.astype(F16).astype(F32) for array in operands)  # fp16 has tf32's mantissa
+    assert_close(where(spec, *operands), *problem.expected("forward"))
 
 
 @on("gfx942")

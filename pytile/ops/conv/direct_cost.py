@@ -13,7 +13,7 @@ import pytile as pt
 from pytile.lang import ceil_div
 from pytile.ops.conv.direct import Offer
 from pytile.ops.conv.direct_fma import FmaLayout, FmaTile
-from pytile.ops.conv.direct_matrix import DEPTH, MatrixLayout, MatrixTile
+from pytile.ops.conv.direct_matrix import MatrixLayout, MatrixTile
 from pytile.ops.conv.stencil import VECTOR_BYTES, Line, Stencil
 
 _MOST_SUMS = 72  # of a thread
@@ -243,11 +243,11 @@ def fma_layouts(stencil: Stencil, target: pt.Target) -> Iterator[FmaLayout]:
 def matrix_work(layout: MatrixLayout, batch: int, target: pt.Target) -> Work:
     stencil, tile, _ = layout
     threads, (rows, _) = layout.warps * target.warp_size, layout.sums_shape
-    width = stencil.lines[2]
+    width, size, widest = stencil.lines[2], stencil.itemsize, stencil.widest
     phases = math.prod(line.up for line in stencil.lines)
     taps = math.prod(line.taps for line in stencil.lines)
     passes = ceil_div(tile.images * math.prod(layout.box), rows)
-    depths = ceil_div(layout.channels, DEPTH)
+    depths = ceil_div(layout.channels, layout.depth)
 
     # 1. The copies in and out, in elements of one thread.
     positions, channels = tile.images * math.prod(layout.halo), tile.groups * stencil.channels
@@ -255,30 +255,37 @@ def matrix_work(layout: MatrixLayout, batch: int, target: pt.Target) -> Work:
     read, written = positions * channels / threads, passes * phases * rows * filters / threads
     if stencil.is_channels_last:
         vector = math.gcd(stencil.vector, channels) if layout.channels == stencil.channels else 1
-        stored = math.gcd(8, filters, stencil.groups * stencil.filters)
-        source_run, result_run = 2 * channels, 2 * filters
+        stored = math.gcd(widest, filters, stencil.groups * stencil.filters)
+        source_run, result_run = size * channels, size * filters
         l2_bytes = positions * _in_sectors(source_run) + written * threads / filters * _in_sectors(result_run)
     else:
-        vector, stored = 1, math.gcd(8, tile.width, width.results) if width.up == 1 else 1
-        source_run, result_run = 2 * layout.halo[2] * layout.spans[2].gap, 2 * tile.width * width.up
+        vector, stored = 1, math.gcd(widest, tile.width, width.results) if width.up == 1 else 1
+        source_run, result_run = size * layout.halo[2] * layout.spans[2].gap, size * tile.width * width.up
         l2_bytes = threads * read / layout.halo[2] * _in_sectors(source_run + 1)
         l2_bytes += threads * written / tile.width * _in_sectors(result_run)
     loads, stores = read / vector, written / stored
-    lines = loads * _lines_touched(max(1, 64 * vector / source_run), min(source_run, 64 * vector))
-    lines += stores * _lines_touched(max(1, 64 * stored / result_run), min(result_run, 64 * stored))
+    lines = loads * _lines_touched(max(1, 32 * size * vector / source_run), min(source_run, 32 * size * vector))
+    lines += stores * _lines_touched(max(1, 32 * size * stored / result_run), min(result_run, 32 * size * stored))
 
     # 2. The products. A warp reads 64 elements of LDS in a cycle.
     conflicts = math.gcd(8, width.down)
-    fragments = passes * taps * (tile.rows * conflicts + tile.filters) * ceil_div(layout.channels, 8) / 8
-    is_by_words = layout.channels % DEPTH != 0
+    fragments = passes * taps * (tile.rows * conflicts + tile.filters) * ceil_div(layout.channels, widest) / 8
+    is_by_words = layout.channels % layout.depth != 0
     steps = passes * phases * (taps / phases if width.up > 1 else taps / width.taps)
-    decoding = 30 * (read / math.gcd(8, tile.groups * layout.channels) + stores) + passes * phases * (40 + tile.rows)
+    decoding = 30 * (read / math.gcd(widest, tile.groups * layout.channels) + stores) + passes * phases * (
+        40 + tile.rows
+    )
     return Work(
         warps=layout.warps,
         registers=56 + tile.rows * tile.filters / target.warp_size + tile.rows / 2,
         lds_bytes=layout.lds_bytes,
         products=passes * taps * depths * tile.rows * tile.filters / (16 * 8),
-        others=decoding + 2 * loads + 2 * written + fragments / (1 if is_by_words else 4) + 8 * steps,
+        others=decoding
+        + 2 * loads
+        + 2 * written
+        + fragments / (1 if is_by_words else 4)
+        + 8 * steps
+        + fragments * (size == 4),
         lds_cycles=fragments + read / 2 + 3 * written,
         cache_lines=lines,
         l2_bytes=l2_bytes,
@@ -310,7 +317,8 @@ def _boxes(stencil: Stencil, batch: int, size: int) -> set[tuple[int, int, int, 
 
 
 def matrix_layouts(stencil: Stencil, batch: int, target: pt.Target) -> Iterator[MatrixLayout]:
-    if stencil.itemsize != 2 or stencil.channels * stencil.filters < 16 or stencil.channels < 3:
+    has_instructions = stencil.itemsize == 2 or stencil.precision == "tf32"
+    if not has_instructions or stencil.channels * stencil.filters < 16 or stencil.channels < 3:
         return
     grain = min(n for _, n, _ in target.matrix_shapes("float16"))
     whole = ceil_div(stencil.filters, grain)

@@ -40,7 +40,6 @@ def _layout(stencil: Stencil, tile: DirectTile, target: pt.Target) -> FmaLayout 
     forms = " or ".join(f"({', '.join(kind._fields)})" for kind in (FmaTile, MatrixTile))
     require(len(tile) == len(MatrixTile._fields), f"it must be {forms}")
     matrix = MatrixTile(*tile)
-    require(stencil.itemsize == 2, "it is for matrix instructions, which take only 16-bit operands here")
     has_whole_groups = matrix.parts * matrix.filters >= stencil.filters
     require(
         matrix.groups == 1 or has_whole_groups, f"with several groups, it needs all {stencil.filters} filters of each"
@@ -71,14 +70,15 @@ class ImageKernels:
     is_backward: bool
 
     def _stencil(self, case: DirectCase) -> Stencil:
-        return stencil_of(case.conv, case.first, case.second, self.is_backward)
+        precision = case.operator.precision if case.target.has("tf32") else "exact"
+        return stencil_of(case.conv, case.first, case.second, self.is_backward, precision)
 
     def may_beat_gemm(self, conv: Convolution) -> bool:
         """Whether a group leaves much of a matrix tile empty."""
         return min(conv.channels, conv.filters) <= 32
 
     def precision(self, case: DirectCase, tile: DirectTile) -> str:
-        return "exact"
+        return self._stencil(case).precision if len(tile) == len(MatrixTile._fields) else "exact"
 
     def why_not(self, case: DirectCase) -> str | None:
         if case.first.dtype not in FLOAT_TYPES:

@@ -1,4 +1,4 @@
-"""The direct kernel of matrix instructions, for groups of 16-bit channels that fill at least half of one.
+"""The direct kernel of matrix instructions, for groups whose channels fill at least half of one.
 
 A block copies the halo of a box of results into LDS, as [position, channel], whatever the order in memory. Each tap
 is then a product of the halo, shifted, and that tap's weights, which stay in LDS for all the block's rounds.
@@ -25,10 +25,8 @@ from pytile.ops.conv.mapping import (
     row_for_each_thread,
     wait_for_copies,
 )
-from pytile.ops.conv.stencil import VECTOR_BYTES, Span, Stencil, mapped_weights
+from pytile.ops.conv.stencil import Span, Stencil, mapped_weights
 
-DEPTH = 16  # the channels of one step
-_VECTOR = VECTOR_BYTES // 2  # elements
 _MOST_UNROLLED_STEPS = 12  # for the taps along the width
 
 
@@ -45,9 +43,9 @@ class MatrixTile(NamedTuple):
     rounds: int
 
 
-def _odd_vectors(length: int) -> int:
+def _odd_vectors(length: int, vector: int) -> int:
     """A pitch at which neighbouring rows start in other banks."""
-    return (lang.ceil_div(length, _VECTOR) | 1) * _VECTOR
+    return (lang.ceil_div(length, vector) | 1) * vector
 
 
 class MatrixLayout(NamedTuple):
@@ -78,8 +76,13 @@ class MatrixLayout(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """Those of a group in LDS, where a word holds two."""
-        return self.stencil.channels + self.stencil.channels % 2
+        """Those of a group in LDS, which are whole words."""
+        return self.stencil.channels + self.stencil.channels % (4 // self.stencil.itemsize)
+
+    @property
+    def depth(self) -> int:
+        """The channels of one step of the products."""
+        return 2 * self.stencil.widest
 
     @property
     def filter_blocks(self) -> int:
@@ -97,7 +100,7 @@ class MatrixLayout(NamedTuple):
     @property
     def transposes_weights(self) -> bool:
         """Whether they keep their filters side by side in LDS as in memory, which takes loads that transpose."""
-        has_vectors = self.stencil.filters % _VECTOR == 0 and self.channels >= DEPTH
+        has_vectors = self.stencil.itemsize == 2 and self.stencil.filters % 8 == 0 and self.channels >= self.depth
         return self.stencil.has_filters_contiguous and has_vectors and self.target.has("ldmatrix")
 
     @property
@@ -106,20 +109,26 @@ class MatrixLayout(NamedTuple):
         rows, columns = self.sums_shape
         positions, channels = self.tile.images * math.prod(self.halo), self.tile.groups * self.channels
         taps = math.prod(line.taps for line in self.stencil.lines)
+        of_columns, of_group, of_block = (
+            _odd_vectors(length, self.stencil.widest) for length in (columns, self.channels, channels)
+        )
         if self.transposes_weights:
-            of_weights = (self.channels * _odd_vectors(columns), 1, _odd_vectors(columns))
+            of_weights = (self.channels * of_columns, 1, of_columns)
         else:
-            of_weights = (columns * _odd_vectors(self.channels), _odd_vectors(self.channels), 1)
+            of_weights = (columns * of_group, of_group, 1)
         return {
-            "halo": ((positions, channels), (_odd_vectors(channels), 1)),
+            "halo": ((positions, channels), (of_block, 1)),
             "weights": ((taps, columns, self.channels), of_weights),
-            "sums": ((rows, columns), (_odd_vectors(columns), 1) if self.stencil.is_channels_last else (1, rows + 4)),
+            "sums": (
+                (rows, columns),
+                (_odd_vectors(columns, 8), 1) if self.stencil.is_channels_last else (1, rows + 4),
+            ),
         }
 
     @property
     def lds_bytes(self) -> int:
         halo, weights, sums = (max(map(math.prod, zip(*pair))) for pair in self.descriptors.values())
-        return 2 * halo + 2 * weights + 4 * sums
+        return self.stencil.itemsize * (halo + weights) + 4 * sums
 
 
 class _Box(NamedTuple):
@@ -140,17 +149,18 @@ class _Block:
             for name, pair in layout.descriptors.items()
         )
         self._gemm = lang.BlockGemm(
-            (*layout.sums_shape, lang.ceil_div(layout.channels, DEPTH) * DEPTH),
+            (*layout.sums_shape, lang.ceil_div(layout.channels, layout.depth) * layout.depth),
             w.dtype,
             block_warps=(tile.row_warps, tile.groups * tile.parts),
-            warp_tile=(tile.rows, tile.filters, DEPTH),
+            warp_tile=(tile.rows, tile.filters, layout.depth),
+            precision=layout.stencil.precision,
         )
         self._stage_weights(w)
 
     def _stage_weights(self, w: TensorView) -> None:
         taps, columns, channels = map(int, self._weights.shape)
         is_transposed = self._layout.transposes_weights
-        width = _VECTOR if is_transposed else math.gcd(channels, _VECTOR)
+        width = math.gcd(columns if is_transposed else channels, self._stencil.widest)
 
         def in_lds(row: Index, c: Index) -> tuple[Sequence[Index], Index]:
             if is_transposed:
@@ -173,7 +183,7 @@ class _Block:
     def _stage_halo(self, box: _Box) -> None:
         layout, stencil = self._layout, self._stencil
         positions, channels = map(int, self._halo.shape)
-        width = math.gcd(channels, _VECTOR)
+        width = math.gcd(channels, stencil.widest)
 
         def in_lds(row: Index, c: Index) -> tuple[Sequence[Index], Index]:
             if stencil.is_channels_last:
@@ -233,7 +243,7 @@ class _Block:
             gemm(sums, lang.make_tile_window(a, (rows, depth)), lang.make_tile_window(b, (columns, depth)))
 
         sums = gemm.zeros()
-        is_unrolled = width.up == 1 and width.taps * depth // DEPTH <= _MOST_UNROLLED_STEPS
+        is_unrolled = width.up == 1 and width.taps * depth // layout.depth <= _MOST_UNROLLED_STEPS
         for plane_tap, plane in self._taps(0, phases[0]):
             for row_tap, row in self._taps(1, phases[1]):
                 for column_tap, column in self._taps(2, phases[2], is_unrolled):
@@ -248,9 +258,9 @@ class _Block:
         filters = min(stencil.filters, tile.parts * tile.filters)  # of a group, less those that only fill a unit
         columns, last = tile.groups * filters, stencil.lines[2]
         if stencil.is_channels_last:
-            width = math.gcd(_VECTOR, columns)
+            width = math.gcd(stencil.widest, columns)
         else:
-            width = math.gcd(_VECTOR, tile.width, last.results) if last.up == 1 else 1
+            width = math.gcd(stencil.widest, tile.width, last.results) if last.up == 1 else 1
         vectors = rows * columns // width
 
         def element(vector: Index, within: Index) -> tuple[Index, Index]:

@@ -87,9 +87,15 @@ class Stencil(NamedTuple):
     lines: tuple[Line, ...]  # depth, height and width, of which the first two may be mere defaults
     is_backward: bool
     itemsize: int
+    precision: str  # what matrix instructions may use
     is_channels_last: bool  # in the source's memory
     vector: int  # the source's elements that one access can move, along its channels or else its width
     has_filters_contiguous: bool  # in the weights' memory
+
+    @property
+    def widest(self) -> int:
+        """The elements of the widest access."""
+        return VECTOR_BYTES // self.itemsize
 
 
 def _line(axis: Axis, is_backward: bool) -> Line:
@@ -99,7 +105,7 @@ def _line(axis: Axis, is_backward: bool) -> Line:
     return Line(axis.outputs, axis.size, axis.taps, axis.stride, 1, axis.dilation, shift)
 
 
-def stencil_of(conv: Convolution, source: TensorView, w: TensorView, is_backward: bool) -> Stencil:
+def stencil_of(conv: Convolution, source: TensorView, w: TensorView, is_backward: bool, precision: str) -> Stencil:
     channels, filters = (conv.filters, conv.channels) if is_backward else (conv.channels, conv.filters)
     lines = (*[Line()] * (3 - len(conv.space)), *(_line(axis, is_backward) for axis in conv.space))
     _, of_channel, *of_space = map(abs, strides_of(source))
@@ -107,7 +113,9 @@ def stencil_of(conv: Convolution, source: TensorView, w: TensorView, is_backward
     itemsize = source.dtype.itemsize
     vector = lang.vector_bytes(source, 1 if is_channels_last else -1) // itemsize
     by_filters = strides_of(w)[1 if is_backward else 0] == 1
-    return Stencil(conv.groups, channels, filters, lines, is_backward, itemsize, is_channels_last, vector, by_filters)
+    return Stencil(
+        conv.groups, channels, filters, lines, is_backward, itemsize, precision, is_channels_last, vector, by_filters
+    )
 
 
 def mapped_weights(w: TensorView, stencil: Stencil, lengths: Sequence[int], mapping: Mapping) -> TensorView:
