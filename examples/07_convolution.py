@@ -17,6 +17,6 @@ for spec, operands, keywords in [
 ]:
     result, expected = spec(*operands, **keywords), spec.reference(*operands, **keywords)
     np.testing.assert_allclose(result, expected, atol=1e-4)
-    # The direct kernel sums in double, and can serve as the reference on a GPU, where NumPy would be slow.
+    # The naive kernel sums in double, and can serve as the reference on a GPU, where NumPy would be slow.
     np.testing.assert_allclose(spec.replace(algorithm="naive")(*operands, **keywords), expected, atol=1e-5)
     print(f"{type(spec).__name__}: {result.shape} is right")

@@ -14,6 +14,7 @@ DirectTile = tuple[int, ...]  # a value of the field `direct_tile`
 # The GEMM kernel, for each compute unit: it gathers A's elements, and multiplies whole tiles however few are in use.
 _GATHERED_PER_SECOND = 4e9
 _NARROWEST_TILE = 16
+_LAUNCH_SECONDS = 6e-6
 
 
 class DirectCase(NamedTuple):
@@ -60,4 +61,4 @@ def gemm_seconds(conv: Convolution, batch: int, target: pt.Target) -> float:
     """Roughly, and only for narrow groups."""
     pixels = batch * math.prod(axis.outputs for axis in conv.space)
     depth = max(_NARROWEST_TILE, conv.channels * math.prod(axis.taps for axis in conv.space))
-    return conv.groups * pixels * depth / (_GATHERED_PER_SECOND * target.compute_units)
+    return _LAUNCH_SECONDS + conv.groups * pixels * depth / (_GATHERED_PER_SECOND * target.compute_units)
