@@ -13,8 +13,7 @@ from pytile.gemm.buckets import Buckets, largest_problem
 from pytile.gemm.case import GemmSizes
 from pytile.gemm.cost import Costs
 from pytile.gemm.menu import pick_menu
-from pytile.gemm.offers import Given, Offer, list_offers, pads_of
-from pytile.gemm.problem import GemmProblem
+from pytile.gemm.offers import Given, Offer, gathering_case, list_offers, pads_of
 from pytile.gemm.rounding import values_between
 from pytile.gemm.ways import Realignable, Way
 from pytile.targets import Target
@@ -39,9 +38,12 @@ class Choice(NamedTuple):
 
 
 class GemmChooser:
-    def __init__(self, given: Given, problems: Sequence[GemmProblem], realignable: Realignable, target: Target) -> None:
+    def __init__(self, given: Given, realignable: Realignable, target: Target) -> None:
+        problems = realignable.problems
         self.largest = largest_problem(problems)
-        self.offers = list_offers(given, problems, realignable, self.largest, target)
+        self.offers = list_offers(given, realignable, self.largest, target)
+        self.gathering = gathering_case(given, realignable, self.largest, target)
+        self.share = realignable.share_of(self.largest)
         self.buckets = Buckets(problems, self.largest, self.offers)
         traits = [pads_of(offer.case.traits) for offer in self.offers]
         self._open_pads = np.array([[pad is None for pad in each] for each in traits])  # [offer, axis]
@@ -83,6 +85,12 @@ class GemmChooser:
     def least_cycles(self, values: Mapping[str, int], m: Sequence[int], units: int) -> list[float]:
         """Those of the best kernel for each M."""
         return cost.estimate(self.offers, self.sizes(values, m, units)).cycles.min(axis=(0, 1)).tolist()
+
+    def gathering_cycles(self, values: Mapping[str, int], units: int) -> float:
+        """Those of the copies that a fitted kernel would run on."""
+        assert self.gathering is not None
+        case, way = self.gathering
+        return cost.copying_cycles(way, case, self.buckets.sizes(values, [values["m"]], units, way)).item()
 
     def _neighbours(self, m: int) -> tuple[int, ...]:
         """The buckets up to MENU_ROWS, or those of the same doubling beyond."""

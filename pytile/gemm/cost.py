@@ -8,7 +8,7 @@ import numpy as np
 
 from pytile.core.errors import SpecError
 from pytile.gemm import answers
-from pytile.gemm.case import Floats, GemmSizes
+from pytile.gemm.case import Floats, GemmCase, GemmSizes
 from pytile.gemm.offers import Offer
 from pytile.gemm.ways import Way
 
@@ -41,14 +41,12 @@ def summing_cycles(sizes: GemmSizes, split_k: Floats) -> Floats:
     return np.where(split_k > 1, _SUMMING_CYCLES + traffic, 0.0)
 
 
-def _copying_cycles(offer: Offer, sizes: GemmSizes) -> Floats:
-    """Launches of their own, which read and write the arrays. The problems of a call share those for its operands."""
-    way = offer.way
-    operands = sum(nbytes for name, nbytes in (("a", sizes.a_bytes), ("b", sizes.b_bytes)) if name in way.copied)
-    cycles = (way.launches * _COPYING_CYCLES + 2 * operands / _COPIED_BYTES_A_CYCLE) / way.problems
-    if "out" in way.copied:
-        cycles += 2 * sizes.m * (sizes.batch * sizes.n * offer.case.problem.out.dtype.itemsize / _COPIED_BYTES_A_CYCLE)
-    return np.asarray(cycles)
+def copying_cycles(way: Way, case: GemmCase, sizes: GemmSizes) -> Floats:
+    """Launches of their own, which read and write the arrays."""
+    out_bytes = sizes.m * (sizes.batch * sizes.n * case.problem.out.dtype.itemsize)
+    nbytes: dict[str, Floats | float] = {"a": sizes.a_bytes, "b": sizes.b_bytes, "out": out_bytes}
+    written = sum(nbytes[name] * growth for name, growth in zip(way.copied, way.growth))
+    return np.asarray(way.share * (way.launches * _COPYING_CYCLES + 2 * written / _COPIED_BYTES_A_CYCLE))
 
 
 def _narrow_access_cycles(offer: Offer, sizes: GemmSizes) -> Floats:
@@ -99,7 +97,7 @@ def estimate_splits(offers: Sequence[Offer], sizes: Mapping[Way, GemmSizes], spl
         if offer.slowdown != 1:
             cycles[number] *= offer.slowdown
         if offer.way.launches:
-            cycles[number] += _copying_cycles(offer, own_sizes[number])
+            cycles[number] += copying_cycles(offer.way, offer.case, sizes[offer.way])
         elif offer.way != _ON_ARGUMENTS:
             cycles[number] += _narrow_access_cycles(offer, own_sizes[number])
     return cycles

@@ -6,7 +6,8 @@ always gets the same kernel. The problems have traced indices as their sizes.
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -22,7 +23,7 @@ from pytile.gemm.folding import Fold
 from pytile.gemm.offers import Given, OpenFields, pads_of
 from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner, GemmTile1DPartitioner
 from pytile.gemm.pipelines.builtin import is_built_in
-from pytile.gemm.pipelines.traffic import Fitted
+from pytile.gemm.pipelines.traffic import FITTED, Fitted
 from pytile.gemm.problem import GemmProblem, groups_of
 from pytile.gemm.rounding import Rounding
 from pytile.gemm.schedule import why_unschedulable
@@ -57,25 +58,20 @@ def _described_problem(problem: GemmProblem) -> Hashable:
     return *map(_described, views), problem.precision, repr(problem.sizes), repr(groups.each if groups else None)
 
 
-def _shared_chooser(
-    given: Given, problems: Sequence[GemmProblem], realignable: Realignable, target: Target
-) -> GemmChooser:
-    key = (given, target, realignable.key, *map(_described_problem, problems))
-    return _choosers.get(key) or remember(
-        _choosers, key, GemmChooser(given, problems, realignable, target), _MOST_CHOOSERS
-    )
+def _shared_chooser(given: Given, realignable: Realignable, target: Target) -> GemmChooser:
+    key = (given, target, realignable.key, *map(_described_problem, realignable.problems))
+    return _choosers.get(key) or remember(_choosers, key, GemmChooser(given, realignable, target), _MOST_CHOOSERS)
 
 
-def _chooser(
-    spec: OpenFields, problems: Sequence[GemmProblem], realignable: Realignable, target: Target
-) -> GemmChooser:
+def _chooser(spec: OpenFields, realignable: Realignable, target: Target) -> GemmChooser:
     """Raises all the reasons why the spec's fields cannot serve these problems."""
     given = Given.of(spec)
-    reasons = why_unschedulable(spec, problems[0]) + why_unsplittable(spec.pipeline, spec.split_k, spec.partitioner)
+    reasons = why_unschedulable(spec, realignable.problems[0])
+    reasons += why_unsplittable(spec.pipeline, spec.split_k, spec.partitioner)
     try:
         # Only the built-in pipelines are sure to be frozen, and to read nothing else. Others are asked anew each time.
         make = _shared_chooser if given.pipeline is None or is_built_in(given.pipeline) else GemmChooser
-        chooser = make(given, problems, realignable, target)
+        chooser = make(given, realignable, target)
     except SpecError as error:
         reasons += error.reasons
     if reasons:
@@ -109,12 +105,12 @@ def _fields(
     }
 
 
-def _fitted_fields(kernel: Fitted, problem: GemmProblem, target: Target) -> dict[str, object]:
+def _fitted_fields(kernel: Fitted, problem: GemmProblem, target: Target, realign: bool = False) -> dict[str, object]:
     return {
         "shape": kernel.shape,
         "pipeline": kernel.pipeline,
         "partitioner": GemmTile1DPartitioner(),
-        "traits": fitting.TRAITS,
+        "traits": attrs.evolve(fitting.TRAITS, realign=realign),
         "split_k": kernel.split_k,
         "out_dtype": problem.out.dtype,
         "target": target.name,
@@ -124,6 +120,11 @@ def _fitted_fields(kernel: Fitted, problem: GemmProblem, target: Target) -> dict
 @functools.lru_cache(maxsize=_MOST_CHOOSERS)
 def _fitter(chooser: GemmChooser, may_split: bool) -> fitting.Fitter:
     return fitting.Fitter(attrs.evolve(chooser.offers[0].case, problem=chooser.problem), may_split)
+
+
+@functools.lru_cache(maxsize=_MOST_CHOOSERS)
+def _fitter_on_copies(chooser: GemmChooser, may_split: bool) -> fitting.Fitter | None:
+    return fitting.Fitter(chooser.gathering[0], may_split) if chooser.gathering else None
 
 
 @functools.lru_cache(maxsize=_MOST_CHOOSERS)
@@ -147,25 +148,27 @@ def _finer_rule(rounding: Rounding, longest: int) -> Callable[[int], int]:
     return functools.lru_cache(maxsize=4096)(rule)
 
 
+class _Chosen(NamedTuple):
+    kernel: Choice | Fitted
+    values: Mapping[str, int]  # the sizes in the usual buckets
+    cycles: float  # of the largest problem, without starting the launch
+    is_fitted_to_copies: bool = False
+
+
 class Defaults:
     """The open fields of one spec, for one kind of call. With a `fold`, the problems are folded ones."""
 
-    def __init__(
-        self,
-        spec: OpenFields,
-        problems: Sequence[GemmProblem],
-        realignable: Realignable,
-        fold: Fold | None,
-        target: Target,
-    ) -> None:
+    def __init__(self, spec: OpenFields, realignable: Realignable, fold: Fold | None, target: Target) -> None:
         self._spec = spec
-        self._problems = problems
+        self._problems = realignable.problems
         self._fold = fold
         self._target = target
         self._units = target.compute_units
-        self._chooser = _chooser(spec, problems, realignable, target)
-        is_open = fitting.may_be_fitted(spec, problems, target)
-        self._fitter = _fitter(self._chooser, spec.split_k is None) if is_open else None
+        self._chooser = _chooser(spec, realignable, target)
+        is_open, may_split = fitting.may_be_fitted(spec, self._problems, target), spec.split_k is None
+        must_copy = spec.traits is not None and spec.traits.realign
+        self._fitter = _fitter(self._chooser, may_split) if is_open and not must_copy else None
+        self._fitter_on_copies = _fitter_on_copies(self._chooser, may_split) if is_open else None
 
     @property
     def is_folded(self) -> bool:
@@ -173,13 +176,16 @@ class Defaults:
 
     def list_copied(self) -> list[str]:
         """Those of "a", "b" and "out" that some choice copies."""
-        return sorted({name for offer in self._chooser.offers for name in offer.way.copied})
+        ways = {offer.way for offer in self._chooser.offers}
+        if self._fitter_on_copies and self._chooser.gathering:
+            ways.add(self._chooser.gathering[1])
+        return sorted({name for way in ways for name in way.copied})
 
     def buckets(self) -> dict[str, Bucket]:
         """All that `choose` depends on, of a call's sizes and strides."""
         own = Buckets(self._problems, self._chooser.largest, self._chooser.offers)  # the chooser's has other variables
         named = dict(own.named)
-        if self._fitter:
+        if self._fitter or self._fitter_on_copies:
             for axis in own.roundings.keys() & set(AXES):
                 longest = _FEWEST_ROWS[-1] if axis == "m" and self._chooser.serves_one_weight else fitting.LONG
                 named[axis] = Bucket(named[axis].size, _finer_rule(own.roundings[axis], longest))
@@ -192,6 +198,16 @@ class Defaults:
 
     def choose(self, sizes: Mapping[str, int]) -> dict[str, object]:
         """Every field of the spec. `sizes` has the rounded value of each of the `buckets`."""
+        chosen = self._choose(sizes)
+        if isinstance(chosen.kernel, Fitted):
+            return _fitted_fields(chosen.kernel, self._problems[0], self._target, chosen.is_fitted_to_copies)
+        return self._usual_fields(chosen.kernel, chosen.values, sizes)
+
+    def estimate_cycles(self, sizes: Mapping[str, int]) -> float:
+        """Of the whole call, with the fields of `choose`."""
+        return self._choose(sizes).cycles / self._chooser.share
+
+    def _choose(self, sizes: Mapping[str, int]) -> _Chosen:
         # 1. The sizes as they are given, and in the usual buckets.
         chooser, fitter, units = self._chooser, self._fitter, self._units
         given = chooser.buckets.with_constants(sizes)
@@ -200,7 +216,7 @@ class Defaults:
         if fitter and fitting.is_asked_for(self._spec):
             kernel = fitter.fit(lengths, units, math.inf)
             assert kernel is not None
-            return _fitted_fields(kernel, self._problems[0], self._target)
+            return _Chosen(kernel, values, kernel.cycles - FITTED.launch)
 
         # 2. One weight's kernels are few, however many batches are folded into its rows.
         outgrows_menu = sizes.get("folded") == _SHORT_ONES and values["m"] > MENU_ROWS
@@ -214,18 +230,25 @@ class Defaults:
             choices = chooser.list_menu(on_menu, units, most_kernels)
         else:
             choices = [chooser.choose(values, units, most_kernels)]
-        cycles = chooser.estimate(choices, values, units) if fitter or len(choices) > 1 else [0.0]
-        choice = choices[cycles.index(min(cycles))]
+        cycles = chooser.estimate(choices, values, units)
+        usual = min(cycles)
+        chosen = _Chosen(choices[cycles.index(usual)], values, usual)
 
         # 4. A fitted kernel, if it is better.
+        kernel = None
         if fitter:
-            if has_menu:
-                kernel = fitter.cheapest(fitted_menu, lengths, units, min(cycles))
-            else:
-                kernel = fitter.fit(lengths, units, min(cycles))
-            if kernel:
-                return _fitted_fields(kernel, self._problems[0], self._target)
-        return self._usual_fields(choice, values, sizes)
+            kernel = (
+                fitter.cheapest(fitted_menu, lengths, units, usual) if has_menu else fitter.fit(lengths, units, usual)
+            )
+        if kernel:
+            chosen = _Chosen(kernel, values, kernel.cycles - FITTED.launch)
+
+        # 5. And one on copies of scattered arrays, if that is better still.
+        if self._fitter_on_copies and (on_copies := self._fitter_on_copies.fit(lengths, units, usual)):
+            total = on_copies.cycles + chooser.gathering_cycles(values, units)
+            if total < (kernel.cycles if kernel else self._fitter_on_copies.bar(lengths, usual)):
+                return _Chosen(on_copies, values, total - FITTED.launch, is_fitted_to_copies=True)
+        return chosen
 
     def _fitted_menu(self, values: Mapping[str, int], lengths: Mapping[str, int]) -> list[Fitted]:
         if self._fitter is None:
@@ -243,11 +266,11 @@ class Defaults:
         """For the tuner: every field, for each candidate that the cost does not rule out. `sizes` are not rounded."""
         values = self._chooser.buckets.with_constants(sizes)
         is_asked = self._fitter is not None and fitting.is_asked_for(self._spec)
-        if self._fitter:
+        for fitter in filter(None, (self._fitter, self._fitter_on_copies)):
             [usual] = [math.inf] if is_asked else self._chooser.least_cycles(values, [values["m"]], self._units)
             lengths = {axis: values[axis] for axis in ("batch", *AXES)}
-            for kernel in self._fitter.rank(lengths, self._units, usual):
-                yield _fitted_fields(kernel, self._problems[0], self._target)
+            for kernel in fitter.rank(lengths, self._units, usual):
+                yield _fitted_fields(kernel, self._problems[0], self._target, fitter is self._fitter_on_copies)
         if not is_asked:
             for choice in self._chooser.rank(values, self._units):
                 yield self._usual_fields(choice, values, sizes)

@@ -28,9 +28,7 @@ from pytile.targets import Target
 SHORT = 64  # the longest that a short size is
 FITTED_SIZES = Rounding(grain=1, bits=3)  # 1 to 8, 10, 12, 14, 16, 20, 24, ...
 LONG = 256  # past this, the usual buckets are as fine
-TRAITS = TileGemmTraits(
-    pad_m=True, pad_n=True, pad_k=True, transpose_c=False, persistent=False, blocks_per_cu=1, realign=False
-)
+TRAITS = TileGemmTraits(pad_m=True, pad_n=True, pad_k=True, transpose_c=False, persistent=False, blocks_per_cu=1)
 _MOST_TIMED = 6  # of each pipeline
 _WORTH_TIMING = 1.6  # times the cycles of the usual choice
 
@@ -63,7 +61,7 @@ def may_be_fitted(spec: GemmFields, problems: Sequence[GemmProblem], target: Tar
     if others or problem.is_grouped or None in map(lang.strided_axes, (problem.a, problem.b, problem.out)):
         return False
     is_open = spec.shape is None and spec.partitioner is None and spec.split_k in (None, 1)
-    if not is_open or not agrees(TRAITS, spec.traits):
+    if not is_open or not agrees(TRAITS, spec.traits and attrs.evolve(spec.traits, realign=None)):
         return False
     return is_asked_for(spec) or (spec.pipeline is None and _takes_any_slices(spec, problem, target))
 
@@ -87,7 +85,7 @@ class Fitter:
         self._may_split = may_split
         self._best_of = functools.lru_cache(maxsize=256)(self._find_best)
 
-    def _bar(self, sizes: Sizes, usual: float) -> float:
+    def bar(self, sizes: Sizes, usual: float) -> float:
         """The cycles that a fitted kernel has to stay under."""
         if usual == math.inf:
             return usual
@@ -120,20 +118,20 @@ class Fitter:
 
     def cheapest(self, kernels: Iterable[Fitted], sizes: Sizes, units: int, usual: float) -> Fitted | None:
         """Of kernels that may have been fitted to other sizes; None if none beats the usual choice."""
-        bar = self._bar(sizes, usual)
+        bar = self.bar(sizes, usual)
         costed = [kernel._replace(cycles=self._cycles(kernel, sizes, units)) for kernel in kernels if bar > 0]
         return min((kernel for kernel in costed if kernel.cycles < bar), key=lambda kernel: kernel.cycles, default=None)
 
     def fit(self, sizes: Sizes, units: int, usual: float) -> Fitted | None:
         """None if nothing beats the usual choice."""
         rounded = tuple((axis, _fitted_size(axis, size)) for axis, size in sizes.items())
-        searches = self._searches(sizes, units, self._bar(sizes, usual))
+        searches = self._searches(sizes, units, self.bar(sizes, usual))
         kernels = [kernel for search in searches for kernel in self._best_of(search, rounded, units)]
         return self.cheapest(kernels, sizes, units, usual)
 
     def rank(self, sizes: Sizes, units: int, usual: float) -> list[Fitted]:
         """For the tuner: each pipeline's best few, the cheapest first."""
-        bar = _WORTH_TIMING * self._bar(sizes, usual)
+        bar = _WORTH_TIMING * self.bar(sizes, usual)
         rankings = [
             search(self._case, _as_floats(sizes), units, self._may_split)
             for search in self._searches(sizes, units, bar)

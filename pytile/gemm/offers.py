@@ -17,7 +17,7 @@ from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
 from pytile.gemm.pipelines.single_role import GemmPipelineCompV3
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
-from pytile.gemm.realign import is_unaligned
+from pytile.gemm.realign import is_scattered, is_unaligned
 from pytile.gemm.realigner import Liberties
 from pytile.gemm.settled import GemmFields
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
@@ -261,10 +261,9 @@ def _beside_copies(offers: Sequence[Offer]) -> list[Offer]:
     return [attrs.evolve(offer, case=padded[offer.case], way=way) for offer in offers]
 
 
-def list_offers(
-    given: Given, problems: Sequence[GemmProblem], realignable: Realignable, largest: int, target: Target
-) -> list[Offer]:
+def list_offers(given: Given, realignable: Realignable, largest: int, target: Target) -> list[Offer]:
     """`largest` is the number of the problem that they are judged by. Raises why, if there are none."""
+    problems = realignable.problems
     lister = _Lister(given, problems, largest, target)
     offers = lister.on_arguments()
     refusal = lister.refusal
@@ -286,6 +285,20 @@ def list_offers(
         return offers  # one that spills may be the only one that divides
     least = min(offer.slowdown for offer in offers)
     return [offer for offer in offers if offer.slowdown == least]
+
+
+def gathering_case(given: Given, realignable: Realignable, largest: int, target: Target) -> tuple[GemmCase, Way] | None:
+    """The case on copies, for kernels that are fitted to the sizes. None unless an array is scattered."""
+    problem = realignable.problems[largest]
+    may_copy = given.realigns_by_default if given.traits.realign is None else given.traits.realign
+    if not may_copy or given.pipeline or len(realignable.problems) > 1 or problem.is_grouped:
+        return None
+    views = (problem.a, problem.b, problem.out)
+    if None in map(lang.strided_axes, views) or not any(map(is_scattered, views)):
+        return None
+    problems, way = realignable.on_copies(target, False, given.liberties, largest)
+    traits = _filled(attrs.evolve(given.traits, realign=True), _ALL_PADS, _PLAIN_TRAITS)
+    return (case_of(given, traits, problems, largest, target), way) if way.launches else None
 
 
 def pads_of(traits: TileGemmTraits) -> tuple[bool | None, bool | None, bool | None]:

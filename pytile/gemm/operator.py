@@ -178,6 +178,11 @@ class GemmOperator(Operator):
             return True
         return is_elementwise(self.make_epilogue_chain(), self.make_problems(symbols)[0], target)
 
+    def estimate_seconds(self, context: ChoiceContext) -> float:
+        """Roughly what the GEMM kernel would take with the fields that it chooses, its copies included."""
+        cycles = self._defaults(context.symbols, context.target).estimate_cycles(context.sizes)
+        return cycles / context.target.card.clock
+
     def _checked_matrices(self, symbols: Symbols) -> list[GemmMatrices]:
         return checked_matrices(type(self).__name__, self.view_matrices(symbols.views, symbols.constants))
 
@@ -204,7 +209,9 @@ class GemmOperator(Operator):
             shared = attrs.fields_dict(GemmOperator)
             own = [getattr(self, field.name) for field in attrs.fields(type(self)) if field.name not in shared]
             key = type(self), repr(own), repr(symbols.constants)
-        return Realignable(symbols, functools.partial(self._problems_on_copies, symbols, None), key)
+        return Realignable(
+            symbols, self.make_problems(symbols), functools.partial(self._problems_on_copies, symbols, None), key
+        )
 
     # ---- Binding arguments ----
 
@@ -269,7 +276,7 @@ class GemmOperator(Operator):
         # A pad of False needs the tile that the first release chose, which was for the sizes as they are given.
         fold = None if self.traits and False in pads_of(self.traits) else self._fold(symbols, target)
         seen = fold.symbols if fold else symbols
-        return Defaults(self, self.make_problems(seen), self._realignable(seen), fold, target)
+        return Defaults(self, self._realignable(seen), fold, target)
 
     def choose_fields(self, context: ChoiceContext) -> Fields:
         fields = self._defaults(context.symbols, context.target).choose(context.sizes)

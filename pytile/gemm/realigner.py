@@ -34,6 +34,7 @@ class Realigner:
         self._replaces_result = liberties.replaces_result
         self._program = program
         self._typical = typical
+        self._origins: dict[str, str] = {}  # the argument that each workspace stands in for
         self._of_arguments: list[lang.StridedCopy] = []
         self._of_copies: list[lang.StridedCopy] = []
         self._of_results: list[lang.StridedCopy] = []
@@ -67,9 +68,14 @@ class Realigner:
         return tensor_of(view).alignment % 16 == 0 and not is_off
 
 
+def _origin(realigner: Realigner, view: lang.TensorView) -> str:
+    return realigner._origins.get(tensor_of(view).name, tensor_of(view).name)
+
+
 def workspace_for(realigner: Realigner, view: lang.TensorView, lengths: Sequence[Index]) -> lang.TensorView:
-    name = tensor_of(view).name.removeprefix("workspace ")
-    return realigner._program.workspace(f"aligned_{name}", view.dtype, lengths)
+    space = realigner._program.workspace(f"aligned_{_origin(realigner, view)}", view.dtype, lengths)
+    realigner._origins[tensor_of(space).name] = _origin(realigner, view)
+    return space
 
 
 def _slowest_first(view: lang.TensorView, typical: Typical) -> list[int] | None:
@@ -134,6 +140,13 @@ def copy_after(realigner: Realigner, source: lang.TensorView, destination: lang.
 
 def count_launches(realigner: Realigner) -> int:
     return len([copies for copies in (realigner._of_arguments, realigner._of_copies, realigner._of_results) if copies])
+
+
+def count_copied(realigner: Realigner, view: lang.TensorView) -> int:
+    """The elements that typically are written in all the copies of the view's argument."""
+    copies = (*realigner._of_arguments, *realigner._of_copies, *realigner._of_results)
+    own = [copy for copy in copies if _origin(realigner, copy.destination) == _origin(realigner, view)]
+    return sum(math.prod(map(realigner._typical, copy.destination.shape)) for copy in own)
 
 
 def _launch(realigner: Realigner, copies: Sequence[lang.StridedCopy], name: str) -> None:

@@ -1,5 +1,6 @@
 """The two ways to run a call, on its own arrays or on copies, and what the choice between them has to know."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import attrs
 
 from pytile import epilogue as ep
 from pytile import lang
+from pytile.core.index import same
 from pytile.gemm.copy_hints import Typical
 from pytile.gemm.elementwise import ELEMENTWISE_OPS
 from pytile.gemm.partitioners import (
@@ -20,7 +22,7 @@ from pytile.gemm.pipelines.builtin import is_built_in
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.realign import is_scattered, load_bytes
-from pytile.gemm.realigner import Liberties, Realigner, count_launches
+from pytile.gemm.realigner import Liberties, Realigner, count_copied, count_launches
 from pytile.gemm.settled import Epilogue, GemmFields
 from pytile.gemm.shape import TileGemmTraits
 from pytile.kernel.names import ListItem, argument_of
@@ -35,6 +37,7 @@ _BUILT_IN_PARTITIONERS = (
     GemmTile2DPartitioner,
     StreamKTilePartitioner,
 )
+_USUAL_STEP = 64  # elements of K
 _WIDE_ENOUGH = 8  # bytes of a load, from which on a copy is not worth weighing for threads
 
 
@@ -69,8 +72,9 @@ class Way(NamedTuple):
     """How the largest problem reaches its arrays. The names are "a", "b" and "out"."""
 
     copied: tuple[str, ...] = ()
+    growth: tuple[float, ...] = ()  # of each of those: the elements of its copies, over those that this problem has
     launches: int = 0  # of copies
-    problems: int = 1  # that share those copies
+    share: float = 1  # of their cost, which the call's problems share
     n: int | None = None  # on the copies, where it is a constant
     k: int | None = None
     # Where the other way is weighed too: for A and B, the bytes of each load if it is narrow, and 0 if it is scattered.
@@ -80,6 +84,14 @@ class Way(NamedTuple):
 
 def _views(problem: GemmProblem) -> dict[str, lang.TensorView]:
     return {"a": problem.a, "b": problem.b, "out": problem.out}
+
+
+def _count_distinct(view: lang.TensorView, typical: Typical) -> int:
+    """Of its elements, as `GemmSizes` counts them."""
+    axes = lang.strided_axes(view)
+    if axes is None:
+        return min(math.prod(map(typical, view.shape)), abs(typical(view.descriptor.element_space_size)))
+    return math.prod(typical(length) for parts in axes for length, stride in parts if not same(stride, 0))
 
 
 def _narrow_load(view: lang.TensorView) -> int | None:
@@ -98,12 +110,20 @@ class Realignable:
     """An operator's call, which can give its problems on copies."""
 
     symbols: Symbols
+    problems: Sequence[GemmProblem]  # on the arguments
     make_problems: Callable[[Realigner], Sequence[GemmProblem]]
-    key: Hashable  # all that those depend on, beside the problems on the arguments
+    key: Hashable  # all that the problems on copies depend on, beside those on the arguments
 
     @property
     def has_lists(self) -> bool:
         return any(isinstance(name, ListItem) for name in self.symbols.views if argument_of(name) == "out")
+
+    def share_of(self, number: int) -> float:
+        """One problem's, of the call's work. Storing a result counts as a step along K."""
+        typical = Typical(None, self.symbols)
+        sizes = [map(typical, problem.sizes) for problem in self.problems]
+        work = [max(1, batch * m * n * (k + _USUAL_STEP)) for batch, m, n, k in sizes]
+        return work[number] / sum(work)
 
     def on_copies(
         self, target: Target, uses_tma: bool, liberties: Liberties, largest: int
@@ -114,4 +134,9 @@ class Realignable:
         problem = problems[largest]
         copied = tuple(name for name, view in _views(problem).items() if tensor_of(view).role == "workspace")
         _, _, n, k = (size if isinstance(size, int) else None for size in problem.sizes)
-        return problems, Way(copied, count_launches(realigner), len(problems), n, k)
+        growth = tuple(
+            count_copied(realigner, view) / max(1, _count_distinct(view, typical))
+            for name, view in _views(self.problems[largest]).items()
+            if name in copied
+        )
+        return problems, Way(copied, growth, count_launches(realigner), self.share_of(largest), n, k)
