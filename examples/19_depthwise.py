@@ -1,10 +1,18 @@
-"""ConvNeXt's depthwise 7x7 layer with its bias. Groups so narrow get the direct kernel, in all three directions."""
+"""ConvNeXt's depthwise 7x7 layer with its bias, by the direct kernel, in all three directions."""
 
 import numpy as np
 
+import pytile as pt
 from pytile.ops import ConvBackwardData, ConvBackwardWeight, ConvForward
 
-fields = {"padding": 3, "groups": 16, "axes": "NHWC", "out_dtype": "float32"}
+# At the layer's real size it is the default.
+x, w = pt.TensorSpec((128, 56, 56, 96), "float16"), pt.TensorSpec((96, 7, 7, 1), "float16")
+plan = ConvForward(padding=3, groups=96, axes="NHWC").plan(x, w)
+assert plan.spec.direct
+print(f"the default is {plan.name}")
+
+# A small one, which the simulator runs quickly.
+fields = {"padding": 3, "groups": 16, "axes": "NHWC", "out_dtype": "float32", "direct": True}
 rng = np.random.default_rng(0)
 image = (2, 14, 14, 16)
 x, dy, w, bias = (rng.standard_normal(shape).astype(np.float16) for shape in [image, image, (16, 7, 7, 1), 16])
@@ -15,12 +23,8 @@ for spec, operands, keywords in [
     (ConvBackwardData(**fields), (dy, w), {"input_shape": x.shape}),
     (ConvBackwardWeight(**fields), (x, dy), {"weight_shape": w.shape}),
 ]:
-    plan = spec.plan(*operands, **keywords)
-    assert plan.spec.direct
-    np.testing.assert_allclose(plan(*operands, **keywords), spec.reference(*operands, **keywords), atol=1e-3)
-    print(f"{plan.name} is right")
+    np.testing.assert_allclose(spec(*operands, **keywords), spec.reference(*operands, **keywords), atol=1e-3)
+    print(f"{type(spec).__name__} is right")
 
-# The implicit GEMM gives the same, but each group uses one column of its tile.
-by_gemm = forward.replace(direct=False)
-np.testing.assert_allclose(by_gemm(x, w, bias=bias), forward(x, w, bias=bias), atol=1e-3)
-print(f"{by_gemm.plan(x, w, bias=bias).name} agrees")
+# The implicit GEMM gives the same, though a group fills only one column of its tile.
+np.testing.assert_allclose(forward.replace(direct=False)(x, w, bias=bias), forward(x, w, bias=bias), atol=1e-3)
