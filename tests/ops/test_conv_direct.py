@@ -26,7 +26,7 @@ from tests.support import (
 )
 
 # For any 2-D convolution whose groups have an even count of channels, and at most 16 filters.
-TILES = {"fma": (2, 2, 2, 2, 4, 3, 1, 2), "matrix": (2, 1, 16, 2, 1, 3, 5, 16, 1, 2)}
+TILES = {"fma": (2, 2, 2, 2, 4, 3, 1, 2), "matrix": (2, 1, 16, 2, 1, 3, 5, 16, 1, 2, 2)}
 each_kernel = pytest.mark.parametrize("kernel", TILES)
 each_direction = pytest.mark.parametrize("direction", ["forward", "data"])
 ORDERS = {"last": channels_last, "first": np.asarray}
@@ -72,10 +72,10 @@ def tiles(draw, problem, direction, kernel):
     if kernel == "fma":
         together = draw(st.sampled_from([count for count in (4, 3, 2, 1) if channels % count == 0]))
         return (up_to(2), up_to(3), together, up_to(3), phases * up_to(4), up_to(5), up_to(2), up_to(3))
-    parts = up_to(2)
+    parts, rounds = up_to(2), up_to(3)
     groups = up_to(3) if 16 * parts >= filters else 1
     box = (up_to(2), up_to(2), up_to(3), draw(st.sampled_from([8, 5, 1, 16])))
-    return (groups, parts, 16, *box, 16 * up_to(2), up_to(2), up_to(3))
+    return (groups, parts, 16, *box, 16 * up_to(2), up_to(2), up_to(min(2, rounds)), rounds)
 
 
 @on("gfx942", "sm_90")
@@ -254,8 +254,8 @@ def test_fields_that_disagree_are_refused(fields, reason):
         ((1, 1, 3, 1, 2, 1, 1, 1), F16, "its channels must divide a group's 20"),
         ((1, 1, 1, 1, 3, 1, 1, 1), F16, "a multiple of the stride, 2"),
         ((1, 1, 1, 1, 2, 65, 1, 1), F16, "more units than threads"),
-        ((2, 1, 16, 1, 1, 4, 4, 16, 1, 1), F16, "it needs all 20 filters"),
-        ((1, 1, 16, 8, 1, 40, 40, 16, 1, 1), F16, "bytes of LDS"),
+        ((2, 1, 16, 1, 1, 4, 4, 16, 1, 1, 1), F16, "it needs all 20 filters"),
+        ((1, 1, 16, 8, 1, 40, 40, 16, 1, 1, 1), F16, "bytes of LDS"),
         (TILES["fma"], np.int8, "takes float32, float16 or bfloat16, not int8"),
     ],
 )

@@ -28,6 +28,7 @@ class DirectCase(NamedTuple):
     target: pt.Target
     operator: pt.GemmOperator
     symbols: pt.Symbols
+    choice: pt.ChoiceContext | None = None  # while the open fields are chosen
 
 
 class Offer(NamedTuple):

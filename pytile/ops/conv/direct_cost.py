@@ -333,7 +333,7 @@ def matrix_layouts(stencil: Stencil, batch: int, target: pt.Target) -> Iterator[
         for (groups, parts), box, rows, warps in itertools.product(sorted(shares), boxes, (32, 64), (4, 8)):
             row_warps = max(1, warps // (groups * parts))
             if rows * row_warps < math.prod(box) + rows and groups * parts <= warps:
-                yield MatrixLayout(stencil, MatrixTile(groups, parts, filters, *box, rows, row_warps, 1), target)
+                yield MatrixLayout(stencil, MatrixTile(groups, parts, filters, *box, rows, row_warps, 1, 1), target)
 
 
 # ---- Both ----
@@ -357,10 +357,14 @@ def offers(stencil: Stencil, batch: int, target: pt.Target) -> Sequence[Offer]:
     return sorted(found)
 
 
+def launch_seconds(target: pt.Target) -> float:
+    return FMA_RATES.launch / target.card.clock
+
+
 def late_epilogue_seconds(stencil: Stencil, batch: int, target: pt.Target) -> float:
     """For an epilogue in a launch of its own, whose blocks each take one group's part of the sectors."""
     results = batch * stencil.groups * stencil.filters * math.prod(line.results for line in stencil.lines)
     nbytes = 8 + stencil.itemsize
     if stencil.is_channels_last:
         nbytes = max(nbytes, 2 * _SECTOR_BYTES // stencil.filters)
-    return FMA_RATES.launch / target.card.clock + results * nbytes / target.card.memory_bandwidth
+    return launch_seconds(target) + results * nbytes / target.card.memory_bandwidth

@@ -4,6 +4,7 @@ Their tiles span groups, and are no boxes of the GEMM's result. An elementwise e
 kernel. Any other runs in a further launch, on the GEMM's own coordinates, from sums that are left in the workspace.
 """
 
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -12,7 +13,7 @@ import pytile as pt
 from pytile import lang
 from pytile.lang import TensorView, Tile
 from pytile.ops.conv import direct_cost, direct_fma, direct_matrix, implicit
-from pytile.ops.conv.direct import DirectCase, DirectTile, Offer, gemm_seconds
+from pytile.ops.conv.direct import DirectCase, DirectTile, Offer
 from pytile.ops.conv.direct_fma import FmaLayout, FmaTile
 from pytile.ops.conv.direct_matrix import MatrixLayout, MatrixTile
 from pytile.ops.conv.mapping import Finish, Mapping, digits, mapped_image
@@ -20,6 +21,7 @@ from pytile.ops.conv.shapes import FLOAT_TYPES, Convolution, in_callers_order, i
 from pytile.ops.conv.stencil import Stencil, stencil_of
 
 _MOST_STRIDE = 32  # backward, along the width, where a thread has a result of each phase
+_FEWEST_DEPTHWISE = 4  # groups
 _LATE_TILE = 4096  # elements, of the epilogue's own launch
 _LATE_COLUMNS = 256
 _LATE_WARPS = 4
@@ -40,6 +42,7 @@ def _layout(stencil: Stencil, tile: DirectTile, target: pt.Target) -> FmaLayout 
     forms = " or ".join(f"({', '.join(kind._fields)})" for kind in (FmaTile, MatrixTile))
     require(len(tile) == len(MatrixTile._fields), f"it must be {forms}")
     matrix = MatrixTile(*tile)
+    require(matrix.stages <= min(2, matrix.rounds), "it may have one stage, or two if it has several rounds")
     has_whole_groups = matrix.parts * matrix.filters >= stencil.filters
     require(
         matrix.groups == 1 or has_whole_groups, f"with several groups, it needs all {stencil.filters} filters of each"
@@ -99,7 +102,11 @@ class ImageKernels:
         return [offer._replace(seconds=offer.seconds + later) for offer in offers]
 
     def gemm_seconds(self, case: DirectCase, batch: int) -> float:
-        return gemm_seconds(case.conv, batch, case.target)
+        """A depthwise convolution would fill one column of the GEMM's tile, and is spared its estimate."""
+        if case.conv.groups >= _FEWEST_DEPTHWISE and case.conv.channels == 1 and case.conv.filters <= 2:
+            return math.inf
+        assert case.choice is not None
+        return direct_cost.launch_seconds(case.target) + case.operator.estimate_seconds(case.choice)
 
     def trace(self, program: pt.ProgramTrace, name: str, case: DirectCase, tile: DirectTile) -> None:
         conv, operator, symbols = case.conv, case.operator, case.symbols

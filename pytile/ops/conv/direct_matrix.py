@@ -40,6 +40,7 @@ class MatrixTile(NamedTuple):
     width: int
     rows: int  # the results that a warp takes at a time
     row_warps: int  # the warps that share a unit
+    stages: int  # the halos in LDS: with a second, the next box's arrives while this one's is multiplied
     rounds: int
 
 
@@ -128,12 +129,13 @@ class MatrixLayout(NamedTuple):
     @property
     def lds_bytes(self) -> int:
         halo, weights, sums = (max(map(math.prod, zip(*pair))) for pair in self.descriptors.values())
-        return self.stencil.itemsize * (halo + weights) + 4 * sums
+        return self.stencil.itemsize * (self.tile.stages * halo + weights) + 4 * sums
 
 
 class _Box(NamedTuple):
     image: Index
     tiles: Sequence[Index]  # along each line
+    stage: Index
 
 
 class _Block:
@@ -144,10 +146,12 @@ class _Block:
         of_groups, of_filters = digits(unit_block, [layout.filter_blocks])
         self._first_group = lang.let("first_group", of_groups * tile.groups)
         self._first_filter = lang.let("first_filter", of_filters * tile.parts * tile.filters)
-        self._halo, self._weights, self._sums = (
-            lang.allocate_lds(lang.make_naive_tensor_descriptor(*pair), "float32" if name == "sums" else w.dtype, name)
-            for name, pair in layout.descriptors.items()
+        of_halo, of_weights, of_sums = (
+            lang.make_naive_tensor_descriptor(*pair) for pair in layout.descriptors.values()
         )
+        self._halos = lang.allocate_lds(of_halo, w.dtype, "halo", tile.stages)
+        self._weights = lang.allocate_lds(of_weights, w.dtype, "weights")
+        self._sums = lang.allocate_lds(of_sums, "float32", "sums")
         self._gemm = lang.BlockGemm(
             (*layout.sums_shape, lang.ceil_div(layout.channels, layout.depth) * layout.depth),
             w.dtype,
@@ -180,9 +184,10 @@ class _Block:
 
         copy_to_lds(views, taps * columns * channels // width, width)
 
-    def _stage_halo(self, box: _Box) -> None:
-        layout, stencil = self._layout, self._stencil
-        positions, channels = map(int, self._halo.shape)
+    def fetch(self, box: _Box) -> None:
+        """Starts to copy its halo."""
+        layout, stencil, halo = self._layout, self._stencil, self._halos.stage(box.stage)
+        positions, channels = map(int, halo.shape)
         width = math.gcd(channels, stencil.widest)
 
         def in_lds(row: Index, c: Index) -> tuple[Sequence[Index], Index]:
@@ -202,7 +207,7 @@ class _Block:
             return (box.image + image, self._first_group * stencil.channels + channel, *place), exists
 
         def views(shape: tuple[int, int]) -> tuple[TensorView, TensorView]:
-            return mapped(self._halo, shape, in_lds), mapped_image(self._source, shape, in_array)
+            return mapped(halo, shape, in_lds), mapped_image(self._source, shape, in_array)
 
         copy_to_lds(views, positions * channels // width, width)
 
@@ -221,7 +226,7 @@ class _Block:
         for tap in lang.range(lang.where(behind % common == 0, first, line.taps), line.taps, period, name="tap"):
             yield tap, (tap * line.dilation + line.up - behind) // line.up
 
-    def _multiply(self, first_row: Index, phases: Sequence[Index]) -> Tile:
+    def _multiply(self, halo: TensorView, first_row: Index, phases: Sequence[Index]) -> Tile:
         layout, tile, gemm = self._layout, self._tile, self._gemm
         rows, columns = layout.sums_shape
         depth = gemm.a_distribution.lengths[1]
@@ -238,7 +243,7 @@ class _Block:
                     position = position * length + at * step
                 return (position + shift, first_channel + k), k < layout.channels
 
-            a = mapped(self._halo, (rows, depth), source)
+            a = mapped(halo, (rows, depth), source)
             b = mapped(self._weights, (columns, depth), lambda column, k: ((tap, column, k), k < layout.channels))
             gemm(sums, lang.make_tile_window(a, (rows, depth)), lang.make_tile_window(b, (columns, depth)))
 
@@ -294,15 +299,13 @@ class _Block:
         finish(lang.load_tile(window, distribution=distribution), distribution.lengths[0], place)
 
     def work(self, box: _Box, finish: Finish) -> None:
-        """One round. The barriers around the sums also keep the next round's halo from this one's readers."""
+        """On a halo that has arrived. The barriers around the sums also keep the next halo from this one's readers."""
         layout = self._layout
-        self._stage_halo(box)
-        wait_for_copies()
         rows, ups = layout.sums_shape[0], [line.up for line in self._stencil.lines]
         passes = lang.ceil_div(self._tile.images * math.prod(layout.box), rows)
         for step in each(passes * math.prod(ups), "pass"):
             number, *phases = digits(step, ups)
-            sums = self._multiply(number * rows, phases)
+            sums = self._multiply(self._halos.stage(box.stage), number * rows, phases)
             lang.block_sync_lds()
             lang.store_tile(lang.make_tile_window(self._sums, layout.sums_shape), sums)
             lang.block_sync_lds()
@@ -318,6 +321,21 @@ def trace(
         share, unit_block = digits(lang.block_id(), [layout.unit_blocks])
         block = _Block(layout, source, w, unit_block)
         first = share * tile.rounds
-        for number in lang.range(lang.clip(boxes - first, 1, tile.rounds), name="round") if tile.rounds > 1 else [0]:
+        count = lang.clip(boxes - first, 1, tile.rounds)
+
+        def box(number: Index) -> _Box:
             images, *own = digits(first + number, tiles)
-            block.work(_Box(lang.let("image", images * tile.images), [lang.let("tile", at) for at in own]), finish)
+            image = lang.let("image", images * tile.images)
+            return _Box(image, [lang.let("tile", at) for at in own], number % tile.stages)
+
+        if tile.stages == 2:
+            block.fetch(box(0))
+        for number in lang.range(count, name="round") if tile.rounds > 1 else [0]:
+            own = box(number)
+            if tile.stages == 1:
+                block.fetch(own)
+            wait_for_copies()
+            if tile.stages == 2:
+                with lang.when(number + 1 < count):
+                    block.fetch(box(number + 1))
+            block.work(own, finish)

@@ -293,8 +293,9 @@ class _Conv(pt.GemmOperator):
             return [Offer(0.0, self.direct_tile)]
         case, batch = self._direct_case(context.symbols, context.target), max(1, context.sizes["images"])
         offers = kernel.offers(case, batch)
-        if must_win and not self._asks_for_direct and kernel.gemm_seconds(case, batch) <= offers[0].seconds:
-            return []
+        if must_win and not self._asks_for_direct:
+            gemm_seconds = kernel.gemm_seconds(case._replace(choice=context), batch)
+            return offers if offers[0].seconds < gemm_seconds else []
         return offers
 
     def size_buckets(self, symbols: pt.Symbols, target: pt.Target) -> Mapping[str, pt.Bucket]:
