@@ -156,6 +156,7 @@ class Load(Op):
 
     register: Register
     access: Access
+    streaming: bool = False  # the data is read once, so the caches should evict it first
 
 
 @attrs.frozen(eq=False)

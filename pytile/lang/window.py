@@ -30,7 +30,7 @@ from pytile.lang.tile import (
     with_dtype,
 )
 from pytile.lang.trace import emit, in_reference, kernel
-from pytile.lang.view import TensorView, access_at
+from pytile.lang.view import TensorView, access_at, is_input
 from pytile.layout.distribution import TileDistribution, is_first_copy, reshaped
 
 UPDATES = ("add", "atomic_add", "atomic_max")
@@ -171,10 +171,10 @@ def _type_in_memory(dtype: dtypes.DType) -> dtypes.DType:
     return U8 if dtype == BOOL else dtype
 
 
-def load_through(access: Access, distribution: TileDistribution, fill: Value) -> Tile:
+def load_through(access: Access, distribution: TileDistribution, fill: Value, streaming: bool = False) -> Tile:
     dtype = access.memory.dtype
     tile = Tile(_type_in_memory(dtype), distribution, access.memory.name)
-    emit(ops.Load, register_of(tile), access)
+    emit(ops.Load, register_of(tile), access, streaming)
     tile = with_dtype(tile, dtype)
     if (isinstance(fill, int) and fill == 0) or same(access.mask, 1):
         return tile
@@ -209,18 +209,31 @@ def _broadcasting(like: object, lengths: tuple[int, ...]) -> TileDistribution:
 
 @overload
 def load_tile(
-    window: TileWindow, fill: Value = ..., distribution: TileDistribution | None = ..., like: Tile | None = ...
+    window: TileWindow,
+    fill: Value = ...,
+    distribution: TileDistribution | None = ...,
+    like: Tile | None = ...,
+    streaming: bool = ...,
 ) -> Tile: ...
 @overload
 def load_tile(
-    window: ArrayWindow, fill: Value = ..., distribution: TileDistribution | None = ..., like: object = ...
+    window: ArrayWindow,
+    fill: Value = ...,
+    distribution: TileDistribution | None = ...,
+    like: object = ...,
+    streaming: bool = ...,
 ) -> np.ndarray: ...
 def load_tile(
-    window: TileWindow | ArrayWindow, fill: Value = 0, distribution: TileDistribution | None = None, like: object = None
+    window: TileWindow | ArrayWindow,
+    fill: Value = 0,
+    distribution: TileDistribution | None = None,
+    like: object = None,
+    streaming: bool = False,
 ) -> Tile | np.ndarray:
     """Reads the window into registers. Elements outside the tensor read as `fill`.
 
-    With `like`, the result is laid out to combine with that tile, against which it may broadcast.
+    With `like`, the result is laid out to combine with that tile, against which it may broadcast. `streaming` marks
+    an input's data that is read once, so that the caches evict it first.
     """
     if isinstance(window, ArrayWindow):
         window._history.append(WindowUse("load", ()))
@@ -228,7 +241,10 @@ def load_tile(
     distribution = chosen_distribution(window, distribution)
     if like is not None:
         distribution = _broadcasting(like, window.lengths)
-    return load_through(window_access(window, distribution, "load"), distribution, fill)
+    access = window_access(window, distribution, "load")
+    if streaming and not is_input(window.view):
+        refuse(f"streaming=True is for an array that is only read, and {access.memory.name} is not one; leave it out.")
+    return load_through(access, distribution, fill, bool(streaming))
 
 
 @overload

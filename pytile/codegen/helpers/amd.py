@@ -13,6 +13,29 @@ MACROS = """
 #endif
 """
 
+_NONTEMPORAL = 2  # the bit that is called "slc" or "nt", by architecture
+
+
+def _buffer_load(name: str, cache_bits: int) -> Helper:
+    return Helper(
+        names=[name],
+        needs=["pt_buffer", "pt_buffer_offset", "pt_chunk"],
+        text=f"""
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> {name}(const char* tensor, int offset, bool inside = true, int shared = 0) {{
+  const auto buffer = pt_buffer(tensor);
+  const int at = pt_buffer_offset(offset, inside);
+  pt_chunk<BYTES> chunk;
+  if constexpr (BYTES == 16) chunk.word = __builtin_amdgcn_raw_buffer_load_b128(buffer, at, shared, {cache_bits});
+  if constexpr (BYTES == 8) chunk.word = __builtin_amdgcn_raw_buffer_load_b64(buffer, at, shared, {cache_bits});
+  if constexpr (BYTES == 4) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b32(buffer, at, shared, {cache_bits});
+  if constexpr (BYTES == 2) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b16(buffer, at, shared, {cache_bits});
+  if constexpr (BYTES == 1) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b8(buffer, at, shared, {cache_bits});
+  return chunk;
+}}
+""",
+    )
+
+
 HELPERS = [
     Helper(
         names=[
@@ -178,6 +201,22 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_read_global(const char* from) 
 """,
     ),
     Helper(
+        names=["pt_load_global_once"],
+        needs=["pt_chunk"],
+        text="""
+// For data that is read once, which the caches should evict first.
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_global_once(const char* tensor, long long offset, bool inside = true) {
+  pt_chunk<BYTES> chunk = {};
+  if constexpr (BYTES < 4) {
+    if (inside) chunk.word[0] = __builtin_nontemporal_load((decltype(+chunk.word))(tensor + offset));
+  } else {
+    if (inside) chunk.word = __builtin_nontemporal_load((decltype(&chunk.word))(tensor + offset));
+  }
+  return chunk;
+}
+""",
+    ),
+    Helper(
         names=["pt_write_global"],
         needs=["pt_chunk", "pt_hold_stored"],
         text="""
@@ -236,23 +275,8 @@ PT_DEVICE auto pt_buffer(const char* tensor) { return __builtin_amdgcn_make_buff
 PT_DEVICE int pt_buffer_offset(int offset, bool inside) { return inside ? offset : 3 << 29; }
 """,
     ),
-    Helper(
-        names=["pt_load_buffer"],
-        needs=["pt_buffer", "pt_buffer_offset", "pt_chunk"],
-        text="""
-template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer(const char* tensor, int offset, bool inside = true, int shared = 0) {
-  const auto buffer = pt_buffer(tensor);
-  const int at = pt_buffer_offset(offset, inside);
-  pt_chunk<BYTES> chunk;
-  if constexpr (BYTES == 16) chunk.word = __builtin_amdgcn_raw_buffer_load_b128(buffer, at, shared, 0);
-  if constexpr (BYTES == 8) chunk.word = __builtin_amdgcn_raw_buffer_load_b64(buffer, at, shared, 0);
-  if constexpr (BYTES == 4) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b32(buffer, at, shared, 0);
-  if constexpr (BYTES == 2) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b16(buffer, at, shared, 0);
-  if constexpr (BYTES == 1) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b8(buffer, at, shared, 0);
-  return chunk;
-}
-""",
-    ),
+    _buffer_load("pt_load_buffer", cache_bits=0),
+    _buffer_load("pt_load_buffer_once", cache_bits=_NONTEMPORAL),
     Helper(
         names=["pt_store_buffer"],
         needs=["pt_buffer", "pt_buffer_offset", "pt_chunk", "pt_hold_stored"],

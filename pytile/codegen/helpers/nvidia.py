@@ -196,6 +196,23 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_read_global(const char* from) 
 """,
     ),
     Helper(
+        names=["pt_load_global_once"],
+        needs=["pt_chunk"],
+        text="""
+// For data that is read once, which the caches should evict first.
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_global_once(const char* tensor, long long offset, bool inside = true) {
+  const char* from = tensor + offset;
+  pt_chunk<BYTES> chunk = {};
+  if (inside) {
+    if constexpr (BYTES == 16) { const uint4 read = __ldcs((const uint4*)from); chunk = {read.x, read.y, read.z, read.w}; }
+    if constexpr (BYTES == 8) { const uint2 read = __ldcs((const uint2*)from); chunk = {read.x, read.y}; }
+    if constexpr (BYTES <= 4) chunk.word[0] = __ldcs((decltype(+chunk.word))from);
+  }
+  return chunk;
+}
+""",
+    ),
+    Helper(
         names=["pt_write_global"],
         needs=["pt_chunk"],
         text="""

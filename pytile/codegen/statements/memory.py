@@ -38,7 +38,8 @@ def _place(access: Access, printer: Printer, in_lds: Meaning) -> list[str | Addr
 def _load(op: ops.Load, printer: Printer) -> Sequence[Item]:
     access = op.access
     tile = printer.names.of(op.register)
-    chunk = call(f"pt_load_{_space(access)}<{access.vector_bytes}>", *_place(access, printer, "read_offset"))
+    function = f"pt_load_{_space(access)}_once" if op.streaming else f"pt_load_{_space(access)}"
+    chunk = call(f"{function}<{access.vector_bytes}>", *_place(access, printer, "read_offset"))
     return [statement(call("pt_put", tile, str(slot(access.count)), chunk), access.count)]
 
 
