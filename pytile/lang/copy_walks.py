@@ -1,4 +1,4 @@
-"""How a block's threads walk through the tile of a copy, and where the tile lies in LDS.
+"""How a block's threads walk through the tile of a copy.
 
 The threads together cover a small box, and step it through the tile. So a thread's place is worked out once, and each
 further element is a constant away. A box need not be a power of two: threads that are left over stay idle. For a tile
@@ -14,16 +14,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from pytile.core.index import ceil_div
+from pytile.core.index import Index, all_of, ceil_div
+from pytile.ir.values import counted, slot_variable
+from pytile.lang.control import thread_id
 from pytile.lang.copy_tiles import Order
-from pytile.layout.distribution import Coordinate, Digit
-from pytile.targets import Target
+from pytile.lang.trace import kernel
+from pytile.layout.distribution import Coordinate, Digit, TileDistribution
 
 _LINE = 128  # bytes of a cache line
-_PADS = 8  # that are tried on each axis
-_MOST_PADDING = 1.5  # LDS over the tile's own size
+_SECTORS_TOGETHER = 4
 
 
 def _count(digits: Sequence[Digit]) -> int:
@@ -71,6 +70,20 @@ class Walk(NamedTuple):
         return found
 
 
+def held(walk: Walk) -> TileDistribution:
+    """A walk is no distribution, so its elements make a tile with a row for each thread."""
+    warps, lanes = kernel().warps, kernel().target.warp_size
+    return TileDistribution(
+        (warps * lanes, walk.slots), [Digit(warps, 0, lanes)], [Digit(lanes, 0, 1)], [Digit(walk.slots, 1, 1)]
+    )
+
+
+def own_elements(walk: Walk) -> tuple[list[Index], Index]:
+    """This thread's coordinates in the tile, and whether they lie inside it."""
+    within = walk.coordinates(thread_id(), counted(slot_variable(walk.slots)))
+    return within, all_of(within[axis] < walk.tile[axis] for axis in walk.overhanging_axes)
+
+
 def _boxes(sides: Sequence[int], threads: int, neighbours: int) -> Iterator[tuple[int, ...]]:
     """Ways to spread threads over these sides, such that so many `neighbours` stay next to each other."""
     if not sides:
@@ -86,106 +99,68 @@ def _boxes(sides: Sequence[int], threads: int, neighbours: int) -> Iterator[tupl
                 yield count, *rest
 
 
-def _instructions(walk: Walk, in_lds: int | None) -> float:
-    """A rough count for each thread. An access to global memory needs an address and a mask."""
-    vector, across = walk.vector, walk.across
-    width_in_lds = vector.size if vector.axis == in_lds else across.size
-    accesses = walk.slots / vector.size
-    return 4 * accesses + 2 * walk.slots / width_in_lds + 2 * len(walk.overhanging_axes) + len(walk.steps)
+def _slowest_first(digits: Sequence[Digit]) -> tuple[Digit, ...]:
+    return tuple(digit for digit in reversed(digits) if digit.size > 1)
+
+
+def _walk_of(tile: tuple[int, ...], axes: Order, box: Sequence[int], across: Digit, vector: Digit) -> Walk:
+    """With a box of so many threads along each of these axes."""
+    threads, steps = [], []
+    for axis, count in zip(axes, box):
+        patch = vector.size if axis == vector.axis else across.size if axis == across.axis else 1
+        threads.append(Digit(count, axis, patch))
+        steps.append(Digit(ceil_div(tile[axis], count * patch), axis, count * patch))
+    return Walk(tile, _slowest_first(threads), _slowest_first(steps), across, vector)
 
 
 @functools.lru_cache(maxsize=256)
 def best_walk(
-    tile: tuple[int, ...], order: Order, vector: int, itemsize: int, threads: int, lanes: int, in_lds: int | None
-) -> tuple[float, Walk]:
-    """The cheapest that is coalesced for an array of this order, with its cost. `in_lds` is LDS's fastest axis."""
+    tile: tuple[int, ...],
+    order: Order,
+    vector: int,
+    itemsize: int,
+    threads: int,
+    lanes: int,
+    in_lds: int | None,
+    widest_in_lds: int,
+) -> Walk:
+    """The cheapest that is coalesced for an array of this order. `in_lds` is the axis to turn patches to, if any."""
     fastest = order[0]
-    axes = [axis for axis in order if tile[axis] > 1]
+    axes = tuple(axis for axis in order if tile[axis] > 1)
     widths = [1]
     if in_lds is not None and in_lds != fastest:
-        widths = [width for width in (16, 8, 4, 2, 1) if width * itemsize <= 16 and tile[in_lds] % width == 0]
-    neighbours = min(lanes, _LINE // (vector * itemsize))
+        # If neighbouring lanes lie along that axis, a wide patch would spread them over many cache lines.
+        is_near = math.prod(tile[axis] for axis in order[: order.index(in_lds)]) * itemsize < _LINE // 4
+        most = min(widest_in_lds, max(1, (4 // vector if is_near else 16) // itemsize))
+        widths = [width for width in (16, 8, 4, 2, 1) if width <= most and tile[in_lds] % width == 0]
     walks = []
     for width in widths:
-        patch = [vector if axis == fastest else width if axis == in_lds else 1 for axis in axes]
-        sides = [tile[axis] // size for axis, size in zip(axes, patch)]
-        for box in _boxes(sides, threads, neighbours):
-            spread = [Digit(count, axis, size) for count, axis, size in zip(box, axes, patch)]
-            steps = [Digit(ceil_div(side, d.size), d.axis, d.size * d.stride) for side, d in zip(sides, spread)]
-            walks.append(
-                Walk(
-                    tile,
-                    tuple(digit for digit in reversed(spread) if digit.size > 1),
-                    tuple(digit for digit in reversed(steps) if digit.size > 1),
-                    Digit(width, in_lds, 1),
-                    Digit(vector, fastest, 1),
-                )
-            )
-    return min(((_instructions(walk, in_lds), walk) for walk in walks), key=lambda pair: pair[0])
+        sides = [tile[axis] // (vector if axis == fastest else width if axis == in_lds else 1) for axis in axes]
+        for box in _boxes(sides, threads, min(lanes, _LINE // (vector * itemsize))):
+            walks.append(_walk_of(tile, axes, box, Digit(width, in_lds, 1), Digit(vector, fastest, 1)))
 
+    def instructions(walk: Walk) -> float:
+        """Roughly. An access to global memory needs an address and a mask."""
+        width_in_lds = vector if in_lds in (None, fastest) else walk.across.size
+        return walk.slots * (4 / vector + 2 / width_in_lds) + 2 * len(walk.overhanging_axes) + len(walk.steps)
 
-class LdsLayout(NamedTuple):
-    """The tile with its axes in `order`. Along each axis, `pads` elements are left free after every `groups` rows."""
-
-    tile: tuple[int, ...]
-    order: Order
-    groups: tuple[int, ...]
-    pads: tuple[int, ...]
-
-    def _strides(self) -> list[int]:
-        """Of each axis in the order, and then of the whole."""
-        strides = [1]
-        for axis in self.order:
-            side = self.tile[axis]
-            strides.append(side * strides[-1] + side // self.groups[axis] * self.pads[axis])
-        return strides
-
-    @property
-    def size(self) -> int:
-        return self._strides()[-1]
-
-    def offset(self, coordinates: Sequence[Coordinate]) -> Coordinate:
-        total: Coordinate = 0
-        for axis, stride in zip(self.order, self._strides()):
-            total = total + coordinates[axis] * stride + coordinates[axis] // self.groups[axis] * self.pads[axis]
-        return total
-
-    def with_pad(self, axis: int, pad: int) -> "LdsLayout":
-        return self._replace(pads=(*self.pads[:axis], pad, *self.pads[axis + 1 :]))
-
-
-def lds_width(walk: Walk, order: Order) -> int:
-    """The elements in one access to LDS, by a walk whose patch has been turned to suit it."""
-    return walk.vector.size if walk.vector.axis == order[0] else 1
-
-
-def _cycles(layout: LdsLayout, walk: Walk, itemsize: int, target: Target, writing: bool) -> int:
-    """Of each warp's first access."""
-    lanes = target.warp_size
-    thread = np.arange(ceil_div(walk.busy_threads, lanes) * lanes).reshape(-1, lanes)
-    offsets = layout.offset(walk.coordinates(thread, np.zeros_like(thread)))
-    addresses = np.where(thread < walk.busy_threads, offsets * itemsize, -1)
-    width = lds_width(walk, layout.order)
-    return target.lds_cycles(addresses, width * itemsize, writing=writing) * walk.slots // width
+    # Of equals, the one with the fewest threads along a row, whose lanes are the easiest to part in LDS.
+    return min(reversed(walks), key=instructions)
 
 
 @functools.lru_cache(maxsize=256)
-def best_layout(writer: Walk, reader: Walk, order: Order, itemsize: int, target: Target) -> LdsLayout:
-    """Pads one axis after another, for the fewest bank conflicts."""
-    tile = writer.tile
-    groups = [1] * len(tile)
-    for walk in (writer, reader):
-        # The rows of one patch stay together, since it is the distance between lanes that matters.
-        if walk.across.axis is not None and walk.across.axis != order[0]:
-            groups[walk.across.axis] = walk.across.size
-    unit = max(lds_width(writer, order), lds_width(reader, order), 4 // itemsize)
+def walk_along_runs(tile: tuple[int, ...], order: Order, vector: int, grain: int, threads: int) -> Walk:
+    """The cheapest whose lanes come in groups of `grain` along the first axis, where each row has its own start."""
+    axes = (order[0], *(axis for axis in order[1:] if tile[axis] > 1))
+    sides = [tile[order[0]] // (vector * grain), *(tile[axis] for axis in axes[1:])]
+    walks = [
+        _walk_of(tile, axes, [groups * grain, *rest], Digit(1), Digit(vector, order[0], 1))
+        for groups, *rest in _boxes(sides, threads // grain, _SECTORS_TOGETHER if sides[0] > 1 else 1)
+        if groups >= min(sides[0], _SECTORS_TOGETHER // 2)
+    ]
 
-    def cycles(layout: LdsLayout) -> int:
-        return _cycles(layout, writer, itemsize, target, True) + _cycles(layout, reader, itemsize, target, False)
+    def instructions(walk: Walk) -> float:
+        rows = _count([step for step in walk.steps if step.axis != order[0]])
+        return walk.slots * (4 / vector + 1) + 20 * rows
 
-    best = LdsLayout(tile, order, tuple(groups), (0,) * len(tile))
-    for axis in order[1:]:
-        if tile[axis] > 1:
-            padded = (best.with_pad(axis, unit * count) for count in range(_PADS + 1))
-            best = min((layout for layout in padded if layout.size <= _MOST_PADDING * math.prod(tile)), key=cycles)
-    return best
+    return min(walks, key=instructions)

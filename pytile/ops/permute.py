@@ -37,9 +37,9 @@ def _is_tile(value: object) -> bool:
 
 
 def _is_tile_axes(value: object) -> bool:
-    if not isinstance(value, tuple) or not all(_is_ints(axis) and len(axis) == 3 and axis[0] > 0 for axis in value):
+    if not isinstance(value, tuple) or not all(_is_ints(axis) and len(axis) == 4 and axis[0] > 0 for axis in value):
         return False
-    return all(sorted(axis[at] for axis in value) == list(range(len(value))) for at in (1, 2))
+    return all(sorted(axis[at] for axis in value) == list(range(len(value))) for at in (2, 3))
 
 
 def _optional_type(value: lang.DTypeLike | None) -> lang.DType | None:
@@ -60,6 +60,7 @@ class _TileAxis(NamedTuple):
     """An entry of `tile_axes`. A place counts the axes that are slower in that array's memory."""
 
     side: int
+    is_whole: int  # 1 if the side should cover the axis, else 0
     place_in_x: int
     place_in_out: int
 
@@ -76,10 +77,17 @@ def _matrices(symbols: pt.Symbols) -> list[lang.TensorView]:
     return [symbols.views[name].merge(range(first_row), range(first_row, last), [last]) for name in ("x", "out")]
 
 
+def _strides(symbols: pt.Symbols, name: str) -> list[lang.Index]:
+    return [parts[0].stride for parts in lang.strided_axes(symbols.views[name]) or ()]
+
+
 def _widest_vector(symbols: pt.Symbols) -> int:
     x, out = _matrices(symbols)
+    # Rows that are not aligned are still stored in vectors, if the array starts on one and runs on without gaps.
+    flat = lang.make_naive_tensor_descriptor([16], [_strides(symbols, "out")[-1]])
+    out = out.with_descriptor(flat)
     loaded = lang.vector_bytes(x, 1 if symbols.constants else 2) // x.dtype.itemsize
-    return max(loaded, lang.vector_bytes(out, 2) // out.dtype.itemsize)
+    return max(loaded, lang.vector_bytes(out, 0) // out.dtype.itemsize)
 
 
 def _open_places(symbols: pt.Symbols, name: str) -> list[int]:
@@ -91,9 +99,7 @@ def _open_places(symbols: pt.Symbols, name: str) -> list[int]:
 
 def _place_buckets(symbols: pt.Symbols, name: str) -> dict[str, pt.Bucket]:
     """For each of those axes, how many of the others have a shorter stride."""
-    memory_axes = lang.strided_axes(symbols.views[name])
-    assert memory_axes is not None
-    steps = {axis: abs(memory_axes[axis][0].stride) for axis in _open_places(symbols, name)}
+    steps = {axis: abs(_strides(symbols, name)[axis]) for axis in _open_places(symbols, name)}
     # The binding sorts the result's axes, but for the one that it moves.
     wanted = list(steps) if name == "x" else list(steps)[-1:] if symbols.constants else []
     if len(steps) < 2:
@@ -143,11 +149,13 @@ class Permute(pt.Operator):
         default=None, kw_only=True, converter=fields.plain, validator=fields.one_of(1, 2, 4, 8, 16)
     )
     out_dtype: lang.DType | None = attrs.field(default=None, kw_only=True, converter=_optional_type)
-    tile_axes: tuple[tuple[int, int, int], ...] | None = attrs.field(
+    tile_axes: tuple[tuple[int, int, int, int], ...] | None = attrs.field(
         default=None,
         kw_only=True,
         converter=fields.plain,
-        validator=fields.rule(_is_tile_axes, "a (side, place in x, place in out) for each axis, as a plan's spec has"),
+        validator=fields.rule(
+            _is_tile_axes, "a (side, 0 or 1, place in x, place in out) for each axis, as a plan's spec has"
+        ),
     )
 
     operand_names = ("x",)
@@ -244,15 +252,18 @@ class Permute(pt.Operator):
             orders = [_memory_order(context, name) for name in ("x", "out")]
             shape = [context.sizes[name] for name in symbols.sizes]
             copy = lang.StridedCopy(symbols.views["x"], symbols.views["out"], shape, *orders, vector=self.vector)
-            axes = tuple((side, orders[0].index(at), orders[1].index(at)) for at, side in enumerate(copy.choose_tile()))
-        tile = _block_tile([side for side, _, _ in axes], symbols)
+            axes = tuple(
+                (side, int(side >= shape[at]), orders[0].index(at), orders[1].index(at))
+                for at, side in enumerate(copy.choose_tile())
+            )
+        tile = _block_tile([side for side, *_ in axes], symbols)
         return {"block_tile": tile, "vector": self.vector or widest, "tile_axes": axes}
 
     def list_refinements(self, best: Self) -> Iterable[Mapping[str, object]]:
         if self.block_tile is not None or self.tile_axes is not None or not best.tile_axes or not best.block_tile:
             return
         # The tile's last two axes are halved and doubled. A single axis has a row of 1 above it.
-        *outer, (height, *row_places), (width, *column_places) = (1, 0, 0), *best.tile_axes
+        *outer, (height, *row_places), (width, *column_places) = (1, 0, 0, 0), *best.tile_axes
         for rows, columns in itertools.product(*((max(1, side // 2), side, 2 * side) for side in (height, width))):
             axes = (*outer, (rows, *row_places), (columns, *column_places))[1:]
             yield {"block_tile": (best.block_tile[0] // height * rows, columns), "tile_axes": axes}
@@ -274,14 +285,24 @@ class Permute(pt.Operator):
         sides = [axis.side for axis in axes]
         if len(axes) == len(symbols.sizes) and _block_tile(sides, symbols) == self.block_tile:
             x, out = symbols.views["x"], symbols.views["out"]
+            shape = [axis.side if axis.is_whole else None for axis in axes]
             x_order = sorted(range(len(axes)), key=lambda at: axes[at].place_in_x)
             out_order = sorted(range(len(axes)), key=lambda at: axes[at].place_in_out)
         else:
             x, out = _matrices(symbols)
+            shape = [None, None, None]
             sides, x_order, out_order = [1, *self.block_tile], [0, 2, 1] if symbols.constants else [0, 1, 2], [0, 1, 2]
         function = None if self.elementwise is None else functools.partial(self._applied, symbols)
         return lang.StridedCopy(
-            x, out, None, x_order, out_order, elementwise=function, tile=sides, vector=self.vector, lds_pad=self.lds_pad
+            x,
+            out,
+            shape,
+            x_order,
+            out_order,
+            elementwise=function,
+            tile=sides,
+            vector=self.vector,
+            lds_pad=self.lds_pad,
         )
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:

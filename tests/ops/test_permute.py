@@ -52,12 +52,17 @@ def test_a_function_and_a_change_of_dtype_into_a_strided_result(where, axes):
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1100", "sm_90"])
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
-@pytest.mark.parametrize("shape", [(256, 256), (257, 255)], ids=["aligned", "odd"])
-def test_the_defaults_have_no_bank_conflicts_and_wide_accesses(target, dtype, shape):
-    report = Permute((1, 0), target=target).simulate(np.zeros(shape, dtype), blocks=[0])
+def test_the_defaults_have_no_bank_conflicts_and_wide_accesses(target, dtype):
+    report = Permute((1, 0), target=target).simulate(np.zeros((256, 256), dtype), blocks=[0])
     assert report.lds_bytes and not report.bank_conflicts
-    widths = {row.vector_bytes for row in report.traffic if row.space == "global"}
-    assert widths == {16 if shape == (256, 256) else np.dtype(dtype).itemsize}
+    assert {row.vector_bytes for row in report.traffic if row.space == "global"} == {16}
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+def test_odd_rows_are_stored_in_vectors_and_whole_sectors(dtype):
+    report = Permute((1, 0), target="sm_90").simulate(np.zeros((1001, 999), dtype), at=(500, 500))
+    [stores] = [row for row in report.traffic if row.space == "global" and row.writes and row.nbytes]
+    assert (stores.vector_bytes, 32 * stores.cost) == (16, stores.nbytes)
 
 
 @on("gfx942")
@@ -95,7 +100,7 @@ def test_bad_input():
     refusal(Permute((1, 0)), "out overlaps x", x, out=x)
     refusal(Permute((1, 0), elementwise=abs), "convert it to int32", x.astype(np.int64))
     for spec, reason in [
-        (Permute((1, 0), vector=8), "allow 1"),
+        (Permute((1, 0), vector=16), "allow 8"),
         (Permute((1, 0), block_tile=(256, 256)), "bytes of LDS"),
     ]:
         assert np.array_equal(
