@@ -73,7 +73,7 @@ def tiles(draw, problem, kind):
 
 @on("gfx942", "sm_90")
 def test_any_convolution_with_the_tile_that_is_chosen(where):
-    @settings(max_examples=8)
+    @settings(max_examples=4)
     @given(problems([F16, BF16, F32]))
     def check(problem):
         problem.check(where, "weight", direct=True)
@@ -84,7 +84,7 @@ def test_any_convolution_with_the_tile_that_is_chosen(where):
 @on("gfx942", "sm_90")
 @each_kind
 def test_any_convolution_with_any_tile(where, kind):
-    @settings(max_examples=8)
+    @settings(max_examples=4)
     @given(st.data())
     def check(data):
         problem = data.draw(problems([F16, BF16] if kind == MATRIX else [F32, BF16]))

@@ -7,6 +7,7 @@ from pytile import lang
 from pytile.lang import Index, TensorView
 from pytile.ops.conv import direct
 from pytile.ops.conv.direct import DirectCase, DirectTile, Offer
+from pytile.ops.conv.mapping import strides_of
 from pytile.ops.conv.shapes import Convolution
 from pytile.ops.conv.weights import choice, cost
 from pytile.ops.conv.weights.block import Box, Stages, tile_corner
@@ -22,11 +23,9 @@ _LOADS_IN_FLIGHT = 16  # of each thread, as the parts are added
 
 def _channel_vector(image: TensorView) -> int:
     """See `Problem.channel_vectors`. Strides are constants, and one channel is next to itself."""
-    axes = lang.strided_axes(image)
-    assert axes is not None
-    _, channels, *space = (axis[0] for axis in axes)
-    steps = [abs(int(stride)) for length, stride in space if length != 1]
-    is_fastest = channels.length == 1 or not steps or abs(int(channels.stride)) <= min(steps)
+    _, channel_step, *steps = map(abs, strides_of(image))
+    steps = [step for step, length in zip(steps, image.shape[2:]) if length != 1]
+    is_fastest = image.shape[1] == 1 or not steps or channel_step <= min(steps)
     return lang.vector_bytes(image, 1) if is_fastest else 0
 
 

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import attrs
-
 from pytile import lang
 from pytile.lang import Index, TensorView, TileDistribution, TileWindow
+from pytile.ops.conv import mapping
 
 
 class Place(NamedTuple):
@@ -16,23 +15,10 @@ class Place(NamedTuple):
     exists: Index = True
 
 
-@attrs.frozen(eq=False)
-class _Placing(lang.Transform):
-    place: Callable[..., Place]
-
-    def lower(self, upper: Sequence[object]) -> Sequence[Index]:
-        return self.place(*upper).coordinates
-
-    def valid(self, upper: Sequence[object]) -> Index:
-        return self.place(*upper).exists
-
-
 def placed(view: TensorView, distribution: TileDistribution, place: Callable[..., Place]) -> TileWindow:
     """`place` takes an element's coordinates in the tile. It alone keeps the window inside the view."""
     lengths = distribution.lengths
-    transform = _Placing(lengths, view.shape, place)
-    whole = view.transform([transform], [range(len(view.shape))], [range(len(lengths))])
-    return lang.make_tile_window(whole, lengths, distribution=distribution)
+    return lang.make_tile_window(mapping.mapped(view, lengths, place), lengths, distribution=distribution)
 
 
 def for_each_thread(*lengths: int) -> TileDistribution:
@@ -49,11 +35,7 @@ def own_run(view: TensorView, first: Sequence[Index], length: int, exists: Index
 
 def digits(number: Index, lengths: Sequence[int]) -> list[Index]:
     """In mixed radix, the slowest first. The first digit takes all that is left, and so may pass its length."""
-    found = []
-    for length in reversed(lengths[1:]):
-        found.append(number % length)
-        number = number // length
-    return [number, *reversed(found)]
+    return mapping.digits(number, lengths[1:])
 
 
 def all_of(conditions: Sequence[Index]) -> Index:
