@@ -10,6 +10,7 @@ from pytile.core.errors import SpecError
 from pytile.gemm import answers
 from pytile.gemm.case import Floats, GemmCase, GemmSizes
 from pytile.gemm.offers import Offer
+from pytile.gemm.pipelines.single_role import SingleRolePipeline
 from pytile.gemm.ways import Way
 
 _LEAST_STEPS = 8  # that a split of K is worth
@@ -22,11 +23,13 @@ _PARTIAL_SUM_BYTES_A_CYCLE = 2500
 _COPYING_CYCLES = 5000
 _COPIED_BYTES_A_CYCLE = 1770
 
+# Where copies are weighed, two pipelines' cycles have to compare with each other and with the copies'. These were
+# fitted to contractions and convolutions on an H100.
+_SINGLE_ROLE_SLOWDOWN = 1.5  # those pipelines' estimates only order their tiles, and leave memory out
 # A compute unit's cycles, beyond those that a pipeline counts, for each access of a thread that a copy would widen.
-_NARROW_LOAD_CYCLES = 0.15
-_SCATTERED_LOAD_CYCLES = 0.5
-_SCATTERED_STORE_CYCLES = 1.5
-_ON_ARGUMENTS = Way()
+_NARROW_LOAD_CYCLES = 0.17
+_SCATTERED_LOAD_CYCLES = 0.6
+_SCATTERED_RUN_CYCLES = 3.2  # for each run that is stored
 
 
 class Costs(NamedTuple):
@@ -41,10 +44,13 @@ def summing_cycles(sizes: GemmSizes, split_k: Floats) -> Floats:
     return np.where(split_k > 1, _SUMMING_CYCLES + traffic, 0.0)
 
 
+def _result_bytes(case: GemmCase, sizes: GemmSizes) -> Floats:
+    return sizes.m * (sizes.batch * sizes.n * case.problem.out.dtype.itemsize)
+
+
 def copying_cycles(way: Way, case: GemmCase, sizes: GemmSizes) -> Floats:
     """Launches of their own, which read and write the arrays."""
-    out_bytes = sizes.m * (sizes.batch * sizes.n * case.problem.out.dtype.itemsize)
-    nbytes: dict[str, Floats | float] = {"a": sizes.a_bytes, "b": sizes.b_bytes, "out": out_bytes}
+    nbytes: dict[str, Floats | float] = {"a": sizes.a_bytes, "b": sizes.b_bytes, "out": _result_bytes(case, sizes)}
     written = sum(nbytes[name] * growth for name, growth in zip(way.copied, way.growth))
     return np.asarray(way.share * (way.launches * _COPYING_CYCLES + 2 * written / _COPIED_BYTES_A_CYCLE))
 
@@ -59,9 +65,17 @@ def _narrow_access_cycles(offer: Offer, sizes: GemmSizes) -> Floats:
         elif nbytes is not None:
             step += rows * k * offer.case.dtype.itemsize / nbytes * _NARROW_LOAD_CYCLES
     cycles = sizes.count_waves(offer.shape) * sizes.count_steps(offer.shape) * step
-    if offer.way.scatters_result:
-        cycles = cycles + sizes.m * (sizes.batch * sizes.n * _SCATTERED_STORE_CYCLES / sizes.compute_units)
-    return cycles
+    runs = _result_bytes(offer.case, sizes) / offer.way.result_run
+    return cycles + runs * (_SCATTERED_RUN_CYCLES / sizes.compute_units)
+
+
+def _weighed_cycles(offer: Offer, sizes: GemmSizes, stated: Floats) -> Floats:
+    """Of the main launch, in the units of the copies' cycles."""
+    if type(offer.pipeline).estimate_cycles is not SingleRolePipeline.estimate_cycles:
+        return stated + _narrow_access_cycles(offer, sizes)
+    computing = _SINGLE_ROLE_SLOWDOWN * stated + _narrow_access_cycles(offer, sizes)
+    in_memory = (sizes.a_bytes + sizes.b_bytes + _result_bytes(offer.case, sizes)) / _COPIED_BYTES_A_CYCLE
+    return np.hypot(computing, in_memory)
 
 
 def _splits(offers: Sequence[Offer], sizes: GemmSizes) -> Floats:
@@ -92,14 +106,15 @@ def estimate_splits(offers: Sequence[Offer], sizes: Mapping[Way, GemmSizes], spl
     for number, offer in enumerate(offers):
         answers.estimate_cycles(offer.pipeline, offer.shape, offer.case, own_sizes[number], into=cycles[number])
     _check_cycles(offers, cycles)
+    for number, offer in enumerate(offers):
+        if offer.way.is_weighed:
+            cycles[number] = _weighed_cycles(offer, own_sizes[number], cycles[number])
     cycles[is_split] += summing_cycles(sizes[offers[0].way], split_k[is_split])
     for number, offer in enumerate(offers):
         if offer.slowdown != 1:
             cycles[number] *= offer.slowdown
         if offer.way.launches:
             cycles[number] += copying_cycles(offer.way, offer.case, sizes[offer.way])
-        elif offer.way != _ON_ARGUMENTS:
-            cycles[number] += _narrow_access_cycles(offer, own_sizes[number])
     return cycles
 
 

@@ -22,7 +22,7 @@ from pytile.gemm.realigner import Liberties
 from pytile.gemm.settled import GemmFields
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.splitting import sums_over_k
-from pytile.gemm.ways import Realignable, Way, liberties_of, reads_by_tma, with_narrow_accesses
+from pytile.gemm.ways import Realignable, Way, has_narrow_accesses, liberties_of, on_arguments, reads_by_tma
 from pytile.lang.view import tensor_of
 from pytile.targets import Target, instructions
 
@@ -241,12 +241,13 @@ class _Lister:
         has_copies = False
         for pipeline in self._pipelines:
             uses_tma = reads_by_tma(pipeline, self._target)
-            if not (uses_tma or is_asked or with_narrow_accesses(Way(), self._problems[self._largest]) != Way()):
+            if not (uses_tma or is_asked or has_narrow_accesses(self._problems[self._largest])):
                 continue
             problems, way = realignable.on_copies(self._target, uses_tma, self._given.liberties, self._largest)
             if way.launches == 0:
                 continue
             has_copies = True
+            way = way._replace(is_weighed=False not in pads_of(self._given.traits))
             traits = _traits(self._given, pipeline, realigns=True, always_pads=True)
             if offers := self._offers(pipeline, traits, problems, way):
                 return offers
@@ -256,7 +257,7 @@ class _Lister:
 def _beside_copies(offers: Sequence[Offer]) -> list[Offer]:
     """The offers on the arguments, to be weighed against those on copies. Which wins can change within a bucket."""
     case = offers[0].case
-    way = Way() if False in pads_of(case.traits) else with_narrow_accesses(Way(), case.problem)
+    way = Way() if False in pads_of(case.traits) else on_arguments(case.problem)
     padded = {own: attrs.evolve(own, traits=_filled(own.traits, _ALL_PADS)) for own in {offer.case for offer in offers}}
     return [attrs.evolve(offer, case=padded[offer.case], way=way) for offer in offers]
 

@@ -21,7 +21,7 @@ from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.pipelines.builtin import is_built_in
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
-from pytile.gemm.realign import is_scattered, load_bytes
+from pytile.gemm.realign import is_scattered, load_bytes, run_bytes
 from pytile.gemm.realigner import Liberties, Realigner, count_copied, count_launches
 from pytile.gemm.settled import Epilogue, GemmFields
 from pytile.gemm.shape import TileGemmTraits
@@ -77,9 +77,10 @@ class Way(NamedTuple):
     share: float = 1  # of their cost, which the call's problems share
     n: int | None = None  # on the copies, where it is a constant
     k: int | None = None
-    # Where the other way is weighed too: for A and B, the bytes of each load if it is narrow, and 0 if it is scattered.
+    is_weighed: bool = False  # against another way
+    # On the arguments, for A and B: the bytes of each load if it is narrow, and 0 if it is scattered.
     narrow_loads: tuple[int | None, int | None] = (None, None)
-    scatters_result: bool = False
+    result_run: float = math.inf  # bytes, if its stores are scattered
 
 
 def _views(problem: GemmProblem) -> dict[str, lang.TensorView]:
@@ -100,9 +101,15 @@ def _narrow_load(view: lang.TensorView) -> int | None:
     return load_bytes(view) if load_bytes(view) < _WIDE_ENOUGH else None
 
 
-def with_narrow_accesses(way: Way, problem: GemmProblem) -> Way:
+def on_arguments(problem: GemmProblem) -> Way:
+    """With all that copies would spare it."""
     loads = (_narrow_load(problem.a), _narrow_load(problem.b))
-    return way._replace(narrow_loads=loads, scatters_result=is_scattered(problem.out))
+    run = run_bytes(problem.out) if is_scattered(problem.out) else math.inf
+    return Way(is_weighed=True, narrow_loads=loads, result_run=run)
+
+
+def has_narrow_accesses(problem: GemmProblem) -> bool:
+    return on_arguments(problem) != Way(is_weighed=True)
 
 
 @attrs.frozen
