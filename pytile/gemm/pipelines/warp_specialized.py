@@ -28,12 +28,15 @@ from pytile.gemm.pipelines.warp_specialized_tiles import (
     PANEL_COLUMNS,
     WGMMA_K_BYTES,
     b_runs_along_n_in_lds,
-    growth,
-    list_columns,
+    has_promise,
+    is_fed_by_tma,
+    is_gathered_quickly,
     list_shapes,
+    list_tiles,
     padded,
     padded_problems,
     padded_sizes,
+    padding_of,
     panel_and_depth,
     why_each_gathered,
     why_ever_gathered,
@@ -57,6 +60,7 @@ _WGMMA_REGISTERS = 26  # that one instruction needs beside its own, before setma
 _PRODUCER_REGISTERS = 24
 _SEARCHING_REGISTERS = 40  # for a tile's group
 _GATHERING_REGISTERS = 72
+_GATHERED_CONSUMER_REGISTERS = 72  # beside its accumulators, where the producer could use the rest
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -139,6 +143,11 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             _GATHERING_REGISTERS if gathers else _SEARCHING_REGISTERS if searches else _PRODUCER_REGISTERS
         )
         consumer = min(256, (shared - least_for_producer) // consumers // 8 * 8)
+        m, n, _ = shape.block_tile
+        if gathers and shape.warp_tile is not None and shape.warp_tile[2] == 16:  # 16-bit, so with one accumulator
+            # The producer keeps each row's place in registers, so it gets what the consumers can spare.
+            enough = (m * n // (32 * shape.num_warps) + _GATHERED_CONSUMER_REGISTERS) // 8 * 8
+            consumer = min(consumer, max(start, enough))
         return min(start, shared - consumer * consumers), consumer
 
     # ---- Candidates ----
@@ -152,22 +161,21 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             return self._candidates_of_depth(case, 128)
         if _why_no_wgmma(case):
             return []
-        # Unasked, it runs only where TMA brings both operands. A shallower tile is tried where a box would straddle a
-        # short inner axis of K, or where it pads a convolution's taps less.
+        # Unasked, it runs only where no operand passes through registers. A shallower tile is tried where TMA can
+        # bring it, and could bring the deeper ones only with more padding, or not at all.
         found: list[tuple[TileGemmShape, Self]] = []
-        shortest = None
+        least_growth = math.inf
         for k_bytes in (128, 64, 32):
-            length = growth(case, (PANEL_COLUMNS, k_bytes // case.dtype.itemsize)).get("k", 1)
-            if shortest is not None and length >= shortest:
+            growth = padding_of(case, (PANEL_COLUMNS, k_bytes // case.dtype.itemsize)).growth.get("k", 1)
+            if growth >= least_growth:
                 continue
-            fed = [
-                (shape, pipeline)
-                for shape, pipeline in self._candidates_of_depth(case, k_bytes)
-                if not any(why_each_gathered(shape, case))
-            ]
-            if any(not pipeline.list_refusals(shape, case) for shape, pipeline in fed):
-                found += fed
-                shortest = length
+            candidates = self._candidates_of_depth(case, k_bytes)
+            by_tma = [(shape, pipeline) for shape, pipeline in candidates if is_fed_by_tma(shape, case)]
+            if any(not pipeline.list_refusals(shape, case) for shape, pipeline in by_tma):
+                found += by_tma
+                least_growth = growth
+            if k_bytes == 128 and not has_promise(case.traits):
+                found += [(shape, pipeline) for shape, pipeline in candidates if is_gathered_quickly(shape, case)]
         return found
 
     def _candidates_of_depth(self, case: GemmCase, k_bytes: int) -> list[tuple[TileGemmShape, Self]]:
@@ -176,7 +184,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         pipelines = [attrs.evolve(self, pingpong=one, cluster=other) for one in pingpongs for other in clusters]
         return [
             (shape, pipeline)
-            for shape, pingpong in list_shapes(case.shape, list_columns(case), case.dtype.itemsize, k_bytes)
+            for shape, pingpong in list_shapes(case.shape, list_tiles(case), case.dtype.itemsize, k_bytes)
             for pipeline in pipelines
             if pipeline.pingpong == pingpong
         ]
@@ -214,7 +222,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         return reasons
 
     def _why_tma_refuses(self, shape: TileGemmShape, case: GemmCase) -> list[str]:
-        n = shape.block_tile[1]
+        _, n, k = shape.block_tile
         a_cause, b_cause = why_each_gathered(shape, case)
         reasons = []
         if self.stream_a and a_cause:
@@ -223,11 +231,16 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             reasons.append(f"stream_b=True is a hint to TMA, which cannot read b: {b_cause}.")
         if self.cluster_size == 1:
             return reasons
-        # Each block fetches whole panels of B, or whole groups of 8 rows.
+        # Each block fetches whole panels of B, or whole groups of 8 rows. The first release cut only along N.
         n_step = self.cluster_size * (math.gcd(64, n) if b_runs_along_n_in_lds(case) else 8)
-        if not b_cause and n % n_step:
+        share = (n // self.cluster_size, k)
+        if n % n_step and b_runs_along_n_in_lds(case) and not has_promise(case.traits):
+            share = (n, k // self.cluster_size)
+        elif not b_cause and n % n_step:
             b_cause = f"the block tile's N of {n} is no multiple of {n_step}"
-        if cause := b_cause or why_ever_gathered(shape, case, "b", n // self.cluster_size):
+        if share[1] % 8:
+            b_cause = f"the block tile's K of {k} is no multiple of {8 * self.cluster_size}"
+        if cause := b_cause or why_ever_gathered(shape, case, "b", share):
             reasons.append(f"cluster={self.cluster} shares B out by TMA, but {cause}.")
         return reasons
 
@@ -273,13 +286,22 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         epilogue = _FUSED_REGISTERS if case.is_fused else _SPARE_REGISTERS
         if not cost.stores_in_bulk(case):
             epilogue += _PLAIN_STORE_REGISTERS
-        _, allowed = self._registers(shape, gathers=False)
+        _, allowed = self._registers(shape, not has_promise(case.traits) and any(why_each_gathered(shape, case)))
         return allowed - accumulator - epilogue
 
     def estimate_cycles(self, shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
         promotes = self._promotes(case.dtype)
-        schedule = cost.Schedule(self.cluster_size, bool(self.pingpong), promotes, self.stream_a, self.stream_b)
-        return cost.cycles(shape, schedule, case, padded_sizes(shape, case, sizes), cost.constants_for(case, sizes))
+        a_cause, b_cause = why_each_gathered(shape, case)
+        schedule = cost.Schedule(
+            self.cluster_size,
+            bool(self.pingpong),
+            promotes,
+            self.stream_a,
+            self.stream_b,
+            gathers=(bool(a_cause), bool(b_cause)),
+            filled_share=padding_of(case, panel_and_depth(shape)).filled_share,
+        )
+        return cost.cycles(shape, schedule, case, padded_sizes(shape, case, sizes), cost.constants_for(case))
 
     # ---- Once a candidate has won ----
 
@@ -318,7 +340,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         )
 
     def choose_band_rows(self, case: GemmCase, sizes: GemmSizes) -> int:
-        return cost.band_rows(sizes)
+        return cost.band_rows(case, sizes)
 
     def list_refinements(self, shape: TileGemmShape, traits: TileGemmTraits) -> Iterator[Refinement]:
         """`fast_accumulate` changes the accuracy, so it is not among them."""

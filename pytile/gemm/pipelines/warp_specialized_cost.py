@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from pytile import lang
 from pytile.gemm.case import GemmCase, GemmSizes
+from pytile.gemm.pipelines.warp_specialized_tiles import PANEL_COLUMNS, WGMMA_ROWS, has_promise
 from pytile.gemm.shape import TileGemmShape
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -17,10 +18,7 @@ Flags: TypeAlias = NDArray[np.bool_]
 
 _KEPT_IN_L2 = 25e6  # bytes; an H100 has two halves of this size, and each keeps a copy of what its blocks read
 _FAR_PAST_L2 = 80e6  # bytes
-_MOST_FITTED_ROWS = 4096
 _ROW_BYTES = 128  # of K: the constants of a step are for a tile this deep
-_WGMMA_ROWS = 64
-_PANEL_COLUMNS = 64
 
 
 @attrs.frozen(kw_only=True)
@@ -34,6 +32,10 @@ class Constants:
     l2_rows_a_cycle: float = 83  # for all blocks together
     straddling_factor: float = 2.5  # on L2's time for rows that start within a cache line
     tma_row_cycles: float = 2.07
+    im2col_row_cycles: float = 2.2  # at the least
+    im2col_bytes_a_cycle: float = 33
+    filled_bytes_a_cycle: float = 20  # of a row that TMA ends with zeros, beyond the row's own cycles
+    gathered_row_cycles: float = 4
     step_overlap: float = 6  # the higher, the better the units overlap
     unhidden_l2_share: float = 0
     step_cycles: float = 18
@@ -91,6 +93,7 @@ REFITTED = Constants(
     outside_cached_share=0.731,
     fused_cycles=2.72,
     bulk_store_cycles=0.522,
+    plain_store_cycles=1.1,
     split_lines_factor=1.96,
     idle_units_share=0.121,
     one_group_factor=0.967,
@@ -117,11 +120,12 @@ class Schedule(NamedTuple):
     promotes: bool
     stream_a: bool | None
     stream_b: bool | None
+    gathers: tuple[bool, bool] = (False, False)  # for A and B
+    filled_share: float = 0  # of TMA's boxes, those that end in zeros
 
 
 class _Layouts(NamedTuple):
-    is_plain: bool  # 16-bit matrices with one stride for each axis, and A row by row
-    b_runs_along_n: bool
+    runs_across_k: tuple[bool, ...]  # for A and B: it is contiguous along M or N
     stores_in_bulk: bool
     epilogue_reads_matrices: bool  # and not only rows or columns
     has_taps: tuple[bool, ...]  # for A and B
@@ -138,15 +142,11 @@ def _repeats(view: lang.TensorView, axis: int) -> bool:
 def _layouts(case: GemmCase) -> _Layouts:
     problem = case.problem
     operands = [lang.strided_axes(problem.a), lang.strided_axes(problem.b)]
-    are_matrices = all(axes is not None and len(axes[1]) == len(axes[2]) == 1 for axes in operands)
-    stores_in_bulk = not lang.why_no_bulk_copy(problem.out, (16, 32))
+    # The first release stored no group by TMA.
+    may_store_in_bulk = not (problem.is_grouped and has_promise(case.traits))
+    stores_in_bulk = may_store_in_bulk and not lang.why_no_bulk_copy(problem.out, (16, 32))
     return _Layouts(
-        is_plain=are_matrices
-        and stores_in_bulk
-        and not problem.is_grouped
-        and case.dtype.itemsize == 2
-        and lang.contiguous_axis(problem.a) == 1,
-        b_runs_along_n=lang.contiguous_axis(problem.b) == 0,
+        runs_across_k=(lang.contiguous_axis(problem.a) == 0, lang.contiguous_axis(problem.b) == 0),
         stores_in_bulk=stores_in_bulk,
         epilogue_reads_matrices=any(
             not _repeats(view, 1) and not _repeats(view, 2) for view in problem.inputs.values()
@@ -156,23 +156,36 @@ def _layouts(case: GemmCase) -> _Layouts:
     )
 
 
-def constants_for(case: GemmCase, sizes: GemmSizes) -> Constants:
-    """The refitted ones, for problems like those that they were fitted to: rows of tokens, times one weight."""
-    layouts = _layouts(case)
-    is_one_weight = sizes.batch == 1 or layouts.has_shared_batches[1]
-    is_like_those = layouts.is_plain and is_one_weight and sizes.m.max() <= _MOST_FITTED_ROWS
-    # Where a pad of False is given, a plan refuses what its tile does not divide, so that tile must not change.
-    has_promise = False in (case.traits.pad_m, case.traits.pad_n, case.traits.pad_k)
-    return REFITTED if is_like_those and not has_promise else FIRST_RELEASE
+def constants_for(case: GemmCase) -> Constants:
+    return FIRST_RELEASE if has_promise(case.traits) else REFITTED
 
 
 def stores_in_bulk(case: GemmCase) -> bool:
     return _layouts(case).stores_in_bulk
 
 
-def band_rows(sizes: GemmSizes) -> int:
+def band_rows(case: GemmCase, sizes: GemmSizes) -> int:
     """Row by row is best while B stays in L2; past that, a wave that is nearly square fetches least."""
-    return 1 if sizes.b_bytes / max(1, sizes.batch) < _KEPT_IN_L2 / 2 else 8
+    if sizes.b_bytes / max(1, sizes.batch) < _KEPT_IN_L2 / 2:
+        return 1
+    return 16 if case.problem.is_grouped else 8  # a group's last band would be thin, and read all of its B again
+
+
+def _tiles_down(height: int, case: GemmCase, sizes: GemmSizes) -> Floats:
+    """Of a batch. Groups differ in size, so on average the last tile of each is half empty."""
+    if case.problem.is_grouped and not has_promise(case.traits):
+        return np.maximum(1, sizes.m / height + 0.5)
+    return np.ceil(sizes.m / height)
+
+
+def _as_dealt(shape: TileGemmShape, cluster: int, case: GemmCase, sizes: GemmSizes) -> GemmSizes:
+    """Sizes that have as many tiles, of as many steps, as the compute units are dealt."""
+    if has_promise(case.traits):
+        return sizes
+    if case.problem.is_grouped:
+        height = shape.block_tile[0] * cluster
+        return attrs.evolve(sizes, batch=1, m=np.ceil(sizes.batch * _tiles_down(height, case, sizes)) * height)
+    return sizes
 
 
 def _pass_once(
@@ -182,10 +195,19 @@ def _pass_once(
     m, n, _ = shape.block_tile
     is_one_wave = sizes.count_waves(shape, cluster) == 1
     a_readers = lang.ceil_div(sizes.n, n)
-    b_readers = np.ceil(sizes.m / (m * cluster))
+    b_readers = np.ceil(_tiles_down(m * cluster, case, sizes))
     a_passes = (is_one_wave | (a_readers <= 2)) & (sizes.a_bytes > _KEPT_IN_L2)
     b_is_read_together = is_one_wave | (b_readers <= constants.b_readers_together)
     b_passes = (b_is_read_together & (sizes.b_bytes > _KEPT_IN_L2)) | (b_readers == 1)
+
+    if constants is not FIRST_RELEASE:
+        # What is streamed lasts about a microsecond. Blocks drift further apart than that over the waves of many
+        # batches, and where they stream both operands.
+        if sizes.batch > 1:
+            b_passes &= is_one_wave | (b_readers == 1)
+        both_pass = a_passes & b_passes
+        a_passes = a_passes & ~(both_pass & (a_readers > 1))
+        b_passes = b_passes & ~(both_pass & (b_readers > 1))
 
     # Not if several taps or batches see the same elements.
     layouts = _layouts(case)
@@ -203,7 +225,7 @@ def worth_streaming(shape: TileGemmShape, cluster: int, case: GemmCase, sizes: G
     so one such M is enough. But it was seen to cost 5% or more for a small operand, and beside an epilogue's matrices,
     which are streamed too. Then every M has to gain.
     """
-    a_passes, b_passes = _pass_once(shape, cluster, case, sizes, constants_for(case, sizes))
+    a_passes, b_passes = _pass_once(shape, cluster, case, sizes, constants_for(case))
     if _layouts(case).epilogue_reads_matrices:
         return bool(a_passes.all()), bool(b_passes.all())
     b_is_small = sizes.b_bytes < _KEPT_IN_L2 / 4
@@ -215,15 +237,38 @@ def _overlapped(power: float, *parts: Floats | float) -> Floats:
     return np.power(sum(part**power for part in parts), 1 / power)
 
 
+def _copy_cycles(shape: TileGemmShape, schedule: Schedule, case: GemmCase, constants: Constants) -> Floats:
+    """Of a step. TMA moves a box row by row, however short they are, and the producer's threads work beside it."""
+    m, n, k = shape.block_tile
+    layouts, itemsize = _layouts(case), case.dtype.itemsize
+    by_tma: Floats | float = 0.0
+    by_threads: Floats | float = 0.0
+    for side, (rows, sharers) in enumerate(((m, 1), (n, schedule.cluster))):
+        nbytes = rows * k * itemsize / sharers
+        is_across = layouts.runs_across_k[side]
+        row_bytes = math.gcd(PANEL_COLUMNS, rows) * 2 if is_across else min(_ROW_BYTES, k * itemsize)
+        if constants is FIRST_RELEASE:
+            by_tma += constants.tma_row_cycles * nbytes / (row_bytes if is_across and side else _ROW_BYTES)
+        elif schedule.gathers[side]:
+            by_threads += constants.gathered_row_cycles * nbytes / _ROW_BYTES
+        else:
+            each = constants.tma_row_cycles
+            if layouts.has_taps[side]:
+                each = np.maximum(constants.im2col_row_cycles, row_bytes / constants.im2col_bytes_a_cycle)
+            by_tma += nbytes / row_bytes * (each + schedule.filled_share * row_bytes / constants.filled_bytes_a_cycle)
+    return np.maximum(by_tma, by_threads)
+
+
 def _step_cycles(
-    shape: TileGemmShape, cluster: int, waves: Floats, case: GemmCase, sizes: GemmSizes, constants: Constants
+    shape: TileGemmShape, schedule: Schedule, waves: Floats, case: GemmCase, sizes: GemmSizes, constants: Constants
 ) -> Floats:
     """Of a tile that lies wholly within the result."""
     m, n, k = shape.block_tile
+    cluster = schedule.cluster
     multiplying = m * n / constants.results_a_cycle
 
     # wgmma reads B once for every 64 rows, and TMA's writes take LDS cycles too.
-    in_lds = constants.lds_read_cycles * (m + n * m / _WGMMA_ROWS) + constants.lds_write_cycles * (m + n)
+    in_lds = constants.lds_read_cycles * (m + n * m / WGMMA_ROWS) + constants.lds_write_cycles * (m + n)
 
     a_straddles, b_straddles, _ = sizes.straddles_lines
     a_rows = np.minimum(m, sizes.m)
@@ -233,14 +278,12 @@ def _step_cycles(
     blocks_at_once = sizes.count_tiles(shape, cluster) * sizes.split_k * cluster / waves
     from_l2 = (a_lines + b_lines) * blocks_at_once / constants.l2_rows_a_cycle
 
-    # TMA moves a box row by row, however narrow a panel is.
-    narrowness = _PANEL_COLUMNS / math.gcd(_PANEL_COLUMNS, n) if _layouts(case).b_runs_along_n else 1
-    by_tma = constants.tma_row_cycles * (m + b_rows * narrowness)
-
-    busiest = np.maximum(by_tma, _overlapped(constants.step_overlap, multiplying, in_lds, from_l2))
+    depth = k * case.dtype.itemsize / _ROW_BYTES
+    copying = _copy_cycles(shape, schedule, case, constants) / depth
+    busiest = np.maximum(copying, _overlapped(constants.step_overlap, multiplying, in_lds, from_l2))
     busiest += constants.unhidden_l2_share * from_l2
     fixed = constants.step_cycles + (constants.cluster_step_cycles if cluster > 1 else 0)
-    return busiest * (k * case.dtype.itemsize / _ROW_BYTES) + fixed
+    return busiest * depth + fixed
 
 
 def _edge_delay(
@@ -278,7 +321,7 @@ def _epilogue_cycles(
         each = constants.bulk_store_cycles
     else:
         each = constants.plain_store_cycles
-    if stores_in_bulk(case) and n % _PANEL_COLUMNS and sizes.straddles_lines[2]:
+    if stores_in_bulk(case) and n % PANEL_COLUMNS and sizes.straddles_lines[2]:
         each = each * constants.split_lines_factor
     return m * n * each / min(8, shape.num_warps)
 
@@ -293,20 +336,20 @@ def _waves_cycles(
     # 1. One tile's main loop and epilogue.
     waves = sizes.count_waves(shape, cluster)
     steps = sizes.count_steps(shape)
-    step = _step_cycles(shape, cluster, waves, case, sizes, constants)
+    step = _step_cycles(shape, schedule, waves, case, sizes, constants)
     main = steps * step
     epilogue = _epilogue_cycles(shape, is_fused, case, sizes, constants)
 
     # 2. Wave after wave. With two teams, one's epilogue hides behind the other's main loop.
     total = waves * (main + epilogue)
-    if shape.num_warps == 4 and tile_rows > _WGMMA_ROWS:
+    if shape.num_warps == 4 and tile_rows > WGMMA_ROWS:
         total *= constants.one_group_factor
     if shape.num_warps > 8:
         total *= constants.three_groups_factor
     if schedule.pingpong:
         in_turns = (waves - 1) * np.maximum(main, (main + epilogue) / 2) + main
         in_turns += constants.last_epilogue_share * epilogue
-        if tile_rows == _WGMMA_ROWS:
+        if tile_rows == WGMMA_ROWS:
             in_turns *= constants.thin_team_factor
         if is_fused and cluster > 1:
             in_turns *= constants.fused_multicast_factor
@@ -334,9 +377,9 @@ def _launch_cycles(
     # 1. Memory's time overlaps with the waves'. A fused epilogue is taken to read two arrays like the result.
     bytes_of_a_row = sizes.batch * sizes.n * case.problem.out.dtype.itemsize * (3 if is_fused else 1)
     in_memory = (sizes.a_bytes + sizes.b_bytes + sizes.m * bytes_of_a_row) / constants.memory_bytes_a_cycle
-    total = _overlapped(
-        constants.memory_overlap, _waves_cycles(shape, schedule, is_fused, case, sizes, constants), in_memory
-    )
+    dealt = _as_dealt(shape, schedule.cluster, case, sizes)
+    in_waves = _waves_cycles(shape, schedule, is_fused, case, dealt, constants)
+    total = _overlapped(constants.memory_overlap, in_waves, in_memory)
 
     # 2. What is streamed leaves L2's older contents where they are.
     a_passes, b_passes = _pass_once(shape, schedule.cluster, case, sizes, constants)

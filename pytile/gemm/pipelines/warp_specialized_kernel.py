@@ -13,6 +13,7 @@ from pytile.gemm.shape import TileGemmShape
 from pytile.gemm.work import GemmWork, WorkItem
 
 PRODUCER_WARPS = 4
+_MOST_COPIES_IN_FLIGHT = 4  # of a step's tiles, beside the newest
 
 
 def lds_axis(view: lang.TensorView) -> int:
@@ -21,10 +22,21 @@ def lds_axis(view: lang.TensorView) -> int:
 
 
 def why_gathered(view: lang.TensorView, lengths: tuple[int, int]) -> str | None:
-    """Why the producer must copy an operand through its registers; None if TMA can bring it."""
+    """Why the producer's threads must copy an operand; None if TMA can bring it."""
     if lang.contiguous_axis(view) == 0 and lds_axis(view) == 1:
         return f"its {8 * view.dtype.itemsize}-bit elements have to be transposed"
     return lang.why_no_bulk_copy(view, lengths)
+
+
+def is_copied_in_vectors(view: lang.TensorView) -> bool:
+    """Whether the producer can gather it straight to LDS, 16 bytes at a time, and not through its registers."""
+    axis = lds_axis(view)
+    return view.dtype.itemsize < 4 and lang.contiguous_axis(view) == axis and lang.vector_bytes(view, axis - 2) == 16
+
+
+def shared_axis(view: lang.TensorView, rows: int, sharers: int) -> int:
+    """Along which the blocks of a cluster cut a tile. Each fetches whole panels, or whole groups of 8 rows."""
+    return 1 if lds_axis(view) == 0 and rows % (sharers * math.gcd(64, rows)) else 0
 
 
 def gathered(shape: TileGemmShape, a: lang.TensorView, b: lang.TensorView) -> list[str | None]:
@@ -63,6 +75,8 @@ class _Operand:
         self.lengths = lengths
         self.nbytes = math.prod(lengths) * view.dtype.itemsize
         self.is_gathered = why_gathered(view, lengths) is not None
+        self.is_async = self.is_gathered and is_copied_in_vectors(view)
+        self._shared_axis = shared_axis(view, lengths[0], sharers)
         self.sharers = sharers  # blocks that each fetch a part of a tile for all
         self.is_streamed = is_streamed
         self.is_tf32 = view.dtype.itemsize == 4  # rounded on its way to LDS, as wgmma would only cut the low bits off
@@ -78,6 +92,10 @@ class _Operand:
         part = (math.gcd(rows, 64), k)
         in_lds = lds_axis(source.view)
         distribution = copy_distribution(part, source.view, in_lds)
+        if self.is_async:
+            for first in range(0, rows, part[0]):
+                lang.async_load_tile(destination.at((first, 0), part), source.at((first, 0), part), distribution)
+            return
         for top in lang.range(0, rows, part[0], name="top"):
             tile = lang.load_tile(source.at((top, 0), part), distribution=distribution)
             if self.is_tf32:
@@ -85,9 +103,12 @@ class _Operand:
             lang.store_tile_along(destination.at((top, 0), part), tile, in_lds)
 
     def own_share(self, window: lang.TileWindow) -> lang.TileWindow:
-        """The rows of a tile that this block fetches by TMA."""
-        rows = self.lengths[0] // self.sharers
-        return window.at((lang.cluster_rank() % self.sharers * rows, 0), (rows, self.lengths[1]))
+        """The part of a tile that this block fetches by TMA."""
+        start: list[lang.Index] = [0, 0]
+        lengths = list(self.lengths)
+        lengths[self._shared_axis] //= self.sharers
+        start[self._shared_axis] = lang.cluster_rank() % self.sharers * lengths[self._shared_axis]
+        return window.at(start, lengths)
 
 
 class WarpSpecializedKernel:
@@ -101,6 +122,9 @@ class WarpSpecializedKernel:
         self.a = _Operand("a", work.a, (m, k), settings.stages, 1, settings.stream_a)
         self.b = _Operand("b", work.b, (n, k), settings.stages, settings.cluster, settings.stream_b)
         self.gathers = self.a.is_gathered or self.b.is_gathered
+        # A stage is committed so many steps after its copies started. The consumers hold two more.
+        is_async = self.a.is_async or self.b.is_async
+        self.lag = min(settings.stages - 2, _MOST_COPIES_IN_FLIGHT) if is_async else None
         self.uses_tma = not (self.a.is_gathered and self.b.is_gathered)
 
         # 2. The epilogue's inputs. A gathering producer has no warp to spare, and a partial sum would not take them.
@@ -146,6 +170,12 @@ class WarpSpecializedKernel:
             for step in lang.range(item.steps):
                 self._fill(first + step, {self.a: item.a_window(step), self.b: item.b_window(step)})
             uses.set(first + item.steps)
+        if self.lag:
+            lang.wait_group("copy")
+            lang.fence_async_proxy()
+            end = uses.get()
+            for use in lang.range(lang.maximum(end - self.lag, 0), end, name="use"):
+                self.ring.commit(use)
         if self.settings.cluster > 1:
             lang.comment("No block may end while another can still arrive on its barriers.")
             end = uses.get()
@@ -166,8 +196,12 @@ class WarpSpecializedKernel:
             for operand, source in sources.items():
                 if operand.is_gathered:
                     operand.gather(stage, source)
+            if self.lag is not None:
+                lang.commit_group("copy")
+                lang.wait_group("copy", self.lag)
             lang.fence_async_proxy()
-            self.ring.commit(use)
+            with lang.when(use >= self.lag) if self.lag else contextlib.nullcontext():
+                self.ring.commit(lang.maximum(use - self.lag, 0) if self.lag else use)
 
     # ---- The consumers ----
 

@@ -12,7 +12,7 @@ from pytile import lang
 from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines.bulk_epilogue import WARP_ROWS
 from pytile.gemm.pipelines.single_role_cost import divides
-from pytile.gemm.pipelines.warp_specialized_kernel import lds_axis, why_gathered
+from pytile.gemm.pipelines.warp_specialized_kernel import is_copied_in_vectors, lds_axis, why_gathered
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 
@@ -21,7 +21,12 @@ WGMMA_ROWS = 64
 PANEL_COLUMNS = 64
 _TILE_ROWS = (128, 256, 192, 64)
 _TILE_COLUMNS = (256, 224, 192, 160, 128, 96, 64)
+# The largest tiles come in more widths, since a few columns less can fill the last wave.
+_FINE_TILES = (*((256, n) for n in (136, 144, 152, 168, 176)), *((128, n) for n in (208, 240)))
+_TALL_ROWS = 320
 _NARROW_COLUMNS = (32, 16)
+_LEAST_PADDED_RUN = 256
+_FIRST_MOST_AXES = 5  # in memory, that the first release gave to TMA
 _TEAMS = ((8, False), (12, False), (4, False), (4, True))  # a team's warps, and whether there is a second team
 
 
@@ -39,17 +44,20 @@ def panel_and_depth(shape: TileGemmShape) -> tuple[int, int]:
 class Padded(NamedTuple):
     problem: GemmProblem
     growth: dict[str, float]  # of each axis that is padded
+    filled_share: float = 0  # of the boxes, those that end in zeros
 
 
 def padded(problem: GemmProblem, boxes: tuple[int, int], traits: TileGemmTraits, is_fused: bool) -> Padded:
     """With the runs of the operands' contiguous axes padded to whole `boxes`, if only that lets TMA bring both."""
     panel, k = boxes
 
-    def is_fed(one: GemmProblem) -> bool:
-        return not _why_gathered(one.a, WGMMA_ROWS, k) and not _why_gathered(one.b, panel, k)
+    def list_gathered(one: GemmProblem) -> list[lang.TensorView]:
+        return [view for view, rows in ((one.a, WGMMA_ROWS), (one.b, panel)) if _why_gathered(view, rows, k)]
 
-    if has_promise(traits) or is_fed(problem):
+    if has_promise(traits) or not list_gathered(problem):
         return Padded(problem, {})
+    # TMA is slow to fill a box with zeros, so short runs are better gathered, where they can be.
+    shortest = _LEAST_PADDED_RUN if all(map(_is_copied_in_vectors, list_gathered(problem))) else 0
     multiples: dict[Literal["m", "n", "k"], int] = {}
     if 1 in (lds_axis(problem.a), lds_axis(problem.b)):
         multiples["k"] = k
@@ -57,13 +65,15 @@ def padded(problem: GemmProblem, boxes: tuple[int, int], traits: TileGemmTraits,
         multiples["m"] = WGMMA_ROWS
     if lds_axis(problem.b) == 0 and not is_fused:
         multiples["n"] = panel
-    wider, growth = problem, {}
+    wider, growth, filled_share = problem, {}, 0.0
     for axis, multiple in multiples.items():
         run, narrower = wider.run_length(axis), wider
-        wider = narrower.with_padded_runs(axis, multiple)
+        if run and run >= shortest:
+            wider = narrower.with_padded_runs(axis, multiple)
         if run and wider is not narrower:
             growth[str(axis)] = lang.ceil_div(run, multiple) * multiple / run
-    return Padded(wider, growth) if is_fed(wider) else Padded(problem, {})
+            filled_share = 1 / lang.ceil_div(run, multiple)
+    return Padded(problem, {}) if list_gathered(wider) else Padded(wider, growth, filled_share)
 
 
 @functools.lru_cache(maxsize=64)
@@ -75,14 +85,13 @@ def padded_problems(shape: TileGemmShape, case: GemmCase) -> list[GemmProblem]:
     return [each.problem for each in _all_padded(case, panel_and_depth(shape))]
 
 
-def growth(case: GemmCase, boxes: tuple[int, int]) -> dict[str, float]:
+def padding_of(case: GemmCase, boxes: tuple[int, int]) -> Padded:
     """Of the largest problem."""
-    pairs = zip(case.problems, _all_padded(case, boxes))
-    return next(wider.growth for problem, wider in pairs if problem is case.problem)
+    return next(wider for problem, wider in zip(case.problems, _all_padded(case, boxes)) if problem is case.problem)
 
 
 def padded_sizes(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> GemmSizes:
-    factors = growth(case, panel_and_depth(shape))
+    factors = padding_of(case, panel_and_depth(shape)).growth
     if not factors:
         return sizes
     m, n, k = (factors.get(axis, 1) for axis in "mnk")
@@ -94,16 +103,37 @@ def _why_gathered(view: lang.TensorView, rows: int, k: int) -> str | None:
     return why_gathered(view, (rows, k))
 
 
-def why_ever_gathered(shape: TileGemmShape, case: GemmCase, operand: str, rows: int) -> str | None:
-    """Why TMA cannot bring so many rows of a tile of "a" or "b" in every problem; None if it can."""
-    problems = padded_problems(shape, case)
-    causes = (_why_gathered(getattr(problem, operand), rows, shape.block_tile[2]) for problem in problems)
+_is_copied_in_vectors = functools.lru_cache(maxsize=256)(is_copied_in_vectors)
+
+
+def is_fed_by_tma(shape: TileGemmShape, case: GemmCase) -> bool:
+    if has_promise(case.traits) and any(_count_axes(problem.b) > _FIRST_MOST_AXES for problem in case.problems):
+        return False
+    return not any(why_each_gathered(shape, case))
+
+
+def _count_axes(view: lang.TensorView) -> int:
+    strides = [stride for parts in lang.strided_axes(view) or [] for _, stride in parts]
+    return sum(not isinstance(stride, int) or stride != 0 for stride in strides)
+
+
+def is_gathered_quickly(shape: TileGemmShape, case: GemmCase) -> bool:
+    """Whether some operand is gathered, and each that is goes straight to LDS."""
+    m, n, k = shape.block_tile
+    views = [pair for problem in padded_problems(shape, case) for pair in ((problem.a, m), (problem.b, n))]
+    gathered = [view for view, rows in views if _why_gathered(view, rows, k)]
+    return bool(gathered) and all(map(_is_copied_in_vectors, gathered))
+
+
+def why_ever_gathered(shape: TileGemmShape, case: GemmCase, operand: str, lengths: tuple[int, int]) -> str | None:
+    """Why TMA cannot bring such a part of a tile of "a" or "b" in every problem; None if it can."""
+    causes = (_why_gathered(getattr(problem, operand), *lengths) for problem in padded_problems(shape, case))
     return next(filter(None, causes), None)
 
 
 def why_each_gathered(shape: TileGemmShape, case: GemmCase) -> tuple[str | None, str | None]:
-    m, n, _ = shape.block_tile
-    return why_ever_gathered(shape, case, "a", m), why_ever_gathered(shape, case, "b", n)
+    m, n, k = shape.block_tile
+    return why_ever_gathered(shape, case, "a", (m, k)), why_ever_gathered(shape, case, "b", (n, k))
 
 
 @functools.lru_cache(maxsize=16)
@@ -111,26 +141,40 @@ def b_runs_along_n_in_lds(case: GemmCase) -> bool:
     return any(lds_axis(problem.b) == 0 for problem in case.problems)
 
 
-def list_columns(case: GemmCase) -> tuple[int, ...]:
-    """The usual widths of a tile. Where N is a constant, as a convolution's is, only those that may suit it."""
+def list_tiles(case: GemmCase) -> tuple[tuple[int, int], ...]:
+    """The rows and columns that are worth trying."""
+    usual = tuple(itertools.product(_TILE_ROWS, _TILE_COLUMNS))
+    if has_promise(case.traits):
+        return usual
+    # Other widths have wide stores only without an epilogue, and wide loads only where B runs along K.
+    takes_any_width = not case.is_fused and not b_runs_along_n_in_lds(case) and case.dtype.itemsize == 2
     n = case.problem.sizes[2]
-    if not isinstance(n, int) or has_promise(case.traits):
-        return _TILE_COLUMNS
+    if not isinstance(n, int):
+        return (*usual, *_FINE_TILES) if takes_any_width else usual
+
+    # Where N is a constant, as a convolution's is, they are the widths that suit it.
     if n <= max(_NARROW_COLUMNS):
-        return (min(columns for columns in _NARROW_COLUMNS if columns >= n),)
-    return tuple(columns for columns in _TILE_COLUMNS if columns < n + PANEL_COLUMNS)
+        widths = [min(columns for columns in _NARROW_COLUMNS if columns >= n)]
+    else:
+        widths = [columns for columns in _TILE_COLUMNS if columns < n + PANEL_COLUMNS]
+    if takes_any_width and n > PANEL_COLUMNS:
+        fewest = lang.ceil_div(n, _TILE_COLUMNS[0])
+        widths += [lang.ceil_div(n, 16 * tiles) * 16 for tiles in (fewest, fewest + 1)]
+    rows = (*_TILE_ROWS, _TALL_ROWS) if n <= PANEL_COLUMNS else _TILE_ROWS
+    return tuple(itertools.product(rows, dict.fromkeys(widths)))
 
 
 @functools.lru_cache(maxsize=64)
 def list_shapes(
-    given: TileGemmShape | None, columns: tuple[int, ...], itemsize: int, k_bytes: int
+    given: TileGemmShape | None, tiles: tuple[tuple[int, int], ...], itemsize: int, k_bytes: int
 ) -> list[tuple[TileGemmShape, bool]]:
     """Each usual shape that agrees with `given`, and whether two teams run it."""
-    usual_tiles = [(m, n, k_bytes // itemsize) for m in _TILE_ROWS for n in columns]
+    usual_tiles = [(m, n, k_bytes // itemsize) for m, n in tiles]
     found = []
     for tile, (warps, pingpong) in itertools.product([given.block_tile] if given else usual_tiles, _TEAMS):
         block_warps = given.block_warps if given and given.block_warps else (warps, 1, 1)
         warp_tile = given.warp_tile if given and given.warp_tile else (WARP_ROWS, tile[1], WGMMA_K_BYTES // itemsize)
-        if divides(tile, block_warps, warp_tile):
+        is_too_fine = not given and tile[:2] in _FINE_TILES and warps != 8
+        if divides(tile, block_warps, warp_tile) and not is_too_fine:
             found.append((TileGemmShape(tile, block_warps, warp_tile), pingpong))
     return list(dict.fromkeys(found))
