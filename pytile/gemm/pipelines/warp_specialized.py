@@ -146,7 +146,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         m, n, _ = shape.block_tile
         if gathers and shape.warp_tile is not None and shape.warp_tile[2] == 16:  # 16-bit, so with one accumulator
             # The producer keeps each row's place in registers, so it gets what the consumers can spare.
-            enough = (m * n // (32 * shape.num_warps) + _GATHERED_CONSUMER_REGISTERS) // 8 * 8
+            enough = lang.ceil_div(m * n // (32 * shape.num_warps) + _GATHERED_CONSUMER_REGISTERS, 8) * 8
             consumer = min(consumer, max(start, enough))
         return min(start, shared - consumer * consumers), consumer
 
@@ -286,7 +286,14 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         epilogue = _FUSED_REGISTERS if case.is_fused else _SPARE_REGISTERS
         if not cost.stores_in_bulk(case):
             epilogue += _PLAIN_STORE_REGISTERS
-        _, allowed = self._registers(shape, not has_promise(case.traits) and any(why_each_gathered(shape, case)))
+        if has_promise(case.traits):
+            return self._registers(shape, gathers=False)[1] - accumulator - epilogue
+        gathers = any(why_each_gathered(shape, case))
+        if gathers and not cost.epilogue_reads_matrices(case):
+            epilogue = _GATHERED_CONSUMER_REGISTERS
+        if case.problem.is_grouped and not gathers:
+            epilogue += _SEARCHING_REGISTERS
+        _, allowed = self._registers(shape, gathers, case.problem.is_grouped)
         return allowed - accumulator - epilogue
 
     def estimate_cycles(self, shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:

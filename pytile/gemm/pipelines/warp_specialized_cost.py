@@ -35,7 +35,8 @@ class Constants:
     im2col_row_cycles: float = 2.2  # at the least
     im2col_bytes_a_cycle: float = 33
     filled_bytes_a_cycle: float = 20  # of a row that TMA ends with zeros, beyond the row's own cycles
-    gathered_row_cycles: float = 4
+    gathered_row_cycles: float = 6.5
+    gathered_step_cycles: float = 450
     step_overlap: float = 6  # the higher, the better the units overlap
     unhidden_l2_share: float = 0
     step_cycles: float = 18
@@ -164,6 +165,10 @@ def stores_in_bulk(case: GemmCase) -> bool:
     return _layouts(case).stores_in_bulk
 
 
+def epilogue_reads_matrices(case: GemmCase) -> bool:
+    return _layouts(case).epilogue_reads_matrices
+
+
 def band_rows(case: GemmCase, sizes: GemmSizes) -> int:
     """Row by row is best while B stays in L2; past that, a wave that is nearly square fetches least."""
     if sizes.b_bytes / max(1, sizes.batch) < _KEPT_IN_L2 / 2:
@@ -201,10 +206,12 @@ def _pass_once(
     b_passes = (b_is_read_together & (sizes.b_bytes > _KEPT_IN_L2)) | (b_readers == 1)
 
     if constants is not FIRST_RELEASE:
-        # What is streamed lasts about a microsecond. Blocks drift further apart than that over the waves of many
-        # batches, and where they stream both operands.
-        if sizes.batch > 1:
-            b_passes &= is_one_wave | (b_readers == 1)
+        # What is streamed lasts about a microsecond, so its readers must be neighbours in the order of tiles. Even
+        # those drift apart over the waves of many batches, and where they stream both operands.
+        goes_down = band_rows(case, sizes) > 1
+        a_passes &= (a_readers == 1) | (b_readers == 1) | (not goes_down)
+        are_neighbours = (goes_down or a_readers == 1) & (b_readers <= constants.b_readers_together)
+        b_passes &= (b_readers == 1) | (are_neighbours & (is_one_wave | (sizes.batch == 1)))
         both_pass = a_passes & b_passes
         a_passes = a_passes & ~(both_pass & (a_readers > 1))
         b_passes = b_passes & ~(both_pass & (b_readers > 1))
@@ -242,7 +249,7 @@ def _copy_cycles(shape: TileGemmShape, schedule: Schedule, case: GemmCase, const
     m, n, k = shape.block_tile
     layouts, itemsize = _layouts(case), case.dtype.itemsize
     by_tma: Floats | float = 0.0
-    by_threads: Floats | float = 0.0
+    by_threads: Floats | float = constants.gathered_step_cycles if any(schedule.gathers) else 0.0
     for side, (rows, sharers) in enumerate(((m, 1), (n, schedule.cluster))):
         nbytes = rows * k * itemsize / sharers
         is_across = layouts.runs_across_k[side]
@@ -250,13 +257,13 @@ def _copy_cycles(shape: TileGemmShape, schedule: Schedule, case: GemmCase, const
         if constants is FIRST_RELEASE:
             by_tma += constants.tma_row_cycles * nbytes / (row_bytes if is_across and side else _ROW_BYTES)
         elif schedule.gathers[side]:
-            by_threads += constants.gathered_row_cycles * nbytes / _ROW_BYTES
+            by_threads = by_threads + constants.gathered_row_cycles * nbytes / _ROW_BYTES
         else:
             each = constants.tma_row_cycles
             if layouts.has_taps[side]:
                 each = np.maximum(constants.im2col_row_cycles, row_bytes / constants.im2col_bytes_a_cycle)
             by_tma += nbytes / row_bytes * (each + schedule.filled_share * row_bytes / constants.filled_bytes_a_cycle)
-    return np.maximum(by_tma, by_threads)
+    return np.maximum(by_tma, 0 if constants is FIRST_RELEASE else by_threads)
 
 
 def _step_cycles(
