@@ -17,6 +17,7 @@ from pytile.gemm.pipelines.base import EpilogueFunction, GemmPipeline
 from pytile.gemm.pipelines.bulk_epilogue import WARP_ROWS
 from pytile.gemm.pipelines.single_role import Refinement, neighbouring_stages
 from pytile.gemm.pipelines.single_role_cost import stage_bytes, warps_along
+from pytile.gemm.pipelines.warp_specialized_constants import constants_for
 from pytile.gemm.pipelines.warp_specialized_epilogue import bulk_chain, epilogue_lds_bytes
 from pytile.gemm.pipelines.warp_specialized_kernel import (
     PRODUCER_WARPS,
@@ -24,6 +25,8 @@ from pytile.gemm.pipelines.warp_specialized_kernel import (
     WarpSpecializedKernel,
     gathered,
 )
+from pytile.gemm.pipelines.warp_specialized_l2 import band_rows, worth_streaming
+from pytile.gemm.pipelines.warp_specialized_layouts import layouts_of
 from pytile.gemm.pipelines.warp_specialized_tiles import (
     PANEL_COLUMNS,
     WGMMA_K_BYTES,
@@ -35,7 +38,6 @@ from pytile.gemm.pipelines.warp_specialized_tiles import (
     list_tiles,
     padded,
     padded_problems,
-    padded_sizes,
     padding_of,
     panel_and_depth,
     why_each_gathered,
@@ -284,12 +286,12 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         m, n, _ = shape.block_tile
         accumulator = m * n // (32 * shape.num_warps)
         epilogue = _FUSED_REGISTERS if case.is_fused else _SPARE_REGISTERS
-        if not cost.stores_in_bulk(case):
+        if not layouts_of(case).stores_in_bulk:
             epilogue += _PLAIN_STORE_REGISTERS
         if has_promise(case.traits):
             return self._registers(shape, gathers=False)[1] - accumulator - epilogue
         gathers = any(why_each_gathered(shape, case))
-        if gathers and not cost.epilogue_reads_matrices(case):
+        if gathers and not layouts_of(case).epilogue_reads_matrices:
             epilogue = _GATHERED_CONSUMER_REGISTERS
         if case.problem.is_grouped and not gathers:
             epilogue += _SEARCHING_REGISTERS
@@ -297,18 +299,10 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         return allowed - accumulator - epilogue
 
     def estimate_cycles(self, shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
-        promotes = self._promotes(case.dtype)
-        a_cause, b_cause = why_each_gathered(shape, case)
         schedule = cost.Schedule(
-            self.cluster_size,
-            bool(self.pingpong),
-            promotes,
-            self.stream_a,
-            self.stream_b,
-            gathers=(bool(a_cause), bool(b_cause)),
-            filled_share=padding_of(case, panel_and_depth(shape)).filled_share,
+            self.cluster_size, bool(self.pingpong), self._promotes(case.dtype), self.stream_a, self.stream_b
         )
-        return cost.cycles(shape, schedule, case, padded_sizes(shape, case, sizes), cost.constants_for(case))
+        return cost.cycles(shape, schedule, case, sizes, constants_for(case))
 
     # ---- Once a candidate has won ----
 
@@ -331,7 +325,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         fitting_stages = free_bytes // stage_bytes(shape, case.dtype)
 
         # 2. An operand is streamed if it passes through only once. That is a hint to TMA, so not if it is gathered.
-        a_is_worth_it, b_is_worth_it = cost.worth_streaming(shape, self.cluster_size, case, sizes)
+        a_is_worth_it, b_is_worth_it = worth_streaming(shape, self.cluster_size, case, sizes)
         why_a_gathered, why_b_gathered = why_each_gathered(shape, case)
         streams_a = a_is_worth_it and not why_a_gathered
         streams_b = b_is_worth_it and not why_b_gathered
@@ -347,7 +341,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         )
 
     def choose_band_rows(self, case: GemmCase, sizes: GemmSizes) -> int:
-        return cost.band_rows(case, sizes)
+        return band_rows(case, sizes)
 
     def list_refinements(self, shape: TileGemmShape, traits: TileGemmTraits) -> Iterator[Refinement]:
         """`fast_accumulate` changes the accuracy, so it is not among them."""

@@ -13,6 +13,7 @@ from pytile.gemm.shape import TileGemmShape
 from pytile.gemm.work import GemmWork, WorkItem
 
 PRODUCER_WARPS = 4
+CLAMP = True
 _MOST_COPIES_IN_FLIGHT = 4  # of a step's tiles, beside the newest
 
 
@@ -168,7 +169,7 @@ class WarpSpecializedKernel:
         for item in self.work.items():
             first = uses.get()
             for step in lang.range(item.steps):
-                self._fill(first + step, {self.a: item.a_window(step), self.b: item.b_window(step)})
+                self._fill(first + step, {self.a: self._a_window(item, step), self.b: item.b_window(step)})
             uses.set(first + item.steps)
         if self.lag:
             lang.wait_group("copy")
@@ -181,6 +182,15 @@ class WarpSpecializedKernel:
             end = uses.get()
             for step in lang.range(self.ring.stages):
                 self.ring.acquire(end + step)
+
+    def _a_window(self, item: WorkItem, step: lang.Index) -> lang.TileWindow:
+        """TMA is slow to bring zeros, so a cluster's block that lies wholly below the result reads the first rows."""
+        window = item.a_window(step)
+        if self.settings.cluster == 1 or not CLAMP:
+            return window
+        batch, top, left = window.origin
+        top = lang.where(top < window.view.shape[1], top, 0)
+        return lang.make_tile_window(window.view, window.lengths, (batch, top, left))
 
     def _fill(self, use: lang.Index, sources: dict[_Operand, lang.TileWindow]) -> None:
         stage = self.ring.acquire(use)

@@ -131,6 +131,7 @@ def why_ever_gathered(shape: TileGemmShape, case: GemmCase, operand: str, length
     return next(filter(None, causes), None)
 
 
+@functools.lru_cache(maxsize=512)
 def why_each_gathered(shape: TileGemmShape, case: GemmCase) -> tuple[str | None, str | None]:
     m, n, k = shape.block_tile
     return why_ever_gathered(shape, case, "a", (m, k)), why_ever_gathered(shape, case, "b", (n, k))
