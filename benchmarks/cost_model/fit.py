@@ -5,37 +5,28 @@ Usage: python benchmarks/cost_model/fit.py [file]
 A problem's regret is the time of the model's choice among its measured tilings, over the fastest's, less 1.
 """
 
-import itertools
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import attrs
 import numpy as np
-from cases import TIMES, Problem, Tiling, read_times
+from cases import TIMES, Fused, Tiling, Times, candidates_of, read_times, weight_of
+from problems import Conv, Grouped, Matmul, Problem
 
 import pytile as pt
 from pytile.gemm.cost import summing_cycles
 from pytile.gemm.pipelines import warp_specialized_cost as model
+from pytile.gemm.pipelines.warp_specialized_constants import FIRST_RELEASE, REFITTED, Constants
 
 CYCLES_A_MICROSECOND = 1755
 UNCOUNTED_MICROSECONDS = 4.5  # of a launch and its events, which are the same for every tiling
-# No measured problem bears on the first three. The last is the rows of a band, which run together.
-NOT_FITTED = {"plain_store_cycles", "lone_promotion_factor", "lost_taps_factor", "b_readers_together"}
-# Where to start, for the terms that the first release lacked.
-START = attrs.evolve(
-    model.FIRST_RELEASE,
-    outside_cycles=700,
-    idle_units_share=0.1,
-    eviction_cycles=8000,
-    split_saved_cycles=1000,
-    unhidden_l2_share=0.1,
-    b_readers_together=8,
-)
-FITTED = [field.name for field in attrs.fields(model.Constants) if field.name not in NOT_FITTED]
-STIFFNESS = 0.3  # holds a constant that the times say little of near its start
+NOT_FITTED = {"plain_store_cycles", "lone_promotion_factor", "odd_width_factor"}  # too few times bear on them
+FITTED = [field.name for field in attrs.fields(Constants) if field.name not in NOT_FITTED]
+STIFFNESS = 0.3  # holds a constant that the times say little of near its present value
 NUDGE = 0.02
 DAMPINGS = (0, 0.02, 0.3, 5, 100)
+ITERATIONS = 6
 FOLDS = 3
 
 
@@ -43,7 +34,7 @@ class Series(NamedTuple):
     """One tiling, over problems that differ only in M."""
 
     tiling: Tiling
-    shape: pt.TileGemmShape
+    kind: str
     case: pt.GemmCase
     sizes: pt.GemmSizes
     problems: list[int]  # their numbers
@@ -59,26 +50,37 @@ def case_and_sizes(problem: Problem) -> tuple[pt.GemmCase, pt.GemmSizes]:
             seen.append((case, sizes))
             return 1
 
-    problem.spec(shape=pt.TileGemmShape((64, 64, 64)), pipeline=Listener()).plan(**problem.arrays())
+    next(candidates_of(problem, shape=pt.TileGemmShape((64, 64, 64)), pipeline=Listener()))
     return seen[0]
 
 
-def list_series(times: dict[Problem, dict[Tiling, float]]) -> list[list[Series]]:
-    """For each weight."""
+def kind_of(problem: Problem) -> str:
+    if isinstance(problem, Conv):
+        return "Convolutions"
+    if isinstance(problem, Grouped):
+        return "Groups"
+    is_like_tokens = weight_of(problem) != problem and problem.a[0] <= 4096 and problem.dtype == "bfloat16"
+    return "One weight, M up to 4096" if is_like_tokens else "Other products"
+
+
+def list_series(times: Times) -> list[list[Series]]:
+    """For each weight, and for each problem that has none."""
     numbers = {problem: number for number, problem in enumerate(times)}
+    families: dict[tuple[Problem, str], list[Problem]] = {}
+    for problem in times:
+        families.setdefault((weight_of(problem), kind_of(problem)), []).append(problem)
     weights = []
-    for (n, k, _, _), same in itertools.groupby(times, lambda problem: problem[1:]):
-        problems = list(same)
+    for (_, kind), problems in families.items():
         case, sizes = case_and_sizes(problems[0])
         weights.append([])
         for tiling in dict.fromkeys(tiling for problem in problems for tiling in times[problem]):
             own = [problem for problem in problems if tiling in times[problem]]
-            m = np.array([problem.m for problem in own], float)
-            split_k = np.full(1, float(tiling.split_k))
-            exact = attrs.evolve(sizes, m=m, n=n, k=k, split_k=split_k, a_bytes=2 * m * k, b_bytes=2 * n * k)
+            exact = attrs.evolve(sizes, split_k=np.full(1, float(tiling.split_k)))
+            if len(problems) > 1:
+                m = np.array([problem.a[0] for problem in own], float)
+                exact = attrs.evolve(exact, m=m, a_bytes=sizes.a_bytes / sizes.m * m)
             microseconds = [times[problem][tiling] for problem in own]
-            shape = tiling.fields()["shape"]
-            weights[-1].append(Series(tiling, shape, case, exact, [numbers[each] for each in own], microseconds))
+            weights[-1].append(Series(tiling, kind, case, exact, [numbers[each] for each in own], microseconds))
     return weights
 
 
@@ -89,6 +91,7 @@ class Data:
         self.microseconds = np.concatenate([series.microseconds for series in self.series])
         fastest = np.full(self.problems.max() + 1, np.inf)
         np.minimum.at(fastest, self.problems, self.microseconds)
+        self.kinds = np.array([series.kind for series in self.series for _ in series.problems])
         self.regrets = self.microseconds / fastest[self.problems] - 1
         # A weight's many M count like 24 problems, and a tiling that is far from the fastest counts less.
         counts = [len({number for series in weight for number in series.problems}) for weight in weights]
@@ -99,69 +102,71 @@ class Data:
         ]
         self.importance = np.concatenate(shares) / (1 + (self.regrets / 0.3) ** 2)
 
-    def predict(self, constants: model.Constants) -> np.ndarray:
+    def predict(self, constants: Constants) -> np.ndarray:
         """Microseconds. If the constants are columns of several values, there is a row for each."""
         parts = []
-        for tiling, shape, case, sizes, *_ in self.series:
-            schedule = model.Schedule(tiling.cluster, tiling.pingpong, False, tiling.stream_a, tiling.stream_b)
-            parts.append(model.cycles(shape, schedule, case, sizes, constants) + summing_cycles(sizes, sizes.split_k))
+        for tiling, _, case, sizes, *_ in self.series:
+            promotes = case.dtype.name.startswith("float8")
+            schedule = model.Schedule(tiling.cluster, tiling.pingpong, promotes, tiling.stream_a, tiling.stream_b)
+            cycles = model.cycles(tiling.shape, schedule, case, sizes, constants) + summing_cycles(sizes, sizes.split_k)
+            parts.append(cycles * len(case.problems))
         return np.concatenate(parts, axis=-1) / CYCLES_A_MICROSECOND + UNCOUNTED_MICROSECONDS
 
-    def errors(self, constants: model.Constants) -> np.ndarray:
+    def errors(self, constants: Constants) -> np.ndarray:
         """Only the order within a problem matters, so an error that all its tilings share is mostly forgiven."""
         errors = np.log(np.atleast_2d(self.predict(constants)) / self.microseconds)
         sums = np.array([np.bincount(self.problems, row * self.importance) for row in errors])
         shared = sums / np.bincount(self.problems, self.importance)
         return (errors - 0.7 * shared[:, self.problems]) * np.sqrt(self.importance)
 
-    def regrets_of(self, constants: model.Constants) -> np.ndarray:
+    def regrets_of(self, constants: Constants) -> list[tuple[str, float]]:
+        """Each problem's, with its kind."""
         order = np.lexsort((self.predict(constants), self.problems))
         _, firsts = np.unique(self.problems[order], return_index=True)
-        return self.regrets[order[firsts]]
+        return list(zip(self.kinds[order[firsts]], self.regrets[order[firsts]]))
 
 
-def fit(data: Data) -> model.Constants:
+def fit(data: Data) -> Constants:
     """Damped Gauss-Newton steps, in the logarithms of the constants."""
 
-    starts = np.array([getattr(START, name) for name in FITTED], float)
+    starts = np.array([getattr(REFITTED, name) for name in FITTED], float)
 
     def errors_at(moves: np.ndarray) -> np.ndarray:
         """For each row of moves."""
         columns = (starts * np.exp(moves)).T[:, :, None]
-        return np.hstack([data.errors(attrs.evolve(START, **dict(zip(FITTED, columns)))), STIFFNESS * moves])
+        return np.hstack([data.errors(attrs.evolve(REFITTED, **dict(zip(FITTED, columns)))), STIFFNESS * moves])
 
     moves = np.zeros(len(FITTED))
     identity = np.eye(len(FITTED))
-    for _ in range(10):
+    for _ in range(ITERATIONS):
         errors, *nudged = errors_at(np.vstack([moves, moves + NUDGE * identity]))
         slopes = (np.array(nudged) - errors) / NUDGE
         steps = [np.linalg.solve(slopes @ slopes.T + damping * identity, -slopes @ errors) for damping in DAMPINGS]
         tried = moves + np.array(steps)
         moves = tried[np.square(errors_at(tried)).sum(axis=1).argmin()]
     values = starts * np.exp(moves)
-    return attrs.evolve(START, **{name: float(f"{value:.3g}") for name, value in zip(FITTED, values)})
+    return attrs.evolve(REFITTED, **{name: float(f"{value:.3g}") for name, value in zip(FITTED, values)})
 
 
-def show(name: str, regrets: np.ndarray) -> None:
-    figures = (regrets.mean(), np.percentile(regrets, 90), regrets.max())
-    print(f"| {name} | " + " | ".join(f"{figure:.1%}" for figure in figures) + " |", flush=True)
+def show(name: str, regrets: list[tuple[str, float]]) -> None:
+    for kind in sorted({kind for kind, _ in regrets}):
+        own = np.array([regret for each, regret in regrets if each == kind])
+        figures = " | ".join(f"{figure:.1%}" for figure in (own.mean(), np.percentile(own, 90), own.max()))
+        print(f"| {name} | {kind} | {len(own)} | {figures} |", flush=True)
 
 
 def main() -> None:
     path = Path(sys.argv[1]) if sys.argv[1:] else TIMES
-    times = read_times(path)
-    like_tokens = {problem: own for problem, own in times.items() if problem.m <= 4096 and problem.layout[0] == "r"}
-    weights = list_series(like_tokens)  # the refitted constants serve no others
+    weights = list_series(read_times(path))
     everything = Data(weights)
-    print(path.read_text().splitlines()[0], f"\n{len(everything.microseconds)} times of {len(weights)} weights\n")
-    print("| Constants | Mean regret | 90th percentile | Worst |\n|---|---|---|---|")
-    show("The first release's", everything.regrets_of(model.FIRST_RELEASE))
-    show("The present", everything.regrets_of(model.REFITTED))
+    print(path.read_text().splitlines()[0], f"\n{len(everything.microseconds)} times\n")
+    print("| Constants | Kind | Problems | Mean regret | 90th percentile | Worst |\n|---|---|---|---|---|---|")
+    show("The present", everything.regrets_of(REFITTED))
     held_out = []
     for fold in range(FOLDS):
         constants = fit(Data([weight for at, weight in enumerate(weights) if at % FOLDS != fold]))
-        held_out.append(Data(weights[fold::FOLDS]).regrets_of(constants))
-    show("Fitted without the weight that is scored", np.concatenate(held_out))
+        held_out += Data(weights[fold::FOLDS]).regrets_of(constants)
+    show("Fitted without those scored", held_out)
     constants = fit(everything)
     show("Fitted to all", everything.regrets_of(constants))
     changed = attrs.asdict(constants, filter=lambda field, value: value != field.default)
