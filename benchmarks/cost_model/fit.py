@@ -109,7 +109,7 @@ class Data:
             promotes = case.dtype.name.startswith("float8")
             schedule = model.Schedule(tiling.cluster, tiling.pingpong, promotes, tiling.stream_a, tiling.stream_b)
             cycles = model.cycles(tiling.shape, schedule, case, sizes, constants) + summing_cycles(sizes, sizes.split_k)
-            parts.append(cycles * len(case.problems))
+            parts.append(cycles / model.share_of_largest(case))
         return np.concatenate(parts, axis=-1) / CYCLES_A_MICROSECOND + UNCOUNTED_MICROSECONDS
 
     def errors(self, constants: Constants) -> np.ndarray:

@@ -61,6 +61,7 @@ class Constants:
     needless_stream_factor: float = 1  # for streaming an operand that is read again later
     cluster_launch_cycles: float = 1400
     later_launch_cycles: float = 2000  # for each phase of a stride after the first
+    split_phase_cycles: float = 4000  # for each phase, where K is split
     search_cycles: float = 60  # for each group
     tile_cycles: float = 0  # to place a tile, and to drain its last wgmma
     split_saved_cycles: float = 0  # of those that gemm/cost.py counts for the second launch, which here starts early
@@ -80,6 +81,7 @@ REFITTED = Constants(
     step_cycles=31.4,
     cluster_step_cycles=43.3,
     odd_width_factor=1.03,
+    tile_cycles=100,
     outside_cycles=493,
     outside_power=0.81,
     outside_crowd=14.2,

@@ -194,6 +194,12 @@ def _groups_cycles(
     return _waves_cycles(shape, schedule, is_fused, case, tall, constants) + constants.search_cycles * sizes.batch
 
 
+def share_of_largest(case: GemmCase) -> float:
+    """Of a call's products. The choice is made for the largest problem, and counts that share of the call's cycles."""
+    products = [batch * max(1, k) for batch, k in layouts_of(case).phases]
+    return max(products) / sum(products) if products else 1
+
+
 def _phases_cycles(
     shape: TileGemmShape, schedule: Schedule, is_fused: bool, case: GemmCase, sizes: GemmSizes, constants: Constants
 ) -> Floats:
@@ -211,7 +217,7 @@ def _phases_cycles(
     side_by_side = (side_by_side + (len(phases) - 1) * constants.later_launch_cycles) / len(phases)
     if (sizes.split_k == 1).all():
         return side_by_side
-    in_turn = cycles_of(lang.ceil_div(batches, len(phases)), mean_k) + constants.later_launch_cycles
+    in_turn = cycles_of(lang.ceil_div(batches, len(phases)), mean_k) + constants.split_phase_cycles
     return np.where(sizes.split_k > 1, in_turn, side_by_side)
 
 
@@ -246,7 +252,8 @@ def _launch_cycles(
     # 3. Starting and ending.
     if schedule.cluster > 1:
         total += constants.cluster_launch_cycles
-    return np.where(sizes.split_k > 1, np.maximum(0, total - constants.split_saved_cycles), total)
+    total = np.where(sizes.split_k > 1, np.maximum(0, total - constants.split_saved_cycles), total)
+    return total * (launches * share_of_largest(case))
 
 
 def cycles(shape: TileGemmShape, schedule: Schedule, case: GemmCase, sizes: GemmSizes, constants: Constants) -> Floats:
