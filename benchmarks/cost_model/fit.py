@@ -51,7 +51,7 @@ def case_and_sizes(problem: Problem) -> tuple[pt.GemmCase, pt.GemmSizes]:
             return 1
 
     next(candidates_of(problem, shape=pt.TileGemmShape((64, 64, 64)), pipeline=Listener()))
-    return seen[0]
+    return seen[-1]
 
 
 def kind_of(problem: Problem) -> str:
