@@ -39,10 +39,16 @@ Values = tuple[tuple[str, int], ...]
 # A weight's menu may have a fitted kernel for each of these M, and keeps a place or more for the usual ones.
 _FEWEST_ROWS = (1, 2, 4)  # which the usual buckets do not tell apart
 _FITTED_ROWS = (*_FEWEST_ROWS, 16, 64, 256, 1024, MENU_ROWS)
-_MANY_FOLDED_ROWS = 2**18
+# Folded batches outgrow the menu, so it may have a place for the best kernel at each of these M.
+_FOLDED_ROWS = (2**18, 3 * 2**13, 3 * 2**12)
+_WORTH_A_PLACE = 0.95  # times the cycles of the menu's best
 _SHORT_ONES, _LONG_ONES = 1, 2  # matrices that are folded into one, by whether each alone would get a menu
 _MOST_CHOOSERS = 256
 _choosers: dict[Hashable, GemmChooser] = {}
+
+
+def _without_m(sizes: Mapping[str, int]) -> Values:
+    return tuple((name, size) for name, size in sizes.items() if name != "m")
 
 
 def _described(view: lang.TensorView) -> Hashable:
@@ -137,6 +143,20 @@ def _fitted_menu(
     return list(dict.fromkeys(kernel._replace(cycles=0) for kernel in found if kernel))
 
 
+@functools.lru_cache(maxsize=_MOST_CHOOSERS)
+def _folded_menu(chooser: GemmChooser, others: Values, units: int, most_kernels: int) -> list[Choice]:
+    """The kernels among the ten of one weight that are there for more rows than a menu is picked for."""
+    usual = chooser.list_menu({**dict(others), "m": MENU_ROWS}, units, most_kernels)
+    added: list[Choice] = []
+    for rows in _FOLDED_ROWS:
+        values = {**dict(others), "m": chooser.buckets.roundings["m"].largest(rows)}
+        best = chooser.choose(values, units)
+        own, *rest = chooser.estimate([best, *usual, *added], values, units)
+        if own < _WORTH_A_PLACE * min(rest) and len(added) + 1 < most_kernels:
+            added.append(best)
+    return added
+
+
 @functools.lru_cache(maxsize=64)
 def _finer_rule(rounding: Rounding, longest: int) -> Callable[[int], int]:
     """It tells the sizes up to `longest` apart more finely, each within its usual bucket."""
@@ -224,10 +244,12 @@ class Defaults:
         has_menu = chooser.has_menu(on_menu)
         fitted_menu = self._fitted_menu(values, lengths) if has_menu else []
         most_kernels = MOST_KERNELS - len(fitted_menu)
+        folded_menu = _folded_menu(chooser, _without_m(values), units, most_kernels) if has_menu and self._fold else []
+        most_kernels -= len(folded_menu)
 
         # 3. The usual choice.
         if has_menu and outgrows_menu:
-            choices = chooser.list_menu(on_menu, units, most_kernels)
+            choices = chooser.list_menu(on_menu, units, most_kernels) + folded_menu
         else:
             choices = [chooser.choose(values, units, most_kernels)]
         cycles = chooser.estimate(choices, values, units)
@@ -253,9 +275,8 @@ class Defaults:
     def _fitted_menu(self, values: Mapping[str, int], lengths: Mapping[str, int]) -> list[Fitted]:
         if self._fitter is None:
             return []
-        rows = (*_FITTED_ROWS, _MANY_FOLDED_ROWS) if self._fold else _FITTED_ROWS
-        others, own = (tuple((name, size) for name, size in each.items() if name != "m") for each in (values, lengths))
-        return _fitted_menu(self._chooser, self._fitter, others, own, rows, self._units)
+        rows = (*_FITTED_ROWS, max(_FOLDED_ROWS)) if self._fold else _FITTED_ROWS
+        return _fitted_menu(self._chooser, self._fitter, _without_m(values), _without_m(lengths), rows, self._units)
 
     def _usual_fields(self, choice: Choice, values: Mapping[str, int], sizes: Mapping[str, int]) -> dict[str, object]:
         if sizes.get("folded"):  # which pads a plan may leave out depends on the sizes as they were given

@@ -358,6 +358,13 @@ def test_it_compiles_without_spills(compiles, target, direction):
     assert plan.compile().resources.spills == 0
 
 
+def test_a_default_leaves_registers_for_storing_the_result(compiles):
+    compiles("sm_90")
+    dy, w = pt.TensorSpec((4, 41, 97, 97), BF16), pt.TensorSpec((41, 273, 2, 2), BF16)
+    plan = DIRECTIONS["data"](padding=1, target="sm_90").plan(dy, w, input_shape=(4, 273, 96, 96))
+    assert plan.compile().resources.spills == 0
+
+
 X, W = normal(1, 4, 5, 5), normal(6, 4, 3, 3)
 
 

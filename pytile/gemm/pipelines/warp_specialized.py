@@ -56,7 +56,8 @@ _USUAL_LDS_BYTES = 227 * 1024 - _RESERVED_LDS_BYTES
 
 # Registers of a thread.
 _SPARE_REGISTERS = 24  # the least that a consumer needs beside its accumulators
-_FUSED_REGISTERS = 90  # that it was seen to need instead with an epilogue
+_STORING_REGISTERS = 32  # that it was seen to need so as not to spill
+_FUSED_REGISTERS = 90  # and with an epilogue
 _PLAIN_STORE_REGISTERS = 44  # more, where TMA cannot store the result
 _WGMMA_REGISTERS = 26  # that one instruction needs beside its own, before setmaxnreg counts
 _PRODUCER_REGISTERS = 24
@@ -285,7 +286,8 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def estimate_spare_registers(self, shape: TileGemmShape, case: GemmCase) -> float:
         m, n, _ = shape.block_tile
         accumulator = m * n // (32 * shape.num_warps)
-        epilogue = _FUSED_REGISTERS if case.is_fused else _SPARE_REGISTERS
+        storing = _SPARE_REGISTERS if has_promise(case.traits) else _STORING_REGISTERS
+        epilogue = _FUSED_REGISTERS if case.is_fused else storing
         if not layouts_of(case).stores_in_bulk:
             epilogue += _PLAIN_STORE_REGISTERS
         if has_promise(case.traits):
