@@ -17,7 +17,7 @@ from problems import Conv, Grouped, Matmul, Problem
 import pytile as pt
 from pytile.gemm.cost import summing_cycles
 from pytile.gemm.pipelines import warp_specialized_cost as model
-from pytile.gemm.pipelines.warp_specialized_constants import FIRST_RELEASE, REFITTED, Constants
+from pytile.gemm.pipelines.warp_specialized_constants import REFITTED, Constants
 
 CYCLES_A_MICROSECOND = 1755
 UNCOUNTED_MICROSECONDS = 4.5  # of a launch and its events, which are the same for every tiling

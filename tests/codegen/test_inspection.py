@@ -236,7 +236,7 @@ PLANS = {
     "CompV4 on split barriers": lambda: gemm("gfx1201", pt.GemmPipelineCompV4(), shape=WMMA),
     "Async": lambda: gemm("gfx942", pt.GemmPipelineAsync(3)),
     "Async of 16 bytes": lambda: gemm("gfx950", pt.GemmPipelineAsync(2)),
-    "permute": lambda: ops.Permute((1, 0), target="gfx90a").plan(half(100, 200)),
+    "permute": lambda: ops.Permute((1, 0), target="gfx90a").plan(half(128, 256)),
     "softmax": lambda: example("softmax", "gfx1100", half(3, 4096)),
     "attention": lambda: example("attention", "gfx942", *[half(1, 2, 130, 64)] * 3, causal=True),
 }

@@ -78,7 +78,7 @@ def test_nor_does_one_of_the_widest_instructions():
     texts = [
         fill("bulk_load", name="pt_bulk_load_5d_im2col_to_16_blocks_once", rank=5, taps=3, blocks=16, streaming=True),
         fill("bulk_store", name="pt_bulk_store_5d", rank=5),
-        *(fill("wgmma", **wgmma, types="f32.e4m3.e4m3", a_in_registers=flag) for flag in (False, True)),
+        *(fill("wgmma", **wgmma, part="int", types="f32.e4m3.e4m3", a_in_registers=flag) for flag in (False, True)),
     ]
     assert too_long("\n".join(texts)) == []
 

@@ -19,6 +19,7 @@ class Constants:
     tma_row_cycles: float = 2.07
     step_overlap: float = 6  # the higher, the better the units overlap
     unhidden_l2_share: float = 0
+    unhidden_copy_share: float = 0  # of the copies or of the rest, whichever is shorter
     step_cycles: float = 18
     cluster_step_cycles: float = 30
     odd_width_factor: float = 1  # for a large tile whose N is no multiple of 32
@@ -28,6 +29,7 @@ class Constants:
     im2col_bytes_a_cycle: float = 33
     im2col_cluster_factor: float = 1.05  # all the blocks read the same weights, so multicast saves little
     filled_bytes_a_cycle: float = 20  # of a row that TMA ends with zeros, beyond the row's own cycles
+    whole_sectors_share: float = 0.4  # of that, where the zeros begin at the end of a sector
     gathered_row_cycles: float = 6.5
     gathered_step_cycles: float = 450
 
@@ -36,11 +38,13 @@ class Constants:
     outside_power: float = 0.6  # of the rows outside
     outside_crowd: float = 16  # blocks; fewer are slowed in proportion
     outside_cached_share: float = 0.6  # of that, where the other operand stays in L2
+    outside_pixel_cycles: float = 0  # for each row of an im2col box past the last pixel, even in a single block
 
     # The epilogue: a warp's cycles for each result.
     fused_cycles: float = 1.6
     bulk_store_cycles: float = 0.18
     plain_store_cycles: float = 0.6
+    narrow_panel_cycles: float = 0  # for each further store that a panel needs, where N is no multiple of its width
     split_lines_factor: float = 3  # where neighbouring tiles store parts of one cache line
 
     # Waves.
@@ -70,39 +74,51 @@ class Constants:
 FIRST_RELEASE = Constants()  # fitted to 341 tilings of 59 problems on an H100; those times are lost
 # As printed by benchmarks/cost_model/fit.py, whose README says what was measured, and which of these are set by hand.
 REFITTED = Constants(
-    results_a_cycle=30.5,
-    lds_read_cycles=0.895,
-    lds_write_cycles=0.878,
-    l2_rows_a_cycle=102,
-    straddling_factor=3.08,
-    tma_row_cycles=1.82,
-    step_overlap=10.9,
-    unhidden_l2_share=0.114,
-    step_cycles=31.4,
-    cluster_step_cycles=43.3,
+    results_a_cycle=31.7,
+    lds_read_cycles=0.842,
+    lds_write_cycles=0.826,
+    l2_rows_a_cycle=202,
+    straddling_factor=5.5,
+    tma_row_cycles=1.71,
+    step_overlap=12.7,
+    unhidden_l2_share=0.164,
+    unhidden_copy_share=0.104,
+    step_cycles=37.1,
+    cluster_step_cycles=52.2,
     odd_width_factor=1.03,
-    tile_cycles=100,
-    outside_cycles=493,
-    outside_power=0.81,
-    outside_crowd=14.2,
-    outside_cached_share=0.731,
-    fused_cycles=2.72,
-    bulk_store_cycles=0.522,
+    im2col_row_cycles=2.03,
+    im2col_bytes_a_cycle=42.8,
+    im2col_cluster_factor=0.975,
+    filled_bytes_a_cycle=21.9,
+    whole_sectors_share=0.469,
+    gathered_row_cycles=5.03,
+    gathered_step_cycles=373,
+    outside_cycles=413,
+    outside_power=1.01,
+    outside_crowd=14.8,
+    outside_cached_share=0.696,
+    outside_pixel_cycles=3.83,
+    fused_cycles=2.91,
+    bulk_store_cycles=0.292,
     plain_store_cycles=1.1,
-    split_lines_factor=1.96,
-    idle_units_share=0.121,
+    narrow_panel_cycles=0.0902,
+    split_lines_factor=1.28,
+    idle_units_share=0.16,
     one_group_factor=0.967,
-    three_groups_factor=0.995,
-    last_epilogue_share=0.581,
-    thin_team_factor=1.17,
-    fused_multicast_factor=0.929,
+    three_groups_factor=0.988,
+    last_epilogue_share=0.786,
+    fused_multicast_factor=0.951,
     past_l2_factor=1.02,
-    memory_bytes_a_cycle=1470,
-    memory_overlap=3.47,
-    eviction_cycles=7910,
-    needless_stream_factor=1.1,
-    cluster_launch_cycles=1850,
-    split_saved_cycles=1690,
+    lost_taps_factor=1.19,
+    memory_bytes_a_cycle=1440,
+    memory_overlap=3.22,
+    eviction_cycles=7390,
+    needless_stream_factor=1.02,
+    cluster_launch_cycles=1690,
+    later_launch_cycles=2170,
+    search_cycles=139,
+    tile_cycles=93.3,
+    split_saved_cycles=1980,
 )
 
 

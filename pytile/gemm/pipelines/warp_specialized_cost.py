@@ -50,7 +50,8 @@ def _copy_cycles(shape: TileGemmShape, schedule: Schedule, case: GemmCase, const
     layouts, itemsize = layouts_of(case), case.dtype.itemsize
     is_as_released = has_promise(case.traits)
     gathers = why_each_gathered(shape, case)
-    filled_share = padding_of(case, panel_and_depth(shape)).filled_share
+    padding = padding_of(case, panel_and_depth(shape))
+    filled_share = padding.filled_share * (1 if padding.splits_sectors else constants.whole_sectors_share)
     by_tma: Floats | float = 0.0
     by_threads: Floats | float = constants.gathered_step_cycles if any(gathers) else 0.0
     for side, (rows, sharers) in enumerate(((m, 1), (n, schedule.cluster))):
@@ -90,7 +91,8 @@ def _step_cycles(
 
     depth = k * case.dtype.itemsize / _ROW_BYTES
     copying = _copy_cycles(shape, schedule, case, constants) / depth
-    busiest = np.maximum(copying, _overlapped(constants.step_overlap, multiplying, in_lds, from_l2))
+    working = _overlapped(constants.step_overlap, multiplying, in_lds, from_l2)
+    busiest = np.maximum(copying, working) + constants.unhidden_copy_share * np.minimum(copying, working)
     busiest += constants.unhidden_l2_share * from_l2
     fixed = constants.step_cycles + (constants.cluster_step_cycles if cluster > 1 else 0)
     return busiest * depth + fixed
@@ -118,6 +120,9 @@ def _edge_delay(
         slow_step = slow_step * np.minimum(1, crowd / constants.outside_crowd) * (k * case.dtype.itemsize / _ROW_BYTES)
         slow_step = np.where(other_bytes < KEPT_IN_L2 / 2, slow_step * constants.outside_cached_share, slow_step)
         delay = np.maximum(delay, np.ceil(waves / tiles_along) * (slow_step - step))
+    if layouts_of(case).has_taps[0]:
+        pixels_outside = np.minimum(m, -sizes.m % (m * cluster))
+        delay = np.maximum(delay, constants.outside_pixel_cycles * pixels_outside - step)
     return delay
 
 
@@ -133,6 +138,7 @@ def _epilogue_cycles(
         each = constants.plain_store_cycles
     if layouts_of(case).stores_in_bulk and n % PANEL_COLUMNS and sizes.straddles_lines[2]:
         each = each * constants.split_lines_factor
+    each = each + constants.narrow_panel_cycles * (PANEL_COLUMNS / math.gcd(n, PANEL_COLUMNS) - 1)
     return m * n * each / min(8, shape.num_warps) + constants.tile_cycles
 
 

@@ -45,11 +45,12 @@ def pass_once(shape: TileGemmShape, cluster: int, case: GemmCase, sizes: GemmSiz
         b_passes = ((is_one_wave | (b_readers <= 2)) & b_is_large) | (b_readers == 1)
     else:
         # What is streamed lasts about a microsecond, so its readers must be neighbours in the order of tiles. Even
-        # those drift apart over the waves of many batches, and where they stream both operands.
+        # those drift apart over the waves of many batches or of short tiles, and where they stream both operands.
         goes_down = band_rows(case, sizes) > 1
         a_passes &= (a_readers == 1) | (b_readers == 1) | (not goes_down)
         are_neighbours = (b_readers <= _BAND_ROWS) & (goes_down or a_readers == 1)
-        b_passes = (are_neighbours & (is_one_wave | (sizes.batch == 1)) & b_is_large) | (b_readers == 1)
+        stay_together = is_one_wave | ((sizes.batch == 1) & (2 * sizes.m <= sizes.k))
+        b_passes = (are_neighbours & stay_together & b_is_large) | (b_readers == 1)
         both_pass = a_passes & b_passes
         a_passes = a_passes & ~(both_pass & (a_readers > 1))
         b_passes = b_passes & ~(both_pass & (b_readers > 1))
@@ -67,11 +68,13 @@ def worth_streaming(shape: TileGemmShape, cluster: int, case: GemmCase, sizes: G
     """For A and for B, in one kernel that serves every M of `sizes`.
 
     Where a large operand passes once, streaming saves up to a sixth of the time, and elsewhere it mostly costs nothing,
-    so one such M is enough. But it was seen to cost 5% or more for a small operand, and beside an epilogue's matrices,
-    which are streamed too. Then every M has to gain.
+    so one such M is enough. But it was seen to cost 5% or more for a small operand, for a B that is smaller than the
+    result, and beside an epilogue's matrices, which are streamed too. Then every M has to gain.
     """
     a_passes, b_passes = pass_once(shape, cluster, case, sizes)
     if layouts_of(case).epilogue_reads_matrices:
         return bool(a_passes.all()), bool(b_passes.all())
     b_is_small = sizes.b_bytes < KEPT_IN_L2 / 4
+    if not has_promise(case.traits):
+        b_is_small |= bool((sizes.m > sizes.k).any())
     return bool(a_passes.any()), bool(b_passes.all() if b_is_small else b_passes.any())

@@ -26,6 +26,7 @@ _FINE_TILES = (*((256, n) for n in (136, 144, 152, 168, 176)), *((128, n) for n 
 _TALL_ROWS = 320
 _NARROW_COLUMNS = (32, 16)
 _LEAST_PADDED_RUN = 256
+_SECTOR_BYTES = 32
 _FIRST_MOST_AXES = 5  # in memory, that the first release gave to TMA
 _TEAMS = ((8, False), (12, False), (4, False), (4, True))  # a team's warps, and whether there is a second team
 
@@ -45,6 +46,7 @@ class Padded(NamedTuple):
     problem: GemmProblem
     growth: dict[str, float]  # of each axis that is padded
     filled_share: float = 0  # of the boxes, those that end in zeros
+    splits_sectors: bool = False  # whether the zeros begin within a sector of memory
 
 
 def padded(problem: GemmProblem, boxes: tuple[int, int], traits: TileGemmTraits, is_fused: bool) -> Padded:
@@ -65,7 +67,7 @@ def padded(problem: GemmProblem, boxes: tuple[int, int], traits: TileGemmTraits,
         multiples["m"] = WGMMA_ROWS
     if lds_axis(problem.b) == 0 and not is_fused:
         multiples["n"] = panel
-    wider, growth, filled_share = problem, {}, 0.0
+    wider, growth, filled_share, splits_sectors = problem, {}, 0.0, False
     for axis, multiple in multiples.items():
         run, narrower = wider.run_length(axis), wider
         if run and run >= shortest:
@@ -73,7 +75,8 @@ def padded(problem: GemmProblem, boxes: tuple[int, int], traits: TileGemmTraits,
         if run and wider is not narrower:
             growth[str(axis)] = lang.ceil_div(run, multiple) * multiple / run
             filled_share = 1 / lang.ceil_div(run, multiple)
-    return Padded(problem, {}) if list_gathered(wider) else Padded(wider, growth, filled_share)
+            splits_sectors |= run * problem.a.dtype.itemsize % _SECTOR_BYTES != 0
+    return Padded(problem, {}) if list_gathered(wider) else Padded(wider, growth, filled_share, splits_sectors)
 
 
 @functools.lru_cache(maxsize=64)
