@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import attrs
 import numpy as np
-from cases import TIMES, Fused, Tiling, Times, candidates_of, read_times, weight_of
-from problems import Conv, Grouped, Matmul, Problem
+from cases import TIMES, Tiling, Times, candidates_of, read_times, weight_of
+from problems import Conv, Grouped, Problem
 
 import pytile as pt
 from pytile.gemm.cost import summing_cycles

@@ -26,6 +26,7 @@ from pytile.lang.trace import kernel
 from pytile.lang.view import tensor_of
 from pytile.lang.window import ArrayWindow, history_of, probe
 from pytile.layout.curve import SpaceFillingCurve
+from pytile.layout.distribution import digits_of
 
 _WRITES = ("store", "update")
 Windows = Mapping[str, lang.TileWindow]
@@ -77,6 +78,16 @@ def _declared_arrays(op: EpilogueOp, ctx: EpilogueContext) -> list[str]:
     return [name for name in names if name in ctx.aux_windows]
 
 
+def _wait_for_other_holders(tile: lang.Tile) -> None:
+    """An input may be the result itself, so threads that hold copies all have to read it before the first writes."""
+    assert tile.distribution
+    warp, lane, _ = digits_of(tile.distribution)
+    if any(digit.axis is None for digit in warp):
+        lang.block_sync_lds()
+    elif any(digit.axis is None for digit in lane):
+        lang.warp_sync()
+
+
 def _broken(chain: EpilogueChainer, reason: str) -> SpecError:
     return SpecError(f"the epilogue {' >> '.join(labels(chain))} {reason}")
 
@@ -119,6 +130,8 @@ class _Slice:
                     reason = f"is left with {value!r} by {label}, not a tile of the slice's shape {place.lengths}."
                     raise _broken(self._chain, reason)
                 probe(label, value, place)
+                if any(name in self._arguments.inputs for name in _declared_arrays(op, ctx)):
+                    _wait_for_other_holders(value)
             self._check_op(label, corner)
         self._check_stores()
         self._check_reductions()

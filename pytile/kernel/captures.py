@@ -152,7 +152,7 @@ class _Search:
 
     def _follow(self, value: object, site: Site) -> None:
         kind = type(value)
-        if watchable.is_opaque(kind):
+        if watchable.is_opaque(kind) or watchable.is_own_cached_function(value):
             return
         if watchable.is_listed(value):
             self._mention([getattr(value, "__name__", "")], site)

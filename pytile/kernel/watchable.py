@@ -114,6 +114,7 @@ _WRAPPERS = (
 )
 _GENERIC: object = typing.Generic  # written in C from Python 3.12 on
 _NUMPY_FUNCTION = type(np.concatenate)
+_CACHED_FUNCTION = type(functools.cache(abs))
 # Bits of a class's `__flags__`.
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
@@ -140,6 +141,14 @@ def is_global_of(module: str, value: object) -> bool:
 def is_own(value: object) -> bool:
     """Whether it is a function or a class of pytile's own that a kernel may use."""
     return f"{_home(value)}.".startswith(_OWN_PREFIXES)
+
+
+def is_own_cached_function(value: object) -> bool:
+    """Whether it is a function of pytile's own, such as a pipeline's helper, under `functools.lru_cache`."""
+    if type(value) is not _CACHED_FUNCTION:
+        return False
+    function = vars(value)["__wrapped__"]
+    return is_own(function) and is_global_of(function.__module__, value)
 
 
 def is_opaque(kind: type) -> bool:

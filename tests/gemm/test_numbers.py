@@ -43,7 +43,7 @@ def test_every_type_that_the_target_has(where, orders):
 def test_matrix_instructions_are_used_where_the_target_has_them(target):
     family = next((name for name, targets in FAMILIES.items() if target in targets), "wgmma")
     for dtype in TARGETS[target].operand_dtypes:
-        [name] = Gemm(target=target).simulate(*operands_of(dtype, 16, 16, 32)).matrix_instructions
+        [name] = Gemm(target=target).simulate(*operands_of(dtype, 256, 256, 128)).matrix_instructions
         assert name.startswith("fma" if dtype == F32 and family != "mfma" else family)
 
 

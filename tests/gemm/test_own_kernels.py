@@ -28,6 +28,7 @@ def fused(c, bias, residual):
     ],
     ids=["pingpong", "split in clusters", "gathered"],
 )
+@pytest.mark.filterwarnings("error:.*traced again")
 def test_a_copy_of_hoppers_pipeline_gives_the_same_bits(fields, k, split_k, tmp_path, monkeypatch):
     copied = load_copies(tmp_path, monkeypatch, "pytile.gemm.pipelines", HOPPERS_FILES)["warp_specialized"]
     a, b = normal(M, k), normal(N, k).T

@@ -241,3 +241,14 @@ def test_it_takes_8_bit_operands(dtype):
 )
 def test_what_it_cannot_run_is_refused(changes, reason):
     refusal(STACKED.replace(**changes), reason, A, B)
+
+
+@pytest.mark.parametrize(("name", "target"), list(zip(PROBLEMS, [*TARGETS, *reversed(TARGETS)])))
+def test_a_residual_may_be_the_result_where_threads_share_a_sum(name, target):
+    a, b = fewer(name)
+    c, slack = product(a, b)
+    residual = normal(*c.shape, dtype=a.dtype)
+    expected = c + f64(residual)
+    spec = plan_for(name, target).spec.replace(epilogue=lambda c, residual: c + residual)
+    spec(a, b, residual=residual, out=residual, mode="sim")
+    assert_close(residual, expected, slack + fp32_steps(expected))

@@ -10,7 +10,8 @@ import attrs
 import numpy as np
 
 from pytile import lang
-from pytile.gemm.case import Floats, GemmCase, GemmSizes
+from pytile.gemm.case import GemmCase, GemmSizes
+from pytile.gemm.pipelines.traffic import Floats
 from pytile.gemm.pipelines.warp_specialized_constants import Constants
 from pytile.gemm.pipelines.warp_specialized_l2 import KEPT_IN_L2, pass_once, tiles_down
 from pytile.gemm.pipelines.warp_specialized_layouts import layouts_of

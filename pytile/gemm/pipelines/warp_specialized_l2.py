@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytile import lang
-from pytile.gemm.case import Floats, GemmCase, GemmSizes
+from pytile.gemm.case import GemmCase, GemmSizes
+from pytile.gemm.pipelines.traffic import Floats
 from pytile.gemm.pipelines.warp_specialized_layouts import layouts_of
 from pytile.gemm.pipelines.warp_specialized_tiles import has_promise
 from pytile.gemm.shape import TileGemmShape

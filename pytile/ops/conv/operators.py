@@ -43,6 +43,8 @@ _tile = fields.rule(lambda value: isinstance(value, tuple) and is_sizes(value), 
 class _LeftOut(str):
     """The default `algorithm`. It reads as it always has, but only one that is given rules the direct kernel out."""
 
+    __slots__ = ()
+
 
 class _Direction(NamedTuple):
     operands: tuple[str, str]
