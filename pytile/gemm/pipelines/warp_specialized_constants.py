@@ -1,4 +1,4 @@
-"""The constants of the cost of Hopper's pipeline. All were fitted to times on an H100."""
+"""The constants of the cost of Hopper's pipeline. They follow times on an H100."""
 
 import attrs
 
@@ -8,7 +8,7 @@ from pytile.gemm.pipelines.warp_specialized_tiles import has_promise
 
 @attrs.frozen(kw_only=True)
 class Constants:
-    """The defaults are the first release's, which lacked the terms that they switch off."""
+    """The defaults make the first release's model. It lacked the terms that they switch off, and never met some."""
 
     # One step. A row is one of A's or B's tile.
     results_a_cycle: float = 29  # that wgmma adds a step to

@@ -1,6 +1,6 @@
 """The tiles that the direct kernels offer for the forward direction and backward data, and what each would take.
 
-A kernel's work is counted for one block, and the counts are weighted by `Rates`, which were fitted to an H100.
+A kernel's work is counted for one block, and the counts are weighted by `Rates`, which were set by an H100's times.
 """
 
 import functools
