@@ -35,7 +35,7 @@ _WORTH_TIMING = 1.6  # times the cycles of the usual choice
 # A fitted kernel serves few sizes well, so it has to save this much.
 _LEAST_SAVED_CYCLES = 1500
 _LEAST_SAVED_SHARE = 0.03
-# The usual pipelines were seen to take this much longer than they estimate, but for Hopper's on few rows of tokens.
+# The usual pipelines were seen to take this much longer than they estimate, but for Hopper's on tokens or full tiles.
 _USUAL_SLOWDOWN = 1.2
 
 Sizes = Mapping[str, int]
@@ -92,8 +92,10 @@ class Fitter:
         if min(sizes[axis] for axis in "mnk") > SHORT or 0 in sizes.values():
             return 0
         case = self._case
-        are_tokens = sizes["batch"] == 1 and min(sizes["n"], sizes["k"]) > SHORT and case.dtype.itemsize < 4
-        slowdown = 1 if are_tokens and case.target.has("wgmma") else _USUAL_SLOWDOWN
+        are_tokens = sizes["batch"] == 1 and min(sizes["n"], sizes["k"]) > SHORT
+        fills_tiles = min(sizes["m"], sizes["n"]) >= SHORT and sizes["k"] > LONG
+        is_estimated_well = (are_tokens or fills_tiles) and case.dtype.itemsize < 4 and case.target.has("wgmma")
+        slowdown = 1 if is_estimated_well else _USUAL_SLOWDOWN
         cycles = traffic.FITTED.launch + slowdown * traffic.with_memory(case, _as_floats(sizes), usual)
         return cycles * (1 - _LEAST_SAVED_SHARE) - _LEAST_SAVED_CYCLES
 

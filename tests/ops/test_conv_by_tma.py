@@ -53,8 +53,8 @@ def test_an_epilogue_sees_the_weights_own_columns(where):
 @each_direction
 def test_a_channels_first_1x1_filter_needs_no_copy(where, direction):
     problem = Problem(3, 72, 40, (10, 12), (1, 1), arrange=np.asarray)
-    fields = {"direct": False, "traits": pt.TileGemmTraits(realign=False)}
-    assert isinstance(problem.plan(direction, target="sm_90", **fields).spec.pipeline, pt.GemmPipelineWarpSpecialized)
+    fields = {"pipeline": pt.GemmPipelineWarpSpecialized(), "traits": pt.TileGemmTraits(realign=False)}
+    assert "pt_bulk_load" in problem.plan(direction, target="sm_90", **fields).source
     problem.check(where, direction, **fields)
 
 
