@@ -54,7 +54,8 @@ def test_an_epilogue_sees_the_weights_own_columns(where):
 def test_a_channels_first_1x1_filter_needs_no_copy(where, direction):
     problem = Problem(3, 72, 40, (10, 12), (1, 1), arrange=np.asarray)
     fields = {"pipeline": pt.GemmPipelineWarpSpecialized(), "traits": pt.TileGemmTraits(realign=False)}
-    assert "pt_bulk_load" in problem.plan(direction, target="sm_90", **fields).source
+    is_gathered = direction == "weight"  # its K has runs of 120, which are too short to pad
+    assert ("pt_bulk_load" not in problem.plan(direction, target="sm_90", **fields).source) == is_gathered
     problem.check(where, direction, **fields)
 
 
