@@ -81,7 +81,7 @@ def convert(model: Model, *, precision: str = "exact") -> Model:
         if _is_convertible(type(module)) and _has_plain_parameters(module):
             is_parametrized = parametrize.is_parametrized(module)
             module.__class__ = _parametrized_class(type(module)) if is_parametrized else _converted_class(type(module))
-        if isinstance(module, Linear | Conv1d | Conv2d | Conv3d) and module._pytile_precision != precision:
+        if isinstance(module, (Linear, Conv1d, Conv2d, Conv3d)) and module._pytile_precision != precision:
             module._pytile_precision = precision
     return model
 
