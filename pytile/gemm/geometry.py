@@ -142,7 +142,13 @@ def bind_array(geometry: GemmGeometry, keyword: Keyword, name: str, layout: Arra
         strides = broadcast_strides(name, as_broadcast(geometry, keyword, layout), shape)
     except SpecError as error:
         # Asked only now, since each question about sizes is asked again at every call.
-        if layout.shape == shape[-2:-1]:
+        axis = geometry.vector_axis % max(1, len(shape))
+        if keyword.use == "input" and len(layout.shape) == 1 and axis < len(shape) - 1:
+            raise SpecError(
+                f"{name} has {layout.shape[0]} values, but a vector runs along axis {axis} of the result {shape}; pass "
+                f"{shape[axis]}."
+            ) from None
+        if layout.shape == shape[-2:-1] and axis == len(shape) - 1:
             raise SpecError(f"{error} For one value in each row, pass {name}[:, None].") from None
         raise
     return _like_result(geometry, layout, strides, "input")

@@ -115,9 +115,10 @@ class Call:
         array = passed_array("workspace", workspace)
         is_usable = array and array.location.is_writable and array.location.place == self.passed.place
         if not array or not is_usable or usable_bytes(array.layout) < self.workspace_bytes:
+            found = f" This one has {usable_bytes(array.layout)} usable bytes." if array and is_usable else ""
             raise SpecError(
                 f"workspace must be a contiguous, writable array of {self.workspace_bytes} bytes or more "
-                "(plan.workspace_bytes), aligned to 16 and on the operands' device; or leave it out."
+                f"(plan.workspace_bytes), aligned to 16 and on the operands' device; or leave it out.{found}"
             )
         return array
 

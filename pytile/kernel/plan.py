@@ -171,5 +171,5 @@ def call_of_plan(plan: Plan[OperatorBase], args: Sequence[object], kwargs: Mappi
         reasons.append(f"the arrays are on {spelt_place(passed.place)}, not {spelt_place(plan._place)}")
     if reasons:
         advice = "Call the spec, which picks a kernel for each kind, or make a plan for these arguments."
-        raise SpecError(*(f"this plan serves another kind of arguments: {reason}. {advice}" for reason in reasons))
+        raise SpecError(f"this plan serves another kind of arguments: {'; '.join(reasons)}. {advice}")
     return Call(kernel, passed, binding)

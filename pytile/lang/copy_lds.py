@@ -10,6 +10,7 @@ from pytile.lang.copy_tiles import Order, Sides
 from pytile.lang.copy_walks import Walk
 from pytile.targets import Target
 
+_WIDEST_BYTES = 16
 _PADS = 8  # that are tried on each axis
 _MOST_PADDING = 1.5  # the size with them over that without
 
@@ -99,6 +100,7 @@ class LdsLayout(NamedTuple):
                 thread = np.arange(ceil_div(walk.busy_threads, target.warp_size) * target.warp_size)
                 offsets = np.asarray(self.offset(walk.coordinates(thread, np.zeros_like(thread))))
                 width = walk.vector.size if walk.vector.axis == self.axes[0].axis else 1
+                width = min(width, _WIDEST_BYTES // itemsize)  # elements that were widened take several accesses
                 addresses = np.where(thread < walk.busy_threads, offsets // width * width * itemsize, -1)
                 cycles = target.lds_cycles(addresses.reshape(-1, target.warp_size), width * itemsize, writing=writing)
                 total += cycles * walk.slots // width

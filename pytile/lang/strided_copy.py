@@ -1,5 +1,6 @@
 """Copies one view to another at the speed of a plain copy, however their axes lie in memory."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 
@@ -21,6 +22,16 @@ from pytile.layout.descriptor import strided_axes
 _THREADS = 256
 _FEWEST_FOR_THREAD = 16  # elements, below which a block has fewer warps
 _MOST_FOR_THREAD = 256  # elements
+
+
+def _takes_one_argument(function: Callable[[Tile], Tile]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # a builtin, such as a ufunc, may have no signature
+        return True
+    return True
 
 
 @attrs.frozen(eq=False)
@@ -63,6 +74,8 @@ class StridedCopy:
         require("tile", lambda value: all(is_int(n) and n > 0 for n in value), "a positive constant for each")
         for name in ("source_order", "destination_order"):
             require(name, lambda value: all(map(is_int, value)) and set(value) == set(range(rank)), "each axis once")
+        if self.elementwise is not None and not _takes_one_argument(self.elementwise):
+            refuse(f"a StridedCopy has elementwise={self.elementwise!r}; give a function of one tile alone.")
         if self.vector not in (None, 1, 2, 4, 8, 16):
             refuse(f"a StridedCopy has vector={self.vector!r}; give 1, 2, 4, 8 or 16 elements.")
         if self.lds_pad is not None and not (is_int(self.lds_pad) and self.lds_pad >= 0):

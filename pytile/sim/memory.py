@@ -109,7 +109,7 @@ class GlobalMemory:
         """Whether `check` could find fault with a touch of `span` elements from the position `lowest` on."""
         return self.history is not None or self.has_gaps or lowest < 0 or lowest + span > self.span
 
-    def check(self, touch: Touch) -> None:
+    def check(self, touch: Touch, needs_order: bool = True) -> None:
         numbers = self.numbers(touch.base + touch.offsets)
         if numbers.size and numbers.min() < 0:
             at = int(numbers.argmin())
@@ -118,7 +118,7 @@ class GlobalMemory:
                 f"{self.element_name(touch.base + int(touch.offsets[at]))}, outside its shape {self.array.shape}; mask "
                 "the access (drop `in_bounds` or a pad flag of False), or mend the window's origin or the descriptor."
             )
-        if self.history is None or not numbers.size:
+        if self.history is None or not numbers.size or not needs_order:
             return
         starts_empty = self.tensor.role in ("output", "workspace")
         if starts_empty and touch.kind != "writes" and (unwritten := self.history.unwritten(numbers)).any():

@@ -83,6 +83,7 @@ def test_a_wrong_hint_costs_only_time(where, hints):
         ("tile", (0, 4), "a positive constant for each"),
         ("tile", (512, 512), "over 256"),
         ("vector", 3, "give 1, 2, 4, 8 or 16"),
+        ("elementwise", lambda tile, scale: tile, "a function of one tile alone"),
         ("lds_pad", -1, "a number of elements"),
     ],
 )

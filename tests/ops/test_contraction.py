@@ -178,3 +178,10 @@ def test_bad_subscripts_and_shapes():
     refusal(BatchedContraction("mk,kn->mn"), "gives it the axes 'mk'", normal(2, 3, 4), normal(4, 5))
     huge = pt.TensorSpec((2**16, 8, 2**16), F16)
     assert "split the problem" in BatchedContraction("akb,kn->abn").why_unsupported(huge, normal(8, 8))[0]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_result_without_rows_is_added_to_in_place(target):
+    a, b, total = np.full((), 2, "float32"), np.ones((3, 4, 5), "float32"), np.ones((4, 5), "float32")
+    BatchedContraction(",cbg->bg", epilogue=lambda c, old: c + old, target=target)(a, b, old=total, out=total)
+    assert (total == 7).all()

@@ -413,3 +413,9 @@ def test_phases_that_no_tap_reaches_under_each_schedule(where, fields):
     expected[..., ::2, ::2] = np.einsum("nkhw,kc->nchw", f64(dy), f64(w[..., 0, 0]))
     dx = where(ConvBackwardData(stride=2, out_dtype="float32", **fields), dy, w, input_shape=expected.shape)
     np.testing.assert_allclose(dx, expected, atol=1e-5)
+
+
+def test_a_bias_of_the_wrong_length_is_told_the_channels():
+    spec = ConvForward(padding=1, epilogue=lambda c, bias: c + bias)
+    with pytest.raises(pt.SpecError, match=r"bias has 9 values, .* axis 1 of the result \(2, 8, 9, 9\); pass 8"):
+        spec(normal(2, 4, 9, 9), normal(8, 4, 3, 3), bias=normal(9))

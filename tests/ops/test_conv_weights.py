@@ -218,3 +218,14 @@ def test_a_tile_that_cannot_be_obeyed_is_refused(tile, dtype, reason):
     problem = Problem(2, 8, 8, (7, 7), (3, 3), groups=4, dtype=dtype)
     spec, operands, keywords = problem.call("weight", direct_tile=tile, target="gfx942")
     refusal(spec, reason, *operands, **keywords)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("direct", [True, False])
+def test_a_depthwise_gradient_is_added_in_place(direct, target):
+    problem = Problem(2, 8, 8, (9, 9), (3, 3), padding=1, groups=8)
+    fields = {"direct": direct, "target": target, "out_dtype": "float32", "epilogue": lambda c, old: c + old}
+    spec, operands, keywords = problem.call("weight", **fields)
+    (c, slack), total = problem.expected("weight"), np.full(problem.w.shape, 3, "float32")
+    spec(*operands, **keywords, old=total, out=total, mode="sim")
+    assert_close(total, c + 3, slack + 2.0**-20 * (abs(c) + 3))

@@ -106,3 +106,11 @@ def test_bad_input():
         assert np.array_equal(
             advised(refusal(spec.replace(target="gfx942"), reason, x), r"spec\.replace", spec=spec)(x), x.T
         )
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("source", "result"), [("float16", "float32"), ("int8", "float16"), ("int8", "float32")])
+@pytest.mark.parametrize(("shape", "axes"), [((2, 64, 7, 7), (0, 2, 3, 1)), ((16, 33), (1, 0))])
+def test_odd_rows_are_turned_and_widened(shape, axes, source, result, target):
+    x = (20 * normal(*shape)).astype(source)
+    assert np.array_equal(Permute(axes, out_dtype=result, target=target)(x), x.transpose(axes).astype(result))

@@ -89,8 +89,9 @@ class ImageKernels:
         stencil = self._stencil(case)
         if stencil.lines[2].up > _MOST_STRIDE:
             return f"that takes a stride of at most {_MOST_STRIDE} along the last axis"
-        if FmaLayout(stencil, FmaTile(1, min(2, stencil.filters), 1, 1, 1, 1, 1, 1)).lds_bytes > case.target.lds_bytes:
-            return f"a filter does not fit in {case.target}'s LDS"
+        least = FmaLayout(stencil, FmaTile(1, min(2, stencil.filters), 1, 1, 1, 1, 1, 1)).lds_bytes
+        if least > case.target.lds_bytes:
+            return f"a filter does not fit in {case.target}'s LDS: it needs {least} bytes of {case.target.lds_bytes}"
         return None
 
     def offers(self, case: DirectCase, batch: int) -> Sequence[Offer]:

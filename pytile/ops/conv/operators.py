@@ -35,7 +35,8 @@ _padding = fields.rule(
     is_padding, "'same', 'valid', an int of 0 or more, or one int or (left, right) pair for each axis"
 )
 _algorithm = fields.rule(
-    lambda value: isinstance(value, str) and value in ("implicit_gemm", "naive"), "'implicit_gemm' or 'naive'"
+    lambda value: isinstance(value, str) and value in ("implicit_gemm", "naive"),
+    "'implicit_gemm' or 'naive' (the direct kernel is direct=True)",
 )
 _tile = fields.rule(lambda value: isinstance(value, tuple) and is_sizes(value), "a tuple of positive ints")
 
@@ -125,7 +126,7 @@ class _Conv(pt.GemmOperator):
             object.__setattr__(self, "direct", False)
         given = [name for name in self.tuned_fields if getattr(self, name) not in (None, False)]
         if self.algorithm == "naive" and given:
-            raise pt.SpecError(f"algorithm='naive' has no GEMM, so it takes no {' or '.join(given)}; leave that out.")
+            raise pt.SpecError(f"algorithm='naive' has no tiles, so it takes no {' or '.join(given)}; leave that out.")
         if self._asks_for_direct and (others := self._fields_for_gemm):
             mine = "direct=True" if self.direct else "direct_tile"
             raise pt.SpecError(

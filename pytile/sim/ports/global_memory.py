@@ -63,12 +63,16 @@ class Locator:
 
 class GlobalPort:
     def __init__(self, origin: Origin, access: Access, machine: Machine, kind: Kind, means: str = "") -> None:
+        assert isinstance(access.memory, Tensor)
         self._origin = origin
         self._access = access
         self._kind = kind
         self._means = means
         self.locate = Locator(access, machine)
         self._check_bounds = access.bounds and BoundsCheck(access.bounds, access.memory, kind, origin, machine.observer)
+        # An epilogue's input that repeats can be the result only where that has a length of 1. The tile's padding then
+        # reads it too, unmasked and to no effect.
+        self._needs_order = access.memory.role != "input" or access.may_be_output or not access.stores_apart
         writes = kind != "reads"
         check_use_of_scalar_offset(origin, access, writes)
         self._check_buffer = BufferCheck(origin, access) if access.buffered else None
@@ -108,9 +112,8 @@ class GlobalPort:
         lowest = memory.zero + base + pattern.lowest
         if memory.needs_check(lowest, pattern.span):
             offsets, owners = pattern.element_offsets, pattern.element_threads
-            memory.check(
-                Touch(self._kind, self._origin, threads.block, base, offsets, owners, self._means, finished_at)
-            )
+            touch = Touch(self._kind, self._origin, threads.block, base, offsets, owners, self._means, finished_at)
+            memory.check(touch, self._needs_order)
         first_vector, remainder = divmod(lowest - first_aligned, pattern.width)
         if remainder or not pattern.is_aligned_with_lowest:
             raise self._misaligned(threads, location, first_aligned)
