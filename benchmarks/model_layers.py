@@ -20,7 +20,9 @@ def from_torchvision(name: str, shape: tuple[int, ...] = (64, 3, 224, 224)) -> M
 def from_timm(name: str) -> Model:
     import timm
 
-    return timm.create_model(name), torch.empty(64, 3, 224, 224)
+    with torch.device("cpu"):  # RegNet computes its widths by tensors
+        model = timm.create_model(name)
+    return model.to("meta"), torch.empty(64, 3, 224, 224)
 
 
 def from_transformers(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Model:
