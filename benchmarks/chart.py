@@ -18,7 +18,7 @@ def main() -> None:
         colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios]
         axes.scatter(ratios, [at + 0.08 * (n % 5 - 2) for n in range(len(ratios))], c=colours, s=24, alpha=0.8)
     axes.set_xscale("log")
-    axes.set_xticks(ticks := [0.7, 0.8, 0.9, 1, 1.25, 1.5, 2, 3, 4, 6], map(str, ticks))
+    axes.set_xticks(ticks := [0.7, 0.8, 0.9, 1, 1.25, 1.5, 2, 3, 4, 6, 10], map(str, ticks))
     axes.minorticks_off()
     axes.set_yticks(range(len(suites)), suites)
     axes.invert_yaxis()
