@@ -200,11 +200,9 @@ def f(): return float({expression})
 
 def test_a_built_in_operator_has_nothing_to_watch():
     chain = ep.ScaleScalarOp("alpha") >> ep.ReduceOp("max", to="amax", fn=abs) >> ep.CShuffleEpilogue(lang.gelu)
-    for spec in (ops.Gemm(), COMP_V3.replace(epilogue=chain), ops.Permute((1, 0))):
+    for spec in (ops.Gemm(), COMP_V3.replace(epilogue=chain), ops.ConvForward(padding=1), ops.Permute((1, 0))):
         captures = Captures(spec, "spec")
         assert (captures.watches.cost, captures.unwatchable) == (0, None)
-    captures = Captures(ops.ConvForward(padding=1), "spec")
-    assert (captures.watches.cost, captures.unwatchable) == (1, None)  # but the class of its default algorithm
 
 
 def test_what_only_debugging_touches_is_left_alone(traces, capsys):

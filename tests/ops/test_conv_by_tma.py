@@ -53,9 +53,13 @@ def test_an_epilogue_sees_the_weights_own_columns(where):
 @each_direction
 def test_a_channels_first_1x1_filter_needs_no_copy(where, direction):
     problem = Problem(3, 72, 40, (10, 12), (1, 1), arrange=np.asarray)
-    fields = {"pipeline": pt.GemmPipelineWarpSpecialized(), "traits": pt.TileGemmTraits(realign=False)}
+    fields = {"direct": False, "traits": pt.TileGemmTraits(realign=False)}
+    if direction == "weight":  # so small a result gets a fitted kernel by default
+        fields["pipeline"] = pt.GemmPipelineWarpSpecialized()
+    plan = problem.plan(direction, target="sm_90", **fields)
+    assert isinstance(plan.spec.pipeline, pt.GemmPipelineWarpSpecialized)
     is_gathered = direction == "weight"  # its K has runs of 120, which are too short to pad
-    assert ("pt_bulk_load" not in problem.plan(direction, target="sm_90", **fields).source) == is_gathered
+    assert ("pt_bulk_load" not in plan.source) == is_gathered
     problem.check(where, direction, **fields)
 
 

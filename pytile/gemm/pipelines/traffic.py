@@ -21,7 +21,7 @@ Number: TypeAlias = Floats | float
 Sizes: TypeAlias = Mapping[str, Number]  # of "batch", "m", "n" and "k"
 
 LINE_BYTES = 128
-_SECTOR_BYTES = 32  # the least that moves between L1 and L2
+SECTOR_BYTES = 32  # the least that moves between L1 and L2
 LANES_A_CYCLE = 128  # to which a compute unit issues an instruction
 _MOST_THREADS = 2048  # on a compute unit
 _MOST_BLOCKS = 32
@@ -198,7 +198,7 @@ def accesses_to(array: Array, tilings: Tilings, sizes: Sizes) -> Accesses:
         spans.append((lanes, dealt.run * stride))
         stride = stride * sizes[axis]
     alignment = 2 * array.vector * array.itemsize
-    lines, sectors = (_pieces_touched(spans, nbytes, piece, alignment) for piece in (LINE_BYTES, _SECTOR_BYTES))
+    lines, sectors = (_pieces_touched(spans, nbytes, piece, alignment) for piece in (LINE_BYTES, SECTOR_BYTES))
     return Accesses(math.prod(tilings[axis].slots for axis in array.axes) / width, nbytes, lines, sectors)
 
 
@@ -272,7 +272,7 @@ def least_cycles(case: GemmCase, sizes: Sizes, units: int, multiplies_out: bool)
 def _fetched_bytes(array: Array, lengths: Sizes, sizes: Sizes) -> Number:
     """From L2, for a block's step. A piece of a row wastes a part of a sector."""
     elements = math.prod(np.minimum(lengths[axis], sizes[axis]) for axis in array.axes)
-    waste = 1 + (_SECTOR_BYTES - array.vector * array.itemsize) / _piece_bytes(array, lengths, sizes)
+    waste = 1 + (SECTOR_BYTES - array.vector * array.itemsize) / _piece_bytes(array, lengths, sizes)
     return np.where(_whole_bytes(array, sizes) < _CACHED_BYTES, 0, elements * array.itemsize * waste)
 
 
@@ -293,7 +293,7 @@ def launch_cycles(
     issuing = count * threads * (steps * step.instructions + tile.instructions) / LANES_A_CYCLE
     in_l1 = count * blocks.warps * (steps * step.l1_cycles + tile.l1_cycles)
     fetched = steps * sum(_fetched_bytes(array, blocks.lengths, sizes) for array in (a, b))
-    stored = blocks.stores.number * blocks.stores.sectors * _SECTOR_BYTES
+    stored = blocks.stores.number * blocks.stores.sectors * SECTOR_BYTES
     in_l2 = count * (fetched / constants.l2_load_bytes + stored / constants.l2_store_bytes)
     in_memory = _memory_cycles(case, sizes, blocks.lengths, constants)
 

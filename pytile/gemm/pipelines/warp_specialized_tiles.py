@@ -12,6 +12,7 @@ from pytile import lang
 from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines.bulk_epilogue import WARP_ROWS
 from pytile.gemm.pipelines.single_role_cost import divides
+from pytile.gemm.pipelines.traffic import SECTOR_BYTES
 from pytile.gemm.pipelines.warp_specialized_kernel import is_copied_in_vectors, lds_axis, why_gathered
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
@@ -26,7 +27,6 @@ _FINE_TILES = (*((256, n) for n in (136, 144, 152, 168, 176)), *((128, n) for n 
 _TALL_ROWS = 320
 _NARROW_COLUMNS = (32, 16)
 _LEAST_PADDED_RUN = 256
-_SECTOR_BYTES = 32
 _FIRST_MOST_AXES = 5  # in memory, that the first release gave to TMA
 _TEAMS = ((8, False), (12, False), (4, False), (4, True))  # a team's warps, and whether there is a second team
 
@@ -75,7 +75,7 @@ def padded(problem: GemmProblem, boxes: tuple[int, int], traits: TileGemmTraits,
         if run and wider is not narrower:
             growth[str(axis)] = lang.ceil_div(run, multiple) * multiple / run
             filled_share = 1 / lang.ceil_div(run, multiple)
-            splits_sectors |= run * problem.a.dtype.itemsize % _SECTOR_BYTES != 0
+            splits_sectors |= run * problem.a.dtype.itemsize % SECTOR_BYTES != 0
     return Padded(problem, {}) if list_gathered(wider) else Padded(wider, growth, filled_share, splits_sectors)
 
 

@@ -44,7 +44,7 @@ _tile = fields.rule(lambda value: isinstance(value, tuple) and is_sizes(value), 
 class _LeftOut(str):
     """The default `algorithm`. It reads as it always has, but only one that is given rules the direct kernel out."""
 
-    __slots__ = ()
+    is_opaque_to_traces = True  # it never changes, so a call need not watch it
 
 
 class _Direction(NamedTuple):
