@@ -21,7 +21,16 @@ from pytile.gemm.pipelines.warp_specialized_constants import REFITTED, Constants
 
 CYCLES_A_MICROSECOND = 1755
 UNCOUNTED_MICROSECONDS = 4.5  # of a launch and its events, which are the same for every tiling
-NOT_FITTED = {"plain_store_cycles", "lone_promotion_factor", "odd_width_factor"}  # too few times bear on them
+# Too few times bear on these, or none.
+NOT_FITTED = {
+    "plain_store_cycles",
+    "lone_promotion_factor",
+    "odd_width_factor",
+    "three_stages_factor",
+    "narrow_boxes_factor",
+    "flat_tile_factor",
+    "turned_row_cycles",
+}
 FITTED = [field.name for field in attrs.fields(Constants) if field.name not in NOT_FITTED]
 STIFFNESS = 0.3  # holds a constant that the times say little of near its present value
 NUDGE = 0.02

@@ -13,6 +13,7 @@ from pytile import lang
 from pytile.core.index import Index, multiple_of, same
 from pytile.gemm.matrices import GemmMatrices
 from pytile.gemm.pipelines.warp_specialized_kernel import lds_axis, why_gathered
+from pytile.gemm.pipelines.warp_specialized_turning import must_be_turned
 from pytile.gemm.problem import GemmProblem, arguments_of
 from pytile.gemm.realigner import Realigner, clear_before, copy_after, copy_before, workspace_for
 from pytile.lang.view import as_input, repeats_along, simplified
@@ -57,6 +58,8 @@ def load_bytes(view: lang.TensorView) -> int:
 def _is_out_of_reach(view: lang.TensorView, is_beside_taps: bool, uses_tma: bool) -> bool:
     if not uses_tma:
         return load_bytes(view) < _VECTOR_BYTES
+    if must_be_turned(view):  # which the producer could do, but once for each tile that meets it
+        return True
     if is_beside_taps:  # K is padded tap by tap, so no box straddles two
         return lang.contiguous_axis(view) != lds_axis(view)
     return why_gathered(view, (_USUAL_TILE_ROWS, _LINE_BYTES // view.dtype.itemsize)) is not None

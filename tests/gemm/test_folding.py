@@ -140,6 +140,6 @@ def test_the_choice_is_for_all_the_rows():
 
 def test_many_folded_rows_of_a_narrow_weight_get_a_large_tile():
     # Up to 4096 rows, only small tiles fill the card, so the menu would have no other.
-    a, b = pt.TensorSpec((24, 400, 8192), BF16), pt.TensorSpec((8192, 576), BF16)
+    a, b = pt.TensorSpec((64, 400, 8192), BF16), pt.TensorSpec((8192, 576), BF16)
     rows, columns, _ = Gemm(target="sm_90").plan(a, b).spec.shape.block_tile
     assert rows * columns >= 128 * 192

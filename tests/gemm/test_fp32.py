@@ -128,6 +128,51 @@ def test_wgmma_takes_tf32_in_every_layout(where, orders, realign):
     check(where, gemm, *operands(72, 88, 72, F32, orders), orders[2])
 
 
+def without_copies(tile, **pipeline):
+    return Gemm(
+        shape=pt.TileGemmShape(tile),
+        pipeline=pt.GemmPipelineWarpSpecialized(**pipeline),
+        traits=pt.TileGemmTraits(realign=False),
+        precision="tf32",
+    )
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("orders", "tile", "pipeline"),
+    [
+        ("CC", (64, 96, 32), {"cluster": 2, "stages": 2}),
+        ("FC", (128, 128, 32), {"cluster": 2}),
+        ("FF", (64, 32, 16), {"pingpong": True, "stages": 2}),
+        ("FC", (64, 32, 8), {"stages": 3}),
+    ],
+)
+def test_tiles_that_lie_across_k_are_turned_in_lds(where, orders, tile, pipeline):
+    gemm = where.spec(without_copies(tile, **pipeline).replace(epilogue=lambda c, residual: c + residual))
+    m = 128 * where.compute_units + 4
+    (a, b), residual = operands(m, 100, 104, F32, orders), normal(m, 100, dtype=F32)
+    assert "turner" in gemm.plan(a, b, residual=residual).source
+    c, slack = product(rounded(a), rounded(b))
+    assert_close(where.crowded(gemm, a, b, residual=residual), c + residual, slack + fp32_steps(c, residual))
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("tile", "k"), [((64, 48, 32), 72), ((64, 32, 64), 72), ((64, 32, 32), 71)], ids=["narrow", "deep", "unaligned a"]
+)
+def test_a_tile_that_cannot_be_turned_is_gathered(where, tile, k):
+    a, b = normal(72, k, dtype=F32), normal(k, 88, dtype=F32)
+    assert "turner" not in where.spec(without_copies(tile)).plan(a, b).source
+    check(where, without_copies(tile), a, b)
+    refusal(without_copies(tile, stream_b=True).replace(target="sm_90"), "32-bit elements have to be transposed", a, b)
+
+
+def test_few_rows_of_tf32_do_not_wait_for_a_copy_of_b():
+    a, b = pt.TensorSpec((512, 7488), F32), pt.TensorSpec((7488, 2944), F32)
+    chosen = Gemm(precision="tf32", target="sm_90").plan(a, b).spec
+    assert isinstance(chosen.pipeline, pt.GemmPipelineWarpSpecialized) and not chosen.traits.realign
+
+
 @on(*WITH_TF32)
 def test_tf32_keeps_nan_and_infinity(where):
     a, b = np.ones((72, 72), F32), np.ones((72, 72), F32)
@@ -171,17 +216,24 @@ def in_order(array, order):
 
 
 @on("sm_90")
-@both_precisions
+@pytest.mark.parametrize(
+    ("precision", "pipeline"),
+    [
+        ("exact", pt.GemmPipelineMultistage),
+        ("tf32", pt.GemmPipelineMultistage),
+        ("tf32", pt.GemmPipelineWarpSpecialized),
+    ],
+)
 @pytest.mark.parametrize("order", ["first", "last"])
 @pytest.mark.parametrize("operator", [ConvForward, ConvBackwardData, ConvBackwardWeight])
-def test_convolutions(where, precision, order, operator):
+def test_convolutions(where, precision, pipeline, order, operator):
     x, w, y = (in_order(normal(*shape, dtype=F32), order) for shape in [(2, 12, 7, 6), (20, 12, 3, 3), (2, 20, 7, 6)])
     arrays, keywords = {
         ConvForward: ((x, w), {}),
         ConvBackwardData: ((y, w), {"input_shape": x.shape}),
         ConvBackwardWeight: ((x, y), {"weight_shape": w.shape}),
     }[operator]
-    conv = operator(padding=1, pipeline=pt.GemmPipelineMultistage(), precision=precision)
+    conv = operator(padding=1, pipeline=pipeline(), precision=precision)
     first, second = as_multiplied(precision, *arrays)
     expected, size = (
         conv.reference(p.astype(F32), q.astype(F32), **keywords)

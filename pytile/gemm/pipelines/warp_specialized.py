@@ -30,7 +30,7 @@ from pytile.gemm.pipelines.warp_specialized_layouts import layouts_of
 from pytile.gemm.pipelines.warp_specialized_tiles import (
     PANEL_COLUMNS,
     WGMMA_K_BYTES,
-    b_runs_along_n_in_lds,
+    b_lands_along_n,
     has_promise,
     is_fed_by_tma,
     is_gathered_quickly,
@@ -40,9 +40,11 @@ from pytile.gemm.pipelines.warp_specialized_tiles import (
     padded_problems,
     padding_of,
     panel_and_depth,
+    turned_rows,
     why_each_gathered,
     why_ever_gathered,
 )
+from pytile.gemm.pipelines.warp_specialized_turning import must_be_turned
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.work import GemmWork
@@ -94,6 +96,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         assert self.stages is not None
         lds_bytes = self.stages * stage_bytes(work.shape, work.a.dtype)
         lds_bytes += epilogue_lds_bytes(work.epilogue, work.shape, work.problem, self._teams)
+        holds_tiles = any(gathered(work.shape, work.a, work.b)) or any(map(must_be_turned, (work.a, work.b)))
         settings = Settings(
             stages=self.stages,
             cluster=self.cluster_size,
@@ -102,7 +105,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             stream_b=bool(self.stream_b),
             promotes=self._promotes(work.a.dtype),
             prefetches=lds_bytes <= lang.target().lds_bytes - _RESERVED_LDS_BYTES,
-            registers=self._registers(work.shape, any(gathered(work.shape, work.a, work.b)), work.problem.is_grouped),
+            registers=self._registers(work.shape, holds_tiles, work.problem.is_grouped),
         )
         WarpSpecializedKernel(settings, work).trace()
 
@@ -137,17 +140,17 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def _starting_registers(self, shape: TileGemmShape) -> int:
         return min(256, 512 // self._warpgroups(shape) // 8 * 8)
 
-    def _registers(self, shape: TileGemmShape, gathers: bool, searches: bool = False) -> tuple[int, int]:
-        """A producer's and a consumer's, which share what the block starts with."""
+    def _registers(self, shape: TileGemmShape, holds_tiles: bool, searches: bool = False) -> tuple[int, int]:
+        """A producer's and a consumer's, out of the block's. A producer `holds_tiles` to gather or turn them."""
         start = self._starting_registers(shape)
         consumers = self._warpgroups(shape) - 1
         shared = start * (consumers + 1)
         least_for_producer = (
-            _GATHERING_REGISTERS if gathers else _SEARCHING_REGISTERS if searches else _PRODUCER_REGISTERS
+            _GATHERING_REGISTERS if holds_tiles else _SEARCHING_REGISTERS if searches else _PRODUCER_REGISTERS
         )
         consumer = min(256, (shared - least_for_producer) // consumers // 8 * 8)
         m, n, _ = shape.block_tile
-        if gathers and shape.warp_tile is not None and shape.warp_tile[2] == 16:  # 16-bit, so with one accumulator
+        if holds_tiles and shape.warp_tile is not None and shape.warp_tile[2] == 16:  # 16-bit, so with one accumulator
             # The producer keeps each row's place in registers, so it gets what the consumers can spare.
             enough = lang.ceil_div(m * n // (32 * shape.num_warps) + _GATHERED_CONSUMER_REGISTERS, 8) * 8
             consumer = min(consumer, max(start, enough))
@@ -214,7 +217,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
                 f"warp_tile={shape.warp_tile} must be wgmma's (16, N, {depth}), with N the block tile's {n}, a "
                 "multiple of 8 (16 for int8) up to 256."
             )
-        if b_runs_along_n_in_lds(case) and n % (16 * self.cluster_size):
+        if b_lands_along_n(case) and n % (16 * self.cluster_size):
             reasons.append(
                 f"B is contiguous along N, so the block tile's {n} must be a multiple of {16 * self.cluster_size}."
             )
@@ -235,9 +238,9 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         if self.cluster_size == 1:
             return reasons
         # Each block fetches whole panels of B, or whole groups of 8 rows. The first release cut only along N.
-        n_step = self.cluster_size * (math.gcd(64, n) if b_runs_along_n_in_lds(case) else 8)
+        n_step = self.cluster_size * (math.gcd(64, n) if b_lands_along_n(case) else 8)
         share = (n // self.cluster_size, k)
-        if n % n_step and b_runs_along_n_in_lds(case) and not has_promise(case.traits):
+        if n % n_step and b_lands_along_n(case) and not has_promise(case.traits):
             share = (n, k // self.cluster_size)
         elif not b_cause and n % n_step:
             b_cause = f"the block tile's N of {n} is no multiple of {n_step}"
@@ -252,7 +255,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         threads = 32 * shape.num_warps
         copies = 2 if self._promotes(case.dtype) else 1
         needed = copies * (m * n // threads)
-        _, allowed = self._registers(shape, gathers=any(why_each_gathered(shape, case)))
+        _, allowed = self._registers(shape, _producer_holds_tiles(shape, case))
         if needed + _SPARE_REGISTERS > allowed:
             elements = f"2 x {m} x {n}" if copies == 2 else f"{m} x {n}"
             return [
@@ -291,13 +294,13 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         if not layouts_of(case).stores_in_bulk:
             epilogue += _PLAIN_STORE_REGISTERS
         if has_promise(case.traits):
-            return self._registers(shape, gathers=False)[1] - accumulator - epilogue
+            return self._registers(shape, holds_tiles=False)[1] - accumulator - epilogue
         gathers = any(why_each_gathered(shape, case))
         if gathers and not layouts_of(case).epilogue_reads_matrices:
             epilogue = _GATHERED_CONSUMER_REGISTERS
         if case.problem.is_grouped and not gathers:
             epilogue += _SEARCHING_REGISTERS
-        _, allowed = self._registers(shape, gathers, case.problem.is_grouped)
+        _, allowed = self._registers(shape, _producer_holds_tiles(shape, case), case.problem.is_grouped)
         return allowed - accumulator - epilogue
 
     def estimate_cycles(self, shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
@@ -355,6 +358,10 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             yield attrs.evolve(shape, block_tile=(m, n, k // 2)), attrs.evolve(self, stages=None), traits
         for stages in neighbouring_stages(self.stages):
             yield shape, attrs.evolve(self, stages=stages), traits
+
+
+def _producer_holds_tiles(shape: TileGemmShape, case: GemmCase) -> bool:
+    return any(why_each_gathered(shape, case)) or turned_rows(shape, case) > 0
 
 
 def _why_no_wgmma(case: GemmCase) -> list[str]:

@@ -23,6 +23,9 @@ class Constants:
     step_cycles: float = 18
     cluster_step_cycles: float = 30
     odd_width_factor: float = 1  # for a large tile whose N is no multiple of 32
+    three_stages_factor: float = 1  # for a tile so large that LDS holds no fourth
+    narrow_boxes_factor: float = 1  # where B's boxes are part of a line wide, and rows start within lines
+    flat_tile_factor: float = 1  # for a single wave of wide tiles of 64 rows, which all wait for the same lines of B
 
     # Copies that the first release did not tell from the others, or did not choose.
     im2col_row_cycles: float = 2.2  # at the least
@@ -32,6 +35,7 @@ class Constants:
     whole_sectors_share: float = 0.4  # of that, where the zeros begin at the end of a sector
     gathered_row_cycles: float = 6.5
     gathered_step_cycles: float = 450
+    turned_row_cycles: float = 2  # of LDS
 
     # A step whose box lies partly outside its matrix is seen to be slow, if many blocks have such a box at once.
     outside_cycles: float = 0  # with 64 rows outside
@@ -86,6 +90,9 @@ REFITTED = Constants(
     step_cycles=37.1,
     cluster_step_cycles=52.2,
     odd_width_factor=1.03,
+    three_stages_factor=1.04,
+    narrow_boxes_factor=1.07,
+    flat_tile_factor=1.02,
     im2col_row_cycles=2.03,
     im2col_bytes_a_cycle=42.8,
     im2col_cluster_factor=0.975,

@@ -22,11 +22,13 @@ from pytile.gemm.pipelines.warp_specialized_tiles import (
     padded_sizes,
     padding_of,
     panel_and_depth,
+    turned_rows,
     why_each_gathered,
 )
 from pytile.gemm.shape import TileGemmShape
 
 _FAR_PAST_L2 = 80e6  # bytes
+_LARGE_STAGE_BYTES = 56 * 1024
 _ROW_BYTES = 128  # of K: the constants of a step are for a tile this deep
 
 
@@ -58,7 +60,8 @@ def _copy_cycles(shape: TileGemmShape, schedule: Schedule, case: GemmCase, const
     for side, (rows, sharers) in enumerate(((m, 1), (n, schedule.cluster))):
         nbytes = rows * k * itemsize / sharers
         is_across = layouts.runs_across_k[side]
-        row_bytes = math.gcd(PANEL_COLUMNS, rows) * 2 if is_across else min(_ROW_BYTES, k * itemsize)
+        panel_bytes = math.gcd(PANEL_COLUMNS, rows) * max(2, itemsize)
+        row_bytes = min(_ROW_BYTES, panel_bytes if is_across else k * itemsize)
         if is_as_released:
             by_tma += constants.tma_row_cycles * nbytes / (row_bytes if is_across and side else _ROW_BYTES)
         elif gathers[side]:
@@ -81,6 +84,7 @@ def _step_cycles(
 
     # wgmma reads B once for every 64 rows, and TMA's writes take LDS cycles too.
     in_lds = constants.lds_read_cycles * (m + n * m / WGMMA_ROWS) + constants.lds_write_cycles * (m + n)
+    in_lds += constants.turned_row_cycles * turned_rows(shape, case)
 
     a_straddles, b_straddles, _ = sizes.straddles_lines
     a_rows = np.minimum(m, sizes.m)
@@ -148,7 +152,7 @@ def _waves_cycles(
 ) -> Floats:
     """The busiest compute unit's, if memory kept up."""
     cluster = schedule.cluster
-    tile_rows = shape.block_tile[0]
+    tile_rows, tile_columns, _ = shape.block_tile
 
     # 1. One tile's main loop and epilogue.
     waves = sizes.count_waves(shape, cluster)
@@ -180,8 +184,18 @@ def _waves_cycles(
     # 4. What slows some cases down.
     if schedule.promotes and shape.num_warps == 4:
         total *= constants.lone_promotion_factor
-    if shape.block_tile[1] % 32 and tile_rows * shape.block_tile[1] > 128 * 192:
+    if tile_columns % 32 and tile_rows * tile_columns > 128 * 192:
         total *= constants.odd_width_factor
+    if (tile_rows + tile_columns) * shape.block_tile[2] * case.dtype.itemsize >= _LARGE_STAGE_BYTES:
+        total *= constants.three_stages_factor
+    if (
+        layouts_of(case).runs_across_k[1]
+        and tile_columns * case.dtype.itemsize % _ROW_BYTES
+        and any(sizes.straddles_lines[:2])
+    ):
+        total *= constants.narrow_boxes_factor
+    if tile_rows == WGMMA_ROWS and tile_columns > 2 * PANEL_COLUMNS:
+        total = np.where(waves == 1, total * constants.flat_tile_factor, total)
     if cluster > 1 and layouts_of(case).has_taps[0] and not has_promise(case.traits):
         total *= constants.im2col_cluster_factor
     if cluster == 1 and sizes.n > 1024:

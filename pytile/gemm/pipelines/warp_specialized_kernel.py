@@ -3,17 +3,24 @@
 import contextlib
 import functools
 import math
+from collections.abc import Sequence
 
 import attrs
 
 from pytile import lang
 from pytile.gemm.pipelines.bulk_epilogue import BulkStoreOp, InputRing, prefetchable, slice_of
 from pytile.gemm.pipelines.layouts import copy_distribution
+from pytile.gemm.pipelines.warp_specialized_turning import (
+    TURNED_ROWS,
+    before_turning,
+    may_be_turned,
+    must_be_turned,
+    turn,
+)
 from pytile.gemm.shape import TileGemmShape
 from pytile.gemm.work import GemmWork, WorkItem
 
 PRODUCER_WARPS = 4
-CLAMP = True
 _MOST_COPIES_IN_FLIGHT = 4  # of a step's tiles, beside the newest
 
 
@@ -22,9 +29,18 @@ def lds_axis(view: lang.TensorView) -> int:
     return 0 if lang.contiguous_axis(view) == 0 and view.dtype.itemsize == 2 else 1
 
 
+def box_axis(view: lang.TensorView) -> int:
+    """The contiguous axis of the boxes that TMA would bring."""
+    return 0 if must_be_turned(view) else lds_axis(view)
+
+
 def why_gathered(view: lang.TensorView, lengths: tuple[int, int]) -> str | None:
     """Why the producer's threads must copy an operand; None if TMA can bring it."""
-    if lang.contiguous_axis(view) == 0 and lds_axis(view) == 1:
+    if (
+        lang.contiguous_axis(view) == 0
+        and lds_axis(view) == 1
+        and not (must_be_turned(view) and may_be_turned(lengths))
+    ):
         return f"its {8 * view.dtype.itemsize}-bit elements have to be transposed"
     return lang.why_no_bulk_copy(view, lengths)
 
@@ -37,12 +53,18 @@ def is_copied_in_vectors(view: lang.TensorView) -> bool:
 
 def shared_axis(view: lang.TensorView, rows: int, sharers: int) -> int:
     """Along which the blocks of a cluster cut a tile. Each fetches whole panels, or whole groups of 8 rows."""
-    return 1 if lds_axis(view) == 0 and rows % (sharers * math.gcd(64, rows)) else 0
+    return 1 if box_axis(view) == 0 and rows % (sharers * math.gcd(64, rows)) else 0
+
+
+def gathered_together(views: Sequence[lang.TensorView], causes: Sequence[str | None]) -> list[str | None]:
+    """Why A and B are gathered, given each one's own cause. A producer that gathers has no warp left to turn tiles."""
+    beside = "its 32-bit elements have to be transposed, while the other operand is gathered" if any(causes) else None
+    return [cause or (beside if must_be_turned(view) else None) for view, cause in zip(views, causes)]
 
 
 def gathered(shape: TileGemmShape, a: lang.TensorView, b: lang.TensorView) -> list[str | None]:
     m, n, k = shape.block_tile
-    return [why_gathered(a, (m, k)), why_gathered(b, (n, k))]
+    return gathered_together((a, b), (why_gathered(a, (m, k)), why_gathered(b, (n, k))))
 
 
 @attrs.frozen
@@ -71,11 +93,19 @@ class _Operand:
     """A or B, and its stages in LDS."""
 
     def __init__(
-        self, name: str, view: lang.TensorView, lengths: tuple[int, int], stages: int, sharers: int, is_streamed: bool
+        self,
+        name: str,
+        view: lang.TensorView,
+        lengths: tuple[int, int],
+        stages: int,
+        sharers: int,
+        is_streamed: bool,
+        is_gathered: bool,
     ) -> None:
         self.lengths = lengths
         self.nbytes = math.prod(lengths) * view.dtype.itemsize
-        self.is_gathered = why_gathered(view, lengths) is not None
+        self.is_gathered = is_gathered
+        self.is_turned = must_be_turned(view) and not is_gathered
         self.is_async = self.is_gathered and is_copied_in_vectors(view)
         self._shared_axis = shared_axis(view, lengths[0], sharers)
         self.sharers = sharers  # blocks that each fetch a part of a tile for all
@@ -120,8 +150,11 @@ class WarpSpecializedKernel:
         warps, teams = work.shape.num_warps, settings.teams
 
         # 1. The operands' stages.
-        self.a = _Operand("a", work.a, (m, k), settings.stages, 1, settings.stream_a)
-        self.b = _Operand("b", work.b, (n, k), settings.stages, settings.cluster, settings.stream_b)
+        gathers_a, gathers_b = map(bool, gathered(work.shape, work.a, work.b))
+        self.a = _Operand("a", work.a, (m, k), settings.stages, 1, settings.stream_a, gathers_a)
+        self.b = _Operand("b", work.b, (n, k), settings.stages, settings.cluster, settings.stream_b, gathers_b)
+        self.turned = [operand for operand in (self.a, self.b) if operand.is_turned]
+        self.ready_on_landing = [each for each in (self.a, self.b) if not (each.is_gathered or each.is_turned)]
         self.gathers = self.a.is_gathered or self.b.is_gathered
         # A stage is committed so many steps after its copies started. The consumers hold two more.
         is_async = self.a.is_async or self.b.is_async
@@ -133,11 +166,14 @@ class WarpSpecializedKernel:
         inputs = prefetchable(work.problem, slice_of(work.shape)) if prefetches else {}
         self.inputs = InputRing(inputs, work.shape, work.has_many_items) if inputs else None
 
-        # 3. The barriers. A stage is full once each thread that gathers, and the one that issues TMA, has arrived.
-        writers = 32 * PRODUCER_WARPS if self.gathers else 0
-        if self.uses_tma:
+        # 3. The barriers. A stage is full once each thread that gathers or turns has arrived, and the one that issues
+        # TMA for an operand that needs neither.
+        self.turning_warps = PRODUCER_WARPS - (2 if self.inputs else 1) if self.turned else 0
+        writers = 32 * (PRODUCER_WARPS if self.gathers else self.turning_warps)
+        if self.ready_on_landing:
             writers += 1
         self.ring = lang.Ring("ab", settings.stages, writers, warps, settings.cluster)
+        self.landed = lang.Mbarriers("landed", settings.stages, 1) if self.turned else None
         # A parity cannot tell phases that are two apart, so teams take turns on each ring that they share.
         self.multiplying = lang.Turns("multiply_turn", teams, warps) if teams > 1 else None
         self.finishing = lang.Turns("epilogue_turn", teams, warps) if teams > 1 and inputs else None
@@ -159,6 +195,9 @@ class WarpSpecializedKernel:
                 with lang.role("inputs", 1), lang.when(lang.lane_id() == 0):
                     for item in self.work.items():
                         self.inputs.produce(item)
+            if self.landed:
+                with lang.role("turner", 1, copies=self.turning_warps) as warp:
+                    self._turn_tiles(self.landed, warp)
         with lang.role("consumer", warps, copies=teams, registers=consumer_registers) as team:
             self._consume(team)
 
@@ -186,7 +225,7 @@ class WarpSpecializedKernel:
     def _a_window(self, item: WorkItem, step: lang.Index) -> lang.TileWindow:
         """TMA is slow to bring zeros, so a cluster's block that lies wholly below the result reads the first rows."""
         window = item.a_window(step)
-        if self.settings.cluster == 1 or not CLAMP:
+        if self.settings.cluster == 1:
             return window
         batch, top, left = window.origin
         top = lang.where(top < window.view.shape[1], top, 0)
@@ -194,11 +233,17 @@ class WarpSpecializedKernel:
 
     def _fill(self, use: lang.Index, sources: dict[_Operand, lang.TileWindow]) -> None:
         stage = self.ring.acquire(use)
-        if self.uses_tma:
-            by_tma = [operand for operand in sources if not operand.is_gathered]
+        if self.landed:
+            self.landed.arrive(stage, sum(operand.nbytes for operand in self.turned))
+            for operand in self.turned:
+                destination = operand.own_share(before_turning(operand.stage(stage)))
+                source = operand.own_share(sources[operand])
+                landed = self.landed[stage]
+                lang.bulk_load(destination, source, landed, operand.sharers > 1, operand.is_streamed, operand.is_tf32)
+        if self.ready_on_landing:
             with lang.when(lang.thread_id() == 0) if self.gathers else contextlib.nullcontext():
-                full = self.ring.commit(use, sum(operand.nbytes for operand in by_tma))
-                for operand in by_tma:
+                full = self.ring.commit(use, sum(operand.nbytes for operand in self.ready_on_landing))
+                for operand in self.ready_on_landing:
                     destination = operand.own_share(operand.stage(stage))
                     source = operand.own_share(sources[operand])
                     lang.bulk_load(destination, source, full, operand.sharers > 1, operand.is_streamed, operand.is_tf32)
@@ -212,6 +257,22 @@ class WarpSpecializedKernel:
             lang.fence_async_proxy()
             with lang.when(use >= self.lag) if self.lag else contextlib.nullcontext():
                 self.ring.commit(lang.maximum(use - self.lag, 0) if self.lag else use)
+
+    def _turn_tiles(self, landed: lang.Mbarriers, warp: lang.Index) -> None:
+        """A's panels and then B's are dealt to the warps in turn."""
+        stages, warps = self.ring.stages, self.turning_warps
+        uses = lang.IndexVariable(0, "uses")
+        for item in self.work.items():
+            first = uses.get()
+            for use in lang.range(first, first + item.steps, name="use"):
+                landed.wait(use % stages, use // stages)
+                dealt = 0
+                for operand in self.turned:
+                    turn(operand.stage(use % stages), (warp + -dealt % warps) % warps, warps)
+                    dealt += operand.lengths[0] // TURNED_ROWS
+                lang.fence_async_proxy()
+                self.ring.commit(use)
+            uses.set(first + item.steps)
 
     # ---- The consumers ----
 

@@ -13,7 +13,13 @@ from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines.bulk_epilogue import WARP_ROWS
 from pytile.gemm.pipelines.single_role_cost import divides
 from pytile.gemm.pipelines.traffic import SECTOR_BYTES
-from pytile.gemm.pipelines.warp_specialized_kernel import is_copied_in_vectors, lds_axis, why_gathered
+from pytile.gemm.pipelines.warp_specialized_kernel import (
+    box_axis,
+    gathered_together,
+    is_copied_in_vectors,
+    why_gathered,
+)
+from pytile.gemm.pipelines.warp_specialized_turning import must_be_turned
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 
@@ -61,11 +67,11 @@ def padded(problem: GemmProblem, boxes: tuple[int, int], traits: TileGemmTraits,
     # TMA is slow to fill a box with zeros, so short runs are better gathered, where they can be.
     shortest = _LEAST_PADDED_RUN if all(map(_is_copied_in_vectors, list_gathered(problem))) else 0
     multiples: dict[Literal["m", "n", "k"], int] = {}
-    if 1 in (lds_axis(problem.a), lds_axis(problem.b)):
+    if 1 in (box_axis(problem.a), box_axis(problem.b)):
         multiples["k"] = k
-    if lds_axis(problem.a) == 0 and not is_fused:  # an epilogue would see other coordinates
+    if box_axis(problem.a) == 0 and not is_fused:  # an epilogue would see other coordinates
         multiples["m"] = WGMMA_ROWS
-    if lds_axis(problem.b) == 0 and not is_fused:
+    if box_axis(problem.b) == 0 and not is_fused:
         multiples["n"] = panel
     wider, growth, filled_share, splits_sectors = problem, {}, 0.0, False
     for axis, multiple in multiples.items():
@@ -137,12 +143,21 @@ def why_ever_gathered(shape: TileGemmShape, case: GemmCase, operand: str, length
 @functools.lru_cache(maxsize=512)
 def why_each_gathered(shape: TileGemmShape, case: GemmCase) -> tuple[str | None, str | None]:
     m, n, k = shape.block_tile
-    return why_ever_gathered(shape, case, "a", (m, k)), why_ever_gathered(shape, case, "b", (n, k))
+    causes = why_ever_gathered(shape, case, "a", (m, k)), why_ever_gathered(shape, case, "b", (n, k))
+    of_a, of_b = gathered_together((case.problem.a, case.problem.b), causes)
+    return of_a, of_b
+
+
+def turned_rows(shape: TileGemmShape, case: GemmCase) -> int:
+    """Of a step's tiles."""
+    if case.dtype.itemsize != 4 or any(why_each_gathered(shape, case)):
+        return 0
+    return sum(rows for view, rows in zip((case.problem.a, case.problem.b), shape.block_tile) if must_be_turned(view))
 
 
 @functools.lru_cache(maxsize=16)
-def b_runs_along_n_in_lds(case: GemmCase) -> bool:
-    return any(lds_axis(problem.b) == 0 for problem in case.problems)
+def b_lands_along_n(case: GemmCase) -> bool:
+    return any(box_axis(problem.b) == 0 for problem in case.problems)
 
 
 def list_tiles(case: GemmCase) -> tuple[tuple[int, int], ...]:
@@ -151,7 +166,7 @@ def list_tiles(case: GemmCase) -> tuple[tuple[int, int], ...]:
     if has_promise(case.traits):
         return usual
     # Other widths have wide stores only without an epilogue, and wide loads only where B runs along K.
-    takes_any_width = not case.is_fused and not b_runs_along_n_in_lds(case) and case.dtype.itemsize == 2
+    takes_any_width = not case.is_fused and not b_lands_along_n(case) and case.dtype.itemsize == 2
     n = case.problem.sizes[2]
     if not isinstance(n, int):
         return (*usual, *_FINE_TILES) if takes_any_width else usual

@@ -151,7 +151,7 @@ def backward_weight(
     views: Mapping[str, TensorView], conv: Convolution, realigner: pt.Realigner
 ) -> tuple[Views, Convolution]:
     x, dw = views["x"], views["w"]
-    if _is_a_matrix(conv) or (realigner.uses_tma and x.dtype.itemsize != 2):  # wgmma would want the pixels adjacent
+    if _is_a_matrix(conv) or (realigner.uses_tma and x.dtype.itemsize == 1):  # wgmma would want the pixels adjacent
         return {}, conv
     if realigner.uses_tma and "n" in realigner.may_lengthen and _gains_by_rows_of_taps(x, conv):
         x, dw, conv = _by_rows_of_taps(x, dw, conv)
