@@ -30,6 +30,8 @@ _WARPS: dict[str, dict[int, tuple[int, ...]]] = {
     "exact": {16384: (8,), 8192: (4, 8), 4096: (4,), 2048: (4,), 1024: (2,)},
     "tf32": {16384: (4,), 8192: (4,), 4096: (4,), 2048: (4,), 1024: (2,)},
 }
+# For an N such as 80 or 144, which the usual tiles would pad much, or cut into columns that share few loads of A.
+_ODD_TILES = [((128, 48, 16), 4), ((128, 80, 16), 4)]
 _ANY_WARPS = (8, 4, 16, 2, 1)  # for a given tile
 _LANES = 32
 _SCHEDULERS = 4
@@ -102,6 +104,8 @@ def list_shapes(given: TileGemmShape | None, precision: str) -> tuple[TileGemmSh
     else:
         lengths = itertools.product(_DEPTHS[precision], _LENGTHS, _LENGTHS)
         tiles = [((m, n, k), warps) for k, m, n in lengths for warps in _WARPS[precision].get(m * n, ())]
+        if precision == "exact":
+            tiles += _ODD_TILES
     warp_tiles = [given.warp_tile] if given and given.warp_tile else _WARP_TILES[precision]
     shapes = []
     for tile, warps in tiles:
