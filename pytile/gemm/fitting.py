@@ -35,8 +35,8 @@ _WORTH_TIMING = 1.6  # times the cycles of the usual choice
 # A fitted kernel serves few sizes well, so it has to save this much.
 _LEAST_SAVED_CYCLES = 1500
 _LEAST_SAVED_SHARE = 0.03
-# The usual pipelines were seen to take this much longer than they estimate, but for Hopper's on tokens or full tiles.
-_USUAL_SLOWDOWN = 1.2
+_USUAL_SLOWDOWN = 1.2  # the usual pipelines were seen to take this much longer than they estimate
+_LEAST_FILLING = 24  # of M, N and K, from which on Hopper's pipeline does not
 
 Sizes = Mapping[str, int]
 Search = Callable[[GemmCase, traffic.Sizes, int, bool], Iterator[Fitted]]
@@ -91,13 +91,16 @@ class Fitter:
             return usual
         if min(sizes[axis] for axis in "mnk") > SHORT or 0 in sizes.values():
             return 0
+        slowdown = 1 if self._is_usual_estimated_well(sizes) else _USUAL_SLOWDOWN
+        cycles = traffic.FITTED.launch + slowdown * traffic.with_memory(self._case, _as_floats(sizes), usual)
+        return cycles * (1 - _LEAST_SAVED_SHARE) - _LEAST_SAVED_CYCLES
+
+    def _is_usual_estimated_well(self, sizes: Sizes) -> bool:
         case = self._case
         are_tokens = sizes["batch"] == 1 and min(sizes["n"], sizes["k"]) > SHORT
-        fills_tiles = min(sizes["m"], sizes["n"]) >= SHORT and sizes["k"] > LONG
-        is_estimated_well = (are_tokens or fills_tiles) and case.dtype.itemsize < 4 and case.target.has("wgmma")
-        slowdown = 1 if is_estimated_well else _USUAL_SLOWDOWN
-        cycles = traffic.FITTED.launch + slowdown * traffic.with_memory(case, _as_floats(sizes), usual)
-        return cycles * (1 - _LEAST_SAVED_SHARE) - _LEAST_SAVED_CYCLES
+        are_aligned = all(array.vector * array.itemsize == 16 for array in traffic.arrays_of(case))
+        fills_tiles = are_aligned and min(sizes[axis] for axis in "mnk") >= _LEAST_FILLING
+        return case.target.has("wgmma") and (are_tokens or fills_tiles or case.dtype.itemsize == 4)
 
     def _searches(self, sizes: Sizes, units: int, bar: float) -> Iterator[Search]:
         """Those that could find a kernel under the bar."""
