@@ -20,6 +20,7 @@ _SPLIT_WAVES = (1, 2)  # that a split is made to fill
 _SUMMING_CYCLES = 7300  # for the second launch
 _PARTIAL_SUM_BYTES = 8  # out and back
 _PARTIAL_SUM_BYTES_A_CYCLE = 2500
+_LATER_LAUNCH_CYCLES = 5000
 _COPYING_CYCLES = 5000
 _COPIED_BYTES_A_CYCLE = 1770
 
@@ -42,6 +43,13 @@ class Costs(NamedTuple):
 def summing_cycles(sizes: GemmSizes, split_k: Floats) -> Floats:
     traffic = _PARTIAL_SUM_BYTES * split_k * sizes.batch * sizes.m * sizes.n / _PARTIAL_SUM_BYTES_A_CYCLE
     return np.where(split_k > 1, _SUMMING_CYCLES + traffic, 0.0)
+
+
+def later_launches_cycles(offer: Offer) -> float:
+    """To start those of a call's other problems, such as a stride's phases. Hopper's pipeline counts them itself."""
+    return (
+        (len(offer.case.problems) - 1) * _LATER_LAUNCH_CYCLES if isinstance(offer.pipeline, SingleRolePipeline) else 0
+    )
 
 
 def _result_bytes(case: GemmCase, sizes: GemmSizes) -> Floats:

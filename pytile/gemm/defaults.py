@@ -19,6 +19,7 @@ from pytile.core.index import variables
 from pytile.gemm import answers, fitting
 from pytile.gemm.buckets import AXES, Buckets
 from pytile.gemm.chooser import MENU_ROWS, MOST_KERNELS, Choice, GemmChooser
+from pytile.gemm.cost import later_launches_cycles
 from pytile.gemm.folding import Fold
 from pytile.gemm.offers import Given, OpenFields, pads_of
 from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner, GemmTile1DPartitioner
@@ -225,7 +226,11 @@ class Defaults:
 
     def estimate_cycles(self, sizes: Mapping[str, int]) -> float:
         """Of the whole call, with the fields of `choose`."""
-        return self._choose(sizes).cycles / self._chooser.share
+        chosen = self._choose(sizes)
+        cycles = chosen.cycles / self._chooser.share
+        if isinstance(chosen.kernel, Choice):
+            cycles += later_launches_cycles(self._chooser.offer_of(chosen.kernel))
+        return cycles
 
     def _choose(self, sizes: Mapping[str, int]) -> _Chosen:
         # 1. The sizes as they are given, and in the usual buckets.

@@ -19,7 +19,9 @@ from pytile.ops.conv.stencil import VECTOR_BYTES, Line, Stencil
 _MOST_SUMS = 72  # of a thread
 _ROUNDS = (1, 2, 4, 8, 16, 32)
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
+_FETCHED_BYTES = 64  # from memory at once
 _MOST_THREADS = 2048  # of a compute unit
+_INTERLEAVED_SLOWDOWN = 1.4  # where a stride's phases are stored one after another, so that none fills a sector
 _ROOMY_LDS_BYTES = 64 * 1024  # the most that several units' weights may take
 
 
@@ -138,7 +140,7 @@ def fma_work(layout: FmaLayout, batch: int, target: pt.Target) -> Work:
     if not layout.unrolls_rows:
         steps *= rows.sources * ceil_div(width.taps, layout.chunk)
 
-    # 2. The widths of its accesses, and the lines that a warp's touch.
+    # 2. The widths of its accesses, and the lines that a warp's touch. Nothing prefetches the next channel.
     if stencil.is_channels_last:
         together = tile.groups * tile.channels if tile.channels == stencil.channels else tile.channels
         vector = math.gcd(stencil.vector, together, tile.groups * stencil.channels)
@@ -148,6 +150,8 @@ def fma_work(layout: FmaLayout, batch: int, target: pt.Target) -> Work:
         groups = ceil_div(tile.units, layout.units_of_a_group) * tile.groups
         source_run: float = min(groups, stencil.groups) * stencil.channels * size
         load_lines = _lines_touched(32 / lanes, source_run * lanes / tile.units)
+        load_lines = min(load_lines, 32 / lanes * min(lanes, groups))  # a load takes only a few of a group's channels
+        first_touches = stencil.channels * size / _FETCHED_BYTES
         store_lines = _lines_touched(32 / lanes, lanes * unit * size)
         overlap = max(1, along_width * width.up / (tile.width * width.down)) ** (0.25 if patches > 1 else 1)
         fetched = patches * halo_rows * min(along_width, tile.width * width.down / width.up) * overlap
@@ -162,6 +166,7 @@ def fma_work(layout: FmaLayout, batch: int, target: pt.Target) -> Work:
         load_lines = min(_lines_touched(32 / lanes, source_run), 1 + 32 / lanes * apart)
         apart = tile.height * width.results * size / _LINE_BYTES
         store_lines = min(_lines_touched(32 / lanes, result_run), 1 + 32 / lanes * apart)
+        first_touches = stencil.channels
         sharing = min(tile.units, layout.units_of_a_group)
         l2_bytes = threads * halo_rows * tile.groups * stencil.channels * source_run / lanes / sharing
         l2_bytes += threads * sums / stored * min(_SECTOR_BYTES, _in_sectors(result_run) / lanes)
@@ -184,7 +189,7 @@ def fma_work(layout: FmaLayout, batch: int, target: pt.Target) -> Work:
         lds_cycles=weight_loads * max(1, min(32, tile.units) * math.gcd(4, unit) / 32 * stencil.is_channels_last),
         cache_lines=loads * load_lines + stores * store_lines,
         l2_bytes=l2_bytes,
-        waits=1 + steps**0.5,
+        waits=max(1, first_touches) + steps**0.5,
         steps=steps,
         staging=math.prod(layout.weights_shape) / threads,
         rounds=ceil_div(batch * layout.patches, patches),
@@ -353,6 +358,8 @@ def offers(stencil: Stencil, batch: int, target: pt.Target) -> Sequence[Offer]:
     found = []
     for tile, work, rates in counted:
         seconds, rounds = min((estimate(work, rates, rounds, nbytes, target), rounds) for rounds in _ROUNDS)
+        if rates is MATRIX_RATES and stencil.lines[2].up > 1 and not stencil.is_channels_last:
+            seconds *= _INTERLEAVED_SLOWDOWN
         found.append(Offer(seconds, (*tile[:-1], rounds)))
     return sorted(found)
 

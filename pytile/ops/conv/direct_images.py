@@ -21,6 +21,7 @@ from pytile.ops.conv.shapes import FLOAT_TYPES, Convolution, in_callers_order, i
 from pytile.ops.conv.stencil import Stencil, stencil_of
 
 _MOST_STRIDE = 32  # backward, along the width, where a thread has a result of each phase
+_MOST_SUMS = 1024  # as many as any tile gives a thread
 _FEWEST_DEPTHWISE = 4  # groups
 _LATE_TILE = 4096  # elements, of the epilogue's own launch
 _LATE_COLUMNS = 256
@@ -38,16 +39,30 @@ def _layout(stencil: Stencil, tile: DirectTile, target: pt.Target) -> FmaLayout 
         require(stencil.channels % plain.channels == 0, f"its channels must divide a group's {stencil.channels}")
         require(plain.width % phases == 0, f"its width must be a multiple of the stride, {phases}")
         require(plain.units <= plain.warps * target.warp_size, "it has more units than threads")
+        sums = plain.groups * plain.filters * plain.height * plain.width
+        require(
+            sums <= _MOST_SUMS, f"groups x filters x height x width is {sums}, and a thread holds {_MOST_SUMS} sums"
+        )
         return FmaLayout(stencil, plain)
     forms = " or ".join(f"({', '.join(kind._fields)})" for kind in (FmaTile, MatrixTile))
     require(len(tile) == len(MatrixTile._fields), f"it must be {forms}")
     matrix = MatrixTile(*tile)
+    rows, filters, _ = min(target.matrix_shapes("float16"))
+    require(matrix.rows % rows == 0, f"its rows, {matrix.rows}, must be a multiple of {rows} on {target}")
+    require(
+        matrix.filters % filters == 0, f"its filters, {matrix.filters}, must be a multiple of {filters} on {target}"
+    )
     require(matrix.stages <= min(2, matrix.rounds), "it may have one stage, or two if it has several rounds")
     has_whole_groups = matrix.parts * matrix.filters >= stencil.filters
     require(
         matrix.groups == 1 or has_whole_groups, f"with several groups, it needs all {stencil.filters} filters of each"
     )
-    return MatrixLayout(stencil, matrix, target)
+    layout = MatrixLayout(stencil, matrix, target)
+    require(
+        layout.lds_bytes <= target.lds_bytes,
+        f"its halo and weights take {layout.lds_bytes} bytes of LDS, and {target} has {target.lds_bytes}",
+    )
+    return layout
 
 
 def _trace_epilogue(
