@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 from pathlib import Path
 
@@ -31,6 +32,13 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a GPU")
         if feature and not device.target.has(feature):
             pytest.skip(f"needs {feature}, which {device.target} lacks")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """pytile searches the heap for iterators, and the imports and what earlier tests cached are most of it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
