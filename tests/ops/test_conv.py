@@ -169,6 +169,20 @@ def test_any_convolution_that_tma_can_feed(where, direction, channels):
     check()
 
 
+@on_hopper
+@pytest.mark.parametrize(
+    ("direction", "c", "k", "stride", "fields"),
+    [
+        ("forward", 448, 16, 1, {"split_k": 5}),
+        ("forward", 392, 16, 2, {"partitioner": pt.StreamKTilePartitioner()}),
+        ("data", 16, 384, 2, {"split_k": 1}),
+    ],
+)
+def test_many_channels_are_walked_a_few_at_a_time(where, direction, c, k, stride, fields):
+    problem = Problem(2, c, k, (7, 6), (3, 3), stride, padding=1)
+    problem.check(where, direction, pipeline=pt.GemmPipelineWarpSpecialized(), **fields)
+
+
 @on("sm_90", "host:gfx942", "host:gfx1100")
 @each_direction
 @pytest.mark.parametrize("algorithm", ["implicit_gemm", "naive"])

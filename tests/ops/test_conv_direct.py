@@ -220,6 +220,15 @@ def test_narrow_groups_get_it_by_default_and_without_spills(compiles, target):
         assert plan.compile().resources.spills == 0
 
 
+@on("sm_90", "host:gfx942")
+def test_a_long_list_of_planes_is_read_several_at_a_time(where):
+    problem = Problem(2, 1, 96, (40,), (4,), 2, 2, dtype=F32, arrange=np.asarray)
+    spec, operands, keywords = problem.call("data", direct=True)
+    _, _, channels, *_ = where.spec(spec).plan(*operands, **keywords).spec.direct_tile
+    assert channels > 1
+    problem.check(where, "data", direct=True)
+
+
 def test_the_chosen_tile_pastes_back():
     plan = planned("sm_90", *LAYERS[3])
     assert planned("sm_90", *LAYERS[3], direct_tile=plan.spec.direct_tile).source == plan.source

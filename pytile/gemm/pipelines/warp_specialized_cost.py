@@ -3,6 +3,7 @@
 Where a pad is given as False, the model is exactly the first release's: see `has_promise`.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from pytile.gemm.pipelines.traffic import Floats
 from pytile.gemm.pipelines.warp_specialized_constants import Constants
 from pytile.gemm.pipelines.warp_specialized_l2 import KEPT_IN_L2, pass_once, tiles_down
 from pytile.gemm.pipelines.warp_specialized_layouts import layouts_of
+from pytile.gemm.pipelines.warp_specialized_taps import taps_walked_first
 from pytile.gemm.pipelines.warp_specialized_tiles import (
     PANEL_COLUMNS,
     WGMMA_ROWS,
@@ -147,6 +149,12 @@ def _epilogue_cycles(
     return m * n * each / min(8, shape.num_warps) + constants.tile_cycles
 
 
+@functools.lru_cache(maxsize=64)
+def _keeps_taps(case: GemmCase, boxes: tuple[int, int]) -> bool:
+    """Whether the order of the steps keeps a wave's pixels in L2. The first release's did not."""
+    return not has_promise(case.traits) and taps_walked_first(padding_of(case, boxes).problem, boxes[1]) > 1
+
+
 def _waves_cycles(
     shape: TileGemmShape, schedule: Schedule, is_fused: bool, case: GemmCase, sizes: GemmSizes, constants: Constants
 ) -> Floats:
@@ -201,7 +209,7 @@ def _waves_cycles(
     if cluster == 1 and sizes.n > 1024:
         is_past_l2 = (sizes.a_bytes + sizes.b_bytes > _FAR_PAST_L2) & (sizes.m > 1024)
         total = np.where(is_past_l2, total * constants.past_l2_factor, total)
-    if layouts_of(case).has_taps[0]:
+    if layouts_of(case).has_taps[0] and not _keeps_taps(case, panel_and_depth(shape)):
         total = np.where(sizes.a_bytes / waves > KEPT_IN_L2, total * constants.lost_taps_factor, total)
     return total
 

@@ -10,6 +10,7 @@ import attrs
 from pytile import lang
 from pytile.gemm.pipelines.bulk_epilogue import BulkStoreOp, InputRing, prefetchable, slice_of
 from pytile.gemm.pipelines.layouts import copy_distribution
+from pytile.gemm.pipelines.warp_specialized_taps import in_walking_order, taps_walked_first
 from pytile.gemm.pipelines.warp_specialized_turning import (
     TURNED_ROWS,
     before_turning,
@@ -204,11 +205,13 @@ class WarpSpecializedKernel:
     # ---- The producer ----
 
     def _produce(self) -> None:
+        taps = taps_walked_first(self.work.problem, self.work.shape.block_tile[2])
         uses = lang.IndexVariable(0, "uses")
         for item in self.work.items():
             first = uses.get()
             for step in lang.range(item.steps):
-                self._fill(first + step, {self.a: self._a_window(item, step), self.b: item.b_window(step)})
+                a, b = (in_walking_order(window, taps) for window in (self._a_window(item, step), item.b_window(step)))
+                self._fill(first + step, {self.a: a, self.b: b})
             uses.set(first + item.steps)
         if self.lag:
             lang.wait_group("copy")

@@ -15,6 +15,7 @@ from pytile.gemm.shape import TileGemmShape
 Flags: TypeAlias = NDArray[np.bool_]
 
 KEPT_IN_L2 = 25e6  # bytes; an H100 has two halves of this size, and each keeps a copy of what its blocks read
+_WAVES_IN_STEP = 6  # for which two blocks that read the same A were seen to stay together
 _BAND_ROWS = 8  # of tiles
 _GROUP_BAND_ROWS = 16  # with fewer, a group's last band would often be thin, and read all of its B again
 
@@ -49,6 +50,7 @@ def pass_once(shape: TileGemmShape, cluster: int, case: GemmCase, sizes: GemmSiz
         # those drift apart over the waves of many batches or of short tiles, and where they stream both operands.
         goes_down = band_rows(case, sizes) > 1
         a_passes &= (a_readers == 1) | (b_readers == 1) | (not goes_down)
+        a_passes &= (a_readers == 1) | (sizes.count_waves(shape, cluster) <= _WAVES_IN_STEP)
         are_neighbours = (b_readers <= _BAND_ROWS) & (goes_down or a_readers == 1)
         stay_together = is_one_wave | ((sizes.batch == 1) & (2 * sizes.m <= sizes.k))
         b_passes = (are_neighbours & stay_together & b_is_large) | (b_readers == 1)

@@ -17,6 +17,7 @@ from pytile.ops.conv.direct_matrix import MatrixLayout, MatrixTile
 from pytile.ops.conv.stencil import VECTOR_BYTES, Line, Stencil
 
 _MOST_SUMS = 72  # of a thread
+_LONG_LOOP = 32  # channels, from which on a thread may read several planes at once, so as to wait less often
 _ROUNDS = (1, 2, 4, 8, 16, 32)
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 _FETCHED_BYTES = 64  # from memory at once
@@ -166,7 +167,7 @@ def fma_work(layout: FmaLayout, batch: int, target: pt.Target) -> Work:
         load_lines = min(_lines_touched(32 / lanes, source_run), 1 + 32 / lanes * apart)
         apart = tile.height * width.results * size / _LINE_BYTES
         store_lines = min(_lines_touched(32 / lanes, result_run), 1 + 32 / lanes * apart)
-        first_touches = stencil.channels
+        first_touches = planes.sources * stencil.channels / tile.channels if stencil.channels > 1 else 1
         sharing = min(tile.units, layout.units_of_a_group)
         l2_bytes = threads * halo_rows * tile.groups * stencil.channels * source_run / lanes / sharing
         l2_bytes += threads * sums / stored * min(_SECTOR_BYTES, _in_sectors(result_run) / lanes)
@@ -208,7 +209,10 @@ def _units(stencil: Stencil) -> Iterator[tuple[int, int, int]]:
     divisors = [count for count in (1, 2, 3, 4) if stencil.channels % count == 0]
     for filters in sorted({min(stencil.filters, count) for count in (2, 4, 8)}):
         if not stencil.is_channels_last:
-            yield 1, filters, 1
+            together = [
+                count for count in (2, 4, 8) if stencil.channels % count == 0 and stencil.channels >= _LONG_LOOP
+            ]
+            yield from ((1, filters, count) for count in (1, *together))
             continue
         is_whole = filters == stencil.filters and divisors[-1] == stencil.channels
         for groups in (1, 2, 4, 8) if is_whole else (1,):
