@@ -256,6 +256,13 @@ def test_the_default_of_a_large_product_spills_nothing(compiles, target, precisi
     assert plan.compile().resources.spills == 0
 
 
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+def test_masked_loads_make_no_default_spill_on_rdna(compiles, target):
+    compiles(target)
+    x, w = pt.TensorSpec((32, 256, 28, 28), F32), pt.TensorSpec((80, 256, 3, 3), F32)
+    assert ConvForward(padding=1, target=target).plan(x, w).compile().resources.spills == 0
+
+
 @both_precisions
 def test_a_record_brings_back_a_tuned_kernel(precision):
     gemm = Gemm(precision=precision, target="sm_80")

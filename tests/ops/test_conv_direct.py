@@ -264,6 +264,7 @@ def test_fields_that_disagree_are_refused(fields, reason):
         ((1, 1, 1, 1, 3, 1, 1, 1), F16, "a multiple of the stride, 2"),
         ((1, 1, 1, 1, 2, 65, 1, 1), F16, "more units than threads"),
         ((1, 1, 1, 64, 64, 1, 1, 1), F16, "height x width is 4096, and a thread holds 1024 sums"),
+        ((1, 1, 16, 1, 1, 4, 4, 16, 64, 1, 1), F16, "row_warps is 64 warps, and gfx942 allows 16"),
         ((1,) * 11, F16, "its rows, 1, must be a multiple of 16 on gfx942"),
         ((1, 1, 8, 1, 1, 4, 4, 16, 1, 1, 1), F16, "its filters, 8, must be a multiple of 16 on gfx942"),
         ((2, 1, 16, 1, 1, 4, 4, 16, 1, 1, 1), F16, "it needs all 20 filters"),

@@ -147,7 +147,7 @@ class GemmPipelineMultistage(SingleRolePipeline):
             return []
         if not cost.knows(case):
             return super().list_candidates(case)
-        return [(shape, self) for shape in cost.list_shapes(case.shape, case.precision)]
+        return [(shape, self) for shape in cost.list_shapes(case.shape, case.precision, case.target.vendor)]
 
     # ---- Resources and cost ----
 

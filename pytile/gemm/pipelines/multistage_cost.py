@@ -24,6 +24,7 @@ Way: TypeAlias = Literal["direct", "parked", "through registers"]
 _FP32 = lang.element_type("float32")
 _LENGTHS = (128, 256, 64, 32, 16)
 _DEPTHS = {"exact": (16, 32, 8), "tf32": (16, 32)}
+_AMD_DEPTH = 8  # deeper tiles spill there: their registers grow with the depth, as if all slices were read at once
 _WARP_TILES = {"exact": ((32, 16, 1), (16, 32, 1)), "tf32": ((16, 16, 8), (16, 8, 8))}
 # A block's warps, by the elements of its tile.
 _WARPS: dict[str, dict[int, tuple[int, ...]]] = {
@@ -95,7 +96,7 @@ def _thread_reads(shape: TileGemmShape, precision: str) -> float:
 
 
 @functools.lru_cache(maxsize=64)
-def list_shapes(given: TileGemmShape | None, precision: str) -> tuple[TileGemmShape, ...]:
+def list_shapes(given: TileGemmShape | None, precision: str, vendor: str) -> tuple[TileGemmShape, ...]:
     """For each tile and number of warps, the arrangement that reads LDS least."""
     if given:
         tiles = (
@@ -104,7 +105,9 @@ def list_shapes(given: TileGemmShape | None, precision: str) -> tuple[TileGemmSh
     else:
         lengths = itertools.product(_DEPTHS[precision], _LENGTHS, _LENGTHS)
         tiles = [((m, n, k), warps) for k, m, n in lengths for warps in _WARPS[precision].get(m * n, ())]
-        if precision == "exact":
+        if vendor == "amd":
+            tiles = [(tile, warps) for tile, warps in tiles if tile[2] == _AMD_DEPTH]
+        elif precision == "exact":
             tiles += _ODD_TILES
     warp_tiles = [given.warp_tile] if given and given.warp_tile else _WARP_TILES[precision]
     shapes = []

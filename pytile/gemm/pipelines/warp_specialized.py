@@ -218,8 +218,10 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
                 "multiple of 8 (16 for int8) up to 256."
             )
         if b_lands_along_n(case) and n % (16 * self.cluster_size):
+            in_cluster = f" with cluster={self.cluster}" if self.cluster_size > 1 else ""
             reasons.append(
-                f"B is contiguous along N, so the block tile's {n} must be a multiple of {16 * self.cluster_size}."
+                f"B is contiguous along N, so the block tile's {n} must be a multiple of {16 * self.cluster_size}"
+                f"{in_cluster}."
             )
         if case.traits.transpose_c:
             reasons.append("wgmma's result already runs along N, so transpose_c=True is not offered.")

@@ -76,7 +76,7 @@ class Constants:
 
 
 FIRST_RELEASE = Constants()  # fitted to 341 tilings of 59 problems on an H100; those times are lost
-# As printed by benchmarks/cost_model/fit.py, whose README says what was measured, and which of these are set by hand.
+# Fitted by benchmarks/cost_model/fit.py, whose README says what was measured, and which of these are set by hand.
 REFITTED = Constants(
     results_a_cycle=31.7,
     lds_read_cycles=0.842,

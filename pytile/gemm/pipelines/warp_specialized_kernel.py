@@ -14,9 +14,9 @@ from pytile.gemm.pipelines.warp_specialized_taps import in_walking_order, taps_w
 from pytile.gemm.pipelines.warp_specialized_turning import (
     TURNED_ROWS,
     before_turning,
-    may_be_turned,
     must_be_turned,
     turn,
+    why_not_turned,
 )
 from pytile.gemm.shape import TileGemmShape
 from pytile.gemm.work import GemmWork, WorkItem
@@ -37,11 +37,9 @@ def box_axis(view: lang.TensorView) -> int:
 
 def why_gathered(view: lang.TensorView, lengths: tuple[int, int]) -> str | None:
     """Why the producer's threads must copy an operand; None if TMA can bring it."""
-    if (
-        lang.contiguous_axis(view) == 0
-        and lds_axis(view) == 1
-        and not (must_be_turned(view) and may_be_turned(lengths))
-    ):
+    if must_be_turned(view):
+        return why_not_turned(lengths) or lang.why_no_bulk_copy(view, lengths)
+    if lang.contiguous_axis(view) == 0 and lds_axis(view) == 1:
         return f"its {8 * view.dtype.itemsize}-bit elements have to be transposed"
     return lang.why_no_bulk_copy(view, lengths)
 

@@ -14,9 +14,14 @@ def must_be_turned(view: lang.TensorView) -> bool:
     return lang.contiguous_axis(view) == 0 and view.dtype.itemsize == 4
 
 
-def may_be_turned(lengths: tuple[int, int]) -> bool:
+def why_not_turned(lengths: tuple[int, int]) -> str | None:
     rows, k = lengths
-    return rows % TURNED_ROWS == 0 and _DEEPEST % k == 0
+    if rows % TURNED_ROWS == 0 and _DEEPEST % k == 0:
+        return None
+    return (
+        f"its 32-bit elements have to be transposed, for which its tile's {rows} rows must be a multiple of "
+        f"{TURNED_ROWS}, and its K of {k} must divide {_DEEPEST}"
+    )
 
 
 def before_turning(stage: lang.TileWindow) -> lang.TileWindow:

@@ -38,7 +38,8 @@ def _layout(stencil: Stencil, tile: DirectTile, target: pt.Target) -> FmaLayout 
         phases = stencil.lines[2].up
         require(stencil.channels % plain.channels == 0, f"its channels must divide a group's {stencil.channels}")
         require(plain.width % phases == 0, f"its width must be a multiple of the stride, {phases}")
-        require(plain.units <= plain.warps * target.warp_size, "it has more units than threads")
+        threads = plain.warps * target.warp_size
+        require(plain.units <= threads, f"it has more units than threads, {plain.units} for {threads}")
         sums = plain.groups * plain.filters * plain.height * plain.width
         require(
             sums <= _MOST_SUMS, f"groups x filters x height x width is {sums}, and a thread holds {_MOST_SUMS} sums"
@@ -47,12 +48,17 @@ def _layout(stencil: Stencil, tile: DirectTile, target: pt.Target) -> FmaLayout 
     forms = " or ".join(f"({', '.join(kind._fields)})" for kind in (FmaTile, MatrixTile))
     require(len(tile) == len(MatrixTile._fields), f"it must be {forms}")
     matrix = MatrixTile(*tile)
-    rows, filters, _ = min(target.matrix_shapes("float16"))
+    warps, most = matrix.groups * matrix.parts * matrix.row_warps, target.max_threads // target.warp_size
+    require(warps <= most, f"groups x parts x row_warps is {warps} warps, and {target} allows {most}")
+    rows, filters, _ = min(target.matrix_shapes("float16" if stencil.itemsize == 2 else "float32", stencil.precision))
     require(matrix.rows % rows == 0, f"its rows, {matrix.rows}, must be a multiple of {rows} on {target}")
     require(
         matrix.filters % filters == 0, f"its filters, {matrix.filters}, must be a multiple of {filters} on {target}"
     )
-    require(matrix.stages <= min(2, matrix.rounds), "it may have one stage, or two if it has several rounds")
+    require(
+        matrix.stages <= min(2, matrix.rounds),
+        f"it has {matrix.stages} stages for {matrix.rounds} rounds, and may have one, or two for several rounds",
+    )
     has_whole_groups = matrix.parts * matrix.filters >= stencil.filters
     require(
         matrix.groups == 1 or has_whole_groups, f"with several groups, it needs all {stencil.filters} filters of each"

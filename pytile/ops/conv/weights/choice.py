@@ -19,7 +19,8 @@ def why_unfit(layout: Layout) -> str | None:
     """As words that follow "but"."""
     dtype, target, tiling = layout.problem.dtype, layout.problem.target, layout.tiling
     if tiling.channels % tiling.task_channels or tiling.filters % tiling.task_filters:
-        return "a box's channels and filters must be multiples of a task's"
+        box, task = (tiling.channels, tiling.filters), (tiling.task_channels, tiling.task_filters)
+        return f"a box's channels and filters, {box}, must be multiples of a task's, {task}"
     if tiling.on_matrix_units:
         shape = layout.problem.matrix_shape
         if shape is None:
@@ -37,7 +38,9 @@ def why_unfit(layout: Layout) -> str | None:
         return f"several stages need asynchronous copies, which {target} cannot make from these arrays"
     if cost.resident_blocks(layout) == 0:
         needs = f"{layout.lds_bytes} bytes of LDS, and {layout.warps} warps of {cost.registers(layout)} registers"
-        return f"a block would need {needs}, which is more than {target} has"
+        warps = target.max_threads // target.warp_size
+        limits = f"{target.lds_bytes} bytes, {warps} warps, and {target.register_file} registers for all their threads"
+        return f"a block would need {needs}, which is more than {target} has: {limits}"
     return None
 
 
