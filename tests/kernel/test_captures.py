@@ -485,6 +485,7 @@ def test_an_equal_trace_is_not_loaded_again(where, monkeypatch):
 
 @pytest.mark.parametrize("step", [0, 1])
 def test_tracing_again_leaks_nothing(step):
+    gc.unfreeze()  # conftest.py hides the caches from gc.get_objects
     numbers = itertools.count(1, step)
 
     @one_warp
