@@ -69,10 +69,14 @@ class Typical:
         self._hints = dict(hints or ())
         self.lengths = frozenset(variable for size in symbols.sizes.values() for variable in variables(size))
 
-    def _value(self, variable: Var) -> int:
+    def _value(self, variable: Var, unhinted: int) -> int:
         if variable in self.lengths:
-            return self._hints.get(variable.name, _LONG)
+            return self._hints.get(variable.name, unhinted)
         return _LONG * self._hints.get(variable.name, 1)
 
     def __call__(self, index: Index) -> int:
-        return evaluate(index, {variable: self._value(variable) for variable in variables(index)})
+        return evaluate(index, {variable: self._value(variable, _LONG) for variable in variables(index)})
+
+    def at_least(self, length: Index) -> int:
+        """If the long axes are only just too long for a hint."""
+        return evaluate(length, {variable: self._value(variable, _SHORT) for variable in variables(length)})

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import attrs
+
 from pytile import lang
 from pytile.core.errors import SpecError
 from pytile.core.index import Index, multiple_of, same
@@ -116,7 +118,13 @@ def _strided_copy(source: lang.TensorView, destination: lang.TensorView, typical
     source, destination = _joined(source, destination)
     shape = [typical(length) for length in destination.shape]
     orders = (_slowest_first(view, typical) for view in (source, destination))
-    return lang.StridedCopy(source, destination, shape, *orders)
+    copy = lang.StridedCopy(source, destination, shape, *orders)
+
+    # A tile that is fitted to a very long axis would lie mostly outside one of a few hundred elements.
+    shortest = [typical.at_least(length) for length in destination.shape]
+    if any(least < min(side, length) for least, side, length in zip(shortest, copy.choose_tile(), shape)):
+        return attrs.evolve(copy, tile=attrs.evolve(copy, typical_shape=shortest).choose_tile())
+    return copy
 
 
 def _copies_from(realigner: Realigner, source: lang.TensorView) -> list[lang.StridedCopy]:

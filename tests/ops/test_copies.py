@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import pytile as pt
+from pytile.ops import Gemm
 from tests.ops.test_conv import Problem, each_direction, spaced
-from tests.support import on
+from tests.support import assert_product, normal, on
 
 REALIGN = pt.TileGemmTraits(realign=True)
 everywhere = on("sm_90", "gfx942")
@@ -38,3 +39,11 @@ def test_a_convolution_on_copies(where, direction, name):
     problem.check(where, direction, traits=REALIGN)
     if where.target == "sm_90":
         assert "WarpSpecialized" in problem.plan(direction, traits=REALIGN, target="sm_90").name
+
+
+@everywhere
+def test_a_copy_of_rows_of_a_few_hundred_elements_gives_each_block_many(where):
+    a, b = normal(200, 301), normal(301, 72)
+    gemm = where.spec(Gemm(traits=REALIGN))
+    assert_product(where(gemm, a, b), a, b)
+    assert gemm.simulate(a, b).blocks < len(a) / 2
