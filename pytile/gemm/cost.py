@@ -47,9 +47,9 @@ def summing_cycles(sizes: GemmSizes, split_k: Floats) -> Floats:
 
 def later_launches_cycles(offer: Offer) -> float:
     """To start those of a call's other problems, such as a stride's phases. Hopper's pipeline counts them itself."""
-    return (
-        (len(offer.case.problems) - 1) * _LATER_LAUNCH_CYCLES if isinstance(offer.pipeline, SingleRolePipeline) else 0
-    )
+    if not isinstance(offer.pipeline, SingleRolePipeline):
+        return 0
+    return (len(offer.case.problems) - 1) * _LATER_LAUNCH_CYCLES
 
 
 def _result_bytes(case: GemmCase, sizes: GemmSizes) -> Floats:

@@ -15,7 +15,7 @@ from pytile.gemm.shape import TileGemmShape
 Flags: TypeAlias = NDArray[np.bool_]
 
 KEPT_IN_L2 = 25e6  # bytes; an H100 has two halves of this size, and each keeps a copy of what its blocks read
-_WAVES_IN_STEP = 6  # for which two blocks that read the same A were seen to stay together
+_WAVES_IN_STEP = 6  # roughly, for which two blocks that read the same A stay together; set by hand
 _BAND_ROWS = 8  # of tiles
 _GROUP_BAND_ROWS = 16  # with fewer, a group's last band would often be thin, and read all of its B again
 

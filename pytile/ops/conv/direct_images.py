@@ -48,8 +48,9 @@ def _layout(stencil: Stencil, tile: DirectTile, target: pt.Target) -> FmaLayout 
     forms = " or ".join(f"({', '.join(kind._fields)})" for kind in (FmaTile, MatrixTile))
     require(len(tile) == len(MatrixTile._fields), f"it must be {forms}")
     matrix = MatrixTile(*tile)
-    warps, most = matrix.groups * matrix.parts * matrix.row_warps, target.max_threads // target.warp_size
-    require(warps <= most, f"groups x parts x row_warps is {warps} warps, and {target} allows {most}")
+    layout = MatrixLayout(stencil, matrix, target)
+    most = target.max_threads // target.warp_size
+    require(layout.warps <= most, f"groups x parts x row_warps is {layout.warps} warps, and {target} allows {most}")
     rows, filters, _ = min(target.matrix_shapes("float16" if stencil.itemsize == 2 else "float32", stencil.precision))
     require(matrix.rows % rows == 0, f"its rows, {matrix.rows}, must be a multiple of {rows} on {target}")
     require(
@@ -63,7 +64,6 @@ def _layout(stencil: Stencil, tile: DirectTile, target: pt.Target) -> FmaLayout 
     require(
         matrix.groups == 1 or has_whole_groups, f"with several groups, it needs all {stencil.filters} filters of each"
     )
-    layout = MatrixLayout(stencil, matrix, target)
     require(
         layout.lds_bytes <= target.lds_bytes,
         f"its halo and weights take {layout.lds_bytes} bytes of LDS, and {target} has {target.lds_bytes}",
