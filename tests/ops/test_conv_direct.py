@@ -26,7 +26,7 @@ from tests.support import (
 )
 
 # For any 2-D convolution whose groups have an even count of channels, and at most 16 filters.
-TILES = {"fma": (2, 2, 2, 2, 4, 3, 1, 2), "matrix": (2, 1, 16, 2, 1, 3, 5, 16, 1, 2, 2)}
+TILES = {"fma": (2, 2, 2, 2, 4, 1, 3, 1, 2), "matrix": (2, 1, 16, 2, 1, 3, 5, 16, 1, 2, 2)}
 each_kernel = pytest.mark.parametrize("kernel", TILES)
 each_direction = pytest.mark.parametrize("direction", ["forward", "data"])
 ORDERS = {"last": channels_last, "first": np.asarray}
@@ -71,7 +71,8 @@ def tiles(draw, problem, direction, kernel):
         channels, filters, phases = filters, channels, problem.fields["stride"][-1]
     if kernel == "fma":
         together = draw(st.sampled_from([count for count in (4, 3, 2, 1) if channels % count == 0]))
-        return (up_to(2), up_to(3), together, up_to(3), phases * up_to(4), up_to(5), up_to(2), up_to(3))
+        patch, split = (up_to(3), phases * up_to(4)), draw(st.sampled_from([1, 4, 2]))
+        return (up_to(2), up_to(3), together, *patch, split, up_to(5), up_to(2), up_to(3))
     parts, rounds = up_to(2), up_to(3)
     groups = up_to(3) if 16 * parts >= filters else 1
     box = (up_to(2), up_to(2), up_to(3), draw(st.sampled_from([8, 5, 1, 16])))
@@ -229,6 +230,46 @@ def test_a_long_list_of_planes_is_read_several_at_a_time(where):
     problem.check(where, "data", direct=True)
 
 
+@on("sm_90", "host:gfx942")
+@pytest.mark.parametrize("order", ORDERS)
+def test_threads_share_the_channels_of_few_pixels(where, order):
+    problem = Problem(1, 2, 202, (9, 5), (3, 1), dtype=F32, arrange=ORDERS[order])
+    spec, operands, keywords = problem.call("data", direct=True)
+    *_, split, _, _, _ = where.spec(spec).plan(*operands, **keywords).spec.direct_tile
+    assert split > 1
+    problem.check(where, "data", direct=True)
+
+
+@on("sm_90", "host:gfx942")
+def test_with_one_channel_the_threads_follow_the_order_of_the_result(where):
+    spec, (x, w), _ = Problem(2, 1, 32, (12, 12), (2, 2)).call("forward", direct=True)
+    x = x.reshape(2, 12, 12, 1).transpose(0, 3, 1, 2)
+    _, filters, *_, units, _, _ = where.spec(spec).plan(x, w).spec.direct_tile
+    assert filters * units == 32  # so a block stores whole pixels
+    windows = np.lib.stride_tricks.sliding_window_view(f64(x), (2, 2), (2, 3))
+    np.testing.assert_allclose(where(spec, x, w), np.einsum("nchwrs,kcrs->nkhw", windows, f64(w)), 2e-3, 1e-3)
+
+
+def test_a_result_in_the_other_order_gets_the_gemm():
+    x, w, out = (pt.TensorSpec(shape, F16) for shape in [(64, 2, 56, 56), (8, 2, 3, 3), (64, 8, 56, 56)])
+    other_order = pt.TensorSpec(out.shape, F16, (8 * 56 * 56, 1, 56 * 8, 8))
+    spec = ConvForward(padding=1, target="sm_90")
+    assert spec.plan(x, w, out=out).spec.direct
+    assert not spec.plan(x, w, out=other_order).spec.direct
+
+
+def test_a_long_loop_over_channels_does_not_spill_without_buffer_loads(compiles):
+    compiles("gfx1201")
+    dy, w = pt.TensorSpec((32, 256, 7, 7, 7), F16), pt.TensorSpec((256, 1, 3, 3, 3), F16)
+    plan = ConvBackwardData(padding=1, direct=True, target="gfx1201").plan(dy, w, input_shape=(32, 1, 7, 7, 7))
+    assert plan.compile().resources.spills == 0
+
+
+def test_it_serves_where_lds_holds_only_one_filter():
+    plan = planned("gfx942", ConvForward, 1024, 1, (7, 7), 3, 1, None, F32, direct=True)
+    assert plan.spec.direct_tile[1] == 1
+
+
 def test_the_chosen_tile_pastes_back():
     plan = planned("sm_90", *LAYERS[3])
     assert planned("sm_90", *LAYERS[3], direct_tile=plan.spec.direct_tile).source == plan.source
@@ -260,10 +301,13 @@ def test_fields_that_disagree_are_refused(fields, reason):
     ("tile", "dtype", "reason"),
     [
         ((1, 2, 3), F16, r"it must be \(groups, filters, channels"),
-        ((1, 1, 3, 1, 2, 1, 1, 1), F16, "its channels must divide a group's 20"),
-        ((1, 1, 1, 1, 3, 1, 1, 1), F16, "a multiple of the stride, 2"),
-        ((1, 1, 1, 1, 2, 65, 1, 1), F16, "more units than threads"),
-        ((1, 1, 1, 64, 64, 1, 1, 1), F16, "height x width is 4096, and a thread holds 1024 sums"),
+        ((1, 1, 3, 1, 2, 1, 1, 1, 1), F16, "its channels must divide a group's 20 filters"),
+        ((1, 1, 1, 1, 3, 1, 1, 1, 1), F16, "a multiple of the last stride, 2"),
+        ((1, 1, 1, 1, 2, 2, 33, 1, 1), F16, "split x units is 66, but with warps=1 a block has 64 threads"),
+        ((1, 1, 1, 1, 2, 3, 1, 2, 1), F16, "must be powers of two, not 3 and 2"),
+        ((2, 8, 1, 1, 2, 1, 16, 1, 1), F16, "filters x units take 92160 bytes of LDS"),
+        ((1, 8, 1, 16, 8, 128, 1, 16, 1), F16, "its split passes 65536 bytes of sums"),
+        ((1, 1, 1, 64, 64, 1, 1, 1, 1), F16, "height x width is 4096, and a thread holds 1024 sums"),
         ((1, 1, 16, 1, 1, 4, 4, 16, 64, 1, 1), F16, "row_warps is 64 warps, and gfx942 allows 16"),
         ((1,) * 11, F16, "its rows, 1, must be a multiple of 16 on gfx942"),
         ((1, 1, 8, 1, 1, 4, 4, 16, 1, 1, 1), F16, "its filters, 8, must be a multiple of 16 on gfx942"),

@@ -18,11 +18,15 @@ from pytile.ops.conv.stencil import VECTOR_BYTES, Line, Stencil
 
 _MOST_SUMS = 72  # of a thread
 _LONG_LOOP = 32  # channels, from which on a thread may read several planes at once, so as to wait less often
+_SPLIT_SLOWDOWN = 1.2  # of a tile that splits such a loop, beyond what is counted; from an H200's times
+_MOST_SPLIT_SUMS = 32  # of a thread
 _ROUNDS = (1, 2, 4, 8, 16, 32)
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 _FETCHED_BYTES = 64  # from memory at once
 _MOST_THREADS = 2048  # of a compute unit
 _INTERLEAVED_SLOWDOWN = 1.4  # where a stride's phases are stored one after another, so that none fills a sector
+_CROSSING_CYCLES = 2.5  # of a compute unit, for a result that is stored far from its neighbours' in a warp
+_SPILLING_SLOWDOWN = 10
 _ROOMY_LDS_BYTES = 64 * 1024  # the most that several units' weights may take
 
 
@@ -73,10 +77,13 @@ def _resident_blocks(work: Work, target: pt.Target) -> int:
     return max(1, int(min(by_registers, target.lds_bytes // work.lds_bytes, _MOST_THREADS // threads)))
 
 
+def _count_results(stencil: Stencil, batch: int) -> int:
+    return batch * stencil.groups * stencil.filters * math.prod(line.results for line in stencil.lines)
+
+
 def memory_bytes(stencil: Stencil, batch: int) -> float:
     sources = math.prod(min(line.sources, line.results * line.taps) for line in stencil.lines)
-    results = math.prod(line.results for line in stencil.lines)
-    return batch * stencil.groups * (sources * stencil.channels + results * stencil.filters) * stencil.itemsize
+    return (batch * stencil.groups * stencil.channels * sources + _count_results(stencil, batch)) * stencil.itemsize
 
 
 def estimate(work: Work, rates: Rates, rounds: int, nbytes: float, target: pt.Target) -> float:
@@ -116,7 +123,7 @@ def _in_sectors(run_bytes: float) -> float:
 @functools.lru_cache(maxsize=256)
 def _along_width(stencil: Stencil, width: int) -> tuple[int, int, int]:
     """For one row and channel of a patch: the sources that it reads, the most at once, and the loads' vector."""
-    layout = FmaLayout(stencil, FmaTile(1, 1, 1, 1, width, 1, 1, 1))
+    layout = FmaLayout(stencil, FmaTile(1, 1, 1, 1, width, 1, 1, 1, 1))
     runs, _ = layout.reads(layout.chunk)
     line, at_once = stencil.lines[2], sum(run.length for run in runs)
     vector = math.gcd(stencil.vector, width * line.down // line.up) if runs[0].step == 1 else 1
@@ -128,16 +135,17 @@ def fma_work(layout: FmaLayout, batch: int, target: pt.Target) -> Work:
     planes, rows, columns = layout.spans
     depth, height, width = stencil.lines
     size, threads = stencil.itemsize, tile.warps * target.warp_size
-    patches, unit = threads // tile.units, tile.groups * tile.filters
+    patches, unit = layout.patches_of_a_round(target.warp_size), tile.groups * tile.filters
+    channels = ceil_div(stencil.channels, tile.channels * tile.split) * tile.channels  # of a thread
     sums = tile.height * tile.width * unit
 
     # 1. The counts of one thread.
     along_width, at_once, vector = _along_width(stencil, tile.width)
     halo_rows = depth.taps / depth.up * min(rows.sources, tile.height * height.taps)
-    read = halo_rows * along_width * tile.groups * stencil.channels
+    read = halo_rows * along_width * tile.groups * channels
     taps = math.prod(line.taps / line.up for line in stencil.lines)
-    weights = taps * width.up * stencil.channels * unit * (height.up if layout.unrolls_rows else tile.height)
-    steps = planes.sources * stencil.channels // tile.channels
+    weights = taps * width.up * channels * unit * (height.up if layout.unrolls_rows else tile.height)
+    steps = planes.sources * channels // tile.channels
     if not layout.unrolls_rows:
         steps *= rows.sources * ceil_div(width.taps, layout.chunk)
 
@@ -147,47 +155,53 @@ def fma_work(layout: FmaLayout, batch: int, target: pt.Target) -> Work:
         vector = math.gcd(stencil.vector, together, tile.groups * stencil.channels)
         is_whole = stencil.filters % tile.filters == 0
         stored = math.gcd(VECTOR_BYTES // size, unit, stencil.groups * stencil.filters) if is_whole else 1
-        lanes = min(32, tile.units)
+        teams = max(1, 32 // tile.split)  # of a warp, whose threads read neighbouring channels
+        lanes = min(teams, tile.units)
         groups = ceil_div(tile.units, layout.units_of_a_group) * tile.groups
         source_run: float = min(groups, stencil.groups) * stencil.channels * size
-        load_lines = _lines_touched(32 / lanes, source_run * lanes / tile.units)
-        load_lines = min(load_lines, 32 / lanes * min(lanes, groups))  # a load takes only a few of a group's channels
-        first_touches = stencil.channels * size / _FETCHED_BYTES
-        store_lines = _lines_touched(32 / lanes, lanes * unit * size)
+        load_lines = _lines_touched(teams / lanes, source_run * lanes / tile.units)
+        of_a_team = max(1, tile.split * tile.channels * size / _LINE_BYTES)  # only a few of a group's channels
+        load_lines = min(load_lines, teams / lanes * min(lanes, groups) * of_a_team)
+        first_touches = stencil.channels * size / max(_FETCHED_BYTES, tile.split * tile.channels * size)
+        store_lines = _lines_touched(teams / lanes, lanes * unit * size)
         overlap = max(1, along_width * width.up / (tile.width * width.down)) ** (0.25 if patches > 1 else 1)
         fetched = patches * halo_rows * min(along_width, tile.width * width.down / width.up) * overlap
         written = _in_sectors(tile.units * unit * size) * max(1, _SECTOR_BYTES / 2 / (unit * size) * (stored < unit))
         l2_bytes = fetched * _in_sectors(source_run) + patches * tile.height * tile.width * written
     else:
         stored = math.gcd(VECTOR_BYTES // size, tile.width, width.results)
-        lanes = min(32, columns.tiles)
+        lanes = min(32, columns.tiles, threads // tile.split)
         source_run = min(width.sources, lanes * tile.width * width.down / width.up) * size
         result_run = min(width.results, lanes * tile.width) * size
         apart = tile.height * height.down / height.up * width.sources * size / _LINE_BYTES
         load_lines = min(_lines_touched(32 / lanes, source_run), 1 + 32 / lanes * apart)
         apart = tile.height * width.results * size / _LINE_BYTES
         store_lines = min(_lines_touched(32 / lanes, result_run), 1 + 32 / lanes * apart)
-        first_touches = planes.sources * stencil.channels / tile.channels if stencil.channels > 1 else 1
+        first_touches = planes.sources * channels / tile.channels if stencil.channels > 1 else 1
         sharing = min(tile.units, layout.units_of_a_group)
-        l2_bytes = threads * halo_rows * tile.groups * stencil.channels * source_run / lanes / sharing
-        l2_bytes += threads * sums / stored * min(_SECTOR_BYTES, _in_sectors(result_run) / lanes)
+        l2_bytes = threads * halo_rows * tile.groups * channels * source_run / lanes / sharing
+        l2_bytes += threads / tile.split * sums / stored * min(_SECTOR_BYTES, _in_sectors(result_run) / lanes)
     loads, stores = read / vector, sums / stored
     weight_loads = weights / math.gcd(4, unit)
     conversions = (read + sums / 2) * (size < 4) + weights * (not layout.widens_weights)
+    exchanges = sums * (math.log2(tile.split) if stencil.is_channels_last else tile.split * (tile.split > 1))
+    side_by_side = min(32, tile.units * tile.split) * math.gcd(4, unit) / 32 if stencil.is_channels_last else 1
+    if stencil.is_channels_last and tile.split > 1:  # lanes that read other channels' weights meet in the banks
+        side_by_side *= max(1, math.gcd(32, tile.channels * tile.units * unit) / (4 * tile.units))
     in_flight = at_once * tile.groups * tile.channels * (2 if layout.unrolls_rows else 1)
     held_weights = tile.channels * unit * (height.taps * width.taps if layout.unrolls_rows else layout.chunk)
     return Work(
         warps=tile.warps,
         registers=24 + sums + in_flight + min(held_weights, 48),
-        lds_bytes=layout.lds_bytes,
-        products=sums * taps * stencil.channels,
+        lds_bytes=layout.lds_bytes + layout.exchanged_bytes(target.warp_size),
+        products=sums * taps * channels,
         others=100
         + loads * (2 + vector * size / 4)
         + conversions
         + weight_loads
-        + 2 * stores
+        + 2 * (stores + exchanges)
         + steps * 4 * tile.height,
-        lds_cycles=weight_loads * max(1, min(32, tile.units) * math.gcd(4, unit) / 32 * stencil.is_channels_last),
+        lds_cycles=weight_loads * max(1, side_by_side) + exchanges,
         cache_lines=loads * load_lines + stores * store_lines,
         l2_bytes=l2_bytes,
         waits=max(1, first_touches) + steps**0.5,
@@ -207,7 +221,9 @@ def _patch_lengths(line: Line, counts: Sequence[int]) -> list[int]:
 def _units(stencil: Stencil) -> Iterator[tuple[int, int, int]]:
     """The groups, filters and channels that a thread may take together."""
     divisors = [count for count in (1, 2, 3, 4) if stencil.channels % count == 0]
-    for filters in sorted({min(stencil.filters, count) for count in (2, 4, 8)}):
+    filter_bytes = stencil.channels * math.prod(line.taps for line in stencil.lines) * stencil.itemsize
+    counts = (2, 4, 8) if 2 * filter_bytes <= _ROOMY_LDS_BYTES else (1, 2, 4, 8)
+    for filters in sorted({min(stencil.filters, count) for count in counts}):
         if not stencil.is_channels_last:
             together = [
                 count for count in (2, 4, 8) if stencil.channels % count == 0 and stencil.channels >= _LONG_LOOP
@@ -233,17 +249,27 @@ def _unit_counts(layout: FmaLayout, threads: int) -> set[int]:
     return {ceil_div(units, ceil_div(units, max(1, min(count, most)))) for count in wanted}
 
 
+def _splits(stencil: Stencil, channels: int) -> list[tuple[int, int]]:
+    """Each with the threads of its block. `channels` are read together, and a thread gets two such steps or more."""
+    if stencil.channels < _LONG_LOOP:
+        return [(1, 128)]
+    splits = [(1, 128), (4, 128), (16, 128)]
+    if stencil.is_channels_last:  # otherwise the sums meet in LDS, which larger blocks were seen to make slow
+        splits.append((16, 256))
+    return [(split, threads) for split, threads in splits if 2 * split * channels <= stencil.channels]
+
+
 def fma_layouts(stencil: Stencil, target: pt.Target) -> Iterator[FmaLayout]:
     _, height, width = stencil.lines
     heights = _patch_lengths(height, (1, 2, 4, 7)) if height.up <= 4 else [1]
     widths = _patch_lengths(width, (1, 2, 4, 7, 8, 16))
-    warps = max(2, 128 // target.warp_size)
     for unit, rows, columns in itertools.product(_units(stencil), heights, widths):
-        sums = unit[0] * unit[1] * rows * columns
-        if sums <= _MOST_SUMS:
-            single = FmaLayout(stencil, FmaTile(*unit, rows, columns, 1, warps, 1))
-            for units in _unit_counts(single, warps * target.warp_size):
-                yield FmaLayout(stencil, single.tile._replace(units=units))
+        groups, filters, channels = unit
+        for split, threads in _splits(stencil, channels):
+            if groups * filters * rows * columns <= (_MOST_SUMS if split == 1 else _MOST_SPLIT_SUMS):
+                single = FmaLayout(stencil, FmaTile(*unit, rows, columns, split, 1, threads // target.warp_size, 1))
+                for units in _unit_counts(single, threads // split):
+                    yield FmaLayout(stencil, single.tile._replace(units=units))
 
 
 # ---- Matrix instructions ----
@@ -357,13 +383,18 @@ def offers(stencil: Stencil, batch: int, target: pt.Target) -> Sequence[Offer]:
         if by_matrices.lds_bytes <= target.lds_bytes:
             counted.append((by_matrices.tile, matrix_work(by_matrices, batch, target), MATRIX_RATES))
     for layout in fma_layouts(stencil, target):
-        if layout.lds_bytes <= target.lds_bytes:
-            counted.append((layout.tile, fma_work(layout, batch, target), FMA_RATES))
+        work = fma_work(layout, batch, target)
+        if work.lds_bytes <= target.lds_bytes:
+            counted.append((layout.tile, work, FMA_RATES))
     found = []
     for tile, work, rates in counted:
         seconds, rounds = min((estimate(work, rates, rounds, nbytes, target), rounds) for rounds in _ROUNDS)
         if rates is MATRIX_RATES and stencil.lines[2].up > 1 and not stencil.is_channels_last:
             seconds *= _INTERLEAVED_SLOWDOWN
+        if isinstance(tile, FmaTile) and tile.split > 1:
+            seconds *= _SPLIT_SLOWDOWN
+        if stencil.has_long_addresses and work.registers > target.registers_per_thread(work.warps):
+            seconds *= _SPILLING_SLOWDOWN  # elsewhere the compilers were seen to need fewer than are counted
         found.append(Offer(seconds, (*tile[:-1], rounds)))
     return sorted(found)
 
@@ -372,10 +403,15 @@ def launch_seconds(target: pt.Target) -> float:
     return FMA_RATES.launch / target.card.clock
 
 
+def crossing_seconds(stencil: Stencil, batch: int, target: pt.Target) -> float:
+    """For a result that does not lie in the order in which the threads hold it."""
+    cycles = _CROSSING_CYCLES * _count_results(stencil, batch) / target.card.compute_units
+    return cycles / target.card.clock if stencil.is_crossed else 0
+
+
 def late_epilogue_seconds(stencil: Stencil, batch: int, target: pt.Target) -> float:
     """For an epilogue in a launch of its own, whose blocks each take one group's part of the sectors."""
-    results = batch * stencil.groups * stencil.filters * math.prod(line.results for line in stencil.lines)
     nbytes = 8 + stencil.itemsize
     if stencil.is_channels_last:
         nbytes = max(nbytes, 2 * _SECTOR_BYTES // stencil.filters)
-    return launch_seconds(target) + results * nbytes / target.card.memory_bandwidth
+    return launch_seconds(target) + _count_results(stencil, batch) * nbytes / target.card.memory_bandwidth

@@ -2,14 +2,15 @@
 
 A thread owns a patch of the result: `height` x `width` positions of one *unit*, which is some filters of some groups.
 It reads each row of the patch's halo once, into registers, and uses it for every tap and result that it meets. The
-threads' halos overlap in the cache. A block keeps the weights of its units in LDS, and takes patches in rounds.
+threads' halos overlap in the cache. A block keeps the weights of its units in LDS, and takes patches in rounds. Where
+patches are few and channels many, several threads share a patch, and each sums some of its channels.
 
 Working tiles have the axes [thread, position, channel, group, filter].
 """
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ from pytile.ops.conv.stencil import Span, Stencil, mapped_weights
 _MOST_UNROLLED_TAPS = 13  # along the width, for each phase; more are taken in a run-time loop
 _TAPS_OF_A_CHUNK = 8  # a multiple of any vector, so that each chunk's sources start on one
 MOST_UNROLLED_PRODUCTS = 640  # for the rows of a halo
+_SHORT_LOOP = 8  # steps over the channels
 _MOST_WIDENED_BYTES = 32 * 1024  # larger weights stay in their own dtype in LDS
 
 
@@ -41,6 +43,7 @@ class FmaTile(NamedTuple):
     channels: int  # that a thread reads together
     height: int
     width: int
+    split: int  # threads that share a patch
     units: int  # of a block
     warps: int
     rounds: int
@@ -84,6 +87,9 @@ class FmaLayout(NamedTuple):
         """Of one image."""
         return math.prod(span.tiles for span in self.spans)
 
+    def patches_of_a_round(self, warp_size: int) -> int:
+        return self.tile.warps * warp_size // (self.tile.split * self.tile.units)
+
     @property
     def units_of_a_group(self) -> int:
         return lang.ceil_div(self.stencil.filters, self.tile.filters)
@@ -107,6 +113,13 @@ class FmaLayout(NamedTuple):
     def lds_bytes(self) -> int:
         return (4 if self.widens_weights else self.stencil.itemsize) * math.prod(self.weights_shape)
 
+    def exchanged_bytes(self, warp_size: int) -> int:
+        """Of more LDS, where a split crosses warps."""
+        tile = self.tile
+        crossed = tile.split // warp_size if self.stencil.is_channels_last else min(tile.split, tile.warps)
+        sums = tile.warps * warp_size // tile.split * tile.groups * tile.filters * tile.height * tile.width
+        return 4 * crossed * sums if crossed > 1 else 0
+
     @property
     def chunk(self) -> int:
         """The taps along the width that are unrolled."""
@@ -116,6 +129,8 @@ class FmaLayout(NamedTuple):
     @property
     def unrolls_rows(self) -> bool:
         tile, (_, height, width) = self.tile, self.stencil.lines
+        if self.stencil.has_long_addresses and self.stencil.channels > _SHORT_LOOP * tile.channels:
+            return False  # the addresses of a whole halo would spill
         products = math.prod(tile[:5]) * height.taps * width.taps // (height.up * width.up)
         return products <= MOST_UNROLLED_PRODUCTS and self.chunk == width.taps and tile.height % height.up == 0
 
@@ -152,6 +167,7 @@ class _Patch(NamedTuple):
     """One thread's."""
 
     is_wanted: Index
+    part: Index  # of the split
     unit: Index  # within the block
     image: Index
     group: Index
@@ -223,14 +239,16 @@ class _Block:
 
     def _patch(self, thread: Index, image: Index, first_patch: Index) -> _Patch:
         """Neighbouring threads take what is near in memory."""
-        units = self._tile.units
-        patches = block_threads() // units
+        units, split = self._tile.units, self._tile.split
+        patches = self._layout.patches_of_a_round(lang.target().warp_size)
         if self._stencil.is_channels_last:
-            patch, unit = digits(thread, [units])
+            team, part = digits(thread, [split])
+            patch, unit = digits(team, [units])
         else:
-            unit, patch = digits(thread, [patches])
+            part, team = digits(thread, [block_threads() // split]) if split > 1 else (0, thread)
+            unit, patch = digits(team, [patches])
         later_images, *tiles = digits(first_patch + patch, [span.tiles for span in self._layout.spans])
-        return _Patch(thread < units * patches, unit % units, image + later_images, *self._unit(unit), tiles)
+        return _Patch(team < units * patches, part, unit % units, image + later_images, *self._unit(unit), tiles)
 
     def _load_sources(self, patch: _Patch, channel: Index, depth: Index, row: Index, column: Index, run: Run) -> Tile:
         tile = self._tile
@@ -300,6 +318,10 @@ class _Block:
         if rest:
             add_taps(width.taps - rest, rest)
 
+    def _channel_steps(self, patch: _Patch) -> Iterable[Index]:
+        steps, split = self._stencil.channels // self._tile.channels, self._tile.split
+        return lang.range(patch.part, steps, split, name="channels") if split > 1 else each(steps, "channels")
+
     def _sums(self, patch: _Patch) -> list[list[Tile]]:
         """By row and phase."""
         layout, tile = self._layout, self._tile
@@ -312,10 +334,21 @@ class _Block:
             meets = depth.up == 1 or (distance < depth.taps * depth.dilation) & (distance % depth.dilation == 0)
             source_plane = planes.first_source(patch.tiles[0]) + plane * planes.gap
             with _only_if(meets):
-                for step in each(self._stencil.channels // tile.channels, "channels"):
+                for step in self._channel_steps(patch):
                     for row in each(rows.sources, "row", layout.unrolls_rows):
                         self._add_row(sums, patch, step * tile.channels, source_plane, distance // depth.dilation, row)
         return sums
+
+    def _across_split(self, sums: Tile) -> Tile:
+        """Its second axis is the threads'. Each gets the total of those that share its patch."""
+        rows, threads, *rest = sums.shape
+        split = self._tile.split
+        if self._stencil.is_channels_last:
+            apart, axis = lang.reshape(sums, (rows, threads // split, split, *rest)), 2
+        else:
+            apart, axis = lang.reshape(sums, (rows, split, threads // split, *rest)), 1
+        total = lang.reduce(apart, "sum", axis, keepdims=True)
+        return lang.make_tile(apart.distribution or (), "float32", total, "total")
 
     def _joined(self, sums: Sequence[Sequence[Tile]]) -> Tile:
         """As [(row, thread, column), (group, filter)]. The compiler sees through the choices."""
@@ -327,6 +360,8 @@ class _Block:
         number = row * phases + phase
         for at, part in enumerate(part for of_row in sums for part in of_row):
             whole.assign(lang.where(number == at, part, whole))
+        if tile.split > 1:
+            whole = self._across_split(whole)
         return lang.reshape(whole, (tile.height * block_threads() * tile.width, tile.groups * tile.filters))
 
     def work(self, image: Index, first_patch: Index, finish: Finish) -> None:
@@ -344,7 +379,8 @@ class _Block:
                 for span, at, step in zip(spans, patch.tiles, (0, down, across))
             ]
             channel = (patch.group + group) * stencil.filters + patch.filter + number
-            return (patch.image, channel, *position), patch.is_wanted & (patch.filter + number < stencil.filters)
+            is_stored = patch.is_wanted & (patch.part == 0) & (patch.filter + number < stencil.filters)
+            return (patch.image, channel, *position), is_stored
 
         finish(self._joined(self._sums(own)), block_threads() * tile.width, place)
 
@@ -353,7 +389,7 @@ def trace(
     program: pt.ProgramTrace, name: str, layout: FmaLayout, source: TensorView, w: TensorView, finish: Finish
 ) -> None:
     tile = layout.tile
-    patches_of_a_round = tile.warps * program.target.warp_size // tile.units
+    patches_of_a_round = layout.patches_of_a_round(program.target.warp_size)
     rounds = lang.ceil_div(source.shape[0] * layout.patches, patches_of_a_round)
     with program.launch(name, [lang.ceil_div(rounds, tile.rounds) * layout.unit_blocks], tile.warps):
         share, unit_block = digits(lang.block_id(), [layout.unit_blocks])

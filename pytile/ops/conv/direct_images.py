@@ -28,47 +28,84 @@ _LATE_COLUMNS = 256
 _LATE_WARPS = 4
 
 
-def _layout(stencil: Stencil, tile: DirectTile, target: pt.Target) -> FmaLayout | MatrixLayout:
-    def require(holds: bool, rule: str) -> None:
-        if not holds:
-            raise pt.SpecError(f"direct_tile={tile} does not serve: {rule}.")
+def _require(tile: DirectTile, holds: bool, rule: str) -> None:
+    if not holds:
+        raise pt.SpecError(f"direct_tile={tuple(tile)} does not serve: {rule}.")
 
-    if len(tile) == len(FmaTile._fields):
-        plain = FmaTile(*tile)
-        phases = stencil.lines[2].up
-        require(stencil.channels % plain.channels == 0, f"its channels must divide a group's {stencil.channels}")
-        require(plain.width % phases == 0, f"its width must be a multiple of the stride, {phases}")
-        threads = plain.warps * target.warp_size
-        require(plain.units <= threads, f"it has more units than threads, {plain.units} for {threads}")
-        sums = plain.groups * plain.filters * plain.height * plain.width
-        require(
-            sums <= _MOST_SUMS, f"groups x filters x height x width is {sums}, and a thread holds {_MOST_SUMS} sums"
-        )
-        return FmaLayout(stencil, plain)
-    forms = " or ".join(f"({', '.join(kind._fields)})" for kind in (FmaTile, MatrixTile))
-    require(len(tile) == len(MatrixTile._fields), f"it must be {forms}")
-    matrix = MatrixTile(*tile)
-    layout = MatrixLayout(stencil, matrix, target)
+
+def _fma_layout(stencil: Stencil, tile: FmaTile, target: pt.Target) -> FmaLayout:
+    phases = stencil.lines[2].up
+    summed = f"{stencil.channels} {'filters' if stencil.is_backward else 'channels'}"
+    _require(tile, stencil.channels % tile.channels == 0, f"its channels must divide a group's {summed}")
+    _require(tile, tile.width % phases == 0, f"its width must be a multiple of the last stride, {phases}")
+    threads = tile.warps * target.warp_size
+    _require(
+        tile,
+        tile.split == 1 or (tile.split * tile.warps).bit_count() == 1,
+        f"with a split above 1, both it and the warps must be powers of two, not {tile.split} and {tile.warps}",
+    )
+    _require(
+        tile,
+        tile.split * tile.units <= threads,
+        f"split x units is {tile.split * tile.units}, but with warps={tile.warps} a block has {threads} threads",
+    )
+    sums = tile.groups * tile.filters * tile.height * tile.width
+    _require(
+        tile, sums <= _MOST_SUMS, f"groups x filters x height x width is {sums}, and a thread holds {_MOST_SUMS} sums"
+    )
+    layout = FmaLayout(stencil, tile)
+    weights, exchanged = layout.lds_bytes, layout.exchanged_bytes(target.warp_size)
+    _require(
+        tile,
+        weights <= target.lds_bytes,
+        f"the weights of groups x filters x units take {weights} bytes of LDS, and {target} has {target.lds_bytes}",
+    )
+    _require(
+        tile,
+        weights + exchanged <= target.lds_bytes,
+        f"its split passes {exchanged} bytes of sums through LDS, beside {weights} of weights, and {target} has "
+        f"{target.lds_bytes}; take fewer warps or a smaller patch",
+    )
+    return layout
+
+
+def _matrix_layout(stencil: Stencil, tile: MatrixTile, target: pt.Target) -> MatrixLayout:
+    layout = MatrixLayout(stencil, tile, target)
     most = target.max_threads // target.warp_size
-    require(layout.warps <= most, f"groups x parts x row_warps is {layout.warps} warps, and {target} allows {most}")
+    _require(
+        tile, layout.warps <= most, f"groups x parts x row_warps is {layout.warps} warps, and {target} allows {most}"
+    )
     rows, filters, _ = min(target.matrix_shapes("float16" if stencil.itemsize == 2 else "float32", stencil.precision))
-    require(matrix.rows % rows == 0, f"its rows, {matrix.rows}, must be a multiple of {rows} on {target}")
-    require(
-        matrix.filters % filters == 0, f"its filters, {matrix.filters}, must be a multiple of {filters} on {target}"
+    _require(tile, tile.rows % rows == 0, f"its rows, {tile.rows}, must be a multiple of {rows} on {target}")
+    _require(
+        tile, tile.filters % filters == 0, f"its filters, {tile.filters}, must be a multiple of {filters} on {target}"
     )
-    require(
-        matrix.stages <= min(2, matrix.rounds),
-        f"it has {matrix.stages} stages for {matrix.rounds} rounds, and may have one, or two for several rounds",
+    _require(
+        tile,
+        tile.stages <= min(2, tile.rounds),
+        f"it has {tile.stages} stages for {tile.rounds} rounds, and may have one, or two for several rounds",
     )
-    has_whole_groups = matrix.parts * matrix.filters >= stencil.filters
-    require(
-        matrix.groups == 1 or has_whole_groups, f"with several groups, it needs all {stencil.filters} filters of each"
+    has_whole_groups = tile.parts * tile.filters >= stencil.filters
+    _require(
+        tile,
+        tile.groups == 1 or has_whole_groups,
+        f"with several groups, it needs all {stencil.filters} filters of each",
     )
-    require(
+    _require(
+        tile,
         layout.lds_bytes <= target.lds_bytes,
         f"its halo and weights take {layout.lds_bytes} bytes of LDS, and {target} has {target.lds_bytes}",
     )
     return layout
+
+
+def _layout(stencil: Stencil, tile: DirectTile, target: pt.Target) -> FmaLayout | MatrixLayout:
+    """Refuses a tile that cannot be obeyed."""
+    if len(tile) == len(FmaTile._fields):
+        return _fma_layout(stencil, FmaTile(*tile), target)
+    forms = " or ".join(f"({', '.join(kind._fields)})" for kind in (FmaTile, MatrixTile))
+    _require(tile, len(tile) == len(MatrixTile._fields), f"it must be {forms}")
+    return _matrix_layout(stencil, MatrixTile(*tile), target)
 
 
 def _trace_epilogue(
@@ -95,7 +132,8 @@ class ImageKernels:
 
     def _stencil(self, case: DirectCase) -> Stencil:
         precision = case.operator.precision if case.target.has("tf32") else "exact"
-        return stencil_of(case.conv, case.first, case.second, self.is_backward, precision)
+        result = in_own_order(case.symbols.views["out"], case.conv)
+        return stencil_of(case.conv, case.first, case.second, result, self.is_backward, precision, case.target)
 
     def may_beat_gemm(self, conv: Convolution) -> bool:
         """Whether a group leaves much of a matrix tile empty."""
@@ -110,7 +148,7 @@ class ImageKernels:
         stencil = self._stencil(case)
         if stencil.lines[2].up > _MOST_STRIDE:
             return f"that takes a stride of at most {_MOST_STRIDE} along the last axis"
-        least = FmaLayout(stencil, FmaTile(1, min(2, stencil.filters), 1, 1, 1, 1, 1, 1)).lds_bytes
+        least = FmaLayout(stencil, FmaTile(1, 1, 1, 1, 1, 1, 1, 1, 1)).lds_bytes
         if least > case.target.lds_bytes:
             return f"a filter does not fit in {case.target}'s LDS: it needs {least} bytes of {case.target.lds_bytes}"
         return None
@@ -118,10 +156,10 @@ class ImageKernels:
     def offers(self, case: DirectCase, batch: int) -> Sequence[Offer]:
         stencil = self._stencil(case)
         offers = direct_cost.offers(stencil, batch, case.target)
-        if case.operator.has_elementwise_epilogue(case.symbols, case.target):
-            return offers
-        later = direct_cost.late_epilogue_seconds(stencil, batch, case.target)
-        return [offer._replace(seconds=offer.seconds + later) for offer in offers]
+        more = direct_cost.crossing_seconds(stencil, batch, case.target)
+        if not case.operator.has_elementwise_epilogue(case.symbols, case.target):
+            more += direct_cost.late_epilogue_seconds(stencil, batch, case.target)
+        return [offer._replace(seconds=offer.seconds + more) for offer in offers]
 
     def gemm_seconds(self, case: DirectCase, batch: int) -> float:
         """A depthwise convolution would fill one column of the GEMM's tile, and is spared its estimate."""
@@ -153,7 +191,7 @@ class ImageKernels:
             trace_sums(run_epilogue)
             return
 
-        # The workspace is in the source's order, which is the one that the kernel writes best.
+        # The workspace is in the order that the kernel writes best.
         shape = in_own_order(symbols.views["out"], conv).shape
         order = [0, *range(2, len(shape)), 1] if stencil.is_channels_last else [*range(len(shape))]
         space = program.workspace("sums", "float32", [shape[axis] for axis in order])

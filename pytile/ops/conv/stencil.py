@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import pytile as pt
 from pytile import lang
 from pytile.lang import Index, TensorView
 from pytile.ops.conv.mapping import Mapping, mapped, strides_of
@@ -79,7 +80,7 @@ class Span(NamedTuple):
 
 
 class Stencil(NamedTuple):
-    """All that the choice of a tile depends on, but for the batch and the target."""
+    """All that the choice of a tile depends on, but for the batch and the target's sizes."""
 
     groups: int
     channels: int  # of the source, in a group
@@ -88,9 +89,11 @@ class Stencil(NamedTuple):
     is_backward: bool
     itemsize: int
     precision: str  # what matrix instructions may use
-    is_channels_last: bool  # in the source's memory
+    is_channels_last: bool  # in the source's memory, or the result's if the source has only one channel
+    is_crossed: bool  # the result lies in the other order
     vector: int  # the source's elements that one access can move, along its channels or else its width
     has_filters_contiguous: bool  # in the weights' memory
+    has_long_addresses: bool  # on AMD without buffer loads, where each load of a loop keeps 64 bits of its own
 
     @property
     def widest(self) -> int:
@@ -105,16 +108,42 @@ def _line(axis: Axis, is_backward: bool) -> Line:
     return Line(axis.outputs, axis.size, axis.taps, axis.stride, 1, axis.dilation, shift)
 
 
-def stencil_of(conv: Convolution, source: TensorView, w: TensorView, is_backward: bool, precision: str) -> Stencil:
+def _has_channels_last(image: TensorView) -> bool | None:
+    """None if it has one channel, or one that is broadcast."""
+    _, of_channel, *of_space = map(abs, strides_of(image))
+    if of_channel == 0:
+        return None
+    return of_channel <= min((stride for stride in of_space if stride), default=of_channel)
+
+
+def stencil_of(
+    conv: Convolution,
+    source: TensorView,
+    w: TensorView,
+    result: TensorView,
+    is_backward: bool,
+    precision: str,
+    target: pt.Target,
+) -> Stencil:
     channels, filters = (conv.filters, conv.channels) if is_backward else (conv.channels, conv.filters)
     lines = (*[Line()] * (3 - len(conv.space)), *(_line(axis, is_backward) for axis in conv.space))
-    _, of_channel, *of_space = map(abs, strides_of(source))
-    is_channels_last = 0 < of_channel <= min((stride for stride in of_space if stride), default=of_channel)
+    orders = [order for order in map(_has_channels_last, (source, result)) if order is not None]
+    is_channels_last = orders[0] if orders else False
     itemsize = source.dtype.itemsize
     vector = lang.vector_bytes(source, 1 if is_channels_last else -1) // itemsize
-    by_filters = strides_of(w)[1 if is_backward else 0] == 1
     return Stencil(
-        conv.groups, channels, filters, lines, is_backward, itemsize, precision, is_channels_last, vector, by_filters
+        groups=conv.groups,
+        channels=channels,
+        filters=filters,
+        lines=lines,
+        is_backward=is_backward,
+        itemsize=itemsize,
+        precision=precision,
+        is_channels_last=is_channels_last,
+        is_crossed=len(set(orders)) > 1,
+        vector=vector,
+        has_filters_contiguous=strides_of(w)[1 if is_backward else 0] == 1,
+        has_long_addresses=target.vendor == "amd" and not target.has("buffer"),
     )
 
 
