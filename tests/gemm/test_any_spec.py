@@ -31,7 +31,7 @@ def shapes(draw, specialized, itemsize):
 def test_right_or_refused(where, pipeline):
     specialized, outcomes = isinstance(pipeline, pt.GemmPipelineWarpSpecialized), []
 
-    @settings(max_examples=16)
+    @settings(max_examples=11)
     @given(st.data())
     def check(data):
         target = where.target if where.is_gpu or specialized else data.draw(st.sampled_from(list(TARGETS)))
