@@ -1,4 +1,4 @@
-"""Tells the user how a long simulation is getting on."""
+"""Tells the user how the simulation of a long launch is getting on."""
 
 import sys
 import time

@@ -88,13 +88,14 @@ class Simulation:
     def _run_chosen(self) -> None:
         checks_finite = self._request is not None and self._request.options.check_finite
         executors = finite.executors() if checks_finite else EXECUTORS
-        with Progress(self.program.main.name, sum(map(len, self.chosen.values()))) as progress:
-            for launch, clusters in self.chosen.items():
-                machine = self._machine(self.observer, launch, executors)
-                stored = stored_tensors(launch.body)
-                for tensor, history in self._histories.items():
-                    history.start_launch(can_change=tensor in stored)
-                has_timeline = self.observer.explains and launch is self.program.main
+        for launch, clusters in self.chosen.items():
+            machine = self._machine(self.observer, launch, executors)
+            stored = stored_tensors(launch.body)
+            for tensor, history in self._histories.items():
+                history.start_launch(can_change=tensor in stored)
+            has_timeline = self.observer.explains and launch is self.program.main
+            # Each launch is timed by itself, as one's blocks may take a hundred times as long as another's.
+            with Progress(launch.name, len(clusters)) as progress:
                 for first_block in clusters:
                     self.observer.keeps_timeline = has_timeline and first_block == clusters[0]
                     machine.run_cluster(first_block)

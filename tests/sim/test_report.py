@@ -170,3 +170,11 @@ def test_a_long_run_says_so_once_and_shows_progress_on_a_terminal(monkeypatch, t
     text = stream.getvalue()
     assert text.startswith("pytile: simulating gemm will take about 5 minutes") and text.count("blocks=") == 1
     assert ("simulating gemm: 50%, 200 s left" in text) == terminal
+
+
+def test_a_later_launchs_quick_blocks_are_not_reckoned_at_the_pace_of_the_first(monkeypatch, capsys):
+    # Each of the product's four blocks takes 30 s, and those that add the parts take no time.
+    clock = itertools.chain(range(0, 120, 30), itertools.repeat(120))
+    monkeypatch.setattr(progress, "time", type("Time", (), {"monotonic": lambda: next(clock)}))
+    COMP_V3.replace(split_k=2)(*operands(64, 128, 128))
+    assert capsys.readouterr().err == ""
