@@ -208,9 +208,12 @@ def test_the_chosen_tile_pastes_back():
     [
         ((1, 2, 3), F16, "must be 1 or 2 and then 16 numbers"),
         (tile_2d(MATRIX), F32, "float32 is not multiplied on the matrix units"),
-        (tile_2d(THREADS, patch=(1, 4)), F16, "a tile must be whole patches"),
-        (tile_2d(THREADS, patch=(2, 3)), F16, "a patch's height must divide the output's"),
-        (tile_2d(THREADS, stages=2), F16, "several stages need asynchronous copies"),
+        ((MATRIX, 1, 1, 16, 8, 8, 8, *tile_2d(MATRIX)[7:]), F16, r"16 filters on gfx942.*not 8, 8 and \(1, 1\)"),
+        ((THREADS, 2, *tile_2d(THREADS)[2:]), F16, "bundle and task_channels must be 1, not 2 and 1"),
+        (tile_2d(THREADS, patch=(1, 4)), F16, r"\(4, 6\), must be multiples of a patch's, \(1, 4\)"),
+        (tile_2d(THREADS, patch=(2, 3)), F16, "a patch's height, 2, must divide dy's, 5"),
+        (tile_2d(THREADS, patch=(1, 6)), F16, "its width, 6, may not pass dy's, 5"),
+        (tile_2d(THREADS, stages=2), F16, "2 stages need asynchronous copies"),
         (tile_2d(THREADS, tile=(64, 30, 30)), F16, "bytes of LDS"),
     ],
 )

@@ -26,16 +26,26 @@ def why_unfit(layout: Layout) -> str | None:
         if shape is None:
             return f"exact {dtype} is not multiplied on the matrix units, so it must start with 1"
         if tiling.task_filters % shape[1] or tiling.task_channels % 8 or tiling.patch != (1, 1):
-            return f"a warp takes a multiple of 8 channels and of {shape[1]} filters on {target}, and a patch of 1 x 1"
+            return (
+                f"a warp takes a multiple of 8 channels and of {shape[1]} filters on {target}, and a patch of (1, 1), "
+                f"not {tiling.task_channels}, {tiling.task_filters} and {tiling.patch}"
+            )
     else:
+        tile, output = tiling.tile[2:], (layout.axes[2].outputs, layout.axes[3].outputs)
         if (tiling.bundle, tiling.task_channels) != (1, 1):
-            return "a thread takes one channel of one group"
-        if tiling.tile[2] % tiling.patch[0] or tiling.tile[3] % tiling.patch[1]:
-            return "a tile must be whole patches"
-        if layout.axes[2].outputs % tiling.patch[0] or tiling.patch[1] > layout.axes[3].outputs:
-            return "a patch's height must divide the output's, and its width may not pass the output's"
+            return (
+                "a thread takes one channel of one group, so bundle and task_channels must be 1, "
+                f"not {tiling.bundle} and {tiling.task_channels}"
+            )
+        if tile[0] % tiling.patch[0] or tile[1] % tiling.patch[1]:
+            return f"a tile's height and width, {tile}, must be multiples of a patch's, {tiling.patch}"
+        if output[0] % tiling.patch[0] or tiling.patch[1] > output[1]:
+            return (
+                f"a patch's height, {tiling.patch[0]}, must divide dy's, {output[0]}, "
+                f"and its width, {tiling.patch[1]}, may not pass dy's, {output[1]}"
+            )
     if tiling.stages > 1 and not layout.copies_asynchronously:
-        return f"several stages need asynchronous copies, which {target} cannot make from these arrays"
+        return f"{tiling.stages} stages need asynchronous copies, which {target} cannot make from these arrays"
     if cost.resident_blocks(layout) == 0:
         needs = f"{layout.lds_bytes} bytes of LDS, and {layout.warps} warps of {cost.registers(layout)} registers"
         warps = target.max_threads // target.warp_size
