@@ -24,6 +24,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# Tracing makes so many objects that Python's own full collections are costly. `small_heap` does one for each module.
+gc.set_threshold(1000, 10, 1000)
+
 
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
