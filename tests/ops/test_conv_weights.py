@@ -206,20 +206,43 @@ def test_the_chosen_tile_pastes_back():
 @pytest.mark.parametrize(
     ("tile", "dtype", "reason"),
     [
-        ((1, 2, 3), F16, "must be 1 or 2 and then 16 numbers"),
-        (tile_2d(MATRIX), F32, "float32 is not multiplied on the matrix units"),
-        ((MATRIX, 1, 1, 16, 8, 8, 8, *tile_2d(MATRIX)[7:]), F16, r"16 filters on gfx942.*not 8, 8 and \(1, 1\)"),
+        ((1, 2, 3), F16, "has 3 numbers, but in 2-D it must have 17"),
+        (tile_2d(MATRIX), F32, 'float32 is not multiplied on the matrix units, as precision is not "tf32"'),
+        ((MATRIX, 1, 1, 16, 8, 8, 8, *tile_2d(MATRIX)[7:]), F16, "must be a multiple of 16 on gfx942, not 8"),
+        ((MATRIX, 1, 1, 16, 16, 4, *tile_2d(MATRIX)[6:]), F16, "task_channels must be a multiple of 8, not 4"),
+        ((*tile_2d(MATRIX)[:12], 2, 1, 1, 1, 1), F16, r"the patch must be \(1, 1\), not \(2, 1\)"),
+        (
+            (MATRIX, 1, 1, 64, 32, 64, 32, *tile_2d(MATRIX)[7:]),
+            F16,
+            "registers, and in a block of 128 threads it gets 256",
+        ),
+        (tile_2d(MATRIX, teams=3), F16, "6 tasks x 3 teams take 1152 threads, and gfx942 allows 1024"),
         ((THREADS, 2, *tile_2d(THREADS)[2:]), F16, "bundle and task_channels must be 1, not 2 and 1"),
         (tile_2d(THREADS, patch=(1, 4)), F16, r"\(4, 6\), must be multiples of a patch's, \(1, 4\)"),
         (tile_2d(THREADS, patch=(2, 3)), F16, "a patch's height, 2, must divide dy's, 5"),
         (tile_2d(THREADS, patch=(1, 6)), F16, "its width, 6, may not pass dy's, 5"),
-        (tile_2d(THREADS, stages=2), F16, "2 stages need asynchronous copies"),
+        (tile_2d(THREADS, stages=2), F16, "stages must be 1 on gfx942, not 2"),
         (tile_2d(THREADS, tile=(64, 30, 30)), F16, "bytes of LDS"),
     ],
 )
 def test_a_tile_that_cannot_be_obeyed_is_refused(tile, dtype, reason):
     problem = Problem(2, 8, 8, (7, 7), (3, 3), groups=4, dtype=dtype)
     spec, operands, keywords = problem.call("weight", direct_tile=tile, target="gfx942")
+    refusal(spec, reason, *operands, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("arrange", "channels", "filters", "reason"),
+    [
+        (np.asarray, 2, 2, "x is not channels-last, so stages must be 1, not 2"),
+        (channels_last, 3, 2, "x would be read 2 at a time.*a bundle's 8 channels and a box's 3"),
+        (channels_last, 2, 1, "dy would be read 2 at a time.*a bundle's 8 filters and a box's 1"),
+    ],
+)
+def test_refused_stages_name_the_array_and_the_cause(arrange, channels, filters, reason):
+    tile = (THREADS, 1, 1, channels, filters, 1, 1, *tile_2d(THREADS, stages=2)[7:])
+    problem = Problem(2, 8, 8, (7, 7), (3, 3), arrange=arrange)
+    spec, operands, keywords = problem.call("weight", direct_tile=tile, target="sm_90")
     refusal(spec, reason, *operands, **keywords)
 
 

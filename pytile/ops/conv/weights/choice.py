@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from pytile.ops.conv.weights import cost
+from pytile.ops.conv.weights.rules import why_unfit
 from pytile.ops.conv.weights.tiling import Halo, Layout, Problem, Tiling, four_axes, round_up
 
 _OFFERS = 6  # of each kind
@@ -13,45 +14,6 @@ _MOST_ROW_PRODUCTS = 256  # of a row of taps with one output, which bounds the t
 _MOST_FRAGMENTS = 32  # of a warp's rows
 _SWEEPS = 3
 Settings = Mapping[str, int]
-
-
-def why_unfit(layout: Layout) -> str | None:
-    """As words that follow "but"."""
-    dtype, target, tiling = layout.problem.dtype, layout.problem.target, layout.tiling
-    if tiling.channels % tiling.task_channels or tiling.filters % tiling.task_filters:
-        box, task = (tiling.channels, tiling.filters), (tiling.task_channels, tiling.task_filters)
-        return f"a box's channels and filters, {box}, must be multiples of a task's, {task}"
-    if tiling.on_matrix_units:
-        shape = layout.problem.matrix_shape
-        if shape is None:
-            return f"exact {dtype} is not multiplied on the matrix units, so it must start with 1"
-        if tiling.task_filters % shape[1] or tiling.task_channels % 8 or tiling.patch != (1, 1):
-            return (
-                f"a warp takes a multiple of 8 channels and of {shape[1]} filters on {target}, and a patch of (1, 1), "
-                f"not {tiling.task_channels}, {tiling.task_filters} and {tiling.patch}"
-            )
-    else:
-        tile, output = tiling.tile[2:], (layout.axes[2].outputs, layout.axes[3].outputs)
-        if (tiling.bundle, tiling.task_channels) != (1, 1):
-            return (
-                "a thread takes one channel of one group, so bundle and task_channels must be 1, "
-                f"not {tiling.bundle} and {tiling.task_channels}"
-            )
-        if tile[0] % tiling.patch[0] or tile[1] % tiling.patch[1]:
-            return f"a tile's height and width, {tile}, must be multiples of a patch's, {tiling.patch}"
-        if output[0] % tiling.patch[0] or tiling.patch[1] > output[1]:
-            return (
-                f"a patch's height, {tiling.patch[0]}, must divide dy's, {output[0]}, "
-                f"and its width, {tiling.patch[1]}, may not pass dy's, {output[1]}"
-            )
-    if tiling.stages > 1 and not layout.copies_asynchronously:
-        return f"{tiling.stages} stages need asynchronous copies, which {target} cannot make from these arrays"
-    if cost.resident_blocks(layout) == 0:
-        needs = f"{layout.lds_bytes} bytes of LDS, and {layout.warps} warps of {cost.registers(layout)} registers"
-        warps = target.max_threads // target.warp_size
-        limits = f"{target.lds_bytes} bytes, {warps} warps, and {target.register_file} registers for all their threads"
-        return f"a block would need {needs}, which is more than {target} has: {limits}"
-    return None
 
 
 def _even_share(whole: int, most: int, step: int = 1) -> int:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import pytile as pt
 from pytile.ops.conv.weights.tiling import MATRIX_ROWS, Layout, round_up
 
 _LINE, _SECTOR = 128, 32  # bytes of the caches; LDS too moves a line in each cycle
@@ -48,6 +49,11 @@ def registers(layout: Layout) -> int:
     return sums + max(operands, 16 if layout.copies_asynchronously else 48) + 36
 
 
+def most_registers(target: pt.Target, warps: int) -> int:
+    """Of each thread, while so many warps share a compute unit."""
+    return min(256, target.registers_per_thread(warps))
+
+
 def resident_blocks(layout: Layout) -> int:
     """On a compute unit; 0 if not even one fits."""
     target = layout.problem.target
@@ -55,7 +61,7 @@ def resident_blocks(layout: Layout) -> int:
         return 0
     by_lds = max(1, target.lds_bytes // (layout.lds_bytes + _LDS_OF_A_BLOCK))
     count, needed = min(by_lds, 16, _MOST_THREADS // (layout.warps * target.warp_size)), registers(layout)
-    while count and min(256, target.registers_per_thread(count * layout.warps)) < needed:
+    while count and most_registers(target, count * layout.warps) < needed:
         count -= 1
     return count
 

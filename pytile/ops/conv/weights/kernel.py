@@ -9,7 +9,7 @@ from pytile.ops.conv import direct
 from pytile.ops.conv.direct import DirectCase, DirectTile, Offer
 from pytile.ops.conv.mapping import strides_of
 from pytile.ops.conv.shapes import Convolution
-from pytile.ops.conv.weights import choice, cost
+from pytile.ops.conv.weights import choice, cost, rules
 from pytile.ops.conv.weights.block import Box, Stages, tile_corner
 from pytile.ops.conv.weights.matrix_sums import MatrixSums
 from pytile.ops.conv.weights.thread_sums import ThreadSums
@@ -129,9 +129,12 @@ def trace(program: pt.ProgramTrace, name: str, case: DirectCase, tile: DirectTil
     tiling = Tiling.from_numbers(tile, rank)
     advice = "Paste one from a plan's spec, or leave it out."
     if tiling is None:
-        raise pt.SpecError(f"direct_tile={tile}, but it must be 1 or 2 and then {12 + 2 * rank} numbers. {advice}")
+        raise pt.SpecError(
+            f"direct_tile={tile} has {len(tile)} numbers, but in {rank}-D it must have {13 + 2 * rank}, "
+            f"and the first, its kind, must be 1 or 2. {advice}"
+        )
     layout = Layout(_problem_of(case), tiling)
-    if reason := choice.why_unfit(layout):
+    if reason := rules.why_unfit(layout):
         raise pt.SpecError(f"direct_tile={tile}, but {reason}. {advice}")
 
     [problem] = case.problems

@@ -22,6 +22,7 @@ from pytile import lang
 from pytile.ops.conv.shapes import Axis, Convolution
 
 PIECE_BYTES = 16  # what a thread brings to LDS at once
+LEAST_COPY_BYTES = 4  # of an asynchronous copy
 MATRIX_ROWS = 16
 _REGISTERS_IN_FLIGHT = 32  # of each thread, where loads pass through them
 _MOST_ACCESSES = 16  # that are spelt out, where they do not
@@ -269,7 +270,8 @@ class Layout:
     @functools.cached_property
     def copies_asynchronously(self) -> bool:
         """AMD's copies must land side by side, which a halo's do not."""
-        return self.problem.target.vendor == "nvidia" and min(self.copy_bytes(0), self.copy_bytes(1)) >= 4
+        is_nvidia = self.problem.target.vendor == "nvidia"
+        return is_nvidia and min(self.copy_bytes(0), self.copy_bytes(1)) >= LEAST_COPY_BYTES
 
     @functools.cached_property
     def copying(self) -> tuple[Copying, Copying]:
