@@ -10,7 +10,7 @@ LONG_SECONDS = 120.0
 
 
 class Progress(StatusLine):
-    """A line that is rewritten on a terminal; and, anywhere, one early notice of a run of minutes."""
+    """A line that is rewritten on a terminal; and, anywhere, one early notice of a launch of minutes."""
 
     def __init__(self, name: str, total: int) -> None:
         super().__init__()

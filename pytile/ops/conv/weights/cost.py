@@ -55,13 +55,11 @@ def most_registers(target: pt.Target, warps: int) -> int:
 
 
 def resident_blocks(layout: Layout) -> int:
-    """On a compute unit; 0 if not even one fits."""
+    """On a compute unit. `rules.why_unfit` has made sure that one fits."""
     target = layout.problem.target
-    if layout.lds_bytes > target.lds_bytes or layout.warps * target.warp_size > target.max_threads:
-        return 0
     by_lds = max(1, target.lds_bytes // (layout.lds_bytes + _LDS_OF_A_BLOCK))
-    count, needed = min(by_lds, 16, _MOST_THREADS // (layout.warps * target.warp_size)), registers(layout)
-    while count and most_registers(target, count * layout.warps) < needed:
+    count, needed = min(by_lds, 16, _MOST_THREADS // layout.threads), registers(layout)
+    while most_registers(target, count * layout.warps) < needed:
         count -= 1
     return count
 
