@@ -1,7 +1,8 @@
 """What the copies of `realign` are fitted to, where sizes and strides are known only at run time.
 
 A hint names one of a kind's variables. For a length, it has a typical value, and a long axis has no hint. For a stride,
-it has the place among the array's strides, from 1 for the shortest. Hints decide only the speed.
+it has the place among the array's strides, from 1 for the shortest. One more says that an operand's copy follows the
+result's order. Hints decide only the speed.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,6 +19,8 @@ from pytile.layout.descriptor import memory_axes_of
 Hints = tuple[tuple[str, int], ...]
 
 _PREFIX = "copied "  # of a bucket's name
+FOLLOWING_HINT = ("in the result's order", 1)
+FOLLOWING_BUCKET = _PREFIX + FOLLOWING_HINT[0]
 _SHORT = 256  # elements, up to which a copy's tile is fitted to an axis
 _LONG = 1 << 14  # stands for any other
 _TYPICAL_LENGTHS = [Rounding(grain=1, bits=3).largest(length) for length in range(_SHORT + 1)]
@@ -67,6 +70,7 @@ class Typical:
 
     def __init__(self, hints: Hints | None, symbols: Symbols) -> None:
         self._hints = dict(hints or ())
+        self.follows_result = FOLLOWING_HINT in (hints or ())
         self.lengths = frozenset(variable for size in symbols.sizes.values() for variable in variables(size))
 
     def _value(self, variable: Var, unhinted: int) -> int:

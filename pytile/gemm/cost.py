@@ -73,7 +73,7 @@ def _narrow_access_cycles(offer: Offer, sizes: GemmSizes) -> Floats:
         elif nbytes is not None:
             step += rows * k * offer.case.dtype.itemsize / nbytes * _NARROW_LOAD_CYCLES
     cycles = sizes.count_waves(offer.shape) * sizes.count_steps(offer.shape) * step
-    runs = _result_bytes(offer.case, sizes) / offer.way.result_run
+    runs = offer.way.stored * _result_bytes(offer.case, sizes) / offer.way.result_run
     return cycles + runs * (_SCATTERED_RUN_CYCLES / sizes.compute_units)
 
 

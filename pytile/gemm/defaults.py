@@ -19,6 +19,7 @@ from pytile.core.index import variables
 from pytile.gemm import answers, fitting
 from pytile.gemm.buckets import AXES, Buckets
 from pytile.gemm.chooser import MENU_ROWS, MOST_KERNELS, Choice, GemmChooser
+from pytile.gemm.copy_hints import FOLLOWING_BUCKET
 from pytile.gemm.cost import later_launches_cycles
 from pytile.gemm.folding import Fold
 from pytile.gemm.offers import Given, OpenFields, pads_of
@@ -26,10 +27,12 @@ from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner, GemmTile
 from pytile.gemm.pipelines.builtin import is_built_in
 from pytile.gemm.pipelines.traffic import FITTED, Fitted
 from pytile.gemm.problem import GemmProblem, groups_of
+from pytile.gemm.realign import is_scattered
+from pytile.gemm.result_runs import LONG_RUN, RUN_BUCKET, ResultRun, following_bucket, run_bucket
 from pytile.gemm.rounding import Rounding
 from pytile.gemm.schedule import why_unschedulable
 from pytile.gemm.splitting import why_unsplittable
-from pytile.gemm.ways import Realignable
+from pytile.gemm.ways import Realignable, liberties_of
 from pytile.kernel.operator import Bucket
 from pytile.lang.view import start_of, tensor_of
 from pytile.layout.descriptor import memory_axes_of
@@ -66,7 +69,7 @@ def _described_problem(problem: GemmProblem) -> Hashable:
 
 
 def _shared_chooser(given: Given, realignable: Realignable, target: Target) -> GemmChooser:
-    key = (given, target, realignable.key, *map(_described_problem, realignable.problems))
+    key = (given, target, realignable.key, realignable.follows_result, *map(_described_problem, realignable.problems))
     return _choosers.get(key) or remember(_choosers, key, GemmChooser(given, realignable, target), _MOST_CHOOSERS)
 
 
@@ -125,13 +128,13 @@ def _fitted_fields(kernel: Fitted, problem: GemmProblem, target: Target, realign
 
 
 @functools.lru_cache(maxsize=_MOST_CHOOSERS)
-def _fitter(chooser: GemmChooser, may_split: bool) -> fitting.Fitter:
-    return fitting.Fitter(attrs.evolve(chooser.offers[0].case, problem=chooser.problem), may_split)
+def _fitter(chooser: GemmChooser, may_split: bool, typical_run: int | None) -> fitting.Fitter:
+    return fitting.Fitter(attrs.evolve(chooser.offers[0].case, problem=chooser.problem), may_split, typical_run)
 
 
 @functools.lru_cache(maxsize=_MOST_CHOOSERS)
-def _fitter_on_copies(chooser: GemmChooser, may_split: bool) -> fitting.Fitter | None:
-    return fitting.Fitter(chooser.gathering[0], may_split) if chooser.gathering else None
+def _fitter_on_copies(chooser: GemmChooser, may_split: bool, typical_run: int | None) -> fitting.Fitter | None:
+    return fitting.Fitter(chooser.gathering[0], may_split, typical_run) if chooser.gathering else None
 
 
 @functools.lru_cache(maxsize=_MOST_CHOOSERS)
@@ -177,9 +180,14 @@ class _Chosen(NamedTuple):
 
 
 class Defaults:
-    """The open fields of one spec, for one kind of call. With a `fold`, the problems are folded ones."""
+    """The open fields of one spec, for one kind of call. With a `fold`, the problems are folded ones.
 
-    def __init__(self, spec: OpenFields, realignable: Realignable, fold: Fold | None, target: Target) -> None:
+    `typical_run` is the value of `RUN_BUCKET`, once it is known.
+    """
+
+    def __init__(
+        self, spec: OpenFields, realignable: Realignable, fold: Fold | None, target: Target, typical_run: int | None
+    ) -> None:
         self._spec = spec
         self._problems = realignable.problems
         self._fold = fold
@@ -188,8 +196,9 @@ class Defaults:
         self._chooser = _chooser(spec, realignable, target)
         is_open, may_split = fitting.may_be_fitted(spec, self._problems, target), spec.split_k is None
         must_copy = spec.traits is not None and spec.traits.realign
-        self._fitter = _fitter(self._chooser, may_split) if is_open and not must_copy else None
-        self._fitter_on_copies = _fitter_on_copies(self._chooser, may_split) if is_open else None
+        self._fitter = _fitter(self._chooser, may_split, typical_run) if is_open and not must_copy else None
+        run_on_copies = LONG_RUN if realignable.follows_result else None
+        self._fitter_on_copies = _fitter_on_copies(self._chooser, may_split, run_on_copies) if is_open else None
 
     @property
     def is_folded(self) -> bool:
@@ -197,15 +206,37 @@ class Defaults:
 
     def list_copied(self) -> list[str]:
         """Those of "a", "b" and "out" that some choice copies."""
+        copied = self._copied()
+        if (run := self._scattered_run()) and self._may_follow(run):
+            copied.add({"m": "a", "n": "b"}[run.axis])
+        return sorted(copied)
+
+    def _copied(self) -> set[str]:
         ways = {offer.way for offer in self._chooser.offers}
         if self._fitter_on_copies and self._chooser.gathering:
             ways.add(self._chooser.gathering[1])
-        return sorted({name for way in ways for name in way.copied})
+        return {name for way in ways for name in way.copied}
+
+    def _scattered_run(self) -> ResultRun | None:
+        problem, *others = self._problems
+        return ResultRun.of(problem) if not others and is_scattered(problem.out) else None
+
+    def _may_follow(self, run: ResultRun) -> bool:
+        """Whether an operand's copy may stand in for the result's. Both ways pad, so they have the same buckets."""
+        return "out" in self._copied() and run.axis in liberties_of(self._spec).axes
+
+    def _run_buckets(self) -> dict[str, Bucket]:
+        run, buckets = self._scattered_run(), {}
+        if run and self._fitter:
+            buckets[RUN_BUCKET] = run_bucket(run)
+        if run and self._may_follow(run):
+            buckets[FOLLOWING_BUCKET] = following_bucket(run, self._problems[0])
+        return {name: bucket for name, bucket in buckets.items() if not isinstance(bucket.size, int)}
 
     def buckets(self) -> dict[str, Bucket]:
         """All that `choose` depends on, of a call's sizes and strides."""
         own = Buckets(self._problems, self._chooser.largest, self._chooser.offers)  # the chooser's has other variables
-        named = dict(own.named)
+        named = own.named | self._run_buckets()
         if self._fitter or self._fitter_on_copies:
             for axis in own.roundings.keys() & set(AXES):
                 longest = _FEWEST_ROWS[-1] if axis == "m" and self._chooser.serves_one_weight else fitting.LONG

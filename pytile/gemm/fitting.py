@@ -80,7 +80,9 @@ def _fitted_size(axis: str, size: int) -> int:
 class Fitter:
     """For one kind of call. `usual` is the usual choice's cycles; infinite asks for `GemmPipelineSkinny`."""
 
-    def __init__(self, case: GemmCase, may_split: bool) -> None:
+    def __init__(self, case: GemmCase, may_split: bool, result_run: int | None = None) -> None:
+        if result_run is not None:
+            case = traffic.CaseWithRun(**attrs.asdict(case, recurse=False), result_run=result_run)
         self._case = case
         self._may_split = may_split
         self._best_of = functools.lru_cache(maxsize=256)(self._find_best)

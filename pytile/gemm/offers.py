@@ -254,10 +254,10 @@ class _Lister:
         return [] if has_copies else None
 
 
-def _beside_copies(offers: Sequence[Offer]) -> list[Offer]:
+def _beside_copies(offers: Sequence[Offer], stored: float) -> list[Offer]:
     """The offers on the arguments, to be weighed against those on copies. Which wins can change within a bucket."""
     case = offers[0].case
-    way = Way() if False in pads_of(case.traits) else on_arguments(case.problem)
+    way = Way() if False in pads_of(case.traits) else on_arguments(case.problem)._replace(stored=stored)
     padded = {own: attrs.evolve(own, traits=_filled(own.traits, _ALL_PADS)) for own in {offer.case for offer in offers}}
     return [attrs.evolve(offer, case=padded[offer.case], way=way) for offer in offers]
 
@@ -278,7 +278,7 @@ def list_offers(given: Given, realignable: Realignable, largest: int, target: Ta
     elif given.traits.realign is None and _may_copy_unasked(given, problems, target):
         on_copies = lister.on_copies(realignable, is_asked=False)
         if on_copies:
-            offers = [*(_beside_copies(offers) if offers else []), *on_copies]
+            offers = [*(_beside_copies(offers, realignable.stored_by(largest)) if offers else []), *on_copies]
     if not offers:
         assert refusal is not None
         raise refusal

@@ -13,7 +13,7 @@ from pytile.core.checks import at_least, instance_of, one_of, plain, rule
 from pytile.core.dtypes import F16, F32, FLOAT8, PRECISIONS, DType
 from pytile.core.errors import SpecError
 from pytile.epilogue.chainer import keywords_of
-from pytile.gemm.copy_hints import Hints, Typical, hint_buckets, hints_in, is_hints
+from pytile.gemm.copy_hints import FOLLOWING_HINT, Hints, Typical, hint_buckets, hints_in, is_hints
 from pytile.gemm.defaults import Defaults
 from pytile.gemm.elementwise import is_elementwise
 from pytile.gemm.folding import Fold, fold_batches, may_fold
@@ -36,6 +36,7 @@ from pytile.gemm.realign import groups_on_copies, problem_on_copies
 from pytile.gemm.realigner import Realigner, launch_after, launch_before
 from pytile.gemm.reference import after_epilogue
 from pytile.gemm.refinements import refinements
+from pytile.gemm.result_runs import RUN_BUCKET
 from pytile.gemm.settled import Epilogue
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.splitting import sums_over_k
@@ -180,7 +181,7 @@ class GemmOperator(Operator):
 
     def estimate_seconds(self, context: ChoiceContext) -> float:
         """Roughly what the GEMM kernel would take with the fields that it chooses, its copies included."""
-        cycles = self._defaults(context.symbols, context.target).estimate_cycles(context.sizes)
+        cycles = self._defaults(context.symbols, context.target, context.sizes).estimate_cycles(context.sizes)
         return cycles / context.target.card.clock
 
     def _checked_matrices(self, symbols: Symbols) -> list[GemmMatrices]:
@@ -259,7 +260,7 @@ class GemmOperator(Operator):
         for name, view in symbols.views.items():
             if argument_of(name) in self.operand_names or view.dtype in FLOAT8:
                 _require_dtype(name, view.dtype, target)
-        defaults = self._defaults(symbols, target)
+        defaults = self._defaults(symbols, target, {})
         names = dict(zip(("a", "b", "out"), (*self.operand_names, "out")))
         copied = [symbols.views[names[role]] for role in defaults.list_copied() if names[role] in symbols.views]
         return defaults.buckets() | hint_buckets(copied, defaults.is_folded)
@@ -272,14 +273,17 @@ class GemmOperator(Operator):
         fold = fold_batches(symbols, *self.operand_names)
         return fold if fold and self.has_elementwise_epilogue(symbols, target) else None
 
-    def _defaults(self, symbols: Symbols, target: Target) -> Defaults:
+    def _defaults(self, symbols: Symbols, target: Target, sizes: Mapping[str, int]) -> Defaults:
+        """`sizes` are the values of the buckets, or empty while those are being named."""
         # A pad of False needs the tile that the first release chose, which was for the sizes as they are given.
         fold = None if self.traits and False in pads_of(self.traits) else self._fold(symbols, target)
         seen = fold.symbols if fold else symbols
-        return Defaults(self, self._realignable(seen), fold, target)
+        hints = self.copy_hints or hints_in(sizes) or ()
+        realignable = attrs.evolve(self._realignable(seen), follows_result=FOLLOWING_HINT in hints)
+        return Defaults(self, realignable, fold, target, sizes.get(RUN_BUCKET))
 
     def choose_fields(self, context: ChoiceContext) -> Fields:
-        fields = self._defaults(context.symbols, context.target).choose(context.sizes)
+        fields = self._defaults(context.symbols, context.target, context.sizes).choose(context.sizes)
         if isinstance(traits := fields["traits"], TileGemmTraits) and traits.realign:
             fields["copy_hints"] = self.copy_hints or hints_in(context.sizes)
         has_tf32 = context.target.has("tf32") and not isinstance(fields["pipeline"], GemmPipelineSkinny)
@@ -288,7 +292,7 @@ class GemmOperator(Operator):
         return fields
 
     def list_candidates(self, context: ChoiceContext) -> Iterable[Fields]:
-        return self._defaults(context.symbols, context.target).list_candidates(context.sizes)
+        return self._defaults(context.symbols, context.target, context.sizes).list_candidates(context.sizes)
 
     def list_refinements(self, best: Self) -> Iterable[Fields]:
         return refinements(self, best)

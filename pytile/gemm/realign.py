@@ -15,7 +15,8 @@ from pytile.gemm.matrices import GemmMatrices
 from pytile.gemm.pipelines.warp_specialized_kernel import lds_axis, why_gathered
 from pytile.gemm.pipelines.warp_specialized_turning import must_be_turned
 from pytile.gemm.problem import GemmProblem, arguments_of
-from pytile.gemm.realigner import Realigner, clear_before, copy_after, copy_before, workspace_for
+from pytile.gemm.realigner import Realigner, clear_before, copy_after, copy_before, typical_of, workspace_for
+from pytile.gemm.result_runs import ResultRun
 from pytile.lang.view import as_input, repeats_along, simplified
 from pytile.layout.affine import affine_form
 from pytile.layout.descriptor import StridedAxis
@@ -166,7 +167,12 @@ def _operand(view: lang.TensorView, realigner: Realigner, is_beside_taps: bool, 
     strided = _as_strided(view)
     if strided is None or not _needs_copy(view, realigner, is_beside_taps):
         return view
+    return _copy_of(view, strided, realigner, keeps_sizes)
 
+
+def _copy_of(
+    view: lang.TensorView, strided: lang.TensorView, realigner: Realigner, keeps_sizes: bool
+) -> lang.TensorView:
     # A copy that need not transpose does not. But wgmma reads only 16-bit elements transposed.
     is_turned = lang.contiguous_axis(view) == 0 and (view.dtype.itemsize == 2 or not realigner.uses_tma)
     plain = _PlainMatrices(strided.mT if is_turned else strided, realigner, ends_in_zeros=not keeps_sizes)
@@ -187,18 +193,15 @@ def _result(out: lang.TensorView, realigner: Realigner) -> lang.TensorView:
 
 
 def _in_results_order(
-    operand: lang.TensorView, out: lang.TensorView, at: int
+    operand: lang.TensorView, out: lang.TensorView, axis: str, realigner: Realigner
 ) -> tuple[lang.TensorView, lang.TensorView]:
-    """The operand's rows are the result's axis `at`. Of the axes that those merge, the result's fastest goes last."""
-    own, results = lang.strided_axes(operand), lang.strided_axes(out)
-    if own is None or results is None or len(own[1]) != len(results[at]):
-        return operand, out
-    if not all(same(one.length, other.length) for one, other in zip(own[1], results[at])):
-        return operand, out
-    order = sorted(range(len(own[1])), key=lambda part: same(results[at][part].stride, 1))
+    """The operand's rows are the result's "m" or "n". The axes that those merge take the result's order."""
+    own, results, at = lang.strided_axes(operand), lang.strided_axes(out), 1 + "mn".index(axis)
+    assert own is not None and results is not None
+    steps = [abs(typical_of(realigner)(part.stride)) for part in results[at]]
+    order = sorted(range(len(steps)), key=lambda part: -steps[part])
     own[1], results[at] = ([parts[part] for part in order] for parts in (own[1], results[at]))
-    reordered = _as_matrices(out, results)
-    return (operand, out) if is_scattered(reordered) else (_as_matrices(operand, own), reordered)
+    return _as_matrices(operand, own), _as_matrices(out, results)
 
 
 def groups_on_copies(matrices: GemmMatrices, realigner: Realigner) -> GemmMatrices:
@@ -214,14 +217,18 @@ def problem_on_copies(problem: GemmProblem, realigner: Realigner) -> GemmProblem
         return problem
     operands, out = {"m": problem.a, "n": problem.b}, problem.out
     is_beside_taps = None in map(_as_strided, operands.values()) and isinstance(problem.a.shape[2], int)
-
-    # An operand that is copied anyway can take an order that spares the result its copy.
-    for at, axis in enumerate("mn", 1):
-        is_free = axis in realigner.may_lengthen and _needs_copy(operands[axis], realigner, is_beside_taps)
-        if is_free and is_scattered(out):
-            operands[axis], out = _in_results_order(operands[axis], out, at)
-
-    arguments = attrs.evolve(arguments_of(problem), out=_result(out, realigner))
     keeps_sizes = is_beside_taps and realigner.uses_tma
+
+    # An operand's copy can take an order that spares the result its own.
+    run, is_followed = ResultRun.of(problem), False
+    if run and run.axis in realigner.may_lengthen and is_scattered(out):
+        operand, reordered = _in_results_order(operands[run.axis], out, run.axis, realigner)
+        is_followed = typical_of(realigner).follows_result and not _repeats_in_matrix(operand)
+        if is_followed:
+            operands[run.axis], out = _copy_of(operand, operand, realigner, keeps_sizes), reordered
+        elif _needs_copy(operands[run.axis], realigner, is_beside_taps) and not is_scattered(reordered):
+            operands[run.axis], out = operand, reordered
+
+    arguments = attrs.evolve(arguments_of(problem), out=out if is_followed else _result(out, realigner))
     a, b = (_operand(view, realigner, is_beside_taps, keeps_sizes) for view in operands.values())
     return attrs.evolve(problem, a=a, b=b, e=arguments)

@@ -146,6 +146,10 @@ def copy_after(realigner: Realigner, source: lang.TensorView, destination: lang.
     realigner._of_results.append(_strided_copy(source, destination, realigner._typical))
 
 
+def typical_of(realigner: Realigner) -> Typical:
+    return realigner._typical
+
+
 def count_launches(realigner: Realigner) -> int:
     return len([copies for copies in (realigner._of_arguments, realigner._of_copies, realigner._of_results) if copies])
 

@@ -9,7 +9,7 @@ import attrs
 from pytile import epilogue as ep
 from pytile import lang
 from pytile.core.index import same
-from pytile.gemm.copy_hints import Typical
+from pytile.gemm.copy_hints import FOLLOWING_HINT, Typical
 from pytile.gemm.elementwise import ELEMENTWISE_OPS
 from pytile.gemm.partitioners import (
     GemmSpatiallyLocalTilePartitioner,
@@ -81,6 +81,7 @@ class Way(NamedTuple):
     # On the arguments, for A and B: the bytes of each load if it is narrow, and 0 if it is scattered.
     narrow_loads: tuple[int | None, int | None] = (None, None)
     result_run: float = math.inf  # bytes, if its stores are scattered
+    stored: float = 1  # its share of the whole call's result, over its own: a phase with no taps only stores
 
 
 def _views(problem: GemmProblem) -> dict[str, lang.TensorView]:
@@ -120,6 +121,7 @@ class Realignable:
     problems: Sequence[GemmProblem]  # on the arguments
     make_problems: Callable[[Realigner], Sequence[GemmProblem]]
     key: Hashable  # all that the problems on copies depend on, beside those on the arguments
+    follows_result: bool = False  # an operand's copy takes the result's order, in place of a copy of the result
 
     @property
     def has_lists(self) -> bool:
@@ -132,10 +134,16 @@ class Realignable:
         work = [max(1, batch * m * n * (k + _USUAL_STEP)) for batch, m, n, k in sizes]
         return work[number] / sum(work)
 
+    def stored_by(self, number: int) -> float:
+        """See `Way.stored`."""
+        typical = Typical(None, self.symbols)
+        results = [max(1, math.prod(map(typical, problem.out.shape))) for problem in self.problems]
+        return self.share_of(number) * sum(results) / results[number]
+
     def on_copies(
         self, target: Target, uses_tma: bool, liberties: Liberties, largest: int
     ) -> tuple[Sequence[GemmProblem], Way]:
-        typical = Typical(None, self.symbols)
+        typical = Typical((FOLLOWING_HINT,) if self.follows_result else None, self.symbols)
         realigner = Realigner(ProgramTrace(target, typical.lengths), uses_tma, liberties, typical)
         problems = self.make_problems(realigner)
         problem = problems[largest]

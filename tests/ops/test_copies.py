@@ -47,3 +47,10 @@ def test_a_copy_of_rows_of_a_few_hundred_elements_gives_each_block_many(where):
     gemm = where.spec(Gemm(traits=REALIGN))
     assert_product(where(gemm, a, b), a, b)
     assert gemm.simulate(a, b).blocks < len(a) / 2
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_the_stores_of_phases_with_no_taps_count_against_a_channels_first_gradient(target):
+    dy, w = pt.TensorSpec((17, 1016, 117, 18), "float16"), pt.TensorSpec((1016, 128, 1, 1), "float16")
+    plan = pt.ops.ConvBackwardData(stride=2, target=target).plan(dy, w, input_shape=(17, 128, 233, 36))
+    assert "realign" in plan.name

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -143,11 +144,21 @@ def _array(view: lang.TensorView, rows: str, columns: str) -> Array:
     )
 
 
+@attrs.frozen(eq=False)
+class CaseWithRun(GemmCase):
+    """For calls at which it is known how many of the result's elements lie side by side."""
+
+    result_run: int
+
+
 @functools.lru_cache(maxsize=16)
 def arrays_of(case: GemmCase) -> tuple[Array, Array, Array]:
     """A, B and the result."""
     problem = case.problem
-    return _array(problem.a, "m", "k"), _array(problem.b, "n", "k"), _array(problem.out, "m", "n")
+    out = _array(problem.out, "m", "n")
+    if isinstance(case, CaseWithRun):
+        out = out._replace(longest_run=case.result_run)
+    return _array(problem.a, "m", "k"), _array(problem.b, "n", "k"), out
 
 
 # ---- A warp's accesses ----

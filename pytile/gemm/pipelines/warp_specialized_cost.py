@@ -258,7 +258,8 @@ def _launch_cycles(
     launches = len(phases) or 1
     batch = sum(batch for batch, _ in phases) / launches if phases else sizes.batch
     bytes_of_a_row = batch * sizes.n * case.problem.out.dtype.itemsize * (3 if is_fused else 1)
-    a_bytes = np.where(sizes.a_bytes < KEPT_IN_L2, sizes.a_bytes / launches, sizes.a_bytes) if phases else sizes.a_bytes
+    readings = sum(k > 0 for _, k in phases) if phases else 1  # a phase with no taps reads nothing
+    a_bytes = sizes.a_bytes * np.where(sizes.a_bytes < KEPT_IN_L2, 1, readings) / launches
     in_memory = (a_bytes + sizes.b_bytes + sizes.m * bytes_of_a_row) / constants.memory_bytes_a_cycle
     is_of_groups = case.problem.is_grouped and not has_promise(case.traits)
     in_waves = _phases_cycles if phases else _groups_cycles if is_of_groups else _waves_cycles
