@@ -30,7 +30,7 @@ _SINGLE_ROLE_SLOWDOWN = 1.5  # those pipelines' estimates only order their tiles
 # A compute unit's cycles, beyond those that a pipeline counts, for each access of a thread that a copy would widen.
 _NARROW_LOAD_CYCLES = 0.17
 _SCATTERED_LOAD_CYCLES = 0.6
-_SCATTERED_RUN_CYCLES = 3.2  # for each run that is stored
+SCATTERED_RUN_CYCLES = 3.2  # for each run that is stored
 
 
 class Costs(NamedTuple):
@@ -74,7 +74,7 @@ def _narrow_access_cycles(offer: Offer, sizes: GemmSizes) -> Floats:
             step += rows * k * offer.case.dtype.itemsize / nbytes * _NARROW_LOAD_CYCLES
     cycles = sizes.count_waves(offer.shape) * sizes.count_steps(offer.shape) * step
     runs = offer.way.stored * _result_bytes(offer.case, sizes) / offer.way.result_run
-    return cycles + runs * (_SCATTERED_RUN_CYCLES / sizes.compute_units)
+    return cycles + runs * (SCATTERED_RUN_CYCLES / sizes.compute_units)
 
 
 def _weighed_cycles(offer: Offer, sizes: GemmSizes, stated: Floats) -> Floats:

@@ -207,7 +207,7 @@ class Defaults:
     def list_copied(self) -> list[str]:
         """Those of "a", "b" and "out" that some choice copies."""
         copied = self._copied()
-        if (run := self._scattered_run()) and self._may_follow(run):
+        if run := self._run_to_follow():
             copied.add({"m": "a", "n": "b"}[run.axis])
         return sorted(copied)
 
@@ -217,20 +217,20 @@ class Defaults:
             ways.add(self._chooser.gathering[1])
         return {name for way in ways for name in way.copied}
 
-    def _scattered_run(self) -> ResultRun | None:
+    def _run_to_follow(self) -> ResultRun | None:
+        """Where an operand's copy may stand in for the result's. Both ways pad, so they have the same buckets."""
         problem, *others = self._problems
-        return ResultRun.of(problem) if not others and is_scattered(problem.out) else None
-
-    def _may_follow(self, run: ResultRun) -> bool:
-        """Whether an operand's copy may stand in for the result's. Both ways pad, so they have the same buckets."""
-        return "out" in self._copied() and run.axis in liberties_of(self._spec).axes
+        if others or "out" not in self._copied() or not is_scattered(problem.out):
+            return None
+        run = ResultRun.of(problem)
+        return run if run and run.axis in liberties_of(self._spec).axes else None
 
     def _run_buckets(self) -> dict[str, Bucket]:
-        run, buckets = self._scattered_run(), {}
-        if run and self._fitter:
-            buckets[RUN_BUCKET] = run_bucket(run)
-        if run and self._may_follow(run):
-            buckets[FOLLOWING_BUCKET] = following_bucket(run, self._problems[0])
+        problem, buckets = self._problems[0], {}
+        if self._fitter and is_scattered(problem.out) and (bucket := run_bucket(problem.out)):
+            buckets[RUN_BUCKET] = bucket
+        if run := self._run_to_follow():
+            buckets[FOLLOWING_BUCKET] = following_bucket(run, problem)
         return {name: bucket for name, bucket in buckets.items() if not isinstance(bucket.size, int)}
 
     def buckets(self) -> dict[str, Bucket]:
@@ -298,6 +298,8 @@ class Defaults:
             kernel = (
                 fitter.cheapest(fitted_menu, lengths, units, usual) if has_menu else fitter.fit(lengths, units, usual)
             )
+        if fitter and kernel and self._fitter_on_copies:
+            kernel = fitter.beside_copies(kernel, lengths, units, usual)
         if kernel:
             chosen = _Chosen(kernel, values, kernel.cycles - FITTED.launch)
 

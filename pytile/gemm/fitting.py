@@ -13,6 +13,7 @@ import attrs
 from pytile import epilogue as ep
 from pytile import lang
 from pytile.gemm.case import GemmCase
+from pytile.gemm.cost import SCATTERED_RUN_CYCLES
 from pytile.gemm.elementwise import is_elementwise
 from pytile.gemm.offers import agrees
 from pytile.gemm.pipelines import traffic
@@ -29,6 +30,7 @@ SHORT = 64  # the longest that a short size is
 FITTED_SIZES = Rounding(grain=1, bits=3)  # 1 to 8, 10, 12, 14, 16, 20, 24, ...
 LONG = 256  # past this, the usual buckets are as fine
 TRAITS = TileGemmTraits(pad_m=True, pad_n=True, pad_k=True, transpose_c=False, persistent=False, blocks_per_cu=1)
+_TINY_RUN_BYTES = 16
 _MOST_TIMED = 6  # of each pipeline
 _WORTH_TIMING = 1.6  # times the cycles of the usual choice
 
@@ -135,6 +137,15 @@ class Fitter:
         searches = self._searches(sizes, units, self.bar(sizes, usual))
         kernels = [kernel for search in searches for kernel in self._best_of(search, rounded, units)]
         return self.cheapest(kernels, sizes, units, usual)
+
+    def beside_copies(self, kernel: Fitted, sizes: Sizes, units: int, usual: float) -> Fitted | None:
+        """With the cost of stores in tiny pieces, which only a copy avoids. None if the usual choice is then better."""
+        *_, out = traffic.arrays_of(self._case)
+        if not out.is_contiguous or out.longest_run * out.itemsize >= _TINY_RUN_BYTES:
+            return kernel
+        runs = sizes["batch"] * sizes["m"] * sizes["n"] / out.longest_run
+        cycles = kernel.cycles + runs * SCATTERED_RUN_CYCLES / units
+        return kernel._replace(cycles=cycles) if cycles < self.bar(sizes, usual) else None
 
     def rank(self, sizes: Sizes, units: int, usual: float) -> list[Fitted]:
         """For the tuner: each pipeline's best few, the cheapest first."""

@@ -244,9 +244,9 @@ class _Lister:
             if not (uses_tma or is_asked or has_narrow_accesses(self._problems[self._largest])):
                 continue
             problems, way = realignable.on_copies(self._target, uses_tma, self._given.liberties, self._largest)
-            if way.launches == 0:
+            has_copies = way.launches > 0  # for the last pipeline, whose refusal is the one that is raised
+            if not has_copies:
                 continue
-            has_copies = True
             way = way._replace(is_weighed=False not in pads_of(self._given.traits))
             traits = _traits(self._given, pipeline, realigns=True, always_pads=True)
             if offers := self._offers(pipeline, traits, problems, way):

@@ -1,4 +1,4 @@
-"""How far a result's elements lie side by side in memory, where its rows or columns merge several axes.
+"""How far a result's elements lie side by side in memory, where its batch, rows or columns merge several axes.
 
 The kernel knows only which stride is 1. Whether another axis carries that run on is known at each call, so it is a
 bucket: it decides the speed, and a plan still takes any strides.
@@ -40,13 +40,6 @@ class ResultRun(NamedTuple):
                 return cls(axis, results[at])
         return None
 
-    def in_kernels_order(self) -> Index:
-        """Its elements."""
-        *_, outer, inner = self.parts
-        if not same(inner.stride, 1):
-            return 1
-        return inner.length * lang.where(outer.stride == inner.length, outer.length, 1)
-
     def in_results_order(self) -> Index:
         """Its elements, if the kernel took the axes as they lie in the result."""
         inner, *others = sorted(self.parts, key=lambda part: not same(part.stride, 1))
@@ -61,8 +54,13 @@ def _rounded_run(elements: int) -> int:
     return min(run for run in _TOLD_APART if run >= min(elements, LONG_RUN))
 
 
-def run_bucket(run: ResultRun) -> Bucket:
-    return Bucket(run.in_kernels_order(), _rounded_run)
+def run_bucket(out: lang.TensorView) -> Bucket | None:
+    """The elements that lie side by side in the kernel's own order, along the batch, the rows or the columns."""
+    for parts in lang.strided_axes(out) or []:
+        if len(parts) > 1 and same(parts[-1].stride, 1):
+            outer, inner = parts[-2:]
+            return Bucket(inner.length * lang.where(outer.stride == inner.length, outer.length, 1), _rounded_run)
+    return None
 
 
 def following_bucket(run: ResultRun, problem: GemmProblem) -> Bucket:

@@ -49,6 +49,8 @@ def test_it_is_refused_where_it_would_change_nothing():
     a, b = normal(8, 8), normal(8, 8)
     text = refusal(REALIGNING, "realign=True copies .* and there is none", a, b)
     assert_product(advised(text, r"spec\.replace", spec=REALIGNING)(a, b), a, b)
+    exact = normal(16, 8, dtype=F32)  # only wgmma, which takes no exact fp32, would want it turned
+    refusal(REALIGNING.replace(target="sm_90"), "realign=True copies .* and there is none", exact, exact.T.copy())
     refusal(pt.ops.GroupedGemm(traits=REALIGNING.traits), "not offered for groups", [odd(7, 33)], [odd(33, 9)])
 
 

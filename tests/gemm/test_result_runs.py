@@ -64,3 +64,16 @@ def test_an_epilogue_sees_the_rows_in_the_operands_order():
     numbering = BatchedContraction(REORDERING, epilogue=chain, target="gfx942")
     rows = np.arange(7 * 5 * 3).reshape(7, 5, 3).transpose(1, 0, 2)
     np.testing.assert_array_equal(numbering.replace(traits=REALIGN)(a, b), np.broadcast_to(rows, (4, 10, 5, 7, 3)))
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "a", "b"),
+    [
+        ("badcg,begfa->fcbdae", (3, 32, 68, 29, 6), (3, 2, 6, 493, 32)),
+        ("bcehad,afghb->eafdcgb", (2, 8, 64, 4, 24, 4), (24, 176, 6, 4, 2)),
+    ],
+    ids=["columns", "batch"],
+)
+def test_a_large_result_in_runs_of_two_elements_is_copied(subscripts, a, b):
+    spec = BatchedContraction(subscripts, target="sm_90")
+    assert copies_back(spec.plan(pt.TensorSpec(a, "float16"), pt.TensorSpec(b, "float16")))
