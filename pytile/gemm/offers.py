@@ -262,6 +262,15 @@ def _beside_copies(offers: Sequence[Offer], stored: float) -> list[Offer]:
     return [attrs.evolve(offer, case=padded[offer.case], way=way) for offer in offers]
 
 
+def _why_nothing_is_copied(given: Given, problem: GemmProblem) -> str:
+    if is_scattered(problem.out) and not given.liberties.replaces_result:
+        return (
+            "realign=True finds no operand to copy. The result's stores are scattered, but it is not copied under a "
+            "pipeline, partitioner or epilogue op of your own."
+        )
+    return "realign=True copies an array that TMA or wide accesses cannot reach, and there is none."
+
+
 def list_offers(given: Given, realignable: Realignable, largest: int, target: Target) -> list[Offer]:
     """`largest` is the number of the problem that they are judged by. Raises why, if there are none."""
     problems = realignable.problems
@@ -273,7 +282,7 @@ def list_offers(given: Given, realignable: Realignable, largest: int, target: Ta
         if on_copies is None and realignable.has_lists:
             raise SpecError("realign=True is not offered for groups in lists.")
         if on_copies is None:
-            raise SpecError("realign=True copies an array that TMA or wide accesses cannot reach, and there is none.")
+            raise SpecError(_why_nothing_is_copied(given, problems[largest]))
         offers, refusal = on_copies, lister.refusal
     elif given.traits.realign is None and _may_copy_unasked(given, problems, target):
         on_copies = lister.on_copies(realignable, is_asked=False)

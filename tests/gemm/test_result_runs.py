@@ -8,7 +8,7 @@ from pytile import epilogue as ep
 from pytile.ops import BatchedContraction
 from pytile.targets import TARGETS
 from tests.ops.test_contraction import arrays, einsum
-from tests.support import among_sentinels, assert_close, assert_only_wrote, on
+from tests.support import among_sentinels, assert_close, assert_only_wrote, on, refusal
 
 REALIGN = pt.TileGemmTraits(realign=True)
 SIZES = {"a": 5, "b": 7, "c": 3, "d": 4, "e": 10, "f": 8}
@@ -77,3 +77,11 @@ def test_an_epilogue_sees_the_rows_in_the_operands_order():
 def test_a_large_result_in_runs_of_two_elements_is_copied(subscripts, a, b):
     spec = BatchedContraction(subscripts, target="sm_90")
     assert copies_back(spec.plan(pt.TensorSpec(a, "float16"), pt.TensorSpec(b, "float16")))
+
+
+def test_the_refusal_names_a_pipeline_of_the_users_as_the_cause():
+    class Own(pt.GemmPipelineCompV3):
+        pass
+
+    spec = BatchedContraction("bak,nk->nab", pipeline=Own(), traits=REALIGN, target="gfx942")
+    refusal(spec, "not copied under a pipeline", *arrays("bak,nk->nab", b=4, a=64, k=32, n=128))
