@@ -58,7 +58,7 @@ class TileGemmTraits:
     `transpose_c` exchanges the matrix instruction's operands. A `persistent` grid has `blocks_per_cu` blocks for each
     compute unit, which loop over the tiles; `blocks_per_cu` also caps the registers, so that they fit.
 
-    With `realign`, the product runs on copies, in the workspace, of arrays that it would reach slowly: see docs/gemm.md.
+    With `realign`, the product runs on copies, in the workspace, of the arrays that it would reach slowly.
     """
 
     pad_m: bool | None = attrs.field(default=None, validator=flag)
