@@ -30,7 +30,7 @@ SHORT = 64  # the longest that a short size is
 FITTED_SIZES = Rounding(grain=1, bits=3)  # 1 to 8, 10, 12, 14, 16, 20, 24, ...
 LONG = 256  # past this, the usual buckets are as fine
 TRAITS = TileGemmTraits(pad_m=True, pad_n=True, pad_k=True, transpose_c=False, persistent=False, blocks_per_cu=1)
-_TINY_RUN_BYTES = 16
+_TINY_RUN_BYTES = 16  # under which stores were seen to take up to 18 times what traffic.py estimates
 _MOST_TIMED = 6  # of each pipeline
 _WORTH_TIMING = 1.6  # times the cycles of the usual choice
 

@@ -81,7 +81,8 @@ class Way(NamedTuple):
     # On the arguments, for A and B: the bytes of each load if it is narrow, and 0 if it is scattered.
     narrow_loads: tuple[int | None, int | None] = (None, None)
     result_run: float = math.inf  # bytes, if its stores are scattered
-    stored: float = 1  # its share of the whole call's result, over its own: a phase with no taps only stores
+    # How many times its own stores count. It bears its `share` of all the call's, and a phase with no taps only stores.
+    stored: float = 1
 
 
 def _views(problem: GemmProblem) -> dict[str, lang.TensorView]:
