@@ -6,6 +6,7 @@ import attrs
 
 from pytile.core.index import Index, Var
 from pytile.core.origin import Origin
+from pytile.ir.steps import Step
 from pytile.ir.values import (
     Access,
     Bounds,
@@ -13,23 +14,12 @@ from pytile.ir.values import (
     MatrixDescriptor,
     Mbarrier,
     Node,
-    Operand,
     Register,
-    Slot,
     Tensor,
     TensorMap,
 )
 from pytile.layout.distribution import TileDistribution
 from pytile.targets.matrix import MatrixInstruction
-
-# What a `Step` can compute. Operands share one type, except for a select's condition. An index is an
-# int32, cut to its low bits, except for "from_index", which converts all of it to a float.
-FUNCTIONS = (
-    *("copy", "cast", "truncate", "select", "from_index"),
-    *("add", "sub", "mul", "div", "floordiv", "mod", "pow", "neg", "abs", "max", "min"),
-    *("lt", "le", "eq", "ne", "and", "or", "xor", "not"),
-    *("exp2", "log2", "sqrt", "reciprocal", "floor", "rint", "round_to_tf32"),
-)
 
 
 @attrs.frozen(eq=False)
@@ -119,14 +109,6 @@ class Role(Block):
 @attrs.frozen(eq=False)
 class Declare(Op):
     register: Register
-
-
-@attrs.frozen(eq=False)
-class Step(Node):
-    result: Slot
-    function: str
-    operands: tuple[Operand, ...]
-    origin: Origin
 
 
 @attrs.frozen(eq=False)

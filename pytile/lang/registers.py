@@ -9,6 +9,7 @@ import attrs
 from pytile.core.dtypes import DType
 from pytile.core.origin import Origin, here, is_built_in, refuse
 from pytile.ir import ops
+from pytile.ir.steps import Step
 from pytile.ir.values import Operand, Register, Slot, counted, slot_variable
 from pytile.lang.placement import require_current_threads, slot_map
 from pytile.lang.trace import Scope, Slice, emit, in_reference, is_tracing, kernel
@@ -127,5 +128,5 @@ def compute_step(result: _Tile, function: str, operands: Sequence[Operand]) -> _
     """Sets each slot of `result` to one of the IR's functions of the operands, and returns it."""
     register = register_of(result)
     target = Slot(register, counted(slot_variable(register.slots)))
-    emit(ops.Compute, register.slots, (ops.Step(target, function, tuple(operands), here(kernel().part)),))
+    emit(ops.Compute, register.slots, (Step(target, function, tuple(operands), here(kernel().part)),))
     return result

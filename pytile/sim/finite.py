@@ -13,6 +13,7 @@ import numpy as np
 
 from pytile.core.errors import SimulationError
 from pytile.ir import ops
+from pytile.ir.steps import Step
 from pytile.ir.values import Constant, LdsBuffer, Operand, Register, Scalar, Slot
 from pytile.sim.cluster import SharedState
 from pytile.sim.execute import EXECUTORS
@@ -66,7 +67,7 @@ class _Checker:
 
         return run
 
-    def _step(self, step: ops.Step, op: ops.Compute, machine: Machine) -> Action:
+    def _step(self, step: Step, op: ops.Compute, machine: Machine) -> Action:
         execute = EXECUTORS[ops.Compute](attrs.evolve(op, steps=(step,), temporaries=()), machine)
         readers = [reader(operand, step, machine) for operand in step.operands]
         result = step.result.register

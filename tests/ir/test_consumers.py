@@ -2,7 +2,7 @@
 
 from pytile.codegen.expressions import _SPELLINGS
 from pytile.codegen.statements import statements_of
-from pytile.ir import ops
+from pytile.ir import ops, steps
 from pytile.sim.execute import EXECUTORS
 from pytile.sim.execute.registers import FUNCTIONS
 
@@ -16,4 +16,4 @@ def test_every_op_with_an_effect_is_simulated():
 
 
 def test_every_function_is_printed_and_simulated():
-    assert {*_SPELLINGS, "cast"} == {*FUNCTIONS, "cast", "truncate"} == set(ops.FUNCTIONS)
+    assert {*_SPELLINGS, "cast"} == {*FUNCTIONS, "cast", "truncate"} == set(steps.FUNCTIONS)

@@ -8,6 +8,7 @@ from pytile.core.dtypes import convert, rounded_to_tf32
 from pytile.core.evaluation import checked_evaluator, evaluate, evaluator
 from pytile.core.index import Evaluated, Index
 from pytile.ir import ops
+from pytile.ir.steps import Step
 from pytile.ir.values import Constant, Operand, Register, Scalar, Slot
 from pytile.layout.distribution import TileDistribution
 from pytile.sim.execute.convergence import require_whole_warps
@@ -69,7 +70,7 @@ def slots_of(operand: Slot, machine: Machine) -> np.ndarray:
     return np.reshape(evaluate(operand.index, machine.values), -1)
 
 
-def reader(operand: Operand, step: ops.Step, machine: Machine) -> Callable[[Threads], np.ndarray]:
+def reader(operand: Operand, step: Step, machine: Machine) -> Callable[[Threads], np.ndarray]:
     if isinstance(operand, Constant | Scalar):
         number = operand.value if isinstance(operand, Constant) else machine.scalars[operand.name]
         constant = np.full((1, 1), number).astype(operand.dtype)
@@ -86,7 +87,7 @@ def reader(operand: Operand, step: ops.Step, machine: Machine) -> Callable[[Thre
     return lambda threads: np.atleast_2d(_low_bits(index(threads.values))).astype(np.int32)
 
 
-def _function(step: ops.Step) -> Callable[..., np.ndarray]:
+def _function(step: Step) -> Callable[..., np.ndarray]:
     if step.function in ("cast", "truncate"):
         rounding = "truncate" if step.function == "truncate" else "nearest_even"
         return lambda x: convert(x, step.result.register.dtype, rounding)
