@@ -4,8 +4,9 @@ import copy
 import functools
 import importlib
 import inspect
+import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Annotated, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 import attrs
@@ -19,8 +20,10 @@ from pytile.core.origin import definition_of
 from pytile.ir.values import Scalar
 from pytile.kernel.arguments import Arguments, Constant, Described, described_in
 from pytile.kernel.binding import Binding, View
+from pytile.kernel.constants import as_candidates, as_values, with_spellings
 from pytile.kernel.names import ListItem, is_reserved
 from pytile.kernel.operator import Reference
+from pytile.kernel.reference import ReferenceFunction, as_reference, checked_results, wide_type
 from pytile.kernel.spec import KernelSpec, Operator
 from pytile.kernel.symbols import Symbols
 from pytile.lang.trace import ProgramTrace
@@ -90,6 +93,10 @@ def _is_warps(value: object) -> bool:
     return callable(value) or (is_int(value) and value > 0)
 
 
+def _is_tolerance(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
 def _for_a_maker(described: Described) -> object:
     """An argument as a function in `makes` gets it."""
     if isinstance(described, ArrayLayout):
@@ -113,6 +120,11 @@ class Kernel(Operator):
     blocks_per_cu: int = attrs.field(default=1, converter=plain, validator=at_least(1))
     makes: Mapping[str, Maker] | None = attrs.field(default=None, eq=False, validator=_is_a_dict)
     constant_axes: Mapping[str, Sequence[int]] | None = attrs.field(default=None, eq=False, validator=_is_a_dict)
+    tune: Mapping[str, Sequence[Hashable]] | None = attrs.field(default=None, converter=as_candidates)
+    _reference: ReferenceFunction | None = attrs.field(default=None, converter=as_reference)  # `reference` is a method
+    tolerance: float | None = attrs.field(default=None, validator=rule(_is_tolerance, "a number of 0 or more"))
+    # These replace the function's defaults. `pytile.tune` fills them in.
+    constants: Mapping[str, Hashable] | None = attrs.field(default=None, converter=as_values, eq=with_spellings)
 
     exports_other_sizes = True  # each length is a size of its own, and `lang.expect` relates them
 
@@ -125,6 +137,15 @@ class Kernel(Operator):
             if name not in _parameters(self.function) or not is_axes:
                 advice = "give a parameter's name, and a list of its axes."
                 raise _refusal(self.function, f"constant_axes has {name!r}: {axes!r}; {advice}")
+        for field, names in (("tune", self.tune), ("constants", self.constants)):
+            for name in names or ():
+                if name not in self.constant_names:
+                    advice = f"annotate it, as in `{name}: pytile.Const`."
+                    raise _refusal(
+                        self.function, f"{field} names {name!r}, which is no parameter marked Const; {advice}"
+                    )
+        if self._reference:
+            self._asked_for("reference", self._reference.function, _parameters(self.function))
 
     def __reduce__(self) -> tuple[Function, tuple[object, ...]]:
         """By name, as a function is, since the decorator has taken the function's own name."""
@@ -132,8 +153,10 @@ class Kernel(Operator):
         original = getattr(sys.modules.get(module), name, None)
         if getattr(original, "function", None) is not self.function:
             raise SpecError(f"the kernel {name} cannot be pickled; define it at the top level of a module.")
-        fields = [field.name for field in attrs.fields(Kernel) if field.init]
-        changes = {key: getattr(self, key) for key in fields if getattr(self, key) != getattr(original, key)}
+        fields = {field.alias: field.name for field in attrs.fields(Kernel) if field.init}
+        changes = {
+            alias: getattr(self, key) for alias, key in fields.items() if getattr(self, key) != getattr(original, key)
+        }
         return _by_name, (module, name, changes)
 
     def __deepcopy__(self, memo: object) -> "Kernel":
@@ -144,17 +167,30 @@ class Kernel(Operator):
 
     def _defaults(self) -> dict[str, object]:
         parameters = inspect.signature(self.function).parameters  # not cached, since defaults can be changed
-        return {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        own = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        first_candidates = {name: values[0] for name, values in (self.tune or {}).items()}
+        return {**first_candidates, **own, **(self.constants or {})}
+
+    def _asked_for(self, field: str, function: Function, known: Collection[str]) -> list[str]:
+        """The names among `known` that a field's function has as parameters. Its others need defaults."""
+        advice = f"it may name any of {', '.join(known)}."
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except ValueError:
+            raise _refusal(self.function, f"{function!r} names no parameters; for {field}, {advice}") from None
+        for each in parameters:
+            is_named = each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+            if not is_named:
+                raise _refusal(self.function, f"the function for {field} cannot take {each} by name; {advice}")
+            if each.name not in known and each.default is each.empty:
+                raise _refusal(self.function, f"the function for {field} asks for {each.name!r}; {advice}")
+        return [each.name for each in parameters if each.name in known]
 
     def _field_value(self, field: str, value: object, arguments: Mapping[str, object]) -> object:
         """A field that is a function is called with those of the kernel's arguments that it names."""
         if not callable(value):
             return value
-        names = list(inspect.signature(value).parameters)
-        if unknown := [name for name in names if name not in arguments]:
-            advice = f"it may name any of {', '.join(arguments)}."
-            raise _refusal(self.function, f"the function for {field} asks for {unknown[0]!r}; {advice}")
-        return value(**{name: arguments[name] for name in names})
+        return value(**{name: arguments[name] for name in self._asked_for(field, value, arguments)})
 
     # ---- Binding ----
 
@@ -174,13 +210,17 @@ class Kernel(Operator):
     def integer_names(self) -> Sequence[str]:
         return self._named("integer")
 
+    def _without_nones(self, given: Arguments) -> Arguments:
+        """None is a value only for a constant that has no default."""
+        defaults = self._defaults()
+        with_defaults = [name for name in self.constant_names if name in given and name in defaults]
+        left_out = [name for name in with_defaults if given.constant(name) is None]
+        return given.renamed({name: name for name in given if name not in left_out})
+
     def bind_arguments(self, given: Arguments) -> Binding:
         parameters, defaults, makes = _parameters(self.function), self._defaults(), self.makes or {}
         optional = [*defaults, *makes]
-        # None is a value only for a constant that has no default.
-        left_out = [name for name in self.constant_names if name in given and name in defaults]
-        left_out = [name for name in left_out if given.constant(name) is None]
-        given = given.renamed({name: name for name in given if name not in left_out})
+        given = self._without_nones(given)
         given.check_names([name for name in parameters if name not in optional], optional)
 
         sizes: dict[str, int] = {}
@@ -265,8 +305,34 @@ class Kernel(Operator):
             if self.function(**self._arguments(symbols, symbols.number)) is not None:
                 raise _refusal(self.function, "a kernel returns nothing; store to a parameter marked Out.")
 
+    # ---- The reference ----
+
     def compute_reference(self, values: Mapping[str, np.ndarray], given: Arguments) -> Reference:
-        raise SpecError(f"{self.kernel_name} is written with tiles, so it has no reference; compare it with NumPy.")
+        if self._reference is None:
+            advice = "give @pytile.kernel one, as in reference=lambda a, b: a @ b.T."
+            raise _refusal(self.function, f"{self.kernel_name} has no reference; {advice}")
+
+        def value(name: str, described: Described) -> object:
+            if isinstance(described, list):
+                return [value(ListItem(name, position), item) for position, item in enumerate(described)]
+            if isinstance(described, ArrayLayout):
+                return values[name].astype(wide_type(described.dtype), copy=False)
+            return described.value if isinstance(described, Constant) else values.get(name, described)
+
+        results = self.bind_arguments(given).results
+        arguments = self._defaults()
+        arguments |= {name: np.zeros(layout.shape, wide_type(layout.dtype)) for name, layout in results.items()}
+        arguments |= {name: value(name, each) for name, each in described_in(self._without_nones(given)).items()}
+        returned = self._field_value("reference", self._reference.function, arguments)
+        return checked_results(self._reference, returned, results)
+
+
+def defaults_of(spec: Kernel) -> dict[str, object]:
+    return spec._defaults()
+
+
+def reference_of(spec: Kernel) -> Function | None:
+    return spec._reference.function if spec._reference else None
 
 
 def _by_name(module: str, name: str, changes: Mapping[str, object]) -> Kernel:
@@ -283,6 +349,9 @@ def kernel(
     cluster: int = 1,
     blocks_per_cu: int = 1,
     target: str | None = None,
+    tune: Mapping[str, Sequence[Hashable]] | None = None,
+    reference: Callable[..., object] | None = None,
+    tolerance: float | None = None,
 ) -> Callable[[Callable[..., None]], KernelSpec]:
     """Turns a function written in `pytile.lang` into a spec, which returns the outputs when called.
 
@@ -291,6 +360,10 @@ def kernel(
     `target`. `makes` says how to make outputs that the caller leaves out: like another argument, as in
     `{"out": "x"}`, or by a function of the parameters that returns a `TensorSpec`. Lengths are run-time indices, but
     for those that `constant_axes` lists, as in `{"q": [-1]}`: they are Python ints, and each gets its own kernel.
+
+    `tune` lists the values that `pytile.tune` may choose for parameters marked `Const`, as in `{"rows": [4, 8]}`.
+    `reference` is a NumPy function of any of the parameters, which returns what the kernel leaves in each output.
+    `spec.reference` runs it, and the tuner holds each candidate to it, within `tolerance` (see docs/tuning.md).
     """
     makes, constant_axes = copy.copy(makes), copy.copy(constant_axes)
 
@@ -304,6 +377,9 @@ def kernel(
             cluster=cluster,
             blocks_per_cu=blocks_per_cu,
             target=target,
+            tune=tune,
+            reference=reference,
+            tolerance=tolerance,
         )
         _parameters(function)  # which refuses bad ones now, and not at the first call
         return spec
