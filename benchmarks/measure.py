@@ -1,6 +1,7 @@
 """Checks a result, and times it beside its peers."""
 
 import dataclasses
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -14,7 +15,7 @@ UNIT_ROUNDOFF = {torch.float32: 2.0**-24, torch.float16: 2.0**-11, torch.bfloat1
 @dataclasses.dataclass
 class Case:
     name: str
-    ours: Callable[[], torch.Tensor]
+    ours: functools.partial[torch.Tensor]  # a spec with its arguments
     peers: dict[str, Callable[[], object]]  # the fastest one counts
     check: Callable[[torch.Tensor], bool]
     group: str = ""  # cases of one group also get a mean of their own

@@ -84,7 +84,7 @@ class Problem(abc.ABC):
         operands, keywords = self.arguments()
         return Case(
             name,
-            lambda: spec(*operands, **keywords),
+            functools.partial(spec, *operands, **keywords),
             {peer_name: lambda: self.peer(*operands)},
             lambda result: self.agrees(result, *self.expected(*operands)),
             group,

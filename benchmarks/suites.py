@@ -1,10 +1,12 @@
 """The cases of workloads.json, each with pytile's default spec and its peer."""
 
+import functools
 import json
 import pathlib
 import runpy
 from collections.abc import Iterator
 
+import problems
 import torch
 import torch.nn.functional as F
 from measure import Case, within_tolerance
@@ -17,7 +19,7 @@ WORKLOADS = json.loads(pathlib.Path(__file__).with_name("workloads.json").read_t
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    return torch.randn(*shape, device="cuda", dtype=dtype)
+    return torch.randn(*shape, device=problems.DEVICE, dtype=dtype)
 
 
 def matrix(rows: int, columns: int, layout: str) -> torch.Tensor:
@@ -29,7 +31,7 @@ def gemm_case(m: int, n: int, k: int, layout: str, spec: ops.Gemm | None = None)
     out, theirs = matrix(m, n, layout[2]).fill_(torch.nan), matrix(m, n, layout[2])
     return Case(
         f"{m}x{n}x{k} {layout}",
-        lambda: spec(a, b, out=out),
+        functools.partial(spec, a, b, out=out),
         {"cuBLAS": lambda: torch.matmul(a, b, out=theirs)},
         lambda e: within_tolerance(e, a.double() @ b.double(), a.double().abs() @ b.double().abs()),
         "without odd sizes" * (not (m | n | k) % 2),
@@ -48,7 +50,7 @@ def unlisted() -> Iterator[Case]:
 
 def fp8_case(m: int, n: int, k: int, **fields) -> Case:
     a, b = (x.to(torch.float8_e4m3fn) for x in (randn(m, k), randn(n, k).T))
-    rows, columns = (torch.rand(shape, device="cuda") + 0.5 for shape in [(m, 1), (1, n)])
+    rows, columns = (torch.rand(shape, device=problems.DEVICE) + 0.5 for shape in [(m, 1), (1, n)])
     spec = ops.Gemm(epilogue=lambda c, rows, columns: c * rows * columns, **fields)
 
     def check(e: torch.Tensor) -> bool:
@@ -57,7 +59,7 @@ def fp8_case(m: int, n: int, k: int, **fields) -> Case:
 
     return Case(
         f"{m}x{n}x{k}",
-        lambda: spec(a, b, rows=rows, columns=columns),
+        functools.partial(spec, a, b, rows=rows, columns=columns),
         {"torch._scaled_mm": lambda: torch._scaled_mm(a, b, rows, columns, out_dtype=torch.bfloat16)},
         check,
     )
@@ -86,7 +88,7 @@ def fused_case(m: int, n: int, k: int, spec: ops.Gemm | None = None) -> Case:
 
     return Case(
         f"{m}x{n}x{k}",
-        lambda: spec(a, b, bias=bias, gate=gate, residual=residual),
+        functools.partial(spec, a, b, bias=bias, gate=gate, residual=residual),
         {"eager": lambda: _fused_formula(*inputs), "torch.compile": lambda: compiled(*inputs)},
         check,
     )
@@ -139,7 +141,7 @@ def softmax_case(rows: int = 16384, length: int = 4096, **options) -> Case:
     x, softmax = randn(rows, length), example("softmax").replace(**options)
     return Case(
         f"softmax {rows}x{length}",
-        lambda: softmax(x),
+        functools.partial(softmax, x),
         {"copy": x.clone},
         lambda y: within_tolerance(y, expected := x.double().softmax(1), expected),
         beside={"PyTorch": lambda: x.softmax(1)},
@@ -151,10 +153,10 @@ def rmsnorm_case(rows: int = 16384, length: int = 4096, **options) -> Case:
     x, residual = both
     return Case(
         f"rmsnorm {rows}x{length}",
-        lambda: rmsnorm(x, residual, weight)[0],
+        functools.partial(rmsnorm, x, residual, weight),
         {"copy": both.clone},  # as many bytes: two matrices in, and two out
-        lambda y: within_tolerance(
-            y, expected := F.rms_norm(both.double().sum(0), [length], weight.double(), 1e-6), expected.abs()
+        lambda results: within_tolerance(
+            results[0], expected := F.rms_norm(both.double().sum(0), [length], weight.double(), 1e-6), expected.abs()
         ),
         beside={"PyTorch": lambda: F.rms_norm(x + residual, [length], weight, 1e-6)},
     )
@@ -179,7 +181,7 @@ def attention_case(causal: bool, shape: tuple[int, ...] = (4, 32, 4096, 128)) ->
 
     return Case(
         f"attention {'x'.join(map(str, shape))}{', causal' * causal}",
-        lambda: attention(q, k, v, causal=causal),
+        functools.partial(attention, q, k, v, causal=causal),
         {"flash": lambda: pytorch(SDPBackend.FLASH_ATTENTION, q, k, v)},
         check,
         beside={"cuDNN": lambda: pytorch(SDPBackend.CUDNN_ATTENTION, q, k, v)},
