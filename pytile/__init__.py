@@ -3,7 +3,17 @@
 import importlib as _importlib
 import typing as _typing
 
-from ml_dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz
+from ml_dtypes import (
+    bfloat16,
+    float4_e2m1fn,
+    float8_e4m3fn,
+    float8_e4m3fnuz,
+    float8_e5m2,
+    float8_e5m2fnuz,
+    float8_e8m0fnu,
+    int4,
+    uint4,
+)
 
 from pytile import epilogue, fields, lang
 from pytile.core.errors import (
@@ -128,15 +138,19 @@ __all__ = [
     "broadcast_strides",
     "epilogue",
     "fields",
+    "float4_e2m1fn",
     "float8_e4m3fn",
     "float8_e4m3fnuz",
     "float8_e5m2",
     "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "int4",
     "kernel",
     "lang",
     "ops",
     "precompile",
     "tune",
+    "uint4",
 ]
 
 # These are imported on first use, to keep the import quick.

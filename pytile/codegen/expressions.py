@@ -7,12 +7,38 @@ import numpy as np
 
 from pytile.codegen.indices import Indices
 from pytile.codegen.names import Names
-from pytile.core.dtypes import BF16, BOOL, E4M3_FNUZ, E5M2_FNUZ, F16, F32, F64, FLOAT8, I8, I32, U8, DType, bits_type
+from pytile.core.dtypes import (
+    BF16,
+    BOOL,
+    E2M1,
+    E4M3_FNUZ,
+    E5M2_FNUZ,
+    E8M0,
+    F16,
+    F32,
+    F64,
+    FLOAT8,
+    I4,
+    I8,
+    I16,
+    I32,
+    I64,
+    U4,
+    U32,
+    U64,
+    DType,
+    bit_count,
+    bits_type,
+    integer_range,
+    is_float,
+)
 from pytile.core.index import Expr, Var
 from pytile.ir.ops import Step
 from pytile.ir.values import Constant, Operand, Register, Scalar, Slot
 
-_TYPES = {F32: "float", F64: "double", I32: "int", BOOL: "bool"}
+_TYPES = {F32: "float", F64: "double", I32: "int", U32: "unsigned", I64: "pt_int64", U64: "pt_uint64", BOOL: "bool"}
+# From the raw bits of a narrow integer, to an int.
+_WIDENINGS = {I4: "(int({0} << 28) >> 28)", U4: "int({0} & 15)", I8: "int((signed char){0})", I16: "int(short({0}))"}
 _SPELLINGS = {
     "copy": "{0}",
     "from_index": "{0}",
@@ -35,7 +61,7 @@ _SPELLINGS = {
     "xor": "{0} ^ {1}",
     "not": "~{0}",
     **{name: f"pt_{name}({{0}})" for name in ("abs", "exp2", "log2", "sqrt", "reciprocal", "floor", "rint")},
-    **{name: f"pt_{name}({{0}}, {{1}})" for name in ("max", "min", "pow")},
+    **{name: f"pt_{name}({{0}}, {{1}})" for name in ("max", "min", "pow", "shift_left", "shift_right", "mul_hi")},
 }
 # Signed overflow is undefined in C++, and tiles of int32 wrap.
 _WRAPPING = {
@@ -44,13 +70,34 @@ _WRAPPING = {
     "mul": "int(unsigned({0}) * unsigned({1}))",
     "neg": "int(0u - unsigned({0}))",
 }
+_IN_OTHER_INTEGERS = {
+    "abs": "pt_integer_abs({0})",
+    **{name: f"pt_integer_{name}({{0}}, {{1}})" for name in ("max", "min", "pow")},
+}
+_IN_UNSIGNED = {"floordiv": "{1} ? {0} / {1} : 0", "mod": "{1} ? {0} % {1} : 0"}
+_IN_INT64 = {
+    "add": "pt_int64(pt_uint64({0}) + {1})",
+    "sub": "pt_int64(pt_uint64({0}) - {1})",
+    "mul": "pt_int64(pt_uint64({0}) * {1})",
+    "neg": "pt_int64(0 - pt_uint64({0}))",
+    # Only a division by -1 can overflow.
+    "floordiv": "{1} == -1 ? pt_int64(0 - pt_uint64({0})) : pt_floor_div64({0}, {1})",
+    "mod": "{1} == -1 ? 0 : pt_floor_mod64({0}, {1})",
+}
 _IN_FLOAT = {
     "floordiv": "pt_float_floor_div({0}, {1})",
     "mod": "pt_float_floor_mod({0}, {1})",
     "pow": "pt_float_pow({0}, {1})",
 }
 _IN_DOUBLE = {"exp2": "pt_double_exp2({0})", "log2": "pt_double_log2({0})", "reciprocal": "1 / {0}"}
-_SPELLINGS_FOR = {I32: _SPELLINGS | _WRAPPING, F32: _SPELLINGS | _IN_FLOAT, F64: _SPELLINGS | _IN_FLOAT | _IN_DOUBLE}
+_SPELLINGS_FOR = {
+    I32: _SPELLINGS | _WRAPPING,
+    I64: _SPELLINGS | _IN_OTHER_INTEGERS | _IN_INT64,
+    U32: _SPELLINGS | _IN_OTHER_INTEGERS | _IN_UNSIGNED,
+    U64: _SPELLINGS | _IN_OTHER_INTEGERS | _IN_UNSIGNED,
+    F32: _SPELLINGS | _IN_FLOAT,
+    F64: _SPELLINGS | _IN_FLOAT | _IN_DOUBLE,
+}
 
 
 def is_packed(dtype: DType) -> bool:
@@ -75,6 +122,10 @@ def literal(constant: Constant) -> str:
         return "true" if value else "false"
     if dtype == I32:
         return str(int(value)) if value > -(2**31) else "(-2147483647 - 1)"
+    if dtype == I64:
+        return f"{int(value)}LL" if value > -(2**63) else "(-9223372036854775807LL - 1)"
+    if dtype in (U32, U64):
+        return f"{int(value)}u" if dtype == U32 else f"{int(value)}ULL"
     if not math.isfinite(value):
         return f"{c_type(dtype)}(pt_float({int(np.float32(value).view(np.uint32)):#x}u))"
     return f"{np.float32(value)!s}f" if dtype == F32 else repr(float(value))
@@ -93,15 +144,38 @@ def _cast(value: str, source: DType, result: DType) -> str:
         return f"pt_from_float8{_float8_format(source)}({value})"
     if result in FLOAT8:
         return f"pt_to_float8{_float8_format(result)}({value})"
-    if source in (F16, BF16):
+    if source in (F16, BF16, E8M0, E2M1):
         return f"pt_from_{source.name}({value})"
     if result in (F16, BF16):
         return f"pt_pack_{result.name}({value}, 0.0f)"
-    if result in (I8, U8):
-        return f"pt_min(pt_max({value}, {np.iinfo(result.name).min}), {np.iinfo(result.name).max})"
-    if source == I8:
-        return f"int((signed char){value})"
-    return f"pt_to_int({value})" if result == I32 and source in (F32, F64) else f"{c_type(result)}({value})"
+    if result in (E8M0, E2M1):
+        return f"pt_to_{result.name}({value})"
+    if is_packed(result):
+        least, greatest = integer_range(result)
+        saturated = f"pt_min(pt_max({value}, {least}), {greatest})"
+        return f"{saturated} & 15" if result == I4 else saturated
+    if source in _WIDENINGS:
+        return _WIDENINGS[source].format(value)
+    if is_float(result) or source == BOOL or is_packed(source):
+        return f"{c_type(result)}({value})"
+    if is_float(source):
+        return f"pt_to_int({value})" if result == I32 else f"pt_to_integer<{c_type(result)}>({value})"
+    return f"pt_saturate<{c_type(result)}>({value})"
+
+
+def _to_bits(value: str, dtype: DType) -> str:
+    """As an unsigned integer that has no other bits set."""
+    if dtype in (F32, F64):
+        return f"pt_bits({value})" if dtype == F32 else f"pt_bits64({value})"
+    if is_packed(dtype):
+        return f"({value} & 15)" if bit_count(dtype) == 4 else value
+    return f"pt_uint64({value})" if dtype.itemsize == 8 else f"unsigned({value})"
+
+
+def _from_bits(bits: str, dtype: DType) -> str:
+    if dtype in (F32, F64):
+        return f"pt_float({bits})" if dtype == F32 else f"pt_double({bits})"
+    return f"{c_type(dtype)}({bits})"
 
 
 class Expressions(Indices):
@@ -133,6 +207,9 @@ class Expressions(Indices):
         if step.function == "cast":
             assert isinstance(first, Slot)
             value = _cast(args[0], first.register.dtype, dtype)
+        elif step.function == "bitcast":
+            assert isinstance(first, Slot)
+            value = _from_bits(_to_bits(args[0], first.register.dtype), dtype)
         elif step.function == "from_index":
             assert isinstance(first, Expr | int)  # a pass may have found its value
             value = str(self.index(first))  # all its bits, which the assignment converts

@@ -133,6 +133,9 @@ class Indices:
             return syntax.choice(*args)
         if x.name in ("&", "|", "^"):
             return binary(args[0], x.name, args[1])
+        if x.name in ("<<", ">>"):
+            is_long = wide or bounds(x.args[1])[1] > 31
+            return binary(converted(args[0], "long long") if is_long else args[0], x.name, args[1])
         if x.name in ("//", "%") and is_power_of_two(x.args[1]):
             value = converted(args[0], "long long") if wide and not self.is_wide(x.args[0]) else args[0]
             divisor = int(x.args[1])

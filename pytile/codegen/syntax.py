@@ -107,7 +107,7 @@ _BINARY = {
     "*": Form("{} * {}", Level.PRODUCT, (Level.PRODUCT, Level.ATOM)),
     **{sign: Form(f"{{}} {sign} {{}}", Level.SUM, (Level.SUM, Level.PRODUCT)) for sign in ("+", "-")},
     **{sign: Form(f"{{}} {sign} {{}}", Level.LOOSE, (Level.SUM, Level.SUM)) for sign in ("<", "==")},
-    **{sign: Form(f"{{}} {sign} {{}}", Level.LOOSE, (Level.ATOM, Level.ATOM)) for sign in (">>", "&", "|", "^")},
+    **{sign: Form(f"{{}} {sign} {{}}", Level.LOOSE, (Level.ATOM, Level.ATOM)) for sign in ("<<", ">>", "&", "|", "^")},
 }
 _NEGATION = Form("-{}", Level.SUM, (Level.PRODUCT,))
 _CHOICE = Form("{} ? {} : {}", Level.LOOSE, (Level.ATOM, Level.ATOM, Level.ATOM), cost=2)

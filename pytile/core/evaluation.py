@@ -42,6 +42,8 @@ FUNCTIONS: dict[str, Callable[..., IndexOrArray]] = {
     "^": operator.xor,
     "&": operator.and_,
     "|": operator.or_,
+    "<<": operator.lshift,  # of 0 or 1; the count of either shift is from 0 to 63
+    ">>": operator.rshift,
     "negative": lambda x: _as_number(x < 0),
     "zero": lambda x: _as_number(x == 0),
     "min": minimum,

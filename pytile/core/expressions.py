@@ -23,7 +23,7 @@ from typing import ClassVar, NoReturn, Protocol, SupportsInt, TypeAlias, TypeVar
 
 import numpy as np
 
-from pytile.core.known import Known, Truth
+from pytile.core.known import SHIFT_LIMIT, Known, Truth
 from pytile.core.origin import refuse
 
 INT32_MAX = 2**31 - 1
@@ -81,10 +81,6 @@ def _on_tile(x: Expr, name: str, other: object) -> float:
     return getattr(tile, f"__{name}__")(other)
 
 
-def _not_offered(advice: str) -> Callable[..., NoReturn]:
-    return lambda self, *_: refuse(f"`{self}` is an index, which has no {advice}.")
-
-
 class Expr:
     """A traced integer."""
 
@@ -119,7 +115,10 @@ class Expr:
     __ge__ = _operator("ge", lambda a, b: _negative(b - a - 1))
     __eq__ = _operator("eq", lambda a, b: _zero(a - b))  # type: ignore[assignment]
     __ne__ = _operator("ne", lambda a, b: 1 - _zero(a - b))  # type: ignore[assignment]
-    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _not_offered("shifts; write `* 2**n` or `// 2**n`")
+    __lshift__ = _operator("lshift", lambda a, b: _shift_left(a, b))
+    __rlshift__ = _operator("rlshift", lambda a, b: _shift_left(b, a))
+    __rshift__ = _operator("rshift", lambda a, b: _shift_right(a, b))
+    __rrshift__ = _operator("rrshift", lambda a, b: _shift_right(b, a))
 
     def __truediv__(self, other: Index | float) -> float:
         return _on_tile(self, "truediv", other)
@@ -332,7 +331,13 @@ def linear(terms: Iterable[tuple[Expr, int]], constant: int = 0) -> Index:
 
 def make_call(name: str, args: tuple[Index, ...], lo: int, hi: int, multiple: int = 1) -> Index:
     """The node of an operation whose range is known, or its value if the range has only one."""
-    if name in ("select", "min", "max", "//"):  # whose operands may not pass 64 bits, so a chain's range stays small
+    if name in (
+        "select",
+        "min",
+        "max",
+        "//",
+        ">>",
+    ):  # whose operands may not pass 64 bits, so a chain's range stays small
         lo, hi = (min(max(end, -_INT64_MAX), _INT64_MAX) for end in (lo, hi))
     lo, hi = _inwards(lo, hi, multiple or 1)
     if lo == hi:
@@ -550,6 +555,41 @@ def _or(a: Index, b: Index) -> Index:
     if same(b, 0) or a is b:
         return a
     return 1 if same(b, 1) and is_condition(a) else make_call("|", _sorted(a, b), *_bit_bounds(a, b))
+
+
+def _clipped(count: Index, most: int) -> Index:
+    if not isinstance(count, Expr):
+        return min(max(count, 0), most)
+    at_least_zero = extreme("max", count, 0)
+    return extreme("min", at_least_zero, most)
+
+
+def _shift_left(x: Index, count: Index) -> Index:
+    """`x * 2**count`, or 0 for a count outside the limit. As a product it keeps its range and divisibility."""
+    if not isinstance(count, Expr):
+        return x * (1 << count) if 0 <= count < SHIFT_LIMIT else 0
+    is_within = bare(_negative(-1 - count) & _negative(count - SHIFT_LIMIT))
+    within = _clipped(count, SHIFT_LIMIT - 1)
+    if not isinstance(within, Expr) or same(is_within, 0):
+        return x * is_within * (1 << bounds(within)[0])
+    lo = bounds(is_within)[0] << within.lo
+    return x * make_call("<<", (is_within, within), lo, 1 << within.hi, 1 << within.lo)
+
+
+def _shift_right(x: Index, count: Index) -> Index:
+    """`x // 2**count`. A count outside the limit leaves only the sign: 0 or -1."""
+    if not isinstance(count, Expr):
+        return x // (1 << count) if 0 <= count < SHIFT_LIMIT - 1 else -_negative(x)
+    lo, hi = bounds(x)
+    if not isinstance(x, Expr) and not -_INT64_MAX <= x <= _INT64_MAX:
+        refuse(f"the constant {x} does not fit in an index's 64 bits; shift a tile of uint64.")
+    most = min(max(lo.bit_length(), hi.bit_length()), SHIFT_LIMIT - 1)  # any more changes nothing
+    within = _clipped(_clipped(count, most) + most * _negative(count), most)
+    if not isinstance(within, Expr):
+        return _shift_right(x, within)
+    corners = [end >> by for end in (lo, hi) for by in bounds(within)]
+    multiple = multiple_of(x) >> within.hi if multiple_of(x) % (1 << within.hi) == 0 else 1
+    return make_call(">>", (x, within), min(corners), max(corners), multiple)
 
 
 @_memoised

@@ -14,6 +14,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 Method = Callable[["Known | Truth", object], object]
+SHIFT_LIMIT = 64  # a shift of an index by this much or more, or by a negative count, moves all its bits out
+
+
+def _shift_left(x: int, count: int) -> int:
+    if isinstance(x, np.ndarray) or isinstance(count, np.ndarray):
+        return x << count
+    return x << count if 0 <= count < SHIFT_LIMIT else 0
+
+
+def _shift_right(x: int, count: int) -> int:
+    if isinstance(x, np.ndarray) or isinstance(count, np.ndarray):
+        return x >> count
+    return x >> count if 0 <= count < SHIFT_LIMIT else -int(x < 0)
 
 
 def _arithmetic(function: Callable[..., object], reflected: bool = False) -> Method:
@@ -64,8 +77,8 @@ class _Decided:
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv), _arithmetic(operator.floordiv, reflected=True)
     __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(operator.mod, reflected=True)
     __pow__, __rpow__ = _arithmetic(operator.pow), _arithmetic(operator.pow, reflected=True)
-    __lshift__, __rlshift__ = _arithmetic(operator.lshift), _arithmetic(operator.lshift, reflected=True)
-    __rshift__, __rrshift__ = _arithmetic(operator.rshift), _arithmetic(operator.rshift, reflected=True)
+    __lshift__, __rlshift__ = _arithmetic(_shift_left), _arithmetic(_shift_left, reflected=True)
+    __rshift__, __rrshift__ = _arithmetic(_shift_right), _arithmetic(_shift_right, reflected=True)
     __and__ = __rand__ = _arithmetic(operator.and_)
     __or__ = __ror__ = _arithmetic(operator.or_)
     __xor__ = __rxor__ = _arithmetic(operator.xor)

@@ -10,7 +10,7 @@ import numpy as np
 
 from pytile import lang
 from pytile.core import dtypes
-from pytile.core.dtypes import F32, F64, DType, DTypeLike
+from pytile.core.dtypes import F32, DType, DTypeLike
 from pytile.core.errors import SpecError
 from pytile.core.origin import definition_of, refuse
 from pytile.epilogue.keywords import Keyword, items_of
@@ -20,6 +20,7 @@ from pytile.epilogue.whole import SliceOfResult, standing_for_the_whole
 from pytile.ir.values import LdsBuffer, Scalar
 from pytile.lang.promotion import type_of
 from pytile.lang.tile import Value, scalar_tile
+from pytile.lang.typed_arrays import type_in_reference, typed
 from pytile.lang.window import ArrayWindow, record_use
 from pytile.layout.curve import SpaceFillingCurve
 
@@ -135,7 +136,9 @@ class EpilogueContext:
         """The value with the shape of `tile`."""
         old = self.tile
         if self.is_reference:
-            return cast("lang.Tile", np.broadcast_to(np.asarray(value, F64), old.shape).copy())
+            return cast(
+                "lang.Tile", typed(np.broadcast_to(value, old.shape), type_in_reference(value), as_float64=True)
+            )
         if isinstance(value, lang.Tile) and value.shape == old.shape:
             return value
         return lang.make_tile(old.distribution or (), type_of(value), value)
@@ -145,7 +148,10 @@ class EpilogueContext:
         return name in self._run.numbers or name in self.aux_windows
 
     def read(self, name: str) -> lang.Tile:
-        """A keyword's value as fp32 or int32: a scalar for a number, else the array's elements, laid out as `tile`."""
+        """A keyword's value: a scalar for a number, else the array's elements, laid out as `tile`.
+
+        Floats come as fp32, and integers in the type of their arithmetic.
+        """
         if name in self._run.numbers:
             number = self._run.numbers[name]
             return scalar_tile(number) if isinstance(number, Scalar) else cast("lang.Tile", number)
@@ -155,7 +161,7 @@ class EpilogueContext:
         value = lang.load_tile(window, distribution=self._distribution)
         if window.dtype == dtypes.BOOL:
             return value != 0
-        return lang.cast_tile(value, F32 if dtypes.is_float(window.dtype) else dtypes.I32)
+        return lang.cast_tile(value, F32 if dtypes.is_float(window.dtype) else dtypes.arithmetic_type(window.dtype))
 
     def _why_absent(self, name: str, lists: str) -> str:
         """The end of a sentence about a name that has no window. `lists` are where an op would declare it."""
@@ -193,7 +199,8 @@ class EpilogueContext:
 
     def _call(self, function: Callable[..., object]) -> object:
         value = self.tile
-        args: list[object] = [lang.cast_tile(value, dtypes.arithmetic_type(value.dtype))]
+        dtype = type_in_reference(value) if self.is_reference else value.dtype
+        args: list[object] = [lang.cast_tile(value, dtypes.arithmetic_type(dtype))]
         kwargs = {}
         for parameter in list(inspect.signature(function).parameters.values())[1:]:
             name = parameter.name

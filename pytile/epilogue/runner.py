@@ -23,6 +23,7 @@ from pytile.epilogue.slices import SliceShape, contiguous_in_result, default_len
 from pytile.ir.values import LdsBuffer, Scalar
 from pytile.lang.control import part
 from pytile.lang.trace import kernel
+from pytile.lang.typed_arrays import typed
 from pytile.lang.view import tensor_of
 from pytile.lang.window import ArrayWindow, history_of, probe
 from pytile.layout.curve import SpaceFillingCurve
@@ -255,6 +256,6 @@ def evaluate_chain(
     out = aux.pop("out")
     run = Run(numbers, accumulator, chain.keywords)
     ctx = EpilogueContext(out, aux, SpaceFillingCurve((1, 1), (0, 1), (1, 1)), run)
-    start_slice(ctx, 0, cast("lang.Tile", product))
+    start_slice(ctx, 0, cast("lang.Tile", typed(product, accumulator, as_float64=True)))
     for op in chain.ops:
         call_op(op, ctx, run)

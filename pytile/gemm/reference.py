@@ -10,6 +10,7 @@ from pytile.epilogue.runner import evaluate_chain
 from pytile.gemm.geometry import GemmGeometry, as_broadcast, seen_shape
 from pytile.kernel.binding import Binding
 from pytile.kernel.names import argument_of
+from pytile.lang.typed_arrays import typed
 from pytile.lang.window import ArrayWindow
 
 
@@ -34,7 +35,9 @@ def after_epilogue(
             array = values[name]
         else:
             array = values[name].reshape(as_broadcast(geometry, keywords[argument_of(name)], view.layout).shape)
-        windows[name] = ArrayWindow(np.broadcast_to(array, shape).reshape(seen).copy(), view.layout.dtype)
+        whole = np.broadcast_to(array, shape).reshape(seen)
+        dtype = view.layout.dtype
+        windows[name] = ArrayWindow(typed(whole, dtype) if view.role == "input" else whole.copy(), dtype)
     numbers = {name: values[name] for name in binding.scalars}
     evaluate_chain(chain, product.reshape(seen), arithmetic_type(operands), windows, numbers)
     return windows["out"].array.reshape(shape)

@@ -115,8 +115,7 @@ class Arguments:
         if not isinstance(layout, ArrayLayout):
             raise SpecError(f"{name} is {_spelt(layout)}, but it must be an array; pass a NumPy array or a tensor.")
         if not any_dtype and layout.dtype not in dtypes.ELEMENT_TYPES:
-            wanted = "int32" if layout.dtype.kind in "iu" else "float32"
-            raise SpecError(f"{name} has the dtype {layout.dtype}, which kernels cannot hold; convert it to {wanted}.")
+            raise SpecError(f"{name} has the dtype {layout.dtype}, which kernels cannot hold; convert it to float32.")
         return layout
 
     def output(self, name: str, shape: Sequence[int], *, any_dtype: bool = False) -> ArrayLayout:

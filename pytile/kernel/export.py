@@ -22,7 +22,7 @@ from pytile.runtime.toolchains import amdgpu
 from pytile.targets import compiler_architecture
 
 _CALLS = {
-    **{name: f"(int64_t({{}}) {name} {{}})" for name in "*^&|"},
+    **{name: f"(int64_t({{}}) {name} {{}})" for name in ("*", "^", "&", "|", "<<", ">>")},
     **{"//": "floor_div({}, {})", "%": "floor_mod({}, {})", "negative": "({} < 0)", "zero": "({} == 0)"},
     **{"min": "std::min<int64_t>({}, {})", "max": "std::max<int64_t>({}, {})", "select": "({} ? {} : {})"},
     "group": "{}",

@@ -1,11 +1,12 @@
 """The dtype of each kind of operand, and the dtype in which several are combined."""
 
+from collections.abc import Collection
 from numbers import Integral, Real
 
 import numpy as np
 
 from pytile.core import dtypes
-from pytile.core.dtypes import BOOL, F32, F64, I32, DType, arithmetic_type
+from pytile.core.dtypes import BOOL, F32, F64, I32, I64, SIGNED, U32, U64, DType, arithmetic_type
 from pytile.core.index import Expr, is_comparison_value
 from pytile.core.origin import refuse
 from pytile.lang.control import IndexVariable
@@ -24,7 +25,7 @@ def type_of(value: object) -> DType:
             "function, and pass it to the call as a keyword."
         )
     kind = np.asarray(value).dtype if isinstance(value, Real | np.generic | np.ndarray) else None
-    if isinstance(value, Expr | Integral) or (kind is not None and kind.kind in "biu"):
+    if isinstance(value, Expr | Integral) or (kind is not None and kind in (BOOL, *dtypes.INTEGERS)):
         return BOOL if kind == BOOL else I32
     if isinstance(value, IndexVariable):
         refuse("an IndexVariable is not its value; write `variable.get()`.")
@@ -36,12 +37,29 @@ def type_of(value: object) -> DType:
     return F32
 
 
-def common_type(*values: object) -> DType:
-    found = {arithmetic_type(type_of(value)) for value in values}
+def promoted(types: Collection[DType]) -> DType:
+    """The type in which tiles of these types are combined. For integers it is NumPy's, but never below int32."""
+    found = {arithmetic_type(dtype) for dtype in types}
+    signed = [dtype for dtype in types if dtype in SIGNED]
     if F64 in found:
         return F64
-    return F32 if F32 in found else I32
+    if F32 in found:
+        return F32
+    if U64 in found:
+        if signed:
+            refuse(
+                f"no integer type holds both uint64 and {signed[0]}; convert one with lang.cast_tile or lang.bitcast."
+            )
+        return U64
+    if U32 in found:
+        return I64 if signed else U32
+    return I64 if I64 in found else I32
+
+
+def common_type(*values: object) -> DType:
+    """Whole numbers and indices have no say: they take the type of the tiles that they meet."""
+    return promoted([type_of(value) for value in values if isinstance(value, TileBase) or type_of(value) == F32])
 
 
 def float_type(*values: object) -> DType:
-    return F64 if common_type(*values) == F64 else F32
+    return F64 if F64 in [type_of(value) for value in values] else F32

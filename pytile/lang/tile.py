@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -12,8 +11,8 @@ from typing import NoReturn, TypeAlias, cast, overload
 import numpy as np
 
 from pytile.core import dtypes
-from pytile.core.dtypes import BF16, BOOL, F32, F64, I32, DType, DTypeLike, arithmetic_type
-from pytile.core.index import Expr, Index, as_index, fits_int32, refuse_inverted_bool, saturated
+from pytile.core.dtypes import BF16, BOOL, F32, F64, I32, I64, U32, U64, DType, DTypeLike, arithmetic_type
+from pytile.core.index import Expr, Index, as_index, bounds, fits_int32, maximum, minimum, refuse_inverted_bool
 from pytile.core.known import Known
 from pytile.core.origin import refuse
 from pytile.ir.values import Constant, Operand, Scalar
@@ -22,10 +21,12 @@ from pytile.lang.placement import default_distribution
 from pytile.lang.promotion import common_type, float_type, type_of
 from pytile.lang.registers import TileBase, compute_step, own_element, register_of, view_as, widen
 from pytile.lang.trace import in_reference, is_tracing, kernel
+from pytile.lang.typed_arrays import cast_array
 from pytile.layout.distribution import TileDistribution, reshaped
 
 _FLOAT_ONLY = ("div", "sqrt", "floor", "rint", "exp2", "log2", "reciprocal")
 _BITWISE = ("and", "or", "xor", "not")
+_SHIFTS = ("shift_left", "shift_right")
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _LARGEST_MULTIPLIED_POWER = 16
 # For each ufunc that NumPy calls for `number <operator> tile`, the tile's method that means the same.
@@ -46,6 +47,8 @@ _REFLECTED_UFUNCS = {
     "bitwise_and": "__rand__",
     "bitwise_or": "__ror__",
     "bitwise_xor": "__rxor__",
+    "left_shift": "__rlshift__",
+    "right_shift": "__rrshift__",
 }
 
 
@@ -74,7 +77,7 @@ def _not_offered(what: str, advice: str) -> Callable[..., NoReturn]:
 
 
 class Tile(TileBase):
-    """Arithmetic is fp32, or int32 until an integer meets a float. A tile of shape () is a run-time scalar."""
+    """Arithmetic has 32 bits, or 64 if a tile has; see docs/numbers.md. A tile of shape () is a run-time scalar."""
 
     @property
     def T(self) -> Tile:
@@ -98,6 +101,8 @@ class Tile(TileBase):
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
     __xor__ = __rxor__ = _operator("xor")
+    __lshift__, __rlshift__ = _operator("shift_left"), _reflected("shift_left")
+    __rshift__, __rrshift__ = _operator("shift_right"), _reflected("shift_right")
     __rpow__ = _reflected("pow")
     __hash__ = object.__hash__
 
@@ -119,7 +124,7 @@ class Tile(TileBase):
     __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, (__add__, __sub__, __mul__, __truediv__))
     __ifloordiv__, __imod__, __ipow__ = map(_in_place, (__floordiv__, __mod__, __pow__))
     __iand__, __ior__, __ixor__ = map(_in_place, (__and__, __or__, __xor__))
-    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _not_offered("shifts", "write `* 2**n` or `// 2**n`")
+    __ilshift__, __irshift__ = map(_in_place, (__lshift__, __rshift__))
     __matmul__ = __rmatmul__ = _not_offered("`@`", "multiply matrices with lang.BlockGemm")
     __setitem__ = _not_offered("items to set", "write `tile.assign(lang.where(condition, value, tile))`")
     __round__ = __trunc__ = _not_offered("`round`", "write lang.rint, lang.floor or lang.ceil")
@@ -213,24 +218,41 @@ def _copied(tile: Tile) -> Tile:
     return elementwise("copy", tile.dtype, tile)
 
 
-def _is_wide(value: object) -> bool:
-    """Whether it is an index that int32 may not hold."""
-    return isinstance(value, Expr) and not fits_int32(value)
+def _may_leave(value: object, dtype: DType) -> bool:
+    """Whether it is an index or a whole number that the integer type may not hold."""
+    if not isinstance(value, Expr | Integral):
+        return False
+    (lo, hi), (least, greatest) = bounds(as_index(value, "an operand")), dtypes.integer_range(dtype)
+    return lo < least or hi > greatest
 
 
-def _operand(index: Index) -> Operand:
-    return index if isinstance(index, Expr) else Constant(index, I32)
+def _saturated(index: Index, dtype: DType) -> Index:
+    """The nearest value that the integer type holds. No index has more than 64 bits, its sign included."""
+    least, greatest = dtypes.integer_range(dtype)
+    if not isinstance(index, Expr) or dtype.itemsize < 8:
+        return minimum(maximum(index, least), greatest)
+    return maximum(index, 0) if dtype == U64 else index
+
+
+def _operand(index: Index, dtype: DType = I32) -> Tile | Operand:
+    """The low bits of an index, as an integer type of 32 or 64."""
+    if not isinstance(index, Expr):
+        return Constant(dtypes.wrapped(index, dtype), dtype)
+    if dtype == U32:
+        return elementwise("bitcast", U32, elementwise("copy", I32, index))
+    return index if dtype == I32 else elementwise("from_index", dtype, index)
 
 
 def _from_index(value: Expr, dtype: DType) -> Tile | Operand:
-    """An operand is an int32, so a wider index goes to a float directly, and to an integer it saturates."""
+    """An index that int32 may not hold goes to a float directly, and to an integer it saturates."""
     index = as_index(value, "an operand")
-    if isinstance(index, Expr) and not fits_int32(index) and dtypes.is_float(dtype):
-        return with_dtype(elementwise("from_index", arithmetic_type(dtype), index), dtype)
-    if _is_wide(index):
-        index = saturated(index)
-    operand = _operand(index)
-    return operand if dtype == I32 else with_dtype(elementwise("copy", I32, operand), dtype)
+    if not fits_int32(index) and dtypes.is_float(dtype):
+        return with_dtype(elementwise("from_index", arithmetic_type(dtype), cast(Expr, index)), dtype)
+    between = I32 if dtypes.is_float(dtype) else arithmetic_type(dtype)
+    if _may_leave(index, between):
+        index = _saturated(index, between)
+    operand = _operand(index, between)
+    return operand if dtype == between else with_dtype(elementwise("copy", I32, operand), dtype)
 
 
 def _converted(value: Value, dtype: DType) -> Tile | Operand:
@@ -240,60 +262,106 @@ def _converted(value: Value, dtype: DType) -> Tile | Operand:
         return _from_index(value, dtype)
     if isinstance(value, Tile):
         return with_dtype(value, dtype)
-    if source == dtype == I32 and not fits_int32(int(value)):
-        refuse(f"the constant {value} does not fit in int32; write it as a float.")
-    return Constant(dtypes.convert(np.asarray(float(value)), dtype).astype(F64).item(), dtype)
+    if source != F32 and dtype in (I32, U32, I64, U64):
+        if _may_leave(int(value), dtype):
+            refuse(
+                f"the constant {value} does not fit in {dtype}; write it as a float, or cast the tile to a wider type."
+            )
+        return Constant(int(value), dtype)
+    number = dtypes.convert(np.asarray(float(value)), dtype)
+    return Constant(number.astype(F64).item() if dtypes.is_float(dtype) else int(number), dtype)
 
 
-def _low_bits(value: Value, function: str) -> Tile | Operand:
-    """An int32 operand of an operation that wraps. A hash may mean that; an offset that is added does not."""
+def _low_bits(value: Value, function: str, dtype: DType) -> Tile | Operand:
+    """An operand of an integer operation that wraps. A hash may mean that; an offset that is added does not."""
+    is_sum = function in ("add", "sub")
     if isinstance(value, Expr):
         index = as_index(value, "an operand")
-        return _operand(in_32_bits(index, "tile") if function in ("add", "sub") and _is_wide(index) else index)
-    if (isinstance(value, Known) and function == "mul") or (isinstance(value, Integral) and function in _BITWISE):
-        value = (int(value) + 2**31) % 2**32 - 2**31  # as in `tile & 0xFFFF0000`
-    return _converted(value, I32)
+        is_offset = is_sum and dtype == I32 and not fits_int32(index)
+        return _operand(in_32_bits(index, "tile") if is_offset else index, dtype)
+    is_mask = isinstance(value, Integral) and function in _BITWISE  # as in `tile & 0xFFFF0000`
+    if is_mask or (isinstance(value, Known) and not (is_sum and dtype == I32)):
+        return _operand(int(cast(int, value)), dtype)
+    return _converted(value, dtype)
 
 
-def _with_wide_index(function: str, a: Value, b: Value) -> Tile:
-    """Compares an int32 tile with an index that may be wider, or divides such an index by one."""
-    if function in _COMPARISONS:
-        index = a if _is_wide(a) else b
-        assert isinstance(index, Expr)
-        within = elementwise(function, BOOL, _converted(a, I32), _converted(b, I32))
-        # Beyond int32, the index compares with each element as it does with 0.
-        beyond = getattr(operator, function)(*(value if value is index else 0 for value in (a, b)))
-        return select(saturated(index) == index, within, beyond)
-    return select(b == 0, 0, with_dtype(arithmetic(function, with_dtype(a, F64), b), I32))
+def _compared_beyond(function: str, dtype: DType, a: Value, b: Value) -> Tile:
+    """Compares an integer tile with an index or a number that its type may not hold."""
+    is_left = _may_leave(a, dtype)
+    index = as_index(a if is_left else b, "an operand")
+    nearest = _saturated(index, dtype)
+    operands = [_converted(value, dtype) for value in ((nearest, b) if is_left else (a, nearest))]
+    within = elementwise(function, BOOL, *operands)
+    # Beyond the type's range, the index compares with each element as it does with 0.
+    beyond = getattr(operator, function)(*((index, 0) if is_left else (0, index)))
+    return select(nearest == index, within, beyond)
 
 
-def _bitwise_type(function: str, values: Sequence[Value]) -> DType:
-    if common_type(*values) != I32:
-        refuse("`&`, `|`, `^` and `~` take comparisons or integers, not floats; mind that `&` binds tighter than `<`.")
+def _divided_beyond(function: str, dtype: DType, a: Expr | Known, b: Value) -> Tile:
+    """Divides an index by an integer tile whose type may not hold it. The result saturates."""
+    if dtype != U64:
+        return with_dtype(elementwise(function, I64, _converted(a, I64), _converted(b, I64)), dtype)
+    divisor = with_dtype(b, U64)
+    if function == "floordiv":
+        return with_dtype(maximum(a, 0), U64) // divisor
+    rest = with_dtype(abs(a), U64) % divisor
+    return select(a < 0, (divisor - rest) % divisor, rest)
+
+
+def _shift_count(count: Value, dtype: DType) -> Value:
+    """All counts that are negative, or too large, mean the same. So one that the type may not hold becomes 64."""
+    if not _may_leave(count, dtype):
+        return count
+    index = as_index(count, "a shift's count")
+    return minimum(maximum(index, 0) + 64 * (index < 0), 64)
+
+
+def _integer_type(values: Sequence[Value]) -> DType:
+    dtype = common_type(*values)
+    if dtypes.is_float(dtype):
+        refuse(
+            "`&`, `|`, `^`, `~`, `<<` and `>>` take comparisons or integers, not floats; mind that `&` binds tighter "
+            "than `<`. lang.bitcast gives a float's bits."
+        )
+    return dtype
+
+
+def _bitwise(function: str, values: Sequence[Value]) -> Tile:
+    dtype = _integer_type(values)
     types = {type_of(value) for value in values}
     if function != "and" and BOOL in types:
         for value in values:
             refuse_inverted_bool(value)
-    return BOOL if types == {BOOL} else I32
+    if types == {BOOL}:
+        return elementwise(function, BOOL, *(_converted(value, BOOL) for value in values))
+    return elementwise(function, dtype, *(_low_bits(value, function, dtype) for value in values))
 
 
-def _needs_every_bit(function: str, values: Sequence[Value]) -> bool:
-    """Whether an index that int32 may not hold is compared or divided."""
-    if function in _COMPARISONS:
-        return any(map(_is_wide, values))
-    return function in ("floordiv", "mod") and _is_wide(values[0])
+def _shifted(function: str, value: Value, count: Value) -> Tile:
+    dtype = _integer_type([value, count])
+    if function == "shift_right" and isinstance(value, Expr | Known) and _may_leave(value, dtype):
+        # The index's high bits come down, so all of them count. The result saturates.
+        return with_dtype(_shifted(function, with_dtype(value, I64), with_dtype(count, I64)), dtype)
+    return elementwise(
+        function, dtype, _low_bits(value, function, dtype), _converted(_shift_count(count, dtype), dtype)
+    )
 
 
 def arithmetic(function: str, *values: Value) -> Tile:
     """One of the IR's functions, of values that are first promoted to one type."""
     if function in _BITWISE:
-        dtype = _bitwise_type(function, values)
-    else:
-        dtype = float_type(*values) if function in _FLOAT_ONLY else common_type(*values)
-    if dtype == I32 and function in ("add", "sub", "mul", *_BITWISE):
-        return elementwise(function, I32, *(_low_bits(value, function) for value in values))
-    if dtype == I32 and _needs_every_bit(function, values):
-        return _with_wide_index(function, *values)
+        return _bitwise(function, values)
+    if function in _SHIFTS:
+        return _shifted(function, *values)
+    dtype = float_type(*values) if function in _FLOAT_ONLY else common_type(*values)
+    if not dtypes.is_float(dtype):
+        first = values[0]
+        if function in ("add", "sub", "mul", "mul_hi"):
+            return elementwise(function, dtype, *(_low_bits(value, function, dtype) for value in values))
+        if function in _COMPARISONS and any(_may_leave(value, dtype) for value in values):
+            return _compared_beyond(function, dtype, *values)
+        if function in ("floordiv", "mod") and isinstance(first, Expr | Known) and _may_leave(first, dtype):
+            return _divided_beyond(function, dtype, first, values[1])
     result = BOOL if function in _COMPARISONS else dtype
     return elementwise(function, result, *(_converted(value, dtype) for value in values))
 
@@ -311,12 +379,12 @@ def cast_tile(tile: Value, dtype: DTypeLike, rounding: str = ...) -> Tile: ...
 @overload
 def cast_tile(tile: np.ndarray, dtype: DTypeLike, rounding: str = ...) -> np.ndarray: ...
 def cast_tile(tile: ValueOrArray, dtype: DTypeLike, rounding: str = "nearest_even") -> ValueOrArray:
-    """A new tile from a tile, an index or a number. 8-bit floats and integers saturate; bf16 can also "truncate"."""
+    """A new tile from a tile, an index or a number. Integers and the smallest floats saturate; bf16 can "truncate"."""
     dtype = dtypes.element_type(dtype)
     if rounding not in dtypes.ROUNDINGS or (rounding == "truncate" and dtype != BF16):
         refuse(f"rounding={rounding!r} to {dtype} is not offered; use 'nearest_even', or 'truncate' to bfloat16.")
     if in_reference():
-        return copy.copy(tile) if dtypes.is_float(dtype) else dtypes.convert(np.asarray(tile), dtype).astype(F64)
+        return cast_array(tile, dtype)
     result = with_dtype(as_value(tile), dtype, rounding)
     return _copied(result) if result is tile else result
 
@@ -324,7 +392,7 @@ def cast_tile(tile: ValueOrArray, dtype: DTypeLike, rounding: str = "nearest_eve
 def _as_scalar_tile(value: Expr | float, dtype: DType) -> Tile:
     """An index or a number on its way to `dtype`, in a type that loses nothing which `dtype` could hold."""
     is_integer = arithmetic_type(type_of(value)) == I32
-    between = arithmetic_type(dtype) if dtypes.is_float(dtype) or is_integer or dtype == I32 else F32
+    between = arithmetic_type(dtype) if dtypes.is_float(dtype) or is_integer or dtype.itemsize >= 4 else F32
     operand = _converted(value, between)
     return operand if isinstance(operand, Tile) else elementwise("copy", between, operand)
 
@@ -368,4 +436,4 @@ def scalar_tile(scalar: Scalar) -> Tile:
 
 def index_tile(distribution: TileDistribution, value: Index) -> Tile:
     """An int32 tile of an index that may depend on `own_coordinates`."""
-    return compute_step(Tile(I32, distribution, "index"), "copy", [_operand(as_index(value, "an index"))])
+    return _compute(Tile(I32, distribution, "index"), "copy", [_operand(as_index(value, "an index"))])

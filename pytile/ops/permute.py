@@ -324,9 +324,11 @@ class Permute(pt.Operator):
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:
         binding = self.bind_arguments(given)
         moved = np.transpose(values["x"], self.axes)
-        if moved.dtype != np.float64:  # tiles cannot hold its type, so it is only moved
-            return np.array(moved, order="C")
+        dtype, out_dtype = given.array("x", any_dtype=True).dtype, binding.results["out"].dtype
         if self.elementwise is not None:
             numbers = {name: values[name] for name in binding.scalars}
-            moved = np.broadcast_to(np.asarray(self.elementwise(moved, **numbers)), moved.shape)
-        return np.array(lang.cast_tile(moved, binding.results["out"].dtype), order="C")
+            wide = lang.cast_tile(moved, dtype if dtype == np.bool_ else lang.arithmetic_type(dtype))
+            moved = np.broadcast_to(np.asarray(self.elementwise(wide, **numbers)), moved.shape)
+        elif dtype == out_dtype:
+            return np.array(moved, order="C")
+        return np.array(lang.cast_tile(moved, out_dtype), order="C")

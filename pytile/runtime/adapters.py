@@ -119,7 +119,11 @@ class _Torch(Library["torch.Tensor"]):
         return [f"{new.variable} = {array}", f"{new.variable}_address = {new.variable}.data_ptr()"]
 
     def _own_dtype(self, dtype: DType) -> "torch.dtype":
-        return self._dtypes.get(dtype) or self._dtypes.setdefault(dtype, getattr(self._torch, dtype.name))
+        if dtype not in self._dtypes:
+            if not hasattr(self._torch, dtype.name):
+                raise SpecError(f"PyTorch has no tensors of {dtype}; use lang.pack, and make the result uint8.")
+            self._dtypes[dtype] = getattr(self._torch, dtype.name)
+        return self._dtypes[dtype]
 
     def empty(
         self, like: "torch.Tensor", shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, stream: int | None

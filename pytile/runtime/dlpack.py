@@ -14,7 +14,14 @@ from pytile.runtime.driver import Device
 _VENDORS = {1: None, 2: "nvidia", 3: None, 10: "amd", 11: None, 13: "nvidia"}  # pinned memory counts as the host's
 _DEFAULT_STREAMS: dict[str | None, int] = {"nvidia": 1, "amd": 0}
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_NAMES = {6: "bool", 10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz"}
+_NAMES = {
+    6: "bool",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
 _READ_ONLY, _COPIED = 1, 2
 
 
@@ -97,6 +104,8 @@ class DLPack(Library[Exporter]):
             raise SpecError(
                 f"{name} is on another kind of device, has vectors for elements, or gives only a copy; convert it."
             )
+        if tensor.bits < 8:  # DLPack packs these, where NumPy gives each a byte
+            raise SpecError(f"{name} has elements of {tensor.bits} bits; pass its bytes as uint8, and use lang.unpack.")
         dtype = as_dtype(
             _NAMES.get(tensor.code) or f"{_FAMILIES.get(tensor.code)}{tensor.bits}", f"the dtype of {name}"
         )

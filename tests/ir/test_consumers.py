@@ -16,4 +16,4 @@ def test_every_op_with_an_effect_is_simulated():
 
 
 def test_every_function_is_printed_and_simulated():
-    assert {*_SPELLINGS, "cast"} == {*FUNCTIONS, "cast", "truncate"} == set(steps.FUNCTIONS)
+    assert {*_SPELLINGS, "cast", "bitcast"} == {*FUNCTIONS, "cast", "truncate", "bitcast"} == set(steps.FUNCTIONS)

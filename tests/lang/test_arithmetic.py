@@ -121,8 +121,7 @@ def test_what_users_write_of_powers_masks_and_sizes(where):
 
 
 MISUSES = {
-    "a shift": lambda tile, n: tile << 1,
-    "a shift of an index": lambda tile, n: 1 << n,
+    "a shift of floats": lambda tile, n: tile << 1,
     "a power of indices": lambda tile, n: 2**n,
     "a matrix product": lambda tile, n: tile @ tile,
     "an item that is set": lambda tile, n: tile.__setitem__(0, 1),

@@ -98,7 +98,7 @@ def test_bad_input():
         Permute((0, 0))
     refusal(Permute((2, 1, 0)), "is for 3 axes", x)
     refusal(Permute((1, 0)), "out overlaps x", x, out=x)
-    refusal(Permute((1, 0), elementwise=abs), "convert it to int32", x.astype(np.int64))
+    refusal(Permute((1, 0), elementwise=abs), "convert it to float32", x.astype(np.complex64))
     for spec, reason in [
         (Permute((1, 0), vector=16), "allow 8"),
         (Permute((1, 0), block_tile=(256, 256)), "bytes of LDS"),

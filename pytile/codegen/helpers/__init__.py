@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
-from pytile.codegen.helpers import amd, arithmetic, memory, nvidia
+from pytile.codegen.helpers import amd, arithmetic, integers, memory, nvidia
 from pytile.codegen.helpers.record import Helper
 from pytile.targets import Target
 from pytile.targets.families import buffer_flags
 
 
 def helpers_of(target: Target) -> list[Helper]:
-    shared = [*arithmetic.HELPERS, *memory.HELPERS]
+    shared = [*arithmetic.HELPERS, *integers.HELPERS, *memory.HELPERS]
     if target.vendor == "nvidia":
         return [*nvidia.HELPERS, *shared]
     flags = buffer_flags(target.family)

@@ -304,4 +304,44 @@ template <int MANTISSA, int BIAS, unsigned LARGEST, bool FNUZ> PT_DEVICE unsigne
 }
 """,
     ),
+    Helper(
+        names=["pt_from_float8_e8m0fnu"],
+        needs=["pt_float"],
+        text="""
+PT_DEVICE float pt_from_float8_e8m0fnu(unsigned bits) { return pt_float(bits == 0 ? 0x400000u : bits == 0xff ? 0x7fc00000u : bits << 23); }
+""",
+    ),
+    Helper(
+        names=["pt_to_float8_e8m0fnu"],
+        needs=["pt_bits"],
+        text="""
+// To the nearest power of two, ties upwards.
+PT_DEVICE unsigned pt_to_float8_e8m0fnu(float x) {
+  const int bits = pt_bits(x);
+  return x != x ? 0xff : bits <= 0x400000 ? 0 : bits >= 0x7f000000 ? 0xfe : (bits + 0x400000) >> 23;
+}
+""",
+    ),
+    Helper(
+        names=["pt_from_float4_e2m1fn"],
+        needs=["pt_float"],
+        text="""
+// The codes 0 to 7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and the fourth bit is the sign.
+PT_DEVICE float pt_from_float4_e2m1fn(unsigned bits) {
+  const unsigned size = bits & 7;
+  return pt_float((bits & 8) << 28 | (size < 2 ? size * 0x3f000000u : (size << 22) + 0x3f000000u));
+}
+""",
+    ),
+    Helper(
+        names=["pt_to_float4_e2m1fn"],
+        needs=["pt_abs", "pt_bits", "pt_rint"],
+        text="""
+PT_DEVICE unsigned pt_to_float4_e2m1fn(float x) {
+  const float size = pt_abs(x);
+  const unsigned code = size < 2 ? pt_rint(2 * size) : size < 4 ? pt_rint(size) + 2 : size <= 5 ? 6 : 7;
+  return x != x ? 0 : (pt_bits(x) >> 28 & 8) | code;
+}
+""",
+    ),
 ]

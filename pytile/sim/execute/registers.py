@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from pytile.core import bits
 from pytile.core.dtypes import convert, rounded_to_tf32
 from pytile.core.evaluation import checked_evaluator, evaluate, evaluator
 from pytile.core.index import Evaluated, Index
@@ -19,14 +20,6 @@ from pytile.sim.threads import Threads
 def _flushed(x: np.ndarray) -> np.ndarray:
     """The hardware's fast instructions, which are for fp32, take subnormals as zero."""
     return np.where(np.abs(x) < np.finfo(np.float32).tiny, x * 0, x) if x.dtype == np.float32 else x
-
-
-def _power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """NumPy has no negative powers of integers. As in PyTorch, they are rounded towards 0."""
-    if x.dtype.kind == "f":
-        return np.asarray(np.power(x, y))
-    negative_power = np.where(np.abs(x) == 1, np.power(x, y & 1), 0)
-    return np.where(y >= 0, np.power(x, np.maximum(y, 0)), negative_power)
 
 
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
@@ -51,12 +44,15 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "not": np.invert,
+    "shift_left": bits.shift_left,
+    "shift_right": bits.shift_right,
+    "mul_hi": bits.mul_hi,
     "log2": np.log2,
     "sqrt": np.sqrt,
     "floor": np.floor,
     "rint": np.rint,
     "round_to_tf32": rounded_to_tf32,
-    "pow": _power,
+    "pow": bits.power,
     "exp2": lambda x: _flushed(np.exp2(x)),
     "reciprocal": lambda x: _flushed(1 / _flushed(x)),
 }
@@ -91,6 +87,8 @@ def _function(step: Step) -> Callable[..., np.ndarray]:
     if step.function in ("cast", "truncate"):
         rounding = "truncate" if step.function == "truncate" else "nearest_even"
         return lambda x: convert(x, step.result.register.dtype, rounding)
+    if step.function == "bitcast":
+        return lambda x: bits.from_bits(bits.to_bits(x), step.result.register.dtype)
     return FUNCTIONS[step.function]
 
 
