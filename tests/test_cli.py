@@ -1,18 +1,38 @@
+import contextlib
 import logging
+import runpy
 import subprocess
 import sys
 import types
+from pathlib import Path
 
+import numpy as np
 import pytest
 
+from pytile import cli_arguments
 from pytile.cli import main
 from pytile.core.errors import DeviceError
 from pytile.ops import Gemm
 from pytile.runtime.device import find_device
 from pytile.targets import TARGET_NAMES, target_of_device
+from tests.amd_host.device import host_device
 from tests.support import normal
 
 ARRAYS = ["a=float16[200,64]", "b=float16[64,96].T", "bias=float32[96]", "alpha=0.5"]
+KERNELS = """
+import pytile as pt
+from pytile import lang
+
+@pt.kernel(grid=lambda ids, width: lang.ceil_div(ids.shape[0], width[0]), warps=1,
+           tune={"width": [(64,), (128,)]}, reference=lambda ids, base: ids + base)
+def shift(ids, out: pt.Out, base: int, width: pt.Const = (64,), op: pt.Const = "add"):
+    assert op == "add" and width != (64,)
+    source, result = (lang.make_tile_window(view, width, (width[0] * lang.block_id(),)) for view in (ids, out))
+    lang.store_tile(result, lang.load_tile(source) + base)
+
+untuned = shift.replace(tune=None)
+"""
+OF_SHIFT = ["ids=i32[300]~-5:5", "out=i32[300]", "base=7", "op=add"]
 
 
 @pytest.fixture
@@ -26,6 +46,7 @@ def pytile(tmp_path, monkeypatch, capsys):
         "fused = Gemm(epilogue=lambda c, alpha, bias: alpha * c + bias)\n"
         "many = Gemm(epilogue=lambda c, *ds: c + sum(ds))"
     )
+    (tmp_path / "kernels.py").write_text(KERNELS)
 
     def run(*arguments, status=0):
         assert main(arguments) == status
@@ -64,6 +85,11 @@ def test_show_compiles_into_the_cache_and_clear_empties_it(pytile, compiles):
         (["specs.py:fused", "a=float16[2,"], "is no value"),
         (["specs.py:fused", "a=flot16[2,2]"], "flot16"),
         (["specs.py:fused", *ARRAYS[:3]], "alpha"),
+        (["specs.py:fused", "a=u8[2]~0:257"], "lies within 0:256"),
+        (["specs.py:fused", "a=f16[2]~1:1"], "has no values"),
+        (["specs.py:fused", "a=i32[2]~0:0.5"], "is no value"),
+        (["specs.py:fused", "a=missing.npy"], "missing.npy cannot be read as an array"),
+        (["kernels.py:shift", *OF_SHIFT[:2], "base=seven"], "'seven' is no value"),
     ],
 )
 def test_mistakes_get_a_message_and_no_traceback(pytile, arguments, reason):
@@ -175,3 +201,29 @@ def test_tune_prints_a_spec_and_records_it(pytile, tmp_path):
     *times, spec = pytile("tune", "specs.py:fused", *ARRAYS, "--budget=5", "--records=ours.json").splitlines()
     assert len(times) == 2 and "epilogue=lambda c, alpha, bias: alpha * c + bias" in spec
     assert "block_tile" in (tmp_path / "ours.json").read_text()
+
+
+def test_show_takes_a_kernel_with_its_constants_and_a_stored_array(pytile):
+    np.save("ids.npy", np.arange(300, dtype="int32"))
+    assert "128" in pytile("show", "kernels.py:shift", "ids=ids.npy", *OF_SHIFT[1:], "width=128,", "--what=ir")
+
+
+@pytest.mark.parametrize("where", ["host:gfx942", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_tune_takes_a_kernel_whose_default_cannot_run(pytile, where, tmp_path):
+    with host_device("gfx942").installed() if where.is_host else contextlib.nullcontext():
+        default, tuned, result = pytile("tune", "kernels.py:shift", *OF_SHIFT, "--records=ours.json").splitlines()
+    assert "cannot run" in default and " us " in tuned and result == "shift.replace(constants={'width': (128,)})"
+    assert "(128,)" in (tmp_path / "ours.json").read_text()
+
+
+def test_a_kernel_without_candidates_is_told_before_a_gpu_is_sought(pytile):
+    assert "no candidates for its constants" in pytile("tune", "kernels.py:untuned", *OF_SHIFT, status=1)
+
+
+def test_random_arrays_differ_and_keep_to_their_ranges():
+    kernel = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "28_tune_own_kernel.py"))["transpose"]
+    texts = ["a=f16[7,300]", "b=f16[7,300]", "rows=i32[300]", "codes=u8[9000]~0:256", "positive=f32[300]~1:2"]
+    made = cli_arguments.filled(kernel, cli_arguments.parsed(kernel, texts))
+    assert not np.array_equal(made["a"], made["b"]) and 1 <= made["positive"].min() < made["positive"].max() <= 2
+    assert set(made["rows"]) == set(range(7)) and set(made["codes"]) == set(range(256))
+    assert not cli_arguments.filled(Gemm(), cli_arguments.parsed(Gemm(), texts))["rows"].any()

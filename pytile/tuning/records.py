@@ -73,10 +73,11 @@ def _plain_fields(value: attrs.AttrsInstance) -> dict[str, Json]:
     return {field.alias: _plain(getattr(value, field.name)) for field in fields}
 
 
-def key_of(device: Device, spec: KernelSpec, arguments: Arguments) -> Key:
+def key_of(device: Device, spec: KernelSpec | dict[str, Json], arguments: Arguments) -> Key:
+    """`spec` may be a description of one."""
     return {
         "device": {"name": device.name, "target": device.target.name, "compute_units": device.compute_units},
-        "spec": _plain(spec),
+        "spec": spec if isinstance(spec, dict) else _plain(spec),
         "arguments": {name: _plain(value) for name, value in described_in(arguments).items()},
     }
 
@@ -159,15 +160,18 @@ def find(path: Path, key: Key) -> Record | None:
     return next(found, None)
 
 
-def merge(path: Path, new: Record) -> None:
-    """Writers take turns by a lock that dies with its process. Readers need none, as the file is replaced by rename."""
+def merge(path: Path, new: Record, outdated: Record | None = None) -> None:
+    """Writers take turns by a lock that dies with its process. Readers need none, as the file is replaced by rename.
+
+    Of two records for one key the longer search stays, unless it is the `outdated` one.
+    """
     import fcntl  # Windows lacks it, and only reads records, as it cannot launch
 
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(f"{path}.lock", "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         content = _read(path)
-        rivals = [new, *(record for record in content["records"] if _matches(record, new))]
+        rivals = [new, *(record for record in content["records"] if _matches(record, new) and record != outdated)]
         kept = max(rivals, key=lambda record: (record["budget"], -record["seconds"]))
         content["records"] = [*(record for record in content["records"] if not _matches(record, new)), kept]
         temporary = Path(f"{path}.tmp")

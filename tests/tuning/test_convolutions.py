@@ -6,7 +6,7 @@ import pytest
 
 import pytile as pt
 from pytile.ops import ConvForward
-from pytile.tuning import search
+from pytile.tuning import operator_search
 from tests.amd_host.device import HostDevice
 from tests.support import assert_close, normal, on
 from tests.tuning.test_records import RECORD, STORED
@@ -17,7 +17,7 @@ X, W = normal(2, 4, 6, 6), normal(4, 1, 3, 3)
 
 @on("host:gfx942")
 def test_both_kernels_are_tried_and_a_direct_tile_is_remembered(tune, where, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(search, "_MOST_TILINGS", 3)
+    monkeypatch.setattr(operator_search, "_MOST_TILINGS", 3)
     spec, timed = ConvForward(groups=4), []
     default = where.spec(spec).plan(X, W).spec
 
