@@ -261,6 +261,13 @@ class InitBarriers(Op):
 
 
 @attrs.frozen(eq=False)
+class RetireBarriers(Op):
+    """After it the buffer holds no mbarriers, and may be initialised again."""
+
+    buffer: LdsBuffer
+
+
+@attrs.frozen(eq=False)
 class Arrive(Op):
     """Each active thread arrives once, in its own block or in `block` of the cluster."""
 

@@ -62,6 +62,8 @@ from pytile.lang.math import (
     tanh,
     where,
 )
+from pytile.lang.pipelining import pipelined
+from pytile.lang.portable_gemm import make_gemm
 from pytile.lang.queries import arithmetic_type, coalesce_view, strided_axes, vector_bytes
 from pytile.lang.reading import debug, to_index
 from pytile.lang.slicing import reshape, slice_tile
@@ -184,6 +186,7 @@ __all__ = [
     "make_async_lds_descriptor",
     "make_embed_transform",
     "make_freeze_transform",
+    "make_gemm",
     "make_insert_transform",
     "make_left_pad_transform",
     "make_merge_transform",
@@ -208,6 +211,7 @@ __all__ = [
     "minimum",
     "move_tile_window",
     "num_warps",
+    "pipelined",
     "pow",
     "power",
     "range",

@@ -13,7 +13,7 @@ from pytile.ir.values import LdsBuffer, counted
 from pytile.lang.trace import kernel
 from pytile.lang.view import TensorView, memory_of
 from pytile.layout.descriptor import TensorDescriptor, make_naive_tensor_descriptor, make_naive_tensor_descriptor_packed
-from pytile.layout.swizzle import panel_swizzle
+from pytile.layout.swizzle import make_panel_lds_descriptor, panel_swizzle
 from pytile.layout.transforms import packed_strides
 
 
@@ -69,16 +69,24 @@ def allocate_lds(
     return TensorView(buffer, descriptor, team * stages * pitch, stage_size=pitch)
 
 
+def _scratch(kind: str, layout: TensorDescriptor, dtype: dtypes.DType) -> TensorView:
+    trace = kernel()
+    key = (kind, layout.lengths, dtype, *trace.roles)
+    if key not in trace.scratch or memory_of(trace.scratch[key]) not in trace.lds_live:
+        trace.scratch[key] = allocate_lds(layout, dtype, kind)
+    return trace.scratch[key]
+
+
 def scratch_lds(lengths: Sequence[int], dtype: dtypes.DType) -> TensorView:
     """A buffer that exchanges between threads share, so each must begin with a barrier."""
-    trace = kernel()
-    key = (tuple(lengths), dtype, *trace.roles)
-    if key not in trace.scratch or memory_of(trace.scratch[key]) not in trace.lds_live:
-        # Where rows are long, 16 more bytes move the next one's start to other banks.
-        pitch = lengths[-1] + (16 // dtype.itemsize if lengths[-1] * dtype.itemsize % 64 == 0 else 0)
-        layout = make_naive_tensor_descriptor(lengths, packed_strides([*lengths[:-1], pitch]))
-        trace.scratch[key] = allocate_lds(layout, dtype, "exchange")
-    return trace.scratch[key]
+    # Where rows are long, 16 more bytes move the next one's start to other banks.
+    pitch = lengths[-1] + (16 // dtype.itemsize if lengths[-1] * dtype.itemsize % 64 == 0 else 0)
+    return _scratch("exchange", make_naive_tensor_descriptor(lengths, packed_strides([*lengths[:-1], pitch])), dtype)
+
+
+def scratch_panels(lengths: Sequence[int], dtype: dtypes.DType) -> TensorView:
+    """The same, in the layout that wgmma reads."""
+    return _scratch("operand", make_panel_lds_descriptor(lengths, dtype.itemsize), dtype)
 
 
 @contextlib.contextmanager

@@ -81,28 +81,43 @@ def _row_major_layouts(rows: int, columns: int, itemsize: int, target: Target) -
         yield make_xor_lds_descriptor(rows, columns, pack, layers, shifts)
 
 
+def _writers(given: TileDistribution, itemsize: int, widths: Sequence[int]) -> list[TileDistribution]:
+    patches = itertools.product(widths, (8, 16, 4, 32, 64))
+    transposing = (_transposing_writer(given, itemsize, width, lanes_down) for width, lanes_down in patches)
+    return [*filter(None, transposing), given]
+
+
+def choose_transposing_writer(
+    given: TileDistribution, layout: TensorDescriptor, itemsize: int, widths: Sequence[int]
+) -> TileDistribution:
+    """As `choose_lds_layout`, for a layout that is settled."""
+    if not widths:
+        return given
+    target = kernel().target
+    return min(
+        _writers(given, itemsize, widths),
+        key=lambda writer: _cycles(layout, with_fastest_axis(writer, 1), itemsize, target, writing=True),
+    )
+
+
 @functools.lru_cache(maxsize=256)
-def _with_fewest_conflicts(
+def with_fewest_conflicts(
     given: TileDistribution,
-    reader: TileDistribution,
+    readers: tuple[TileDistribution, ...],
     itemsize: int,
     target: Target,
     widths: tuple[int, ...],
     pad: int | None,
 ) -> tuple[TileDistribution, TensorDescriptor]:
     rows, columns = given.lengths
-    writers = []
-    for width, lanes_down in itertools.product(widths, (8, 16, 4, 32, 64)):
-        if writer := _transposing_writer(given, itemsize, width, lanes_down):
-            writers.append(writer)
-    writers.append(given)
+    writers = _writers(given, itemsize, widths)
     if pad is None:
         layouts = list(_row_major_layouts(rows, columns, itemsize, target))
     else:
         layouts = [make_naive_tensor_descriptor((rows, columns), (columns + pad, 1))]
     options = []
     for layout in layouts:
-        reads = _cycles(layout, reader, itemsize, target, writing=False)
+        reads = sum(_cycles(layout, reader, itemsize, target, writing=False) for reader in readers)
         for writer in writers:
             writes = _cycles(layout, with_fastest_axis(writer, 1), itemsize, target, writing=True)
             options.append((reads + writes, writer, layout))
@@ -134,7 +149,7 @@ def choose_lds_layout(
     if pad is not None and not (is_int(pad) and pad >= 0):
         refuse(f"pad={pad!r}, but it must be a number of elements, or None for a swizzle.")
     itemsize = element_type(dtype).itemsize
-    return _with_fewest_conflicts(writer, reader, itemsize, kernel().target, tuple(column_vectors), pad)
+    return with_fewest_conflicts(writer, (reader,), itemsize, kernel().target, tuple(column_vectors), pad)
 
 
 def make_async_lds_descriptor(lengths: Sequence[int], itemsize: int, contiguous: int = 1) -> TensorDescriptor:

@@ -138,6 +138,13 @@ class Ring:
             self._empty.arrive(use % self.stages, block=lane_id() if self._blocks > 1 else None)
 
 
+def retire(ring: Ring) -> None:
+    """Ends its mbarriers, so that their bytes may be initialised again, or reused. Put barriers before and after it."""
+    with when(thread_id() == 0):
+        for barriers in (ring._full, ring._empty):
+            emit(ops.RetireBarriers, barriers[0].buffer)
+
+
 class Turns:
     """Lets teams of `warps` warps take a section one after another, in the order of their rounds."""
 

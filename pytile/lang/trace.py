@@ -11,7 +11,7 @@ from typing import ParamSpec, Protocol, TypeVar
 import attrs
 
 from pytile.core.checks import is_int
-from pytile.core.dtypes import DTypeLike, element_type
+from pytile.core.dtypes import DType, DTypeLike, element_type
 from pytile.core.errors import SpecError
 from pytile.core.index import INT32_MAX, Index, Var, as_index, bounds, ceil_div, variables
 from pytile.core.origin import here, refuse
@@ -67,6 +67,7 @@ class KernelTrace:
     limits: list[Limit]
     trial: Trial
     root: types.FrameType  # which opened the launch
+    blocks_per_cu: int = 1
     scopes: list[Scope] = attrs.Factory(lambda: [Scope(None)])
     never_taken: list[ops.Op] = attrs.Factory(list)  # branches that are left out
     part: str = ""
@@ -80,6 +81,8 @@ class KernelTrace:
     tensor_maps: dict[tuple[Tensor, str], TensorMap] = attrs.Factory(dict)
     assigned: dict[object, object] = attrs.Factory(dict)  # for a tile, what its `assign` was last given
     scratch: dict[Hashable, TensorView] = attrs.Factory(dict)  # LDS for exchanges between threads
+    stage_buffers: set[LdsBuffer] = attrs.Factory(set)  # of pipelined loops, which order them before wgmma's reads
+    operand_readers: list[tuple[DType, TileDistribution]] = attrs.Factory(list)  # for which those loops lay LDS out
 
     @property
     def roles(self) -> list[ops.Role]:
@@ -320,6 +323,7 @@ class ProgramTrace:
         trace = KernelTrace(
             self.target, grid, block_ids, warps, cluster, self._host_variables, self._limits, self._trial, root
         )
+        trace.blocks_per_cu = blocks_per_cu
         with _setting(_kernel, trace), _setting(_in_reference, False), explaining_misuse():
             yield
         _check_innermost(trace, trace.scopes[0])

@@ -28,11 +28,19 @@ def is_wgmma_width(n: int, dtype: dtypes.DType) -> bool:
 class WarpgroupGemm:
     """The product of a `block_tile` of (m, n, k) on the current warps, which stack along m, 16 rows each.
 
+    `block_warps` may arrange them as (m, n) instead, with a multiple of 4 along m.
+
     fp32 needs `precision="tf32"`. A tile is then rounded, but wgmma cuts the low bits off what it reads from LDS, so
     fill LDS by `bulk_load(..., round_to_tf32=True)`, or with tiles from `lang.round_to_tf32`.
     """
 
-    def __init__(self, block_tile: Sequence[int], dtype: dtypes.DTypeLike, precision: str = "exact") -> None:
+    def __init__(
+        self,
+        block_tile: Sequence[int],
+        dtype: dtypes.DTypeLike,
+        precision: str = "exact",
+        block_warps: Sequence[int] | None = None,
+    ) -> None:
         require("wgmma", "lang.WarpgroupGemm")
         self.dtype = dtypes.element_type(dtype)
         check_precision(precision, self.dtype)
@@ -42,24 +50,27 @@ class WarpgroupGemm:
         if self.dtype not in PTX_TYPES:
             refuse(f"wgmma takes {dtypes.names(PTX_TYPES)}, not {self.dtype}; use lang.BlockGemm.")
         self._tile = m, n, k = tuple(block_tile)
-        self._warps = kernel().warps
+        self._warps, across = block_warps or (kernel().warps, 1)  # along m and n
+        if self._warps * across != kernel().warps:
+            refuse(f"block_warps={block_warps} must multiply to the {kernel().warps} warps that run here.")
+        self._columns = n // across  # of one instruction
         self._depth = 32 // self.dtype.itemsize  # the k of one instruction
         first = sum(role.first for role in kernel().roles)
         if self._warps % 4 or first % 4:
             refuse(f"wgmma needs whole groups of 4 warps, not {self._warps} warps from warp {first} on.")
-        if m % (16 * self._warps) or k % self._depth or not is_wgmma_width(n, self.dtype):
+        if m % (16 * self._warps) or k % self._depth or n % across or not is_wgmma_width(self._columns, self.dtype):
             refuse(
                 f"the block tile {self._tile} must have m a multiple of {16 * self._warps}, n a multiple of 8 (16 for "
-                f"int8) up to 256, and k a multiple of {self._depth}."
+                f"int8) up to 256 for each warp along n, and k a multiple of {self._depth}."
             )
         self._bands = m // (16 * self._warps)
-        warp = [Digit(self._warps, 0, 16)]
+        down = Digit(self._warps, 0, 16)
         band = Digit(self._bands, 0, 16 * self._warps)
-        _, lane, slot = digits_of(warpgroup_accumulator(n))
-        self.c_distribution = TileDistribution((m, n), warp, lane, [band, *slot])
+        _, lane, slot = digits_of(warpgroup_accumulator(self._columns))
+        self.c_distribution = TileDistribution((m, n), [Digit(across, 1, self._columns), down], lane, [band, *slot])
         _, lane, slot = digits_of(instructions(kernel().target, self.dtype, precision)[0].a)
         self.a_distribution = TileDistribution(
-            (m, k), warp, lane, [band, Digit(k // self._depth, 1, self._depth), *slot]
+            (m, k), [Digit(across), down], lane, [band, Digit(k // self._depth, 1, self._depth), *slot]
         )
 
     def zeros(self) -> Tile:
@@ -95,10 +106,10 @@ class WarpgroupGemm:
         if getattr(c, "distribution", None) != self.c_distribution or c.dtype != dtypes.arithmetic_type(self.dtype):
             refuse(f"the accumulator {c} is not this WarpgroupGemm's; start from its zeros().")
         m, n, k = self._tile
-        rows = [band * 16 * self._warps + warp_id() // 4 * 64 for band in range(self._bands)]
+        rows = [band * 16 * self._warps + warp_id() % self._warps // 4 * 64 for band in range(self._bands)]
         first = self._in_registers(a) if isinstance(a, Tile) else self._describe("a", a, rows, m)
         emit(ops.Fence, "wgmma")
-        second = self._describe("b", b, [0], n)
+        second = self._describe("b", b, [warp_id() // self._warps * self._columns], n)
         accumulate = as_index(accumulate, "a WarpgroupGemm's accumulate")
-        emit(ops.Wgmma, register_of(c), first, second, n, self._bands, k // self._depth, accumulate)
+        emit(ops.Wgmma, register_of(c), first, second, self._columns, self._bands, k // self._depth, accumulate)
         emit(ops.Commit, "wgmma")

@@ -38,17 +38,23 @@ class _RemoteSignal(NamedTuple):
 
 
 class Mbarrier:
-    def __init__(self, name: str, arrivals: int, maker: Caller) -> None:
+    def __init__(self, name: str, arrivals: int, maker: Caller, earlier: "Mbarrier | None") -> None:
+        """`earlier` is the one that a loop's last round made here. The clocks go on counting phases from its last."""
+        if earlier and not earlier._is_retired:
+            raise RaceError(f"{maker} initialises {name} again; make mbarriers and rings once, outside every loop.")
         self.name = name
         self._arrivals = arrivals
         self._block = maker.block
         self._clocks = maker.block.clocks
-        self._column = self._clocks.new_column()
+        self._column: int = earlier._column if earlier else self._clocks.new_column()
         self._maker = int(maker.agents[0])
         self._made_at = int(self._clocks.now[self._maker])
         self._origin = maker.origin
 
-        self._completed = 0  # phases
+        self._is_retired: bool = False
+        self._first: int = earlier._completed if earlier else 0
+        self._completed: int = self._first  # phases
+        self._clocks.known[self._maker, self._column] = self._first
         self._missing = arrivals  # in the current phase
         self._bytes_due = 0
         self._gathering = np.zeros(self._clocks.known.shape[1], np.int32)  # all that signals have told it so far
@@ -62,7 +68,7 @@ class Mbarrier:
         return Phase(self._column, self._completed + 1)
 
     def is_open(self, parity: int) -> bool:
-        return self._completed % 2 != parity
+        return (self._completed - self._first) % 2 != parity
 
     def arrive(self, caller: Caller, arrivals: int, expected_bytes: int) -> None:
         self._require_initialised(caller)
@@ -93,6 +99,16 @@ class Mbarrier:
             )
         self._clocks.acquire(caller.agents, self._message)
         self._waits.append(_Wait(caller.agents, self._clocks.now[caller.agents], caller.origin))
+
+    def retire(self, caller: Caller) -> None:
+        """Every arrival and every wait must come before it, and no copy may be under way."""
+        self._require_initialised(caller)
+        known = self._clocks.known[caller.agents].min(0)
+        agents = slice(self._clocks.agents)
+        has_late_wait = any((known[wait.agents] < wait.times).any() for wait in self._waits)
+        if self._bytes_due or has_late_wait or (known[agents] < self._gathering[agents]).any():
+            raise RaceError(f"{caller} retires {self.name} while it may be in use; put a barrier before that.")
+        self._is_retired = True
 
     def check_exit(self) -> None:
         remote = self._last_remote
@@ -137,6 +153,8 @@ class Mbarrier:
         self._message = self._gathering.copy()
 
     def _require_initialised(self, caller: Caller) -> None:
+        if self._is_retired:
+            raise RaceError(f"{caller} uses {self.name} of {self._block} after its loop has ended.")
         has_not_heard = self._clocks.known[caller.agents, self._maker] < self._made_at
         if (has_not_heard & (caller.agents != self._maker)).any():
             raise self._uninitialised(caller, "lang.cluster_sync()")

@@ -359,6 +359,15 @@ PT_DEVICE void pt_barrier_init(pt_address barrier, int arrivals) {
 """,
     ),
     Helper(
+        names=["pt_barrier_retire"],
+        needs=["pt_address"],
+        text="""
+PT_DEVICE void pt_barrier_retire(pt_address barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
+}
+""",
+    ),
+    Helper(
         names=["pt_arrive"],
         needs=["pt_address"],
         text="""

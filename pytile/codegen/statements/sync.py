@@ -51,6 +51,12 @@ def _init_barriers(op: ops.InitBarriers, printer: Printer) -> Sequence[Item]:
     return [statement(call("pt_barrier_init", address, str(op.arrivals)), count)]
 
 
+@statements_of.register(ops.RetireBarriers)
+def _retire_barriers(op: ops.RetireBarriers, printer: Printer) -> Sequence[Item]:
+    count = math.prod(op.buffer.shape)
+    return [statement(call("pt_barrier_retire", printer.barrier_address(Mbarrier(op.buffer, slot(count)))), count)]
+
+
 @statements_of.register(ops.Arrive)
 def _arrive(op: ops.Arrive, printer: Printer) -> Sequence[Item]:
     address = printer.barrier_address(op.barrier)

@@ -31,6 +31,7 @@ EXECUTORS: Executors = dict(
         executor_of(ops.Commit, sync.commit),
         executor_of(ops.WaitGroups, sync.wait_groups),
         executor_of(ops.InitBarriers, sync.init_barriers),
+        executor_of(ops.RetireBarriers, sync.retire_barriers),
         executor_of(ops.Arrive, sync.arrive),
         executor_of(ops.WaitPhase, sync.wait_phase),
     ]

@@ -89,7 +89,18 @@ def init_barriers(op: ops.InitBarriers, machine: Machine) -> Action:
     def run(threads: Threads) -> None:
         maker = threads.as_caller(threads.active, op.origin)
         for index in range(op.buffer.shape[0]):
-            threads.shared.mbarriers[op.buffer, index] = Mbarrier(f"{op.buffer.name}[{index}]", op.arrivals, maker)
+            earlier = threads.shared.mbarriers.get((op.buffer, index))
+            barrier = Mbarrier(f"{op.buffer.name}[{index}]", op.arrivals, maker, earlier)
+            threads.shared.mbarriers[op.buffer, index] = barrier
+
+    return run
+
+
+def retire_barriers(op: ops.RetireBarriers, machine: Machine) -> Action:
+    def run(threads: Threads) -> None:
+        caller = threads.as_caller(threads.active, op.origin)
+        for index in range(op.buffer.shape[0]):
+            find_mbarrier(threads, threads.shared, op.buffer, index, op.origin).retire(caller)
 
     return run
 

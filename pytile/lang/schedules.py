@@ -1,0 +1,208 @@
+"""The two orders in which a pipelined loop copies and waits. With S stages, step i lies in stage `i % S`.
+
+A round of the loop has three parts beside the user's body: `arrive` before it, `leave` after it, and `refill`, which
+starts the copies of a later step at the place in the body that `refill_position` finds.
+"""
+
+import abc
+from collections.abc import Callable, Sequence
+
+from pytile.core.index import Index
+from pytile.ir import ops
+from pytile.ir.values import LdsBuffer
+from pytile.ir.walk import operands, walk
+from pytile.lang import control
+from pytile.lang.control import lane_id, let, warp_id, when
+from pytile.lang.math import maximum, minimum
+from pytile.lang.stages import Staging
+from pytile.lang.sync import Ring, block_sync_lds, commit_group, fence_async_proxy, retire, wait_group, warp_sync
+from pytile.lang.trace import kernel
+from pytile.lang.window import TileWindow
+
+Sources = dict[Staging, TileWindow]
+
+
+def _is_wgmma_wait(op: ops.Op) -> bool:
+    return isinstance(op, ops.WaitGroups) and op.queue == "wgmma"
+
+
+def _sync_with_async_proxy() -> None:
+    """A barrier that also orders the threads' accesses before those of TMA and wgmma."""
+    if kernel().target.has("tma"):
+        fence_async_proxy()
+    block_sync_lds()
+
+
+class Schedule(abc.ABC):
+    """`direct` are the windows that take no registers. Each of the others waits in registers for a step."""
+
+    def __init__(
+        self,
+        count: Index,
+        sources_of: Callable[[Index], Sources],
+        stagings: Sequence[Staging],
+        direct: Sequence[Staging],
+        stages: int,
+    ) -> None:
+        self._count, self._sources_of, self._direct, self._stages = count, sources_of, direct, stages
+        self.buffers: list[LdsBuffer] = [staging.allocate(stages) for staging in stagings]
+        self._fetched = {staging: staging.make_registers() for staging in stagings if staging not in direct}
+
+    def start(self) -> None:
+        _sync_with_async_proxy()  # the stages' bytes may have served something else
+        if self._fetched:
+            with when(self._count > 0):
+                self._fetch(0)
+        self._fill_first_stages()
+
+    def _fetch(self, step: Index) -> None:
+        """Past the end it fetches the last step again, so that the loads stand in no branch."""
+        sources = self._sources_of(let("fetched_step", minimum(step, maximum(self._count - 1, 0))))
+        for staging, registers in self._fetched.items():
+            staging.load(registers, sources[staging])
+
+    def _write_fetched(self, step: Index) -> None:
+        for staging, registers in self._fetched.items():
+            staging.write(step % self._stages, registers)
+
+    @abc.abstractmethod
+    def _fill_first_stages(self) -> None: ...
+
+    @abc.abstractmethod
+    def arrive(self, step: Index) -> Index:
+        """Waits until the step's stage is full, and returns its number."""
+
+    @abc.abstractmethod
+    def refill(self, step: Index) -> None: ...
+
+    @abc.abstractmethod
+    def refill_position(self, ops_of_round: Sequence[ops.Op], body_start: int) -> int: ...
+
+    @abc.abstractmethod
+    def leave(self, step: Index) -> None: ...
+
+    def finish(self) -> None:
+        """After it the stages' bytes are free for any use."""
+        block_sync_lds()
+
+
+class BarrierSchedule(Schedule):
+    """All the threads copy, and meet at barriers (|).
+
+    With several stages, a round is: wait for step i | fill step i + S - 1, body. With one it is: wait for step i |
+    the body's reads | fill step i + 1, the rest of the body.
+    """
+
+    @property
+    def _ahead(self) -> int:
+        return max(1, self._stages - 1)
+
+    def _fill(self, step: Index) -> None:
+        if self._fetched:
+            self._write_fetched(step)
+            self._fetch(step + 1)
+
+    def _copy(self, step: Index) -> None:
+        """Every step commits a group, even an empty one, so that the waits can count them."""
+        if not self._direct:
+            return
+        with when(step < self._count):
+            sources = self._sources_of(step)
+            for staging in self._direct:
+                staging.copy_directly(step % self._stages, sources[staging])
+        commit_group("copy")
+
+    def _fill_first_stages(self) -> None:
+        for step in range(self._ahead):
+            self._copy(step)
+            with when(step < self._count):
+                self._fill(step)
+
+    def arrive(self, step: Index) -> Index:
+        if self._direct:
+            wait_group("copy", self._ahead - 1)
+        _sync_with_async_proxy()
+        return let("stage", step % self._stages)
+
+    def refill(self, step: Index) -> None:
+        if self._stages == 1:
+            block_sync_lds()
+        self._copy(step + self._ahead)
+        self._fill(step + self._ahead)
+
+    def refill_position(self, ops_of_round: Sequence[ops.Op], body_start: int) -> int:
+        if self._stages > 1:
+            return body_start
+        for at in reversed(range(body_start, len(ops_of_round))):
+            for op in walk([ops_of_round[at]]):
+                if _is_wgmma_wait(op) or any(value is buffer for value in operands(op) for buffer in self.buffers):
+                    return at + 1
+        return body_start
+
+    def leave(self, step: Index) -> None:
+        """The next round's barrier gives the stage up."""
+
+
+class BulkSchedule(Schedule):
+    """One thread issues TMA copies, and mbarriers hand the stages over, so no warp waits for the slowest in each step.
+
+    A round is: wait until step i is full, body, mark its stage empty. Step i + S - 1 takes the stage of step i - 1.
+    Waiting for that to empty, and the copies, go where the body waits for the matrix units anyway.
+    """
+
+    def __init__(
+        self,
+        count: Index,
+        sources_of: Callable[[Index], Sources],
+        stagings: Sequence[Staging],
+        direct: Sequence[Staging],
+        stages: int,
+    ) -> None:
+        super().__init__(count, sources_of, stagings, direct, stages)
+        warps = kernel().warps
+        block_sync_lds()  # the barriers' bytes may have served something else
+        self._ring = Ring("stages", stages, writers=1 + warps if self._fetched else 1, readers=warps)
+
+    def _fill(self, step: Index) -> None:
+        sources = self._sources_of(step)
+        with when(warp_id() == 0):
+            stage = self._ring.acquire(step)
+            with when(lane_id() == 0):
+                full = self._ring.commit(step, sum(staging.nbytes for staging in self._direct))
+                for staging in self._direct:
+                    staging.copy_in_bulk(stage, sources[staging], full)
+            warp_sync()
+        if self._fetched:
+            self._ring.acquire(step)
+            self._write_fetched(step)
+            fence_async_proxy()
+            warp_sync()
+            with when(lane_id() == 0):
+                self._ring.commit(step)
+            self._fetch(step + 1)
+
+    def _fill_first_stages(self) -> None:
+        for step in control.range(minimum(self._count, self._stages - 1), name="early_step"):
+            self._fill(step)
+
+    def arrive(self, step: Index) -> Index:
+        return let("stage", self._ring.wait(step))
+
+    def refill(self, step: Index) -> None:
+        later = step + self._stages - 1
+        with when(later < self._count):
+            self._fill(later)
+
+    def refill_position(self, ops_of_round: Sequence[ops.Op], body_start: int) -> int:
+        if self._stages == 1:  # the copies are this step's own
+            return 0
+        return next((at for at, op in enumerate(ops_of_round) if _is_wgmma_wait(op)), body_start)
+
+    def leave(self, step: Index) -> None:
+        warp_sync()
+        self._ring.release(step)
+
+    def finish(self) -> None:
+        block_sync_lds()
+        retire(self._ring)
+        block_sync_lds()

@@ -1,0 +1,125 @@
+"""One window of a pipelined loop: how it lies in LDS, and how it gets there."""
+
+import math
+
+from pytile.core.dtypes import BOOL
+from pytile.core.index import Index, multiple_of
+from pytile.core.origin import refuse
+from pytile.ir.values import LdsBuffer, Mbarrier
+from pytile.lang.async_copy import async_load_tile
+from pytile.lang.bulk import bulk_load, why_no_bulk_copy
+from pytile.lang.lds import allocate_lds
+from pytile.lang.lds_layouts import choose_transposing_writer, with_fewest_conflicts
+from pytile.lang.placement import default_distribution
+from pytile.lang.stores import store_tile_along
+from pytile.lang.tile import Tile, make_tile
+from pytile.lang.trace import kernel
+from pytile.lang.view import contiguous_axis, is_input, memory_of
+from pytile.lang.window import TileWindow, load_tile, make_tile_window, vector_width
+from pytile.layout.descriptor import TensorDescriptor, make_naive_tensor_descriptor_packed, strided_axes
+from pytile.layout.distribution import TileDistribution, make_raked_distribution, regrouped
+from pytile.layout.swizzle import make_panel_lds_descriptor
+
+_VECTOR_BYTES = 16
+_LEAST_ASYNC_BYTES = 4
+
+
+def _raked(lengths: tuple[int, ...], by_columns: bool, vector: int, pattern: str = "block_raked") -> TileDistribution:
+    """Lanes run along the last axis, or down the columns of a matrix."""
+    warps, lanes = kernel().warps, kernel().target.warp_size
+    if by_columns:
+        return make_raked_distribution(lengths[::-1], warps, lanes, vector, pattern).transposed()
+    rows = make_raked_distribution((math.prod(lengths[:-1]), lengths[-1]), warps, lanes, vector, pattern)
+    distribution = regrouped(rows, lengths)
+    if distribution is None:
+        refuse(f"a window of lengths {lengths} cannot be dealt evenly to the threads; merge its view's leading axes.")
+    return distribution
+
+
+def _expected_readers(window: TileWindow) -> tuple[TileDistribution, ...]:
+    """Those of the products so far that could take the window."""
+    wanted = (window.dtype, window.lengths)
+    return tuple(reader for dtype, reader in kernel().operand_readers if (dtype, reader.lengths) == wanted)
+
+
+class Staging:
+    """Settled from a sample of the window, whose origin is known as well as that of any step."""
+
+    def __init__(self, sample: TileWindow) -> None:
+        target = kernel().target
+        self.lengths, self.dtype, self.source = sample.lengths, sample.dtype, memory_of(sample.view)
+        self.nbytes = math.prod(self.lengths) * self.dtype.itemsize
+        self._given_distribution = sample.distribution
+        itemsize = self.dtype.itemsize
+        is_matrix = len(self.lengths) == 2
+
+        # 1. The contiguous axis in LDS. ldmatrix and wgmma transpose 16-bit elements for nothing; for any others,
+        # the threads do it on the way.
+        by_columns = is_matrix and self.lengths[0] > 1 and contiguous_axis(sample.view) == 0
+        keeps_order = not by_columns or (target.has("ldmatrix") and itemsize == 2)
+        self._axis = 0 if by_columns and keeps_order else len(self.lengths) - 1
+
+        # 2. The layout, and the threads that write it.
+        vector = _VECTOR_BYTES // itemsize
+        self._writer = _raked(self.lengths, by_columns, vector, "block_raked" if keeps_order else "thread_raked")
+        column_vectors = () if keeps_order else (vector, max(1, vector // 2))
+        has_whole_vectors = is_matrix and self.lengths[self._axis] % vector == 0
+        self._layout: TensorDescriptor = make_naive_tensor_descriptor_packed(self.lengths)
+        readers = _expected_readers(sample)
+        is_in_panels = has_whole_vectors and target.vendor == "nvidia" and not readers
+        if is_in_panels:  # which suit TMA, wgmma and ldmatrix
+            self._layout = make_panel_lds_descriptor(self.lengths, itemsize, self._axis)
+            self._writer = choose_transposing_writer(self._writer, self._layout, itemsize, column_vectors)
+        elif has_whole_vectors:
+            readers = readers or (sample.distribution or default_distribution(self.lengths),)
+            self._writer, self._layout = with_fewest_conflicts(
+                self._writer, readers, itemsize, target, column_vectors, None
+            )
+
+        # 3. The copies that need no registers. AMD's move 4 bytes for each lane, and take more instructions than
+        # loads and stores of 16.
+        is_plain_copy = keeps_order and self.dtype != BOOL and target.vendor == "nvidia"
+        self.can_go_in_bulk = is_plain_copy and is_in_panels and target.has("tma") and self._suits_tma(sample)
+        width = vector_width(sample, self._writer)
+        self.can_go_directly = is_plain_copy and width * itemsize >= _LEAST_ASYNC_BYTES
+        self.can_go_directly &= has_whole_vectors or not by_columns  # or LDS is row-major
+        self._copier = _raked(self.lengths, by_columns, width)
+
+    def _suits_tma(self, sample: TileWindow) -> bool:
+        """No barrier orders a kernel's own stores before TMA, so it only brings inputs."""
+        view = sample.view
+        axes = strided_axes(view.descriptor)
+        return (
+            is_input(view)
+            and axes is not None
+            and all(len(parts) == 1 for parts in axes)
+            and contiguous_axis(view) == self._axis
+            and multiple_of(sample.origin[self._axis - 2]) * self.dtype.itemsize % _VECTOR_BYTES == 0
+            and why_no_bulk_copy(view, self.lengths) is None
+        )
+
+    def allocate(self, stages: int) -> LdsBuffer:
+        """Call it once, before any of the methods below."""
+        self._lds = allocate_lds(self._layout, self.dtype, f"{self.source.name}_stages", stages)
+        buffer = memory_of(self._lds)
+        assert isinstance(buffer, LdsBuffer)
+        return buffer
+
+    def window(self, stage: Index) -> TileWindow:
+        return make_tile_window(self._lds.stage(stage), self.lengths, distribution=self._given_distribution)
+
+    def copy_in_bulk(self, stage: Index, source: TileWindow, barrier: Mbarrier) -> None:
+        bulk_load(self.window(stage), source, barrier)
+
+    def copy_directly(self, stage: Index, source: TileWindow) -> None:
+        async_load_tile(self.window(stage), source, self._copier)
+
+    def make_registers(self) -> Tile:
+        """For a window on its way, between `load` and `write`."""
+        return make_tile(self._writer, self.dtype, name=f"{self.source.name}_fetched")
+
+    def load(self, registers: Tile, source: TileWindow) -> None:
+        registers.assign(load_tile(source, distribution=self._writer))
+
+    def write(self, stage: Index, registers: Tile) -> None:
+        store_tile_along(self.window(stage), registers, self._axis)
