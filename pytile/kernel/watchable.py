@@ -69,7 +69,8 @@ _WHOLE_MODULES = {
 # is forgotten then costs a trace at each call, and never a stale kernel.
 _OWN_MODULES = """
     core fields layout targets ir lang epilogue gemm ops torch runtime.arrays
-    kernel.arguments kernel.binding kernel.decorator kernel.names kernel.operator kernel.spec kernel.symbols
+    kernel.arguments kernel.binding kernel.constants kernel.decorator kernel.names kernel.operator kernel.spec
+    kernel.symbols
 """
 _OWN_PREFIXES = tuple(f"pytile.{module}." for module in _OWN_MODULES.split())
 

@@ -71,7 +71,7 @@ def test_calls_watch_neither_the_reference_nor_the_candidates(recwarn):
     bare, full = scale.replace(tune=None, reference=None), PINNED.replace(reference=lambda x: lock and x)
     for spec in (bare, full, bare, full):
         spec(X)
-    assert not recwarn
+    assert not recwarn and full._memo.state.captures.watches.cost == bare._memo.state.captures.watches.cost
 
 
 @pytest.mark.parametrize(
