@@ -46,7 +46,7 @@ def _default_stages(stage_bytes: int, most_steps: int) -> int:
 
 
 class _Windows:
-    """The user's function. It is called for several steps, none of them the body's, so it may depend on nothing else."""
+    """The user's function. It is called for steps to come, so it may depend on nothing that the body changes."""
 
     def __init__(self, function: Callable[[Index], Windows], count: Index) -> None:
         self._function = function

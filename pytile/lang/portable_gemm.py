@@ -193,9 +193,10 @@ class _ByWarpgroups(TileGemm):
         # Products that follow one another share one wait, which keeps the matrix units busy between them.
         earlier = _take_last_wait() if isinstance(first, TileWindow) else None
         self._gemm(c, first, second, accumulate=accumulate)
-        emit(
-            ops.WaitGroups, "wgmma", 0, tuple(dict.fromkeys([*(earlier.registers if earlier else ()), register_of(c)]))
-        )
+        in_flight = earlier.registers if earlier else ()
+        if register_of(c) not in in_flight:
+            in_flight += (register_of(c),)
+        emit(ops.WaitGroups, "wgmma", 0, in_flight)
 
 
 def _arrangements(warps: int) -> list[Pair]:

@@ -18,7 +18,7 @@ from pytile.ir.walk import walk
 from pytile.sim.active import Active
 
 # Barriers are not among them, since they need whole warps.
-_LANE_BY_LANE = (ops.Fence, ops.Commit, ops.WaitGroups, ops.InitBarriers, ops.Arrive, ops.WaitPhase)
+_LANE_BY_LANE = (ops.Fence, ops.Commit, ops.WaitGroups, ops.InitBarriers, ops.RetireBarriers, ops.Arrive, ops.WaitPhase)
 
 
 def _synchronises(body: Iterable[ops.Op]) -> bool:
