@@ -9,7 +9,7 @@ from pytile.core.evaluation import may_pass_64_bits, needs_only_low_bits, parts_
 from pytile.core.index import Call, Expr, Index, terms_of
 
 _CALLS = {
-    **{symbol: f"{{0}} {symbol} {{1}}" for symbol in ("*", "//", "%", "^", "&", "|")},
+    **{symbol: f"{{0}} {symbol} {{1}}" for symbol in ("*", "//", "%", "^", "&", "|", "<<", ">>")},
     "negative": "{0} < 0",
     "zero": "{0} == 0",
     "min": "{0} if {0} < {1} else {1}",

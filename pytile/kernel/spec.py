@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self, cast, overload
 import attrs
 import numpy as np
 
-from pytile.core.dtypes import ELEMENT_TYPES
+from pytile.core.dtypes import FLOAT64_IN_REFERENCE
 from pytile.core.errors import SpecError
 from pytile.kernel.call import Call, as_returned, bind
 from pytile.kernel.checks import check_form
@@ -113,7 +113,7 @@ class KernelSpec(OperatorBase):
         arrays = {name: (each.layout, each.location.address) for name, each in passed.arrays.items()}
         with staging.on_host(get_device(*passed.place) if passed.place else None, arrays, (), stream) as views:
             values = {
-                name: view.astype(np.float64) if view.dtype in ELEMENT_TYPES else view.copy()
+                name: view.astype(np.float64) if view.dtype in FLOAT64_IN_REFERENCE else view.copy()
                 for name, view in views.items()
             }
         values |= {name: cast(np.ndarray, np.float64(number)) for name, number in passed.numbers.items()}

@@ -30,6 +30,7 @@ from pytile.lang.tile import (
     with_dtype,
 )
 from pytile.lang.trace import emit, in_reference, kernel
+from pytile.lang.typed_arrays import typed
 from pytile.lang.view import TensorView, access_at, is_input
 from pytile.layout.distribution import TileDistribution, is_first_copy, reshaped
 
@@ -260,9 +261,9 @@ def tile_coordinates(
     if isinstance(window, Tile) and window.distribution:
         return _coordinates_within(window.distribution)
     if isinstance(window, np.ndarray) and in_reference():
-        return tuple(np.indices(window.shape)[-2:])
+        return tuple(typed(at, I32) for at in np.indices(window.shape)[-2:])
     if isinstance(window, ArrayWindow):
-        return tuple(np.indices(window.lengths)[-2:])
+        return tuple(typed(at, I32) for at in np.indices(window.lengths)[-2:])
     return _coordinates_in_view(_as_window(window), distribution)
 
 
