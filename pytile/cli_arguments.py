@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import pytile as pt
-from pytile.core.dtypes import BOOL, ELEMENT_TYPES, is_float
+from pytile.core.dtypes import BOOL, E8M0, ELEMENT_TYPES, is_float
 from pytile.kernel.decorator import Kernel
 from pytile.layout.transforms import packed_strides
 
@@ -136,7 +136,8 @@ def _random_elements(count: int, array: _RandomArray, index_limit: int, random: 
     if dtype not in ELEMENT_TYPES:  # only a copy takes it
         return np.zeros(count, dtype)
     if is_float(dtype):
-        return (random.uniform(*bounds, count) if bounds else random.standard_normal(count, np.float32)).astype(dtype)
+        values = random.uniform(*bounds, count) if bounds else random.standard_normal(count, np.float32)
+        return (abs(values) if dtype == E8M0 else values).astype(dtype)  # that type has no sign
     if bounds:
         low, high = map(int, bounds)
         return random.integers(low, high, count, np.int64 if low < 0 else np.uint64).astype(dtype)

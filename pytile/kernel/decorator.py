@@ -23,7 +23,7 @@ from pytile.kernel.binding import Binding, View
 from pytile.kernel.constants import as_candidates, as_values, with_spellings
 from pytile.kernel.names import ListItem, is_reserved
 from pytile.kernel.operator import Reference
-from pytile.kernel.reference import ReferenceFunction, as_reference, checked_results, wide_type
+from pytile.kernel.reference import ReferenceFunction, as_reference, checked_results, for_a_reference
 from pytile.kernel.spec import KernelSpec, Operator
 from pytile.kernel.symbols import Symbols
 from pytile.lang.trace import ProgramTrace
@@ -316,12 +316,13 @@ class Kernel(Operator):
             if isinstance(described, list):
                 return [value(ListItem(name, position), item) for position, item in enumerate(described)]
             if isinstance(described, ArrayLayout):
-                return values[name].astype(wide_type(described.dtype), copy=False)
+                return for_a_reference(values[name], described.dtype)
             return described.value if isinstance(described, Constant) else values.get(name, described)
 
         results = self.bind_arguments(given).results
         arguments = self._defaults()
-        arguments |= {name: np.zeros(layout.shape, wide_type(layout.dtype)) for name, layout in results.items()}
+        made = {name: layout for name, layout in results.items() if name not in given}
+        arguments |= {name: for_a_reference(np.zeros(each.shape), each.dtype) for name, each in made.items()}
         arguments |= {name: value(name, each) for name, each in described_in(self._without_nones(given)).items()}
         returned = self._field_value("reference", self._reference.function, arguments)
         return checked_results(self._reference, returned, results)

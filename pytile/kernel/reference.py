@@ -10,6 +10,7 @@ from pytile.core import dtypes
 from pytile.core.errors import SpecError
 from pytile.core.origin import definition_of
 from pytile.kernel.operator import Reference
+from pytile.lang.typed_arrays import typed
 from pytile.runtime.arrays import ArrayLayout
 
 
@@ -33,11 +34,17 @@ def as_reference(given: object) -> ReferenceFunction | None:
     return ReferenceFunction(given)
 
 
-def wide_type(dtype: dtypes.DType) -> dtypes.DType:
-    """In which a reference gets an array: sums neither round nor overflow, and integers can index and shift."""
+def for_a_reference(values: np.ndarray, dtype: dtypes.DType) -> np.ndarray:
+    """An array of `dtype`, such that floats do not round, and integers can index and shift.
+
+    Narrow types are widened as a tile's are, and remember their dtype for functions such as `lang.unpack`.
+    """
+    if dtype == dtypes.F32:  # which a plain array of float64 stands for
+        return values.astype(dtypes.F64, copy=False)
     if dtypes.is_float(dtype):
-        return dtypes.F64
-    return dtype if dtype in (dtypes.BOOL, np.dtype(np.uint64)) else np.dtype(np.int64)
+        return typed(values, dtype)
+    own = values.astype(dtype, copy=False)
+    return own if dtype == dtypes.BOOL or dtype.itemsize >= 4 else typed(own, dtype)
 
 
 def _without_ones(shape: tuple[int, ...]) -> list[int]:

@@ -18,7 +18,9 @@ class Check:
         """Both are flat. Where tf32 is allowed, a candidate may take it though the default is exact."""
         dtype = default.dtype
         self._default, self._passed = default, [default]
-        self._is_numeric = dtype in dtypes.ELEMENT_TYPES and dtype != dtypes.BOOL
+        # Hashes and random bits have no error, and float64 would not hold them.
+        is_exact = dtype not in dtypes.FLOAT64_IN_REFERENCE and expected.dtype in dtypes.INTEGERS
+        self._is_numeric = dtype in dtypes.ELEMENT_TYPES and dtype != dtypes.BOOL and not is_exact
         if not self._is_numeric:
             self.trusts_default = expected.astype(dtype).tobytes() == default.tobytes()
             return

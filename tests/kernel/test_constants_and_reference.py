@@ -61,9 +61,20 @@ def test_the_reference_gets_what_it_names_in_wide_types():
     ids, total = np.array([2, 0], np.int8), np.ones(2, np.float16)
     result, unchecked = mixed.reference([X[0], X[1]], ids, ids > 0, total, gain=3, first=-1)
     assert np.array_equal(result, 1 + 3 * X[:2].astype(float).sum(0)[[2, 0]]) and unchecked is None
-    assert [seen[name].dtype for name in ("ids", "flags", "total", "made")] == ["int64", "bool", "float64", "int64"]
+    assert [seen[name].dtype for name in ("ids", "flags", "total", "made")] == ["int32", "bool", "float64", "int32"]
     assert (seen["first"], seen["rows"], seen["extra"]) == (-1, 8, "own")
     assert np.array_equal(scale.reference(X), 2 * X)
+
+
+def test_integers_mean_in_a_reference_what_they_do_in_the_kernel():
+    def computed(function, x):
+        return scale.replace(reference=function).reference(x).tolist()
+
+    assert computed(lambda x: x @ x.T, np.full((2, 2), 100, np.int8)) == [[20000] * 2] * 2
+    assert computed(lambda x: (x & 15) - 8, np.array([0xF1], np.uint8)) == [-7]
+    assert computed(lambda x: x * 4 >> 2, np.array([2**31 + 1], np.uint32)) == [1]
+    assert computed(lambda x: x + 1, np.array([2**62], np.int64)) == [2**62 + 1]
+    assert computed(lambda x: x.cumsum(), np.array([2**30] * 2, np.int32)) == [2**30, 2**31]
 
 
 def test_calls_watch_neither_the_reference_nor_the_candidates(recwarn):

@@ -272,6 +272,7 @@ def test_rounded_weights_pass_and_a_missing_term_does_not(dtype):
         ([1e6], "int32", [10**6], [10**6 + 1]),
         ([2.5, 300.0], "int8", [3, 127], [4, 127]),
         ([300, 300], "uint8", [44, 255], [44, 254]),
+        ([-8, 7], pt.int4, [-8, 7], [-8, 6]),
         ([True, False], "bool", [True, False], [True, True]),
         (3.0, F32, 3, 3.01),
     ],

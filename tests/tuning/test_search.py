@@ -124,6 +124,12 @@ def test_the_check_lets_rounding_pass_and_no_more(dtype):
         assert not check.passes(np.where(np.arange(3000) == 7, wrong, exact).astype(dtype))
 
 
+def test_the_check_holds_wide_integers_to_every_bit():
+    bits = np.array([2**62, 2**40], np.uint64)
+    check = Check(bits, bits.copy())
+    assert check.trusts_default and check.passes(bits.copy()) and not check.passes(bits + np.uint64(1))
+
+
 @pt.kernel(grid=1, warps=1)
 def copy(a, b: pt.Out):
     lang.store_tile(lang.make_tile_window(b, (8, 8)), lang.load_tile(lang.make_tile_window(a, (8, 8))))
