@@ -20,7 +20,7 @@ from pytile.targets import Target
 if TYPE_CHECKING:
     from pytile.ir.outline import Outline
 
-__all__ = ["CompiledKernel", "Resources", "compile_source", "find_compiler"]
+__all__ = ["CompiledKernel", "Resources", "compile_source", "find_compiler", "resources_of_each"]
 
 _logger = logging.getLogger("pytile")
 _FORMAT = "2"  # raise this when an entry's layout, or the steps that make or check it, change
@@ -49,6 +49,13 @@ def compile_source(source: str, target: Target, outlines: "Sequence[Outline]" = 
     AMD's assembly is checked for hazards, and against `outlines` if the source is a program's: one for each launch.
     """
     return _compile(source, target, find_compiler(target), tuple(outlines))
+
+
+def resources_of_each(compiled: CompiledKernel, source: str, target: Target) -> list[Resources]:
+    """Of each kernel of the source, in its order."""
+    if target.vendor == "amd":
+        return [amdgpu.read_resources(compiled.binary, name) for name in _kernel_names(source)]
+    return [nvrtc.read_resources(compiled.log, name) for name in _kernel_names(source)]
 
 
 def find_compiler(target: Target) -> Compiler:

@@ -26,7 +26,12 @@ def flags(target: Target) -> tuple[str, ...]:
     return (f"--offload-arch={target.name}", "-O3", "-std=c++17", "-mcode-object-version=5", *atomics)
 
 
-def read_resources(code_object: bytes) -> Resources:
+def read_resources(code_object: bytes, kernel: str = "") -> Resources:
+    """Of the kernel with that name, or else the most of any."""
+    if kernel:  # a kernel's keys are in alphabetical order, with its symbol among them
+        records = code_object.split(b".group_segment_fixed_size")
+        code_object = b".group_segment_fixed_size" + next(each for each in records[1:] if _names(each, kernel))
+
     def largest(key: str) -> int:
         """The metadata note is MessagePack, in which each kernel has this short string followed by an integer."""
         values = []
@@ -43,3 +48,7 @@ def read_resources(code_object: bytes) -> Resources:
         spills=max(largest(".private_segment_fixed_size"), 4 * largest(".vgpr_spill_count")),
         lds_bytes=largest(".group_segment_fixed_size"),
     )
+
+
+def _names(record: bytes, kernel: str) -> bool:
+    return re.search(rb"\.symbol.{1,3}" + re.escape(f"{kernel}.kd".encode()), record, re.S) is not None

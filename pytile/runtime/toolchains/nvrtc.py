@@ -45,7 +45,7 @@ class Nvrtc(Compiler):
             log = read_text("ProgramLog")
             if status:
                 raise self.failure(log or status.name)
-            return Output(read("CUBIN"), read_text("PTX"), _read_resources(log), log)
+            return Output(read("CUBIN"), read_text("PTX"), read_resources(log), log)
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
@@ -83,7 +83,11 @@ def _load_nvrtc_12() -> None:
             return
 
 
-def _read_resources(log: str) -> Resources:
+def read_resources(log: str, kernel: str = "") -> Resources:
+    """Of the kernel with that name, or else the most of any."""
+    if kernel:
+        log = log.partition(f"Compiling entry function '{kernel}'")[2].partition("Compiling entry function")[0]
+
     def largest(pattern: str) -> int:
         return max(map(int, re.findall(pattern, log)), default=0)
 

@@ -1,0 +1,5 @@
+"""Why a kernel is as fast as it is, worked out from its program, a call's sizes and the compiler's report.
+
+`sampling` follows the indices of a few blocks, and `survey` counts what each op does there. `timeline` times one block
+that has a compute unit to itself, and `timing` a whole launch. `findings` times it again with each fault mended.
+"""

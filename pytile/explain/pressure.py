@@ -1,0 +1,95 @@
+"""Which tiles are live at once, and so what fills a thread's registers."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pytile.core.origin import Origin
+from pytile.ir import ops
+from pytile.ir.program import Launch
+from pytile.ir.values import Register
+from pytile.ir.walk import mentioned, walk
+
+_MOST_NAMED = 3
+
+
+class LiveTile(NamedTuple):
+    name: str
+    origin: Origin
+    registers: int  # of a thread
+
+
+class Peak(NamedTuple):
+    """The op at which most registers are live, and the tiles in them, the largest first."""
+
+    op: ops.Op | None
+    tiles: Sequence[LiveTile]
+
+    @property
+    def registers(self) -> int:
+        return sum(tile.registers for tile in self.tiles)
+
+    def spelt(self) -> str:
+        named = self.tiles[:_MOST_NAMED]
+        return ", ".join(f"{tile.name} at {tile.origin} ({tile.registers} registers)" for tile in named) or "none"
+
+
+def is_loop(op: ops.Op) -> bool:
+    return isinstance(op, ops.For)
+
+
+def _words(register: Register) -> int:
+    return -(-register.slots * register.dtype.itemsize // 4)
+
+
+def _tiles_used(op: ops.Op) -> Iterator[Register]:
+    if not isinstance(op, ops.Declare | ops.Probe | ops.Debug):
+        temporaries = op.temporaries if isinstance(op, ops.Compute) else ()
+        yield from (value for value in mentioned(op) if isinstance(value, Register) and value not in temporaries)
+
+
+def _lifetimes(in_order: Sequence[ops.Op]) -> dict[Register, tuple[int, int]]:
+    """Each tile's first and last op. A tile that a loop takes from outside lives until the loop ends."""
+    spans: dict[Register, tuple[int, int]] = {}
+    loops: list[tuple[int, int]] = []
+    for at, op in enumerate(in_order):
+        loops = [(start, end) for start, end in loops if end > at]
+        if isinstance(op, ops.Block) and is_loop(op):
+            loops.append((at, at + 1 + sum(1 for _ in walk(op.body))))
+        for register in _tiles_used(op):
+            first, last = spans.get(register, (at, at))
+            spans[register] = first, max(at, last, *(end for start, end in loops if start > first))
+    return spans
+
+
+def peak_of(launch: Launch) -> Peak:
+    in_order = list(walk(launch.body))
+    spans = _lifetimes(in_order)
+    if not spans:
+        return Peak(None, ())
+    # An op's results can take the registers of the operands that end there.
+    changes = [0] * (len(in_order) + 1)
+    for register, (first, last) in spans.items():
+        changes[first] += _words(register)
+        changes[last] -= _words(register)
+    live = most = peak = 0
+    for at, change in enumerate(changes):
+        live += change
+        if live > most:
+            most, peak = live, at
+    declared = {op.register: op.origin for op in in_order if isinstance(op, ops.Declare)}
+    tiles = [
+        LiveTile(register.name, declared.get(register, in_order[first].origin), _words(register))
+        for register, (first, last) in spans.items()
+        if first <= peak < last
+    ]
+    return Peak(in_order[peak], sorted(tiles, key=lambda tile: (-tile.registers, tile.origin, tile.name)))
+
+
+SPILL_ADVICE = "Use smaller tiles or more warps, or finish with one tile before making the next."
+
+
+def spelt_spill(peak: Peak, registers: int, spills: int) -> str:
+    return (
+        f"each thread spills {spills} bytes to memory, beyond its {registers} registers. The largest tiles that are "
+        f"live together: {peak.spelt()}."
+    )

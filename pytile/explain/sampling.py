@@ -1,0 +1,184 @@
+"""Follows a launch's indices through a sample of its blocks, and of each loop's rounds, whatever their numbers.
+
+Every value is an array over [block, round, warp, lane, slot], with a length of 1 along what it does not depend on. A
+loop's body is visited once, with its variable at a different round in each sample.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from pytile.core.evaluation import evaluate
+from pytile.core.index import Index, Var
+from pytile.explain.guesses import Guesser
+from pytile.explain.tables import BLOCK, LANE, ROUND, WARP, Table, along, tabulate
+from pytile.ir import ops
+from pytile.ir.program import Launch
+from pytile.ir.values import lane_variable, warp_variable
+from pytile.ir.walk import walk
+
+_BLOCKS, _ROUNDS = 32, 8  # in the sample
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and fall in step with no grid
+# An index that a loop changes is followed round by round for so long, in an innermost loop and in any other.
+_FOLLOWED_INNER_ROUNDS, _FOLLOWED_OUTER_ROUNDS = 64, 2
+
+
+@attrs.frozen
+class Scope:
+    """Who runs a body, and how often."""
+
+    active: Table  # whether each thread does
+    weight: Table  # the executions by one team that each sample stands for
+    warps: int  # of a team
+    teams: int = 1
+    depth: int = 0  # in loops
+
+    def narrowed(self, condition: Table) -> "Scope":
+        return attrs.evolve(self, active=self.active & (condition != 0))
+
+    def runs(self) -> np.ndarray:
+        """By one team of each sampled block."""
+        return (self.weight * self.active.any((WARP, LANE), keepdims=True)).mean(ROUND).ravel()
+
+    def warp_runs(self) -> float:
+        """By all the warps of one team, in the mean block."""
+        return float((self.weight * self.active.any(LANE, keepdims=True).mean(WARP, keepdims=True)).mean()) * self.warps
+
+
+class Visit(NamedTuple):
+    """An op with the scope that it runs in. The values hold only until the next visit."""
+
+    op: ops.Op
+    scope: Scope
+    values: Mapping[Var, Table]
+    inner: Scope | None = None  # of a block's body
+
+
+Visitor = Callable[[Visit], None]
+
+
+def grid_of(launch: Launch, sizes: Mapping[Var, int]) -> list[int]:
+    return [max(0, int(evaluate(size, sizes))) for size in launch.grid]
+
+
+def _fractions(blocks: int, depth: int) -> Table:
+    """How far through a loop each sample is. Every block's samples cover it evenly, and so do all together."""
+    rng = np.random.default_rng(depth)
+    strata = rng.permuted(np.tile(np.arange(_ROUNDS), (blocks, 1)), axis=1)
+    within = (rng.permutation(blocks)[:, None] + 0.5) / blocks
+    return ((strata + within) / _ROUNDS).reshape(blocks, _ROUNDS, 1, 1, 1)
+
+
+def _changed_by(loop: ops.Block) -> set[Var]:
+    """The variables from outside that its rounds change."""
+    inside = list(walk(loop.body))
+    own = {op.variable for op in inside if isinstance(op, ops.Let)}
+    return {op.variable for op in inside if isinstance(op, ops.Assign)} - own
+
+
+def _after_rounds(history: Sequence[Table], rounds: Table) -> Table:
+    """Beyond its history, a variable that has moved evenly goes on so, and any other repeats itself."""
+    table = np.stack(np.broadcast_arrays(*history, rounds)[:-1])
+    steps, followed = np.diff(table, axis=0), len(history) - 1
+    wrapped = np.broadcast_to(np.where(rounds <= followed, rounds, rounds % followed), table.shape[1:])
+    repeating = np.take_along_axis(table, wrapped[None], axis=0)[0]
+    return np.where((steps == steps[0]).all(0), table[0] + rounds * steps[0], repeating)
+
+
+class Sampler:
+    def __init__(self, launch: Launch, lanes: int, sizes: Mapping[Var, int], guesser: Guesser) -> None:
+        self._launch = launch
+        self._guesser = guesser
+        grid = grid_of(launch, sizes)
+        blocks = math.prod(grid)
+        spread = np.arange(_BLOCKS) * _GOLDEN_RATIO % 1 * blocks
+        numbers = np.arange(blocks) if blocks <= _BLOCKS else spread.astype(np.int64)
+        self._blocks = len(numbers)
+        self._values = {variable: along(BLOCK, [value]) for variable, value in sizes.items()}
+        for variable, place in zip(launch.block_ids, np.unravel_index(numbers, grid, order="F")):
+            self._values[variable] = along(BLOCK, place)
+        self._values[lane_variable(lanes)] = along(LANE, range(lanes))
+
+    def run(self, visitor: Visitor) -> None:
+        """Visits each op once, in order, and a block before its body."""
+        everyone = Scope(along(BLOCK, [1]) != 0, along(BLOCK, [1] * self._blocks).astype(float), self._launch.warps)
+        self._values[warp_variable(everyone.warps)] = along(WARP, range(everyone.warps))
+        with np.errstate(all="ignore"):  # threads that are not active may divide by zero
+            self._body(self._launch.body, everyone, visitor)
+
+    def _value(self, index: Index) -> Table:
+        return tabulate(index, self._values)
+
+    def _body(self, body: Sequence[ops.Op], scope: Scope, visitor: Visitor | None) -> None:
+        """Without a visitor, it only brings the variables up to date."""
+        for op in body:
+            if isinstance(op, ops.For):
+                self._loop(op, scope, visitor)
+            elif isinstance(op, ops.Role):
+                self._role(op, scope, visitor)
+            elif isinstance(op, ops.Block):
+                inner = scope.narrowed(self._value(op.condition)) if isinstance(op, ops.If) else scope
+                self._enter(op, scope, inner, visitor)
+            else:
+                if visitor:
+                    visitor(Visit(op, scope, self._values))
+                self._update(op, scope)
+
+    def _enter(self, op: ops.Block, scope: Scope, inner: Scope, visitor: Visitor | None) -> None:
+        if visitor:
+            visitor(Visit(op, scope, self._values, inner))
+        if inner.active.any():
+            self._body(op.body, inner, visitor)
+
+    def _update(self, op: ops.Op, scope: Scope) -> None:
+        if isinstance(op, ops.Let):
+            self._values[op.variable] = self._value(op.value)
+        elif isinstance(op, ops.Assign):
+            self._values[op.variable] = np.where(scope.active, self._value(op.value), self._values[op.variable])
+        elif isinstance(op, ops.ReadIndex):
+            self._values[op.variable] = self._guesser.index(op, self._values)
+        else:
+            self._guesser.follow(op, self._values)
+
+    def _loop(self, op: ops.For, scope: Scope, visitor: Visitor | None) -> None:
+        start, stop, step = map(self._value, (op.start, op.stop, op.step))
+        rounds = np.maximum(-((start - stop) // step), 0) * scope.active
+        team_rounds = rounds.max((WARP, LANE), keepdims=True)
+        if (rounds == team_rounds * scope.active).all():
+            rounds = team_rounds  # which keeps the tables small
+
+        def scope_of(number: Table | int) -> Scope:
+            self._values[op.variable] = start + number * step
+            return attrs.evolve(scope.narrowed(number < rounds), depth=scope.depth + 1)
+
+        histories = {variable: [self._values[variable]] for variable in _changed_by(op)}
+        if histories:
+            is_outer = any(isinstance(inner, ops.For) for inner in walk(op.body))
+            most = _FOLLOWED_OUTER_ROUNDS if is_outer else _FOLLOWED_INNER_ROUNDS
+            for number in range(min(max(int(rounds.max()), 1), most)):
+                self._body(op.body, scope_of(number), None)
+                for variable, history in histories.items():
+                    history.append(self._values[variable])
+        if visitor:
+            sampled = (_fractions(self._blocks, scope.depth) * team_rounds).astype(np.int64)
+            self._values.update({variable: _after_rounds(history, sampled) for variable, history in histories.items()})
+            self._enter(op, scope, attrs.evolve(scope_of(sampled), weight=scope.weight * team_rounds), visitor)
+        self._values.update({variable: _after_rounds(history, rounds) for variable, history in histories.items()})
+
+    def _role(self, op: ops.Role, scope: Scope, visitor: Visitor | None) -> None:
+        """Each sample follows one of its teams."""
+        outer = self._values
+        team = along(ROUND, np.arange(_ROUNDS) % op.copies if op.copies > 1 else [0])
+        warps = op.first + team * op.warps + along(WARP, range(op.warps))
+
+        def own(table: Table) -> Table:
+            return table if table.shape[WARP] == 1 else np.take_along_axis(table, warps % table.shape[WARP], WARP)
+
+        self._values = {variable: own(table) for variable, table in outer.items()}
+        self._values |= {op.copy: team, warp_variable(op.warps): along(WARP, range(op.warps))}
+        inner = Scope(own(scope.active), scope.weight, op.warps, scope.teams * op.copies, scope.depth)
+        self._enter(op, scope, inner, visitor)
+        self._values = outer

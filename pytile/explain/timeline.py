@@ -1,0 +1,223 @@
+"""Times one block that has a compute unit to itself.
+
+A team's warps go through their ops together. Between two waits, its work on the different parts of the compute unit
+overlaps. A load is sent as early as a compiler could move it, and the team waits where it first needs the data.
+"""
+
+import copy
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from pytile.explain.costs import Cost, instruction_count
+from pytile.explain.occupancy import SIMDS
+from pytile.explain.rates import Rates, overlapped
+from pytile.explain.survey import is_copy
+from pytile.explain.work import Body, Loop, Roles, Work, each_work
+from pytile.ir import ops
+from pytile.ir.values import LdsBuffer, Register
+from pytile.ir.walk import written
+
+_MBARRIER_BYTES = 8
+_SETTLING_ROUNDS = 2  # after which a loop is taken to have found its pace
+
+
+class _Arrival(NamedTuple):
+    time: float
+    load: Work | None = None
+    round: int = -1  # in which it was sent
+
+
+class _Ring(NamedTuple):
+    """Bulk loads that one array of mbarriers announces."""
+
+    load: Work
+    stages: int
+    transfer: float  # cycles, for each wait
+
+
+def _rings(body: Body, costs: Mapping[Work, Cost]) -> dict[LdsBuffer, _Ring]:
+    transfers: dict[LdsBuffer, float] = defaultdict(float)
+    waits: dict[LdsBuffer, float] = defaultdict(float)
+    loads = {}
+    for work, runs, _ in each_work(body):
+        if isinstance(work.op, ops.BulkLoad):
+            transfers[work.op.barrier.buffer] += runs * costs[work].port
+            loads[work.op.barrier.buffer] = work
+        elif isinstance(work.op, ops.WaitPhase):
+            waits[work.op.barrier.buffer] += runs
+    return {
+        buffer: _Ring(load, buffer.nbytes // _MBARRIER_BYTES, transfers[buffer] / waits[buffer])
+        for buffer, load in loads.items()
+        if waits[buffer]
+    }
+
+
+class Timeline:
+    """Times are in cycles. `unhidden` are the loads that a loop waits for in the very round that sends them."""
+
+    def __init__(self, body: Body, costs: Mapping[Work, Cost], rates: Rates) -> None:
+        self._costs, self._rates = costs, rates
+        self._rings = _rings(body, costs)
+        self._now = rates.block_cycles
+        self._started = self._now  # when the ops began that a load could be moved before
+        self._pending = [0.0] * 4  # the work since `_now`: of one warp, of the matrix units, of the others, of LDS
+        self._port_free = self._matrix_free = 0.0
+        self._ring_arrival = 0.0
+        self._tiles: dict[Register, _Arrival] = {}
+        self._open: dict[str, _Arrival] = {}  # by queue: the last op of the group that is not yet committed
+        self._groups: dict[str, tuple[_Arrival, ...]] = {}
+        self._round, self._rounds_begun = -1, 0
+        self.unhidden: Counter[Work] = Counter()
+        self.teams = 1  # of the role that takes longest
+        self._run(body)
+        self.cycles = max(self._settled(), self._port_free, self._matrix_free)
+
+    def _clock(self) -> float:
+        return self._now + overlapped(self._rates.overlap_in_block, *self._pending)
+
+    def _settled(self) -> float:
+        self._now = self._started = self._clock()
+        self._pending = [0.0] * 4
+        return self._now
+
+    def _wait(self, arrival: _Arrival, share: float) -> None:
+        clock = self._clock()
+        if arrival.time > clock:
+            self._now, self._pending = clock + (arrival.time - clock) * min(share, 1), [0.0] * 4
+            if arrival.load and arrival.round == self._round >= 0:
+                self.unhidden[arrival.load] += 1
+
+    def _run(self, body: Body, share: float = 1) -> None:
+        for item in body:
+            if isinstance(item, Work):
+                self._work(item, share * item.share)
+            elif isinstance(item, Loop):
+                self._loop(item, share * item.share)
+            else:
+                self._roles(item, share * item.share)
+
+    def _work(self, work: Work, share: float) -> None:
+        op, cost, rates = work.op, self._costs[work], self._rates
+        if arrivals := [self._tiles.pop(tile) for tile in work.needs if tile in self._tiles]:
+            last = max(arrivals, key=lambda arrival: arrival.time)
+            if is_copy(op):
+                self._tiles.update({tile: last for tile in written(op) if isinstance(tile, Register)})
+            else:
+                self._wait(last, share)
+        # A few warps cannot use the SIMDs that they do not live on.
+        spread = share * max(1, SIMDS / work.warps)
+        self._pending[0] += share * instruction_count(work, rates) * rates.lone_instruction_cycles
+        self._pending[2] += spread * max(cost.instructions, cost.special)
+        if isinstance(op, ops.Wgmma):
+            self._matrix_free = max(self._matrix_free, self._clock()) + share * max(cost.matrix, cost.lds)
+            self._open["wgmma"] = _Arrival(self._matrix_free + share * rates.barrier_cycles)
+        elif not isinstance(op, ops.BulkLoad):
+            self._pending[1] += spread * cost.matrix
+            self._pending[3] += share * (cost.lds + cost.l1)
+        if work.transfer:
+            self._transfer(work, share)
+        elif "synchronisation" in work.mix:
+            self._synchronise(op, share)
+        elif isinstance(op, ops.Shuffle):
+            self._now += share * rates.shuffle_cycles
+        elif isinstance(op, ops.ReadIndex):
+            self._settled()
+
+    def _latency(self, load: Work) -> float:
+        assert load.transfer
+        rates = self._rates
+        return rates.l2_latency + load.transfer.fresh * (rates.memory_latency - rates.l2_latency)
+
+    def _transfer(self, work: Work, share: float) -> None:
+        op, cycles = work.op, share * self._costs[work].port
+        if isinstance(op, ops.BulkLoad):
+            return  # the waits for it stand for it
+        if isinstance(op, ops.Store | ops.BulkStore):
+            self._port_free = max(self._port_free, self._clock() if isinstance(op, ops.BulkStore) else self._now) + cycles
+            if isinstance(op, ops.BulkStore):
+                self._open["bulk"] = _Arrival(self._port_free)
+            else:  # no load may pass it, and it cannot get far ahead of the port
+                self._wait(_Arrival(self._port_free - self._rates.l2_latency), 1)
+                self._started = self._now
+            return
+        is_copy_to_lds = isinstance(op, ops.AsyncCopy)
+        self._port_free = max(self._port_free, self._clock() if is_copy_to_lds else self._started) + cycles
+        arrival = _Arrival(0 if work.is_prefetched else self._port_free + self._latency(work), work, self._round)
+        if is_copy_to_lds:
+            self._open["copy"] = arrival
+        else:
+            self._tiles.update({tile: arrival for tile in written(op) if isinstance(tile, Register)})
+
+    def _synchronise(self, op: ops.Op, share: float) -> None:
+        if isinstance(op, ops.Barrier):
+            self._settled()
+            self._now += share * (self._rates.shuffle_cycles if op.scope == "warp" else self._rates.barrier_cycles)
+        elif isinstance(op, ops.Commit):
+            self._groups[op.queue] = (*self._groups.get(op.queue, ()), self._open.pop(op.queue, _Arrival(0)))
+        elif isinstance(op, ops.WaitGroups):
+            groups = self._groups.get(op.queue, ())
+            done = max(0, len(groups) - op.pending)
+            for arrival in groups[:done]:
+                self._wait(arrival, share)
+            self._groups[op.queue] = groups[done:]
+        elif isinstance(op, ops.WaitPhase) and op.barrier.buffer in self._rings:
+            self._wait_for_stage(self._rings[op.barrier.buffer], share)
+
+    def _wait_for_stage(self, ring: _Ring, share: float) -> None:
+        """Whoever fills a ring is taken to refill each stage as soon as it is free."""
+        clock, way = self._clock(), self._latency(ring.load) + ring.transfer
+        ahead = 2 if ring.load.is_prefetched else ring.stages - 1
+        if not self._ring_arrival or not ahead:
+            self._ring_arrival = clock + way
+            self._wait(_Arrival(self._ring_arrival, None if ahead else ring.load, self._round), share)
+            return
+        pace = max(ring.transfer, way / ahead)
+        self._ring_arrival = max(self._ring_arrival + share * pace, clock - (ahead - 1) * pace)
+        self._wait(_Arrival(self._ring_arrival), share)
+
+    def _clocks(self) -> tuple[float, ...]:
+        return self._settled(), self._port_free, self._matrix_free, self._ring_arrival
+
+    def _loop(self, loop: Loop, share: float) -> None:
+        """It follows the first rounds, and then repeats the pace of the last few, one for each group in flight."""
+        waits = [item.op for item in loop.body if isinstance(item, Work) and isinstance(item.op, ops.WaitGroups)]
+        period = 1 + max((wait.pending for wait in waits if wait.queue == "copy"), default=0)
+        followed = max(1, min(math.floor(loop.rounds), _SETTLING_ROUNDS + 2 * period - 1))
+        outer, history = self._round, [self._clocks()]
+        for _ in range(followed):
+            self._rounds_begun += 1
+            self._round = self._rounds_begun if loop.rounds > 1 else outer
+            self._run(loop.body, share * min(loop.rounds, 1))
+            history.append(self._clocks())
+        self._round = outer
+        period = min(period, followed)
+        # A clock that lags behind the team's jumps when it is next used, and that is no pace.
+        pairs = zip(history[-1], history[-1 - period])
+        pace = max(late - max(early, history[-1 - period][0] if followed == 1 else 0) for late, early in pairs) / period
+        self._delay(pace * max(0, loop.rounds - followed))
+
+    def _delay(self, cycles: float) -> None:
+        def later(arrival: _Arrival) -> _Arrival:
+            return arrival._replace(time=arrival.time + cycles)
+
+        self._now += cycles
+        self._started += cycles
+        self._port_free += cycles
+        self._matrix_free += cycles
+        self._ring_arrival += cycles if self._ring_arrival else 0
+        self._tiles = {tile: later(arrival) for tile, arrival in self._tiles.items()}
+        self._open = {queue: later(arrival) for queue, arrival in self._open.items()}
+        self._groups = {queue: tuple(map(later, groups)) for queue, groups in self._groups.items()}
+
+    def _roles(self, roles: Roles, share: float) -> None:
+        self._settled()
+        ends = []
+        for role in roles.roles:
+            team = copy.copy(self)
+            team._pending, team._tiles, team._open, team._groups = [0.0] * 4, dict(self._tiles), {}, {}
+            team._run(role.body, share)
+            ends.append((max(team._clocks()), role.teams * team.teams))
+        self._now, self.teams = max(ends)
+        self._settled()

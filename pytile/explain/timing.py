@@ -1,0 +1,56 @@
+"""Times a launch: its blocks share compute units, wave by wave, and the compute units share L2 and memory."""
+
+from typing import NamedTuple
+
+from pytile.explain.costs import Cost, cost_of
+from pytile.explain.rates import FITTED, Rates, overlapped
+from pytile.explain.survey import Survey
+from pytile.explain.timeline import Timeline
+from pytile.explain.work import Work, each_work
+
+
+class Timing(NamedTuple):
+    seconds: float  # from the first block's start to the last one's end
+    even_seconds: float  # if the work were spread evenly over all that could run it
+    cost: Cost  # of the mean block
+    busy: dict[str, float]  # the seconds for which each part of the card is in use, over all the compute units
+    unhidden: list[Work]
+
+
+def time_launch(survey: Survey, rates: Rates = FITTED) -> Timing:
+    target, card = survey.target, survey.target.card
+    placed = list(each_work(survey.body))
+    costs = {work: cost_of(work, target, rates) for work, _, _ in placed}
+    cost = Cost(*map(sum, zip(*([runs * part for part in costs[work]] for work, runs, _ in placed))))
+    timeline = Timeline(survey.body, costs, rates)
+    units, power = target.compute_units, rates.overlap_of_blocks
+    memory_cycles = cost.memory_bytes * card.clock / (rates.memory_share * card.memory_bandwidth)
+    l2_cycles = cost.l2_bytes / (rates.l2_bytes * units)
+    # What a block does beside keeping the busiest part busy. Other blocks can hide that.
+    beside = max(0, timeline.cycles**power - (cost.busiest / timeline.teams) ** power) ** (1 / power)
+
+    def wave(blocks: float, skew: float = 1) -> float:
+        on_a_unit = skew * overlapped(power, beside, -(-blocks // units) * cost.busiest)
+        on_the_card = blocks * max(memory_cycles, l2_cycles, rates.dispatch_cycles)
+        return overlapped(rates.overlap_on_card, on_a_unit, on_the_card) if blocks else 0
+
+    at_once = survey.occupancy.blocks * units
+    full_waves, rest = divmod(survey.blocks, at_once)
+    cycles = max(full_waves * wave(at_once) + wave(rest), wave(min(survey.blocks, at_once), survey.skew))
+    in_use = {
+        "matrix units": cost.matrix / units,
+        "instructions": cost.instructions / units,
+        "special functions": cost.special / units,
+        "LDS": cost.lds / units,
+        "L1": cost.l1 / units,
+        "L2": max(l2_cycles, cost.port / units),
+        "memory": memory_cycles,
+    }
+    busy = {part: survey.blocks * each / card.clock for part, each in in_use.items()}
+    even = wave(at_once) * survey.blocks / at_once
+    return Timing(cycles / card.clock, even / card.clock, cost, busy, list(timeline.unhidden))
+
+
+def start_seconds(number: int, rates: Rates = FITTED) -> float:
+    """What it takes to start a plan's launch of that number."""
+    return rates.next_launch_seconds if number else rates.launch_seconds
