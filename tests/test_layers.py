@@ -11,11 +11,11 @@ import pytest
 PACKAGE = Path(__file__).resolve().parents[1] / "pytile"
 TOP = "the top level"
 # Layers that share an entry are siblings, and never import one another.
-ORDER = ["core", "fields", "layout", "targets", "ir", "lang sim codegen", "runtime", "kernel"]
+ORDER = ["core", "fields", "layout", "targets", "ir", "lang sim codegen", "runtime", "explain", "kernel"]
 ORDER += ["epilogue", "gemm", "ops", "torch"]
 RANKS = {layer: rank for rank, layers in enumerate(ORDER) for layer in layers.split()} | {TOP: len(ORDER)}
 # These are written in the kernel language, and know nothing of how a kernel is run.
-HIDDEN = {layer: {"sim", "codegen", "runtime"} for layer in ("epilogue", "gemm")}
+HIDDEN = {layer: {"sim", "codegen", "runtime", "explain"} for layer in ("epilogue", "gemm")}
 # What users could have written: each of these imports only from its own part, and what is public.
 ON_THE_SEAMS = {
     "ops": ["ops"],

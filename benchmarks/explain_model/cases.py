@@ -11,7 +11,7 @@ import problems
 import random_problems
 import suites
 import torch
-from explain_model import kernels
+from explain_model import held_out, kernels
 from explain_model.faults import FAULTS, Launch
 from run import SUITES
 
@@ -153,7 +153,76 @@ def _attention(rng: random.Random) -> Launch:
     return Launch(spec, [pt.TensorSpec(shape, "bfloat16")] * 3, {"causal": rng.random() < 0.5})
 
 
-PLAIN = [_scale, _scale, _activate, _add, _row_sums, _row_sums, _column_sums, *[_transpose] * 2, *[_matmul] * 4]
+def _pipelined_row_sums(rng: random.Random) -> Launch:
+    rows, length = matrix(rng)
+    options = {"tile": rng.choice([(8, 256), (32, 64), (64, 64)]), "stages": rng.choice([1, 2, 3, None])}
+    return launch_of(rng, kernels.pipelined_row_sums, [(rows, length), (rows,)], **options)
+
+
+def _add_bias(rng: random.Random) -> Launch:
+    shape = matrix(rng)
+    return launch_of(rng, held_out.add_bias, [shape, (1, shape[1]), shape], tile=elementwise_tile(rng))
+
+
+def _blur(rng: random.Random) -> Launch:
+    return launch_of(rng, held_out.blur, [matrix(rng)] * 2, tile=elementwise_tile(rng))
+
+
+def _layer_norm(rng: random.Random) -> Launch:
+    return launch_of(rng, held_out.layer_norm, [matrix(rng)] * 2, width=rng.choice([256, 1024, 2048]))
+
+
+def _matrix_by_vector(rng: random.Random) -> Launch:
+    (rows, length), tile = matrix(rng), rng.choice([(1, 1024), (4, 256), (8, 512), (32, 64)])
+    return launch_of(rng, held_out.matrix_by_vector, [(rows, length), (1, length), (rows,)], tile=tile)
+
+
+def _column_maxima(rng: random.Random) -> Launch:
+    shape, tile = matrix(rng), rng.choice([(8, 128), (32, 64), (64, 32), (128, 16)])
+    return launch_of(rng, held_out.column_maxima, [shape, shape[1:]], tile=tile)
+
+
+def _transpose_by_exchange(rng: random.Random) -> Launch:
+    shape, tile = matrix(rng), rng.choice([(32, 32), (64, 64), (128, 32)])
+    return launch_of(rng, held_out.transpose_by_exchange, [shape, shape[::-1]], tile=tile)
+
+
+def _product_sizes(rng: random.Random) -> list[int]:
+    return [size(rng, 512, 8192) for _ in range(3)]
+
+
+def _matmul_of_rows(rng: random.Random) -> Launch:
+    (m, n, k), tile = _product_sizes(rng), rng.choice([(64, 64, 32), (128, 64, 32), (128, 128, 32), (64, 64, 64)])
+    arrays = [pt.TensorSpec(shape, "float16") for shape in [(m, k), (k, n), (m, n)]]
+    return Launch(held_out.matmul_of_rows, arrays, {"tile": tile})
+
+
+def _pipelined_matmul(rng: random.Random) -> Launch:
+    (m, n, k), tile = _product_sizes(rng), rng.choice([(128, 128, 64), (128, 256, 64), (128, 64, 64)])
+    spec = suites.example("matmul").replace(target=rng.choice(["sm_90", "sm_90", "sm_80"]))
+    return Launch(spec, [pt.TensorSpec(shape, "bfloat16") for shape in [(m, k), (n, k), (m, n)]], {"tile": tile})
+
+
+def _swiglu(rng: random.Random) -> Launch:
+    (m, n, k), tile = _product_sizes(rng), rng.choice([(128, 128, 64), (128, 64, 64)])
+    arrays = [pt.TensorSpec(shape, "bfloat16") for shape in [(m, k), (n, k), (n, k)]]
+    return Launch(suites.example("swiglu"), arrays, {"tile": tile})
+
+
+HELD_OUT = [_add_bias, _blur, _layer_norm, _matrix_by_vector, _column_maxima, _transpose_by_exchange, _matmul_of_rows]
+HELD_OUT += [_pipelined_matmul, _swiglu]
+PLAIN = [
+    _scale,
+    _scale,
+    _activate,
+    _add,
+    _row_sums,
+    _pipelined_row_sums,
+    _row_sums,
+    _column_sums,
+    *[_transpose] * 2,
+    *[_matmul] * 4,
+]
 EXAMPLES = [_softmax, _rmsnorm, _attention]
 
 
@@ -165,8 +234,10 @@ def all_cases() -> list[Case]:
             *of_faults(),
             *of_suites(),
             *of_launches("examples", EXAMPLES, seed=0, count=36),
-            *of_launches("plain kernels", PLAIN, seed=0, count=260),
+            *of_launches("plain kernels", PLAIN, seed=0, count=252),
             *of_problems("random problems", seed=100, count=240),
+            *of_launches("held-out kernels", HELD_OUT, seed=1, count=90),
+            *of_problems("held-out problems", seed=101, count=90),
         ]
     finally:
         problems.DEVICE = device

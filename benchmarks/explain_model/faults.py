@@ -26,12 +26,12 @@ def _arrays(dtype: str, *shapes: tuple[int, ...]) -> list[pt.TensorSpec]:
     return [pt.TensorSpec(shape, dtype) for shape in shapes]
 
 
-def _scale(dtype: str, **options: object) -> Launch:
-    return Launch(kernels.scale, _arrays(dtype, (8192, 8192), (8192, 8192)), options)
+def _scale(columns: int) -> Launch:
+    return Launch(kernels.scale, _arrays("float16", (8192, columns), (8192, columns)), {})
 
 
-def _transpose(pad: int) -> Launch:
-    return Launch(kernels.transpose, _arrays("float32", (8192, 8192), (8192, 8192)), {"pad": pad, "vector": 1})
+def _transpose(**options: object) -> Launch:
+    return Launch(kernels.transpose, _arrays("float32", (8192, 8192), (8192, 8192)), {"vector": 1, **options})
 
 
 def _matmul(m: int, n: int, k: int, warps: int = 4, **options: object) -> Launch:
@@ -39,9 +39,7 @@ def _matmul(m: int, n: int, k: int, warps: int = 4, **options: object) -> Launch
 
 
 FAULTS = {
-    "narrow access": Fault(
-        _scale("int8", tile=(32, 256), vector=1), _scale("int8", tile=(32, 256)), "lang.load_tile(own_window(x"
-    ),
+    "narrow access": Fault(_scale(8191), _scale(8192), "values = lang.load_tile(own_window(x"),
     "bank conflict": Fault(_transpose(pad=0), _transpose(pad=1), "turned = "),
     "spill": Fault(
         _matmul(4096, 4096, 4096, tile=(256, 128, 32)),
@@ -49,7 +47,7 @@ FAULTS = {
         "gemm.zeros()",
     ),
     "low occupancy": Fault(
-        _scale("float16", idle_lds=60_000, tile=(8, 128)), _scale("float16", tile=(8, 128)), "(idle_lds,)"
+        _transpose(tile=(32, 32), pad=449), _transpose(tile=(32, 32), pad=1), "lang.make_tile_window(lds, tile)"
     ),
     # 144 tiles for the H100's 132 compute units, against as many as fill it.
     "short last wave": Fault(

@@ -55,6 +55,18 @@ def row_sums(x, out: pt.Out, tile: pt.Const = (16, 128), reduces_each_step: pt.C
     lang.store_tile(lang.make_tile_window(out, (tile[0], 1), (top, 0)), total)
 
 
+@pt.kernel(grid=lambda x, tile: lang.ceil_div(x.shape[0], tile[0]), warps=4)
+def pipelined_row_sums(x, out: pt.Out, tile: pt.Const = (32, 64), stages: pt.Const = None):
+    top, partial = lang.block_id() * tile[0], lang.make_tile(tile, fill=0)
+
+    def window(step):
+        return lang.make_tile_window(x, tile, (top, step * tile[1]))
+
+    for _, stage in lang.pipelined(lang.ceil_div(x.shape[1], tile[1]), window, stages):
+        partial += lang.load_tile(stage, distribution=partial.distribution)
+    lang.store_tile(lang.make_tile_window(out, (tile[0],), (top,)), lang.reduce(partial, "sum", axis=1))
+
+
 @pt.kernel(grid=lambda x, tile: tiles_of(x, tile), warps=4)
 def column_sums_by_atomics(x, out: pt.InOut, tile: pt.Const = (32, 128)):
     sums = lang.reduce(lang.load_tile(own_window(x, tile)), "sum", axis=0)
@@ -92,11 +104,13 @@ def matmul(a, b, out: pt.Out, tile: pt.Const = (64, 64, 32), staging: pt.Const =
         layout = lang.make_naive_tensor_descriptor((rows, k), (k + pad, 1))
         return lang.make_tile_window(lang.allocate_lds(layout, a.dtype, name), (rows, k))
 
-    def multiply_through(staged, tiles, prefetch=lambda: None):
+    def multiply_through(staged, tiles, next_step=None):
         lang.block_sync_lds()
         for lds, fetched in zip(staged, tiles):
             lang.store_tile(lds, fetched)
-        prefetch()
+        if next_step is not None:
+            for fetched, source in zip(tiles, sources(next_step)):
+                fetched.assign(lang.load_tile(source))
         lang.block_sync_lds()
         gemm(total, *staged)
 
@@ -111,13 +125,8 @@ def matmul(a, b, out: pt.Out, tile: pt.Const = (64, 64, 32), staging: pt.Const =
     elif staging == "prefetch":
         staged = padded_lds(m, "a_lds"), padded_lds(n, "b_lds")
         ahead = [lang.load_tile(source) for source in sources(0)]
-
-        def fetch_next():
-            for fetched, source in zip(ahead, sources(step + 1)):
-                fetched.assign(lang.load_tile(source))
-
         for step in lang.range(steps):
-            multiply_through(staged, ahead, fetch_next)
+            multiply_through(staged, ahead, step + 1)
     else:
         layouts = [lang.make_async_lds_descriptor((rows, k), a.dtype.itemsize, 1) for rows in (m, n)]
         buffers = [lang.allocate_lds(layout, a.dtype, stages=staging) for layout in layouts]

@@ -55,9 +55,13 @@ def _count_distinct(rows: np.ndarray) -> int:
 def _addresses(access: Access, visit: Visit, lanes: int, samples: int) -> np.ndarray:
     """In bytes, as [sample, instruction, lane], and -1 where a lane takes no part."""
     scope = visit.scope
-    needed = {each: visit.values[each] for each in (variables(access.offset) | variables(access.mask)) & visit.values.keys()}
+    needed = {
+        each: visit.values[each] for each in (variables(access.offset) | variables(access.mask)) & visit.values.keys()
+    }
     running = scope.active.any((WARP, LANE), keepdims=True)
-    blocks, rounds = np.broadcast_shapes(running.shape, *(table.shape[:WARP] + (1, 1, 1) for table in needed.values()))[:2]
+    blocks, rounds = np.broadcast_shapes(running.shape, *(table.shape[:WARP] + (1, 1, 1) for table in needed.values()))[
+        :2
+    ]
     candidates = np.flatnonzero(np.broadcast_to(running, (blocks, rounds, 1, 1, 1)))
     chosen = np.divmod(np.random.default_rng(0).permutation(candidates)[:samples], rounds)
 
@@ -82,7 +86,9 @@ def banking_of(access: Access, action: str, visit: Visit, target: Target) -> Ban
     else:
         cycles, least = rules.cycles(rows, 16, writes, phases=access.vector_bytes // 4)
     limit = access.limit if access.form == "vector" else ""
-    return Banking(access.memory.name, action, access.vector_bytes, limit, cycles / len(addresses), least / len(addresses))
+    return Banking(
+        access.memory.name, action, access.vector_bytes, limit, cycles / len(addresses), least / len(addresses)
+    )
 
 
 def transfer_of(access: Access, action: str, visit: Visit, target: Target) -> Transfer:
@@ -111,7 +117,9 @@ def bulk_transfer_of(op: ops.BulkLoad | ops.BulkStore, visit: Visit, sizes: Mapp
     runs = (scope.weight * threads.any((WARP, LANE), keepdims=True)).mean()
     inside = threads * scope.weight
     copies = inside.sum((WARP, LANE)).mean() / runs
-    for length, box, coordinate in zip(tensor_map.lengths, tensor_map.box[: 1 if tensor_map.sweeps else None], op.coordinates):
+    for length, box, coordinate in zip(
+        tensor_map.lengths, tensor_map.box[: 1 if tensor_map.sweeps else None], op.coordinates
+    ):
         start = tabulate(coordinate, visit.values)
         inside = inside * np.clip(np.minimum(start + box, evaluate(length, sizes)) - np.maximum(start, 0), 0, box) / box
     row_bytes = tensor_map.box[0] * tensor_map.tensor.dtype.itemsize

@@ -55,6 +55,12 @@ def _bounds_in(part: Expr, sizes: Mapping[Var, int]) -> Iterator[tuple[Index, In
         yield part.args[0] + size, size
 
 
+def _values_in(index: Index) -> Iterator[Var]:
+    """The variables that it is made of, but for those that it only compares."""
+    parts = parts_of(index, lambda part: not (isinstance(part, Call) and part.name in ("negative", "zero")))
+    return (part for part in parts if isinstance(part, Var))
+
+
 def _limits(launch: Launch, sizes: Mapping[Var, int]) -> dict[Var, int]:
     """For each index that is read from a tile, the first size that it, or what is made of it, is compared with."""
     made_of: dict[Var, set[Var]] = {}
@@ -63,13 +69,13 @@ def _limits(launch: Launch, sizes: Mapping[Var, int]) -> dict[Var, int]:
         if isinstance(op, ops.ReadIndex):
             made_of[op.variable] = {op.variable}
         elif isinstance(op, ops.Let):
-            made_of[op.variable] = {source for each in variables(op.value) for source in made_of.get(each, ())}
+            made_of[op.variable] = {source for each in _values_in(op.value) for source in made_of.get(each, ())}
         unsettled = {variable for variable in mentioned(op) if isinstance(variable, Var) and made_of.get(variable)}
         for index in operands(op) if unsettled else ():
             for part in parts_of(index) if isinstance(index, Expr) else ():
                 for x, size in _bounds_in(part, sizes):
                     if (limit := int(evaluate(size, sizes))) > 1:
-                        for source in (source for each in variables(x) for source in made_of.get(each, ())):
+                        for source in (source for each in _values_in(x) for source in made_of.get(each, ())):
                             limits.setdefault(source, limit)
     return limits
 
@@ -119,7 +125,9 @@ class Guesser:
         if not isinstance(operand, Slot) or (tile := self._tiles.get(operand.register)) is None:
             return None
         slots = tabulate(operand.index, values)
-        return tile._replace(offsets=in_slots(tile.offsets, slots)) if isinstance(tile, _Loaded) else in_slots(tile, slots)
+        return (
+            tile._replace(offsets=in_slots(tile.offsets, slots)) if isinstance(tile, _Loaded) else in_slots(tile, slots)
+        )
 
     def index(self, op: ops.ReadIndex, values: Mapping[Var, Table]) -> Table:
         tile = self._tiles.get(op.source)

@@ -30,7 +30,9 @@ def _step_instructions(step: Step, products: set[object]) -> float:
         return 0.5  # two at a time
     if step.function in _FREE:
         return 0
-    return (_SPECIAL | _LONG).get(step.function, 1) * (_WIDE_SLOWNESS if step.result.register.dtype.itemsize == 8 else 1)
+    return (_SPECIAL | _LONG).get(step.function, 1) * (
+        _WIDE_SLOWNESS if step.result.register.dtype.itemsize == 8 else 1
+    )
 
 
 def tile_instructions(op: ops.Compute) -> Counter[str]:

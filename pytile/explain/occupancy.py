@@ -1,23 +1,12 @@
 """How many blocks share a compute unit, and what keeps out one more."""
 
-import attrs
-
+from pytile.explain.records import Occupancy
 from pytile.ir.program import Launch
 from pytile.targets import Target
 
 SIMDS = 4
 _SMALLER_NVIDIA = {"sm_86": 16, "sm_89": 24, "sm_120": 32, "sm_121": 32}  # they hold 48 warps, in so many blocks
 _NVIDIA_RESERVED_LDS = 1024  # bytes, for each block
-
-
-@attrs.frozen
-class Occupancy:
-    """What one compute unit holds at a time."""
-
-    blocks: int
-    warps: int
-    most_warps: int  # that the hardware could hold
-    limit: str  # "registers", "lds", "warps", "blocks" (the hardware's most), or "grid" if there are no more blocks
 
 
 def most_warps(target: Target) -> int:

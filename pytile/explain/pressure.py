@@ -8,8 +8,12 @@ from pytile.ir import ops
 from pytile.ir.program import Launch
 from pytile.ir.values import Register
 from pytile.ir.walk import mentioned, walk
+from pytile.runtime.toolchains import Resources
+from pytile.targets import Target
 
+SPILL_ADVICE = "Use smaller tiles or more warps, or finish with one tile before making the next."
 _MOST_NAMED = 3
+_SLIGHT_SPILL = 128  # bytes of a thread
 
 
 class LiveTile(NamedTuple):
@@ -33,10 +37,6 @@ class Peak(NamedTuple):
         return ", ".join(f"{tile.name} at {tile.origin} ({tile.registers} registers)" for tile in named) or "none"
 
 
-def is_loop(op: ops.Op) -> bool:
-    return isinstance(op, ops.For)
-
-
 def _words(register: Register) -> int:
     return -(-register.slots * register.dtype.itemsize // 4)
 
@@ -53,7 +53,7 @@ def _lifetimes(in_order: Sequence[ops.Op]) -> dict[Register, tuple[int, int]]:
     loops: list[tuple[int, int]] = []
     for at, op in enumerate(in_order):
         loops = [(start, end) for start, end in loops if end > at]
-        if isinstance(op, ops.Block) and is_loop(op):
+        if isinstance(op, ops.For):
             loops.append((at, at + 1 + sum(1 for _ in walk(op.body))))
         for register in _tiles_used(op):
             first, last = spans.get(register, (at, at))
@@ -85,11 +85,17 @@ def peak_of(launch: Launch) -> Peak:
     return Peak(in_order[peak], sorted(tiles, key=lambda tile: (-tile.registers, tile.origin, tile.name)))
 
 
-SPILL_ADVICE = "Use smaller tiles or more warps, or finish with one tile before making the next."
-
-
 def spelt_spill(peak: Peak, registers: int, spills: int) -> str:
     return (
         f"each thread spills {spills} bytes to memory, beyond its {registers} registers. The largest tiles that are "
         f"live together: {peak.spelt()}."
     )
+
+
+def spill_warning(launch: Launch, target: Target, used: Resources) -> str | None:
+    """None for a slight spill in a launch that is all pytile's own, which its user could do nothing about."""
+    is_built_in = all(op.origin.is_built_in for op in walk(launch.body) if op.origin.file)
+    if used.spills <= (_SLIGHT_SPILL if is_built_in else 0):
+        return None
+    spill = spelt_spill(peak_of(launch), used.registers, used.spills)
+    return f"In {launch.name} for {target}, {spill} {SPILL_ADVICE} plan.explain() estimates what it costs."

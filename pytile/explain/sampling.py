@@ -22,8 +22,8 @@ from pytile.ir.walk import walk
 
 _BLOCKS, _ROUNDS = 32, 8  # in the sample
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and fall in step with no grid
-# An index that a loop changes is followed round by round for so long, in an innermost loop and in any other.
-_FOLLOWED_INNER_ROUNDS, _FOLLOWED_OUTER_ROUNDS = 64, 2
+# An index that a loop changes is followed round by round, for at least two rounds and at most so many ops.
+_FOLLOWED_OPS = 2500
 
 
 @attrs.frozen
@@ -77,6 +77,13 @@ def _changed_by(loop: ops.Block) -> set[Var]:
     inside = list(walk(loop.body))
     own = {op.variable for op in inside if isinstance(op, ops.Let)}
     return {op.variable for op in inside if isinstance(op, ops.Assign)} - own
+
+
+def _rounds_to_follow(loop: ops.Block) -> int:
+    inside = list(walk(loop.body))
+    if any(isinstance(op, ops.For) and _changed_by(op) for op in inside):
+        return 2
+    return min(max(2, _FOLLOWED_OPS // len(inside)), 64)
 
 
 def _after_rounds(history: Sequence[Table], rounds: Table) -> Table:
@@ -156,8 +163,7 @@ class Sampler:
 
         histories = {variable: [self._values[variable]] for variable in _changed_by(op)}
         if histories:
-            is_outer = any(isinstance(inner, ops.For) for inner in walk(op.body))
-            most = _FOLLOWED_OUTER_ROUNDS if is_outer else _FOLLOWED_INNER_ROUNDS
+            most = _rounds_to_follow(op)
             for number in range(min(max(int(rounds.max()), 1), most)):
                 self._body(op.body, scope_of(number), None)
                 for variable, history in histories.items():

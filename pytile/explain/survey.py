@@ -14,9 +14,10 @@ from pytile.core.origin import Origin
 from pytile.explain.accesses import Banking, Transfer, banking_of, bulk_transfer_of, transfer_of
 from pytile.explain.guesses import Guesser
 from pytile.explain.instructions import IndexCounter, tile_instructions
-from pytile.explain.occupancy import Occupancy, occupancy_of
+from pytile.explain.occupancy import block_limits, occupancy_of
 from pytile.explain.pressure import Peak, peak_of
 from pytile.explain.rates import LINE_BYTES, matrix_slowness
+from pytile.explain.records import Occupancy
 from pytile.explain.sampling import Sampler, Visit, grid_of
 from pytile.explain.traffic import Extent, with_fresh_shares
 from pytile.explain.work import Body, Loop, Role, Roles, Work
@@ -48,6 +49,11 @@ class Survey:
     skew: float  # the work of the longest block, against the mean
     guessed_loops: Sequence[Origin]  # those whose count depends on data
     guessed_indices: Sequence[Origin]
+
+    @property
+    def room(self) -> int:
+        """The blocks that the card could run at once."""
+        return min(block_limits(self.launch, self.target, self.registers).values()) * self.target.compute_units
 
 
 class _Seen(NamedTuple):
@@ -94,10 +100,14 @@ class _Counter:
             transfer = bulk_transfer_of(op, visit, self._sizes)
             cycles = transfer.nbytes * transfer.receivers / LINE_BYTES
             banking = Banking(op.buffer.name, "copies", None, "", cycles, cycles)
-            return attrs.evolve(plain, mix={"bulk copy": 1, "index": _BULK_INSTRUCTIONS}, transfer=transfer, banking=banking)
+            return attrs.evolve(
+                plain, mix={"bulk copy": 1, "index": _BULK_INSTRUCTIONS}, transfer=transfer, banking=banking
+            )
         if isinstance(op, ops.AsyncCopy):
             copying = self._with_access(plain, op.destination, "writes", visit)
-            return attrs.evolve(self._with_access(copying, op.source, "reads", visit), mix={"copy to LDS": op.source.count})
+            return attrs.evolve(
+                self._with_access(copying, op.source, "reads", visit), mix={"copy to LDS": op.source.count}
+            )
         if isinstance(access := getattr(op, "access", None), Access):
             return self._with_access(plain, access, _action(op), visit)
         return attrs.evolve(plain, mix={"synchronisation": 1} if isinstance(op, _SYNCHRONISING) else {})
@@ -118,7 +128,9 @@ class _Counter:
         rows_from_lds = op.n if isinstance(op.a, Register) else op.n + 64
         cycles = count * rows_from_lds * 32 / LINE_BYTES
         banking = Banking(op.b.buffer.name, "multiplies", None, "", cycles, cycles)
-        return attrs.evolve(plain, mix={"matrix": op.bands * op.depth}, products=count * 2 * 64 * op.n * 16, banking=banking)
+        return attrs.evolve(
+            plain, mix={"matrix": op.bands * op.depth}, products=count * 2 * 64 * op.n * 16, banking=banking
+        )
 
     def _with_access(self, work: Work, access: Access, action: str, visit: Visit) -> Work:
         in_lds = isinstance(access.memory, LdsBuffer)
@@ -183,7 +195,7 @@ class _Builder:
         if mix or needs or isinstance(op, ops.ReadIndex):
             yield attrs.evolve(work, share=share, mix=dict(mix), needs=needs)
             # In a loop the samples tell the rounds of each block, but too little of its branches.
-            self.block_work = self.block_work + (rounds * share if self._hoisted else runs) * _rough_cost(work)
+            self.block_work = self.block_work + (rounds * share if self._hoisted else runs) * rough_cost(work)
         if isinstance(op, ops.For) and inner_runs is not None and inner_runs.any():
             yield from self._loop(op, attrs.evolve(work, share=share), runs, inner_runs)
         elif isinstance(op, ops.Roles):
@@ -218,9 +230,11 @@ class _Builder:
         return own
 
 
-def _rough_cost(work: Work) -> float:
+def rough_cost(work: Work) -> float:
     """In about cycles. It only compares blocks."""
-    return work.products / 4096 + work.warps * sum(work.mix.values()) / 4 + (work.transfer.lines if work.transfer else 0)
+    return (
+        work.products / 4096 + work.warps * sum(work.mix.values()) / 4 + (work.transfer.lines if work.transfer else 0)
+    )
 
 
 def _guessed_loops(launch: Launch, guessed: Mapping[Var, Origin]) -> list[Origin]:
@@ -234,9 +248,14 @@ def _guessed_loops(launch: Launch, guessed: Mapping[Var, Origin]) -> list[Origin
 
 
 def _survey(
-    launch: Launch, target: Target, sizes: Mapping[Var, int], extents: Mapping[Tensor, Extent], used: Resources | None
+    launch: Launch,
+    target: Target,
+    sizes: Mapping[Var, int],
+    extents: Mapping[Tensor, Extent],
+    used: Resources | None,
+    blocks: int,
 ) -> Survey:
-    blocks, peak = math.prod(grid_of(launch, sizes)), peak_of(launch)
+    peak = peak_of(launch)
     if used is None:
         wanted, most = peak.registers + _OTHER_REGISTERS, target.registers_per_thread(launch.warps)
         has_roles = any(isinstance(op, ops.Role) and op.registers for op in walk(launch.body))
@@ -263,12 +282,19 @@ def _survey(
 
 
 def survey_program(
-    program: Program, sizes: Mapping[Var, int], extents: Mapping[Tensor, Extent], used: Sequence[Resources | None]
+    program: Program,
+    sizes: Mapping[Var, int],
+    extents: Mapping[Tensor, Extent],
+    used: Sequence[Resources] | None,
+    is_launched: bool = True,
 ) -> list[Survey]:
     """`used` has the compiler's report of each launch."""
     extents = dict(extents)
     for space in program.workspaces:
         extents[space.tensor] = Extent.of((int(evaluate(space.elements, sizes)),), (1,), space.tensor.dtype.itemsize)
-    surveys = [_survey(launch, program.target, sizes, extents, own) for launch, own in zip(program.launches, used)]
+    surveys = []
+    for number, launch in enumerate(program.launches):
+        blocks = math.prod(grid_of(launch, sizes)) if is_launched else 0
+        surveys.append(_survey(launch, program.target, sizes, extents, used[number] if used else None, blocks))
     bodies = with_fresh_shares([(each.body, each.blocks) for each in surveys], extents, program.target)
     return [attrs.evolve(survey, body=body) for survey, body in zip(surveys, bodies)]

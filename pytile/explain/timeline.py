@@ -135,7 +135,9 @@ class Timeline:
         if isinstance(op, ops.BulkLoad):
             return  # the waits for it stand for it
         if isinstance(op, ops.Store | ops.BulkStore):
-            self._port_free = max(self._port_free, self._clock() if isinstance(op, ops.BulkStore) else self._now) + cycles
+            self._port_free = (
+                max(self._port_free, self._clock() if isinstance(op, ops.BulkStore) else self._now) + cycles
+            )
             if isinstance(op, ops.BulkStore):
                 self._open["bulk"] = _Arrival(self._port_free)
             else:  # no load may pass it, and it cannot get far ahead of the port

@@ -23,6 +23,7 @@ from pytile.runtime.device import Device
 from pytile.sim.options import Request, SimulationOptions
 
 if TYPE_CHECKING:
+    from pytile.explain.explanation import Explanation
     from pytile.runtime.compilers import CompiledKernel
     from pytile.sim.report import Report
 
@@ -83,8 +84,15 @@ class Plan(Generic[Spec_co]):
         """Compiles the source for the plan's target, or fetches it from the cache. Needs no GPU."""
         program = self._kernel.program
         compiled = self._kernel.compiled(program.target)
+        self._kernel.warn_of_spills(compiled, program.target)
         lds_bytes = max(launch.lds_bytes for launch in program.launches)
         return attrs.evolve(compiled, resources=attrs.evolve(compiled.resources, lds_bytes=lds_bytes))
+
+    def explain(self) -> "Explanation":
+        """Why the kernel is as fast as it is, at the sizes that the plan was made with. Print it. Needs no GPU."""
+        from pytile.kernel.explaining import explanation_of
+
+        return explanation_of(self._kernel, self._binding, self._compute_units)
 
     @overload
     def __call__(self, first: Array, /, *args: object, mode: str | None = None, **kwargs: object) -> Array: ...

@@ -10,6 +10,7 @@ from pytile.kernel.launcher import Launcher, make_launcher
 from pytile.kernel.operator import OperatorBase
 from pytile.kernel.sources import cached_source, rendered
 from pytile.kernel.symbols import HostVariables
+from pytile.kernel.warning import warn_at_users_line
 from pytile.runtime.device import Device
 from pytile.runtime.launch import LoadedLaunch
 from pytile.targets import Target, can_run
@@ -28,6 +29,7 @@ class TracedKernel:
         self.work = host_work(self.program)
         self.name = spec.name_plan(variables.symbols)
         self._source: str | None = None
+        self._has_warned = False
         self._launchers: dict[Device, Launcher] = {}
 
     @property
@@ -51,6 +53,18 @@ class TracedKernel:
 
         return compile_source(self.stored_source(), target, [outline(launch) for launch in self.program.launches])
 
+    def warn_of_spills(self, compiled: "CompiledKernel", target: Target) -> None:
+        """Once. Compiling alone says nothing, so that the tuner can pass over a candidate that spills."""
+        if not compiled.resources.spills or self._has_warned:
+            return
+        from pytile.explain.pressure import spill_warning
+        from pytile.runtime.compilers import resources_of_each
+
+        self._has_warned = True
+        for launch, used in zip(self.program.launches, resources_of_each(compiled, self.stored_source(), target)):
+            if text := spill_warning(launch, target, used):
+                warn_at_users_line(text)
+
     def check_device(self, device: Device) -> None:
         if not can_run(device.target, self.program.target):
             raise DeviceError(
@@ -64,9 +78,10 @@ class TracedKernel:
             from pytile.codegen.kernel import symbol
 
             self.check_device(device)
-            binary = self.compiled(device.target).binary
+            compiled = self.compiled(device.target)
+            self.warn_of_spills(compiled, device.target)
             kernels = [
-                LoadedLaunch(device, device.load(binary, symbol(launch), launch.lds_bytes), launch, self.name)
+                LoadedLaunch(device, device.load(compiled.binary, symbol(launch), launch.lds_bytes), launch, self.name)
                 for launch in self.program.launches
             ]
             self._launchers[device] = make_launcher(self.work, self.variables, kernels, self.program.read_late)

@@ -16,16 +16,19 @@ def is_library_file(filename: str) -> bool:
     return filename.startswith((PACKAGE, "<frozen", "<attrs generated", *installed))
 
 
-def warn_of_retracing(kernel: str, cause: str) -> None:
+def warn_at_users_line(text: str) -> None:
     frame: types.FrameType | None = sys._getframe()
     level = 1
     # A registered op is called through PyTorch.
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("pytile", "torch"):
         frame = frame.f_back
         level += 1
-    warnings.warn(
+    warnings.warn(text, stacklevel=level)
+
+
+def warn_of_retracing(kernel: str, cause: str) -> None:
+    warn_at_users_line(
         f"{kernel} is traced again at every call, which takes milliseconds: {cause}. Pass the value as an argument, "
         "or copy it to a plain variable outside the function; or call a plan, from spec.plan(...), which keeps the "
-        "meaning that it was made with.",
-        stacklevel=level,
+        "meaning that it was made with."
     )

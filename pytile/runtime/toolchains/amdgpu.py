@@ -26,16 +26,27 @@ def flags(target: Target) -> tuple[str, ...]:
     return (f"--offload-arch={target.name}", "-O3", "-std=c++17", "-mcode-object-version=5", *atomics)
 
 
+def _packed(key: str) -> bytes:
+    """The metadata note is MessagePack. This is a short string in it."""
+    return bytes([0xA0 + len(key)]) + key.encode()
+
+
+def _record_of(code_object: bytes, kernel: str) -> bytes:
+    """Keys are in alphabetical order, so a kernel's resources and its symbol follow this one."""
+    first_key = _packed(".group_segment_fixed_size")
+    symbol = re.compile(re.escape(_packed(".symbol")) + b".{1,3}" + re.escape(f"{kernel}.kd".encode()), re.S)
+    return first_key + next(record for record in code_object.split(first_key)[1:] if symbol.search(record))
+
+
 def read_resources(code_object: bytes, kernel: str = "") -> Resources:
     """Of the kernel with that name, or else the most of any."""
-    if kernel:  # a kernel's keys are in alphabetical order, with its symbol among them
-        records = code_object.split(b".group_segment_fixed_size")
-        code_object = b".group_segment_fixed_size" + next(each for each in records[1:] if _names(each, kernel))
+    if kernel:
+        code_object = _record_of(code_object, kernel)
 
     def largest(key: str) -> int:
-        """The metadata note is MessagePack, in which each kernel has this short string followed by an integer."""
+        """Each kernel has the key, followed by an integer."""
         values = []
-        for match in re.finditer(re.escape(bytes([0xA0 + len(key)]) + key.encode()), code_object):
+        for match in re.finditer(re.escape(_packed(key)), code_object):
             tag, start = code_object[match.end()], match.end() + 1
             values.append(int.from_bytes(code_object[start : start + _UINT_BYTES[tag]]) if tag in _UINT_BYTES else tag)
         if not values:
@@ -48,7 +59,3 @@ def read_resources(code_object: bytes, kernel: str = "") -> Resources:
         spills=max(largest(".private_segment_fixed_size"), 4 * largest(".vgpr_spill_count")),
         lds_bytes=largest(".group_segment_fixed_size"),
     )
-
-
-def _names(record: bytes, kernel: str) -> bool:
-    return re.search(rb"\.symbol.{1,3}" + re.escape(f"{kernel}.kd".encode()), record, re.S) is not None

@@ -1,0 +1,133 @@
+"""What `plan.explain()` returns."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from pytile.core.origin import Origin
+from pytile.explain import page
+from pytile.explain.findings import find_faults
+from pytile.explain.records import Finding, HotLoop, LaunchExplanation, Occupancy
+from pytile.explain.survey import Survey, rough_cost
+from pytile.explain.timing import Timing, start_seconds, time_launch
+from pytile.explain.work import Loop, each_work
+from pytile.targets import Target
+
+# The parts of the card, by the bound that each stands for.
+_BOUNDS = {
+    **dict.fromkeys(["matrix units", "instructions", "special functions"], "matrix"),
+    **dict.fromkeys(["L1", "L2", "memory"], "memory"),
+    "LDS": "lds",
+}
+_BINDING_SHARE = 0.5  # of the time; a part that is in use for less does not bind the kernel
+
+
+@attrs.frozen(repr=False, kw_only=True)
+class Explanation:
+    """Why a plan is as fast as it is. It prints as a page. Its numbers are a model's estimates.
+
+    `occupancy`, `waves` and `hot_loop` are those of the launch that takes longest, and `launches` has each one's.
+    """
+
+    name: str
+    launches: Sequence[LaunchExplanation]
+    notes: Sequence[str]  # what the estimate rests on
+
+    @property
+    def _longest(self) -> LaunchExplanation:
+        return max(self.launches, key=lambda launch: launch.seconds)
+
+    @property
+    def seconds(self) -> float:
+        """The GPU's time for one call, from an empty L2."""
+        return sum(launch.seconds for launch in self.launches)
+
+    @property
+    def bound(self) -> str:
+        """ "matrix" (arithmetic of any kind), "memory" or "lds"; or "latency", if no part is busy for half the time."""
+        return self._longest.bound
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those of all the launches, the costliest first."""
+        return sorted((each for launch in self.launches for each in launch.findings), key=lambda each: -each.seconds)
+
+    @property
+    def occupancy(self) -> Occupancy:
+        """What one compute unit holds at a time."""
+        return self._longest.occupancy
+
+    @property
+    def waves(self) -> float:
+        """The blocks, over those that the card has room for."""
+        return self._longest.waves
+
+    @property
+    def hot_loop(self) -> HotLoop:
+        """The loop that does the most work."""
+        return self._longest.hot_loop
+
+    @property
+    def spills(self) -> int:
+        """The most bytes that a thread of any launch spills."""
+        return max(launch.spills for launch in self.launches)
+
+    def __repr__(self) -> str:
+        return page.as_text(self.name, self.launches, self.notes)
+
+
+def _hot_loop(survey: Survey, definition: Origin) -> HotLoop:
+    """What lies outside every loop counts as a loop of one round."""
+    work_in: Counter[Loop | None] = Counter()
+    mixes: dict[Loop | None, Counter[str]] = {}
+    warps: dict[Loop | None, float] = {}
+    for work, runs, loop in each_work(survey.body):
+        work_in[loop] += runs * rough_cost(work)
+        warps[loop] = max(warps.get(loop, 0), work.warps)
+        mixes.setdefault(loop, Counter()).update(
+            {kind: count * work.share * work.warps for kind, count in work.mix.items()}
+        )
+    if not work_in:
+        return HotLoop(None, 0, {})
+    [(loop, _)] = work_in.most_common(1)
+    mix = {kind: count / warps[loop] for kind, count in mixes[loop].most_common() if count}
+    return HotLoop(str(loop.origin) if loop else None, loop.rounds if loop else 1, mix)
+
+
+def _bound(busy: Mapping[str, float]) -> str:
+    part = max(busy, key=busy.__getitem__)
+    return _BOUNDS[part] if busy[part] >= _BINDING_SHARE else "latency"
+
+
+def _explain_launch(survey: Survey, timing: Timing, start: float, definition: Origin) -> LaunchExplanation:
+    seconds = start + timing.seconds if survey.blocks else 0
+    busy = {part: own / seconds if seconds else 0 for part, own in timing.busy.items()}
+    return LaunchExplanation(
+        name=survey.launch.name,
+        seconds=seconds,
+        start_seconds=min(start, seconds),
+        bound=_bound(busy),
+        busy=busy,
+        memory_bytes=round(survey.blocks * timing.cost.memory_bytes),
+        blocks=survey.blocks,
+        warps=survey.launch.warps,
+        waves=survey.blocks / survey.room,
+        occupancy=survey.occupancy,
+        registers=survey.registers,
+        spills=survey.spills,
+        lds_bytes=survey.launch.lds_bytes,
+        hot_loop=_hot_loop(survey, definition),
+        findings=sorted(find_faults(survey, timing, definition), key=lambda finding: -finding.seconds),
+    )
+
+
+def explain(
+    name: str, surveys: Sequence[Survey], target: Target, definition: Origin, compiler: str | None
+) -> Explanation:
+    """`definition` is the line that decides the grids."""
+    launches = [
+        _explain_launch(survey, time_launch(survey), start_seconds(number), definition)
+        for number, survey in enumerate(surveys)
+    ]
+    return Explanation(name=name, launches=launches, notes=page.notes_on(surveys, target, compiler))
