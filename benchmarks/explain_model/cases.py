@@ -19,6 +19,7 @@ import pytile as pt
 
 Call = functools.partial  # a spec with its arguments
 MOST_ELEMENTS = 2**27
+FITTED_GROUPS = ("examples", "plain kernels", "random problems")
 
 
 class Case(NamedTuple):

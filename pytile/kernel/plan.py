@@ -24,6 +24,7 @@ from pytile.sim.options import Request, SimulationOptions
 
 if TYPE_CHECKING:
     from pytile.explain.explanation import Explanation
+    from pytile.explain.survey import Survey
     from pytile.runtime.compilers import CompiledKernel
     from pytile.sim.report import Report
 
@@ -162,6 +163,13 @@ class Plan(Generic[Spec_co]):
 
 def kernel_of(plan: Plan[OperatorBase]) -> TracedKernel:
     return plan._kernel
+
+
+def surveys_of_plan(plan: Plan[OperatorBase]) -> "list[Survey]":
+    """What `explain` counts, for fitting the rates at which it times that."""
+    from pytile.kernel.explaining import surveys_of
+
+    return surveys_of(plan._kernel, plan._binding, plan._compute_units)
 
 
 def is_plan_of(plan: Plan[OperatorBase], call: Call) -> bool:
