@@ -4,6 +4,8 @@ import math
 
 from pytile.core.index import Index, bounds, ceil_div, multiple_of
 
+ENDLESS = 2**48  # rounds, which no GPU lives to count: the limit of a loop that only its condition ends
+
 
 def variable_facts(start: Index, stop: Index, step: Index) -> tuple[int, int, int]:
     """The least and the greatest value of the loop's variable, and a number that divides each."""

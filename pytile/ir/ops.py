@@ -83,6 +83,28 @@ class For(Block):
 class If(Block):
     condition: Index
     stays_branch: bool = False  # the compiler may not run the body regardless, and select
+    follows_exit: bool = False  # the threads that skip it have left the kernel
+
+
+@attrs.frozen(eq=False)
+class While(For):
+    """A loop whose last op is an `If`. A thread also leaves it in the round in which it skips that branch.
+
+    So what holds on every path through a `For` with this body holds here too.
+    """
+
+    @property
+    def branch(self) -> If:
+        last = self.body[-1]
+        assert isinstance(last, If)
+        return last
+
+
+@attrs.frozen(eq=False)
+class Exit(Op):
+    """The threads for which the condition holds do nothing more. A pass turns this into branches."""
+
+    condition: Index
 
 
 @attrs.frozen(eq=False)
@@ -317,6 +339,7 @@ class Debug(Op):
     values: "tuple[Index | tuple[Register, TileDistribution | None], ...]"
 
 
+# Those that the passes leave, which the simulator and the code generator take.
 OPS = tuple(
-    op for op in list(globals().values()) if isinstance(op, type) and issubclass(op, Op) and op not in (Op, Block)
+    op for op in list(globals().values()) if isinstance(op, type) and issubclass(op, Op) and op not in (Op, Block, Exit)
 )

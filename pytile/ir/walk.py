@@ -129,3 +129,8 @@ def mentioned(op: Op) -> set[Var | Register]:
         elif isinstance(value, Expr):
             found |= value.variables
     return found
+
+
+def steering(op: Op) -> set[Var | Register]:
+    """As `mentioned`, with the variables that decide when a `While` ends, which its body defines."""
+    return mentioned(op) | mentioned(op.branch) if isinstance(op, ops.While) else mentioned(op)

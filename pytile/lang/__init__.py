@@ -2,6 +2,7 @@
 
 from pytile.core.dtypes import DType, DTypeLike, element_type
 from pytile.core.index import Index, ceil_div
+from pytile.lang.across import argmax, argmin, reduce, scan
 from pytile.lang.async_copy import async_load_tile
 from pytile.lang.block_gemm import BlockGemm
 from pytile.lang.bulk import bulk_load, bulk_store, why_no_bulk_copy
@@ -11,6 +12,7 @@ from pytile.lang.control import (
     bounded,
     cluster_rank,
     comment,
+    exit_if,
     expect,
     grid_size,
     lane_id,
@@ -22,8 +24,9 @@ from pytile.lang.control import (
     thread_id,
     warp_id,
     when,
+    while_loop,
 )
-from pytile.lang.exchange import redistribute, reduce
+from pytile.lang.exchange import redistribute
 from pytile.lang.gather import gather, scatter
 from pytile.lang.lds import allocate_lds, lds_scope
 from pytile.lang.lds_layouts import choose_lds_layout, make_async_lds_descriptor
@@ -66,7 +69,8 @@ from pytile.lang.pipelining import pipelined
 from pytile.lang.portable_gemm import make_gemm
 from pytile.lang.queries import arithmetic_type, coalesce_view, strided_axes, vector_bytes
 from pytile.lang.reading import debug, to_index
-from pytile.lang.slicing import reshape, slice_tile
+from pytile.lang.shapes import join, reshape, split
+from pytile.lang.slicing import slice_tile
 from pytile.lang.stores import store_tile_along, store_warp_boxes
 from pytile.lang.strided_copy import StridedCopy
 from pytile.lang.sync import (
@@ -140,6 +144,8 @@ __all__ = [
     "WarpgroupGemm",
     "abs",
     "allocate_lds",
+    "argmax",
+    "argmin",
     "arithmetic_type",
     "async_load_tile",
     "block_id",
@@ -164,6 +170,7 @@ __all__ = [
     "element_type",
     "elu",
     "erf",
+    "exit_if",
     "exp",
     "exp2",
     "expect",
@@ -174,6 +181,7 @@ __all__ = [
     "gather",
     "gelu",
     "grid_size",
+    "join",
     "lane_id",
     "lds_scope",
     "leaky_relu",
@@ -224,12 +232,14 @@ __all__ = [
     "role",
     "round_to_tf32",
     "rsqrt",
+    "scan",
     "scatter",
     "schedule_hint",
     "sigmoid",
     "silu",
     "slice_tile",
     "soft_relu",
+    "split",
     "sqrt",
     "store_tile",
     "store_tile_along",
@@ -251,5 +261,6 @@ __all__ = [
     "warp_sync",
     "when",
     "where",
+    "while_loop",
     "why_no_bulk_copy",
 ]

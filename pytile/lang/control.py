@@ -1,8 +1,9 @@
 """Run-time loops, branches and roles, and the indices that tell threads apart."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
 from typing import NoReturn
 
@@ -29,12 +30,12 @@ from pytile.core.index import (
 )
 from pytile.core.origin import Origin, here, refuse
 from pytile.ir import ops
-from pytile.ir.loops import rounds, variable_facts
+from pytile.ir.loops import ENDLESS, rounds, variable_facts
 from pytile.ir.program import Limit
 from pytile.ir.values import counted, lane_variable, warp_variable
 from pytile.lang.bodies import Body
 from pytile.lang.bytecode import bytecode
-from pytile.lang.trace import close_scope, emit, in_reference, kernel, open_scope, require
+from pytile.lang.trace import Scope, close_scope, emit, in_reference, kernel, open_scope, require
 from pytile.targets import Target
 
 
@@ -198,39 +199,52 @@ class IndexVariable:
     __hash__ = object.__hash__
 
 
-class Range:
-    """Made by `lang.range`. Each `for` over it is a loop of its own."""
+class Loop:
+    """Made by `lang.range` and `lang.while_loop`. Each `for` over it is a loop of its own."""
 
-    def __init__(self, start: Index, stop: Index, step: Index, name: str) -> None:
+    def __init__(self, start: Index, stop: Index, step: Index, name: str, test: Callable[[], object] | None) -> None:
         self._start, self._stop, self._step, self._name = start, stop, step, name
+        self._test = test
 
     def __iter__(self) -> Iterator[Var]:
         caller = sys._getframe(1)
         code = bytecode(caller.f_code)
         return self._rounds(code.instructions[code.position(caller)].name in ("GET_ITER", "GET_YIELD_FROM_ITER"))
 
-    def _rounds(self, is_plain_for: bool) -> Iterator[Var]:
-        start, stop, step = self._start, self._stop, self._step
-        facts = variable_facts(start, stop, step)
-        fewest, most = rounds(start, stop, step)
-        variable = _variable(self._name, *facts)
-        scope = open_scope(ops.For, variable, start, stop, step)
-        body = Body(scope, "loop", may_skip=fewest == 0, may_repeat=most > 1, is_plain_for=is_plain_for)
+    def _open(self) -> tuple[Var, Scope]:
+        limits = self._start, self._stop, self._step
+        variable = _variable(self._name, *variable_facts(*limits))
+        return variable, open_scope(ops.For if self._test is None else ops.While, variable, *limits)
+
+    def _tested(self, variable: Var) -> Iterator[Var]:
+        """Traces one round."""
+        if self._test is None:
+            yield variable
+            return
+        scope = open_scope(ops.If, as_condition(self._test(), "the result of lang.while_loop's function"))
         yield variable
+        branch = close_scope(scope)
+        kernel().scopes[-1].body.append(branch)
+
+    def _rounds(self, is_plain_for: bool) -> Iterator[Var]:
+        fewest, most = rounds(self._start, self._stop, self._step)
+        may_skip = fewest == 0 or self._test is not None
+        variable, scope = self._open()
+        body = Body(scope, "loop", may_skip=may_skip, may_repeat=most > 1, is_plain_for=is_plain_for)
+        yield from self._tested(variable)
         loop = close_scope(scope)
         body.end()
         if body.needs_second_round:
             body.start_second_round()
-            twin = _variable(self._name, *facts)
-            again = open_scope(ops.For, twin, start, stop, step)
-            yield twin
+            twin, again = self._open()
+            yield from self._tested(twin)
             body.end_second_round(loop, close_scope(again))
         kernel().scopes[-1].body.append(loop)
 
     def _not_a_sequence(self, *_: object) -> NoReturn:
         refuse(
-            "lang.range is a run-time loop, whose items Python cannot count, pick or turn round; iterate over it with "
-            "`for`, with a negative step to go backwards."
+            "this is a run-time loop, whose items Python cannot count, pick or turn round; iterate over it with "
+            "`for`, and give lang.range a negative step to go backwards."
         )
 
     __next__ = __reversed__ = __getitem__ = __contains__ = _not_a_sequence
@@ -245,22 +259,51 @@ def range(*limits: Index, name: str = "step") -> Iterable[Index]:
     step = given[2] if len(given) == 3 else 1
     if same(step, 0):
         refuse("lang.range has the step 0, so it would never end.")
-    return Range(start, stop, step, name)
+    return Loop(start, stop, step, name, None)
 
 
-def when(condition: Index) -> contextlib.AbstractContextManager[None]:
-    """A run-time branch: only the threads for which `condition` holds run the body."""
+def while_loop(condition: Callable[[], object], name: str = "round") -> Iterable[Index]:
+    """`for round in lang.while_loop(lambda: ...):` runs its body as long as the function gives a true condition.
+
+    The function is traced at the start of the round, so it sees what the last round made of tiles and IndexVariables.
+    It returns what `when` takes. The rounds count from 0, and each thread leaves when its own condition fails.
+    """
+    if not callable(condition):
+        refuse(
+            f"lang.while_loop got {condition!r}; pass a function, such as `lambda: left.get() > 0`, to ask each round."
+        )
+    return Loop(0, ENDLESS, 1, name, condition)
+
+
+@functools.singledispatch
+def as_condition(value: object, what: str) -> Index:
+    """An index that is 1 or 0. Tiles belong to a later module, which registers them."""
+    refuse_inverted_bool(value)
+    index = as_index(value, what)
+    return index if is_condition(index) else as_index(index != 0, what)
+
+
+def exit_if(condition: object) -> None:
+    """The threads for which the condition holds leave the kernel. It takes what `when` does.
+
+    A later barrier, or anything else that needs other threads, may then not count on them: let whole blocks exit.
+    """
+    if in_reference() or kernel().slice:
+        refuse("lang.exit_if cannot stand in an epilogue's function, which must return a value; use lang.where.")
+    leaves = as_condition(condition, "the condition of lang.exit_if")
+    if not same(leaves, 0):
+        emit(ops.Exit, leaves)
+
+
+def when(condition: object) -> contextlib.AbstractContextManager[None]:
+    """A run-time branch: only the threads for which `condition`, an index or a tile of one element, holds run it."""
     _refuse_unless_entered()
     return _branch(condition)
 
 
 @contextlib.contextmanager
-def _branch(condition: Index) -> Iterator[None]:
-    if hasattr(condition, "distribution"):
-        refuse("lang.when takes a comparison of indices, not a tile; choose elements with lang.where(tile, a, b).")
-    refuse_inverted_bool(condition)
-    condition = as_index(condition, "the condition of lang.when")
-    condition = condition if is_condition(condition) else as_index(condition != 0, "a condition")
+def _branch(given: object) -> Iterator[None]:
+    condition = as_condition(given, "the condition of lang.when")
     scope = open_scope(ops.If, condition)
     body = Body(scope, "branch", may_skip=not same(condition, 1), may_repeat=False)
     yield
@@ -324,8 +367,9 @@ def expect(condition: Index, reason: str) -> None:
     trace = kernel()
     if not variables(condition) <= trace.host_variables:
         refuse("lang.expect is checked on the host, so it takes only the arguments' sizes and integers.")
-    # Of the branches round it, the host can follow those on sizes and integers.
+    # Of the branches round it and the exits before it, the host can follow those on sizes and integers.
     branches = [scope.header.condition for scope in trace.scopes if isinstance(scope.header, ops.If)]
+    branches += [op.condition == 0 for scope in trace.scopes for op in scope.body if isinstance(op, ops.Exit)]
     taken = [branch != 0 for branch in branches if variables(branch) <= trace.host_variables]
     fails = as_index(all_of([condition == 0, *taken]), "a condition")
     if same(fails, 1):

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pytile.core.checks import is_int
 from pytile.core.evaluation import evaluate
 from pytile.core.index import Index
 from pytile.core.origin import refuse
 from pytile.ir.values import counted, slot_variable
 from pytile.lang.control import lane_id, warp_id
 from pytile.lang.trace import kernel
-from pytile.layout.distribution import Coordinate, TileDistribution, make_raked_distribution, reshaped, slot_of
+from pytile.layout.distribution import Coordinate, TileDistribution, make_spread_distribution, slot_of
 
 MAX_SLOTS = 1024
 
@@ -33,16 +34,19 @@ def require_current_threads(distribution: TileDistribution) -> None:
 
 def default_distribution(lengths: Sequence[int]) -> TileDistribution:
     """Spreads a tile over the current warps, in vectors along its last axis, whatever its dtype."""
-    if not isinstance(lengths, Sequence) or len(lengths) not in (1, 2):
-        refuse(f"a tile of shape {lengths} has no default distribution; merge axes, or use make_tile_distribution.")
-    matrix = tuple(lengths) if len(lengths) == 2 else (1, lengths[0])
-    raked = make_raked_distribution(matrix, kernel().warps, kernel().target.warp_size, 8, "block_raked")
-    return raked if len(lengths) == 2 else reshaped(raked, [1])
+    if not isinstance(lengths, Sequence) or not lengths or not all(is_int(n) and n > 0 for n in lengths):
+        refuse(f"a tile of shape {lengths} has no default distribution; give a tuple of positive constants.")
+    return make_spread_distribution(lengths, kernel().warps, kernel().target.warp_size, 8)
+
+
+def own_slot(distribution: TileDistribution) -> Index:
+    """The slot that an op is working on."""
+    return counted(slot_variable(distribution.slots))
 
 
 def own_coordinates(distribution: TileDistribution) -> tuple[Index, ...]:
     """The element that this thread has in the slot that an op is working on."""
-    return distribution.coordinates(warp_id(), lane_id(), counted(slot_variable(distribution.slots)))
+    return distribution.coordinates(warp_id(), lane_id(), own_slot(distribution))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,7 +57,7 @@ def slot_map(
 
     `result` covers the box of `source` that begins at `start` and goes by `steps`, or `source` is broadcast to it.
     """
-    slot = counted(slot_variable(result.slots))
+    slot = own_slot(result)
     if source == result and not any(start) and not steps:
         return slot
     if (source.warps, source.lanes) != (result.warps, result.lanes):

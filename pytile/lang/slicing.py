@@ -1,26 +1,47 @@
-"""Parts and other shapes of a tile, which each thread can take from its own registers."""
+"""Parts of a tile that each thread can take from its own registers."""
 
-import math
 from collections.abc import Sequence
 
 from pytile.core.checks import is_int
+from pytile.core.dtypes import BOOL
+from pytile.core.index import Index
 from pytile.core.origin import refuse
 from pytile.ir.values import Slot
-from pytile.lang.placement import slot_map
-from pytile.lang.registers import compute_step, distribution_of, register_of, view_as
-from pytile.lang.tile import Tile
+from pytile.lang.placement import own_slot, slot_map
+from pytile.lang.registers import compute_step, distribution_of, register_of
+from pytile.lang.tile import Tile, index_tile, with_dtype
 from pytile.lang.trace import kernel
-from pytile.layout.distribution import TileDistribution, digits_of, regrouped, relabel, sliced
+from pytile.layout.distribution import Digit, TileDistribution, digits_of, relabel, sliced
 
 
-def gather_slots(
-    tile: Tile, distribution: TileDistribution, start: Sequence[int], name: str = "t", steps: Sequence[int] = ()
-) -> Tile | None:
+def pick_slots(tile: Tile, distribution: TileDistribution | None, slot: Index, name: str = "t") -> Tile:
+    """A new tile. `slot` tells where each thread finds the element for `own_slot(distribution)` among its own."""
+    return compute_step(Tile(tile.dtype, distribution, name), "copy", [Slot(register_of(tile), slot)])
+
+
+def gather_slots(tile: Tile, distribution: TileDistribution, start: Sequence[int], name: str = "t") -> Tile | None:
     """A copy of a part of the tile, if no element has to leave its thread."""
-    index = slot_map(distribution_of(tile), distribution, tuple(start), tuple(steps))
-    if index is None:
-        return None
-    return compute_step(Tile(tile.dtype, distribution, name), "copy", [Slot(register_of(tile), index)])
+    slot = slot_map(distribution_of(tile), distribution, tuple(start))
+    return None if slot is None else pick_slots(tile, distribution, slot, name)
+
+
+def only_slots(like: TileDistribution, count: int) -> TileDistribution:
+    """For registers on their way from one distribution to another. It says only how many slots there are."""
+    return TileDistribution((count,), [Digit(like.warps)], [Digit(like.lanes)], [Digit(count, 0, 1)])
+
+
+def side_by_side(tiles: Sequence[Tile]) -> Tile:
+    """Each thread's slots of the first tile, then those of the second, and so on. The tiles have one dtype."""
+    if len(tiles) == 1:
+        return tiles[0]
+    half = len(tiles) // 2
+    left, right = register_of(side_by_side(tiles[:half])), register_of(side_by_side(tiles[half:]))
+    both = only_slots(distribution_of(tiles[0]), left.slots + right.slots)
+    slot = own_slot(both)
+    # Slots are unrolled, so the compiler makes this choice, and no instruction is left of it.
+    is_left = register_of(with_dtype(index_tile(both, slot < left.slots), BOOL))
+    operands = [Slot(is_left, slot), Slot(left, slot % left.slots), Slot(right, (slot - left.slots) % right.slots)]
+    return compute_step(Tile(left.dtype, both), "select", operands)
 
 
 def _of_box(whole: TileDistribution, lengths: Sequence[int]) -> TileDistribution | None:
@@ -38,6 +59,15 @@ def _of_box(whole: TileDistribution, lengths: Sequence[int]) -> TileDistribution
     return sliced(shortened, lengths)
 
 
+def box_within_threads(
+    whole: TileDistribution, start: Sequence[int], lengths: Sequence[int], steps: Sequence[int] = ()
+) -> tuple[TileDistribution, Index] | None:
+    """What `pick_slots` needs to take a box; None unless each thread holds an equal share of it."""
+    distribution = _of_box(whole, lengths)
+    slot = slot_map(whole, distribution, tuple(start), tuple(steps)) if distribution else None
+    return None if distribution is None or slot is None else (distribution, slot)
+
+
 def slice_tile(tile: Tile, start: Sequence[int], lengths: Sequence[int], steps: Sequence[int] | None = None) -> Tile:
     """A copy of the box at `start`, of which every thread must hold an equal share.
 
@@ -47,29 +77,12 @@ def slice_tile(tile: Tile, start: Sequence[int], lengths: Sequence[int], steps: 
         part.require_whole((0, 1), "lang.slice_tile")
     if steps is not None and (len(steps) != len(lengths) or not all(is_int(step) and step > 0 for step in steps)):
         refuse(f"lang.slice_tile has steps={steps!r}; give a positive constant for each of the lengths {lengths}.")
-    distribution = None
+    box = None
     if tile.distribution and len(start) == len(lengths) == len(tile.shape) and min(lengths) > 0:
-        distribution = _of_box(tile.distribution, lengths)
-    result = gather_slots(tile, distribution, start, "slice", steps or ()) if distribution else None
-    if result is None:
+        box = box_within_threads(tile.distribution, start, lengths, steps or ())
+    if box is None:
         refuse(
             f"the box of {tuple(lengths)} at {tuple(start)} is not spread evenly over the threads that hold this "
             f"{tile.shape} tile; take a larger box, at a multiple of its own size."
         )
-    return result
-
-
-def reshape(tile: Tile, shape: Sequence[int]) -> Tile:
-    """A new tile of the same elements in row-major order, as NumPy's. Each stays in its thread."""
-    if part := kernel().slice:
-        part.require_whole((0, 1), "lang.reshape")
-    is_shape = isinstance(shape, Sequence) and len(shape) > 0 and all(is_int(n) and n > 0 for n in shape)
-    if not isinstance(tile, Tile) or not tile.shape or not is_shape or math.prod(shape) != math.prod(tile.shape):
-        refuse(f"lang.reshape got {tile!r} and {shape!r}; pass a tile with axes, and a shape of as many elements.")
-    distribution = regrouped(distribution_of(tile), tuple(shape))
-    if distribution is None:
-        refuse(
-            f"the shape {tuple(shape)} cuts across the runs in which threads hold this {tile.shape} tile; "
-            "lang.redistribute it first."
-        )
-    return +view_as(tile, distribution)
+    return pick_slots(tile, *box, "slice")

@@ -46,12 +46,12 @@ def _as_lengths(lengths: Iterable[int]) -> tuple[int, ...]:
     return tuple(lengths)
 
 
-def _count(digits: Sequence[Digit]) -> int:
+def count_of(digits: Sequence[Digit]) -> int:
     return math.prod(digit.size for digit in digits)
 
 
 def _split(number: IndexOrArray, digits: Sequence[Digit]) -> list[tuple[Digit, IndexOrArray]]:
-    return [(digit, number // _count(digits[at + 1 :]) % digit.size) for at, digit in enumerate(digits)]
+    return [(digit, number // count_of(digits[at + 1 :]) % digit.size) for at, digit in enumerate(digits)]
 
 
 @attrs.frozen(cache_hash=True)
@@ -65,16 +65,16 @@ class TileDistribution:
 
     @property
     def warps(self) -> int:
-        return _count(self._warp)
+        return count_of(self._warp)
 
     @property
     def lanes(self) -> int:
-        return _count(self._lane)
+        return count_of(self._lane)
 
     @property
     def slots(self) -> int:
         """Elements per thread."""
-        return _count(self._slot)
+        return count_of(self._slot)
 
     @overload
     def coordinates(self, warp: int, lane: int, slot: int) -> tuple[int, ...]: ...
@@ -145,7 +145,7 @@ def regrouped(distribution: TileDistribution, lengths: tuple[int, ...]) -> TileD
         return found
 
     warp, lane, slot = ([part for digit in digits for part in parts(digit)] for digits in digits_of(distribution))
-    if _count(warp + lane + slot) != distribution.warps * distribution.lanes * distribution.slots:
+    if count_of(warp + lane + slot) != distribution.warps * distribution.lanes * distribution.slots:
         return None
     return TileDistribution(lengths, warp, lane, slot)
 
@@ -266,3 +266,30 @@ def make_raked_distribution(
 
     widths = [width for width in range(vector, 0, -1) if vector % width == 0 and columns % width == 0]
     return min(map(build, widths), key=lambda distribution: distribution.slots)
+
+
+def make_spread_distribution(lengths: Sequence[int], warps: int, lanes: int, vector: int) -> TileDistribution:
+    """For any number of axes: "block_raked" over the last axis and the others merged, or as near to that as can be."""
+    raked = make_raked_distribution((math.prod(lengths[:-1]), lengths[-1]), warps, lanes, vector, "block_raked")
+    if spread := regrouped(raked, tuple(lengths)):
+        return spread
+
+    # Each digit of the merged rows takes its factors from the last of their axes that still has them.
+    strides = [1] * len(lengths)
+
+    def parts(digit: Digit) -> list[Digit]:
+        if digit.axis != 0:
+            return [digit if digit.axis is None else digit._replace(axis=len(lengths) - 1)]
+        found = []
+        left = digit.size
+        for axis in reversed(range(len(lengths) - 1)):
+            size = math.gcd(left, lengths[axis] // strides[axis])
+            found.append(Digit(size, axis, strides[axis]))
+            strides[axis] *= size
+            left //= size
+        return found[::-1]
+
+    lane, warp, slot = (
+        [part for digit in digits for part in parts(digit)] for digits in (raked._lane, raked._warp, raked._slot)
+    )
+    return TileDistribution(lengths, warp, lane, slot)

@@ -47,6 +47,8 @@ class _LaneRows:
                     inside = reached & table.any(0)
             elif isinstance(op, ops.For):
                 self._tell_apart([op.start, op.stop, op.step], reached)
+                if isinstance(op, ops.While):
+                    self._tell_apart([op.branch.condition], reached)
             elif isinstance(op, ops.Arrive):
                 self._tell_apart([op.barrier.index, 0 if op.block is None else op.block], reached)
             elif isinstance(op, ops.WaitPhase):

@@ -69,10 +69,11 @@ def _without_bounds(op: ops.Op) -> ops.Op:
     return attrs.evolve(op, access=attrs.evolve(op.access, bounds=None)) if isinstance(op, ops.Load) else op
 
 
-def _reads_more_than_inputs(op: ops.Op) -> bool:
+def _cannot_run_alone(op: ops.Op) -> bool:
+    """Whether it reads more than inputs, or is a loop that may have lost the branch which ends it."""
     if isinstance(op, ops.Load):
         return isinstance(op.access.memory, LdsBuffer) or op.access.memory.role != "input"
-    return isinstance(op, ops.Wgmma)
+    return isinstance(op, ops.Wgmma | ops.While)
 
 
 def _addresses_only(launch: Launch, matters: Callable[[_MemoryOp], bool]) -> Launch | None:
@@ -94,7 +95,7 @@ def _addresses_only(launch: Launch, matters: Callable[[_MemoryOp], bool]) -> Lau
         if used <= needed:
             break
         needed |= used
-    if any(map(_reads_more_than_inputs, walk(body))):
+    if any(map(_cannot_run_alone, walk(body))):
         return None
     return attrs.evolve(launch, body=body, lds_bytes=0)
 

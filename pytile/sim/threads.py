@@ -42,6 +42,7 @@ class Threads:
         warp, lane = np.divmod(np.arange(self.size)[:, None], lanes)
         self.values: dict[Var, Evaluated] = {**values, lane_variable(lanes): lane, warp_variable(warps): warp}
         self.declared_under: dict[Var, Active] = {}
+        self.exited_at: dict[int, Origin] = {}  # by row, for the threads that have left the kernel
         self.chosen: dict[Tensor, GlobalMemory] = {}  # the memory that each stands for
 
         # Arrays of [thread, slot]. None is ever changed in place, so copies and snapshots can share them.

@@ -21,7 +21,7 @@ def run(change, shape):
     return kernel(X, np.empty(shape, np.float32))
 
 
-@pytest.mark.parametrize("shape", [(768,), (64, 3, 4), (8, 96), (4, 1, 32, 6)])
+@pytest.mark.parametrize("shape", [(768,), (64, 3, 4), (8, 96), (4, 1, 32, 6), (96, 8), (3, 16, 16), (6, 2, 64)])
 def test_reshape_is_numpys(shape):
     np.testing.assert_array_equal(run(lambda tile: lang.reshape(tile, shape), shape), X.reshape(shape))
 
@@ -36,7 +36,6 @@ def test_a_slice_within_threads_lies_anywhere(start, length, step):
     ("change", "reason"),
     [
         (lambda tile: lang.reshape(tile, (64, 11)), "as many elements"),
-        (lambda tile: lang.reshape(tile, (96, 8)), "cuts across"),
         (lambda tile: lang.slice_tile(tile, (0, 8), (64, 5)), "not spread evenly"),
         (lambda tile: lang.slice_tile(tile, (0, 0), (64, 5), (1, 3)), "not spread evenly"),
         (lambda tile: lang.slice_tile(tile, (0, 0), (64, 5), (1, 0)), "positive constant"),

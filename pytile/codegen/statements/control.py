@@ -43,7 +43,17 @@ def _choose(op: ops.Choose, printer: Printer) -> Sequence[Item]:
     return [line(f"auto {name} = {first};"), *cases]
 
 
+def _rounds_of(op: ops.For, printer: Printer) -> list[Item]:
+    if not isinstance(op, ops.While):
+        return printer.block(op.body)
+    test = printer.block(op.body[:-1])
+    printer.trusts_32_bits = op.branch.origin.is_built_in
+    leave = line(f"if (!{printer.grouped(op.branch.condition)}) break;")
+    return [*test, leave, *printer.block(op.branch.body)]
+
+
 @statements_of.register(ops.For)
+@statements_of.register(ops.While)
 def _loop(op: ops.For, printer: Printer) -> Sequence[Item]:
     start = printer.index(op.start)
     stop, step = (spelt(printer.index(x), Level.SUM) for x in (op.stop, op.step))
@@ -61,7 +71,7 @@ def _loop(op: ops.For, printer: Printer) -> Sequence[Item]:
     else:
         test = f"{step} > 0 ? {counter} < {stop} : {step} < 0 && {counter} > {stop}"
     header = f"for ({'long long' if is_wide else 'int'} {counter} = {start}; {test}; {counter} += {step}) {{"
-    return [Scope(["#pragma unroll 1", header], body + printer.block(op.body))]
+    return [Scope(["#pragma unroll 1", header], body + _rounds_of(op, printer))]
 
 
 @statements_of.register(ops.If)

@@ -5,6 +5,7 @@ import attrs
 from pytile.ir.passes.addressing import use_buffers
 from pytile.ir.passes.barriers import drop_repeated_warp_barriers, order_global_memory
 from pytile.ir.passes.branches import keep_branches
+from pytile.ir.passes.exits import branch_round_exits
 from pytile.ir.passes.fences import fence_refills
 from pytile.ir.passes.fuse import fuse_computes
 from pytile.ir.passes.narrowing import narrow_indices
@@ -26,6 +27,7 @@ def _lowered(launch: Launch, program: Program) -> Launch:
     body = name_shared_parts(launch.body)
     body = forward_variables(body)
     body = narrow_indices(body)
+    body = branch_round_exits(body)
     body = vectorize(body, target)
     body = fuse_computes(body)
 

@@ -9,6 +9,7 @@ from pytile.core.index import Index
 from pytile.ir import ops
 from pytile.ir.program import Launch
 from pytile.ir.values import counted
+from pytile.ir.walk import walk
 from pytile.targets import Target
 
 _BARRIERS = 16  # of a block; number 0 is the whole block's
@@ -33,7 +34,7 @@ def _has_own_barrier(body: Iterable[ops.Op]) -> bool:
 
 
 def settle_roles(launch: Launch, target: Target) -> tuple[ops.Op, ...]:
-    if not any(isinstance(op, ops.Roles) for op in launch.body):
+    if not any(isinstance(op, ops.Roles) for op in walk(launch.body)):
         return launch.body
     registers_at_start = target.registers_per_thread(launch.warps * launch.blocks_per_cu)
     first_free = 1

@@ -17,7 +17,7 @@ from pytile.core.evaluation import substitute
 from pytile.core.index import Index, Var, multiple_of, same, variables
 from pytile.ir import ops
 from pytile.ir.values import Access, LdsBuffer, Register, Tensor, counted, lane_variable, slot_variable
-from pytile.ir.walk import mentioned, walk, written
+from pytile.ir.walk import steering, walk, written
 from pytile.targets import Target
 from pytile.targets.families import async_copy_sizes
 
@@ -89,7 +89,7 @@ def _as_matrices(access: Access) -> Access | None:
 def lane_dependent(body: tuple[ops.Op, ...], lane: Var) -> set[Var]:
     """The variables that may differ between the lanes of a warp."""
     found: set[Var | Register] = {lane}
-    names = {op: (mentioned(op), written(op)) for op in walk(body)}
+    names = {op: (steering(op), written(op)) for op in walk(body)}
 
     def visit(block: Iterable[ops.Op], divergent: bool) -> None:
         for op in block:
@@ -107,7 +107,7 @@ def lane_dependent(body: tuple[ops.Op, ...], lane: Var) -> set[Var]:
 
 
 def _uses(op: ops.Op, wanted: set[Var]) -> bool:
-    return not wanted.isdisjoint(mentioned(op))
+    return not wanted.isdisjoint(steering(op))
 
 
 def _vectorize_copy(op: ops.AsyncCopy, target: Target) -> ops.AsyncCopy:

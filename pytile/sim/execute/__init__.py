@@ -11,6 +11,7 @@ EXECUTORS: Executors = dict(
         executor_of(ops.ReadIndex, control.read_index),
         executor_of(ops.Choose, control.choose),
         executor_of(ops.For, control.loop),
+        executor_of(ops.While, control.loop_while),
         executor_of(ops.If, control.branch),
         executor_of(ops.Roles, control.roles),
         executor_of(ops.Declare, registers.declare),

@@ -1,6 +1,7 @@
 """Indices, loops, branches and roles."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from pytile.ir import ops
 from pytile.sim.active import Active
 from pytile.sim.cluster import Blocked, Task
 from pytile.sim.decisions import check_register_move, check_scalar_index
+from pytile.sim.endless import LoopProgress, steering_values
 from pytile.sim.machine import Action, Machine
 from pytile.sim.tables import Patterns
 from pytile.sim.threads import Threads
@@ -101,26 +103,37 @@ def choose(op: ops.Choose, machine: Machine) -> Action:
     return run
 
 
-def loop(op: ops.For, machine: Machine) -> Action:
-    body = machine.prepare(op.body)
+def _rounds(op: ops.For) -> Callable[[Threads], Iterator[int]]:
+    """Makes ready each round that some thread runs, and yields its number. A thread that is made inactive has left."""
     limits = [checked_evaluator(limit) for limit in (op.start, op.stop, op.step)]
 
-    def run(threads: Threads) -> Task:
+    def rounds(threads: Threads) -> Iterator[int]:
         index, stop, step = (_simplest(limit(threads.values), threads) for limit in limits)
         outer = threads.active
         if np.any(outer.mask[:, None] & (index < stop) & (step == 0)):
             raise OutOfBoundsError(f"{op.origin}: this loop's step is 0, so it would never end.")
-        while True:
+        for number in itertools.count():
             goes_on = ((step > 0) & (index < stop)) | ((step < 0) & (index > stop))
             if isinstance(goes_on, np.ndarray):  # each thread leaves after its own last round
-                threads.active = outer.narrowed(goes_on)
-                goes_on = threads.active.count > 0
-            if not goes_on:
+                threads.active = threads.active.narrowed(goes_on)
+                goes_on = True
+            if not goes_on or not threads.active.count:
                 break
             threads.values[op.variable] = index
-            yield from body(threads)
+            yield number
             index = index + step
         threads.active = outer
+
+    return rounds
+
+
+def loop(op: ops.For, machine: Machine) -> Action:
+    body = machine.prepare(op.body)
+    rounds = _rounds(op)
+
+    def run(threads: Threads) -> Task:
+        for _ in rounds(threads):
+            yield from body(threads)
 
     return run
 
@@ -130,9 +143,41 @@ def _those_that_branch(threads: Threads, tables: Sequence[Evaluated]) -> Active:
     return threads.active.narrowed(condition)
 
 
+def _takers(op: ops.If) -> Callable[[Threads], Active]:
+    taken_by = Patterns([op.condition], _those_that_branch)
+    if not op.follows_exit:
+        return taken_by
+
+    def noting_exits(threads: Threads) -> Active:
+        inner = taken_by(threads)
+        for row in np.flatnonzero(threads.active.mask & ~inner.mask).tolist():
+            threads.exited_at.setdefault(row, op.origin)
+        return inner
+
+    return noting_exits
+
+
+def loop_while(op: ops.While, machine: Machine) -> Action:
+    test, body = machine.prepare(op.body[:-1]), machine.prepare(op.branch.body)
+    rounds, taken_by = _rounds(op), _takers(op.branch)
+    steering = steering_values(op)
+
+    def run(threads: Threads) -> Task:
+        progress = LoopProgress(op, steering)
+        for number in rounds(threads):
+            yield from test(threads)
+            threads.active = taken_by(threads)
+            if threads.active.count:
+                progress.require(threads, number)
+                yield from body(threads)
+                yield Blocked(lambda: True, lambda: None)  # it may be waiting for another role
+
+    return run
+
+
 def branch(op: ops.If, machine: Machine) -> Action:
     body = machine.prepare(op.body)
-    taken_by = Patterns([op.condition], _those_that_branch)
+    taken_by = _takers(op)
 
     def run(threads: Threads) -> Task:
         outer = threads.active
@@ -154,7 +199,10 @@ def _team(parent: Threads, role: ops.Role, copy: int) -> Threads:
         values[variable] = value[rows] if isinstance(value, np.ndarray) and len(value) > 1 else value
     values[role.copy] = copy
     name = f"{role.name} {copy}" if role.copies > 1 else role.name
-    return Threads(parent.cluster, parent.block.rank, name, parent.first_warp + first_warp, role.warps, values)
+    team = Threads(parent.cluster, parent.block.rank, name, parent.first_warp + first_warp, role.warps, values)
+    team.active = team.active.narrowed(parent.active.mask[rows])  # without those that have exited
+    team.exited_at = {row - rows.start: origin for row, origin in parent.exited_at.items()}
+    return team
 
 
 def roles(op: ops.Roles, machine: Machine) -> Action:
@@ -164,7 +212,8 @@ def roles(op: ops.Roles, machine: Machine) -> Action:
         check_register_move(role, machine)
 
     def run(threads: Threads) -> Task:
-        tasks = [body(_team(threads, role, copy)) for role, body in bodies.items() for copy in range(role.copies)]
+        teams = [(body, _team(threads, role, copy)) for role, body in bodies.items() for copy in range(role.copies)]
+        tasks = [body(team) for body, team in teams if team.active.count]
         for task in tasks:
             threads.cluster.start(task)
         yield Blocked(lambda: all(map(threads.cluster.has_ended, tasks)), lambda: None)
