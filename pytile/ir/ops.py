@@ -151,6 +151,18 @@ class Shuffle(Op):
     lane_xor: int
 
 
+@attrs.frozen(eq=False)
+class Move(Block):
+    """Its body brings coordinates from other threads. A pass keeps the body, or has each thread compute its own.
+
+    The element for a slot of `result` is in `source`, in the warp, lane and slot that `holder` has for those variables.
+    """
+
+    result: Register
+    source: Register
+    holder: tuple[tuple[Var, Index], ...]
+
+
 # ---- Memory ----
 
 
@@ -168,6 +180,27 @@ class Store(Op):
     register: Register
     access: Access
     combine: str = "set"  # or "atomic_add", or "atomic_max"
+
+
+@attrs.frozen(eq=False)
+class Atomic(Store):
+    """Any of the `ATOMICS`, in global memory or in LDS. `old` gets what each element held, or zero if it is masked."""
+
+    old: Register | None = None
+    order: str = "relaxed"  # one of `ORDERS`
+    holders: TileDistribution | None = None  # for the simulator: threads that hold copies here must agree
+
+    @property
+    def acquires(self) -> bool:
+        return self.order in ("acquire", "acq_rel")
+
+    @property
+    def releases(self) -> bool:
+        return self.order in ("release", "acq_rel")
+
+
+ATOMICS = tuple(f"atomic_{name}" for name in ("add", "max", "min", "exchange", "and", "or", "xor"))
+ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 
 
 @attrs.frozen(eq=False)
@@ -341,5 +374,7 @@ class Debug(Op):
 
 # Those that the passes leave, which the simulator and the code generator take.
 OPS = tuple(
-    op for op in list(globals().values()) if isinstance(op, type) and issubclass(op, Op) and op not in (Op, Block, Exit)
+    op
+    for op in list(globals().values())
+    if isinstance(op, type) and issubclass(op, Op) and op not in (Op, Block, Exit, Move)
 )

@@ -117,6 +117,8 @@ def written(op: Op) -> set[Var | Register]:
         return {op.accumulator}
     if isinstance(op, ops.Shuffle):
         return {op.result}
+    if isinstance(op, ops.Atomic) and op.old:
+        return {op.old}
     return set()
 
 

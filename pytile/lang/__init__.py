@@ -4,6 +4,7 @@ from pytile.core.dtypes import DType, DTypeLike, element_type
 from pytile.core.index import Index, ceil_div
 from pytile.lang.across import argmax, argmin, reduce, scan
 from pytile.lang.async_copy import async_load_tile
+from pytile.lang.atomics import fetch_update
 from pytile.lang.block_gemm import BlockGemm
 from pytile.lang.bulk import bulk_load, bulk_store, why_no_bulk_copy
 from pytile.lang.control import (
@@ -177,6 +178,7 @@ __all__ = [
     "expm1",
     "fast_gelu",
     "fence_async_proxy",
+    "fetch_update",
     "floor",
     "gather",
     "gelu",

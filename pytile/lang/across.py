@@ -20,6 +20,7 @@ from pytile.lang.selection import maximum, minimum
 from pytile.lang.slicing import pick_slots
 from pytile.lang.tile import Tile, make_tile, select, with_dtype
 from pytile.lang.trace import in_reference, kernel
+from pytile.lang.typed_arrays import typed
 from pytile.lang.unordered import reduce_unordered
 from pytile.lang.window import tile_coordinates
 from pytile.layout.distribution import TileDistribution, reshaped
@@ -89,7 +90,7 @@ def _on_parts(op: Callable[..., object], operand: object, left: Sequence[_Part],
     if len(parts) != len(left) or any(getattr(part, "shape", None) is None for part in parts):
         wanted = f"a tuple of {len(left)} tiles" if is_tuple else "a tile"
         refuse(f"the function at {definition_of(op)} returned {result!r}; it must combine two values into {wanted}.")
-    return parts
+    return cast("list[_Part]", parts)
 
 
 def _combine(op: Callable[..., object], operand: object) -> Combine:
@@ -111,7 +112,7 @@ def _scan_arrays(
 
 
 def _arrays(operand: object) -> Sequence[np.ndarray]:
-    return np.broadcast_arrays(*map(np.asarray, _parts(operand)))
+    return np.broadcast_arrays(*map(np.asanyarray, _parts(operand)), subok=True)
 
 
 def _reduce_arrays(op: Callable[..., object], operand: object, axis: Axes, keepdims: bool) -> Sequence[np.ndarray]:
@@ -229,7 +230,9 @@ def _flat_positions(tile: Tile) -> Tile:
 def _position_of(op: Literal["max", "min"], tile: _Part, axis: int | None, keepdims: bool) -> _Part:
     what = f"lang.arg{op}"
     if isinstance(tile, np.ndarray):
-        return getattr(np, f"arg{op}")(tile, None if axis is None else axis_number(axis, tile.shape), keepdims=keepdims)
+        along = None if axis is None else axis_number(axis, tile.shape)
+        found = getattr(np, f"arg{op}")(np.asarray(tile), along, keepdims=keepdims)
+        return typed(found, I32, as_float64=True) if in_reference() else found
     (values,) = _element(what, tile, keeps_bool=False)
     axes = _listed_axes(None if axis is None else axis_number(axis, values.shape), values.shape)
     is_extreme = values == _reduce_by_name(what, values, op, axes)

@@ -360,6 +360,13 @@ def part(label: str) -> Iterator[None]:
     trace.part = outer
 
 
+def conditions_here() -> list[Index]:
+    """What holds in each thread that reaches this line, by the branches round it and the exits before it."""
+    scopes = kernel().scopes
+    branches = [scope.header.condition for scope in scopes if isinstance(scope.header, ops.If)]
+    return branches + [op.condition == 0 for scope in scopes for op in scope.body if isinstance(op, ops.Exit)]
+
+
 def expect(condition: Index, reason: str) -> None:
     """Refuses, before the launch, any call whose sizes and integers do not meet the condition."""
     refuse_inverted_bool(condition)
@@ -367,10 +374,8 @@ def expect(condition: Index, reason: str) -> None:
     trace = kernel()
     if not variables(condition) <= trace.host_variables:
         refuse("lang.expect is checked on the host, so it takes only the arguments' sizes and integers.")
-    # Of the branches round it and the exits before it, the host can follow those on sizes and integers.
-    branches = [scope.header.condition for scope in trace.scopes if isinstance(scope.header, ops.If)]
-    branches += [op.condition == 0 for scope in trace.scopes for op in scope.body if isinstance(op, ops.Exit)]
-    taken = [branch != 0 for branch in branches if variables(branch) <= trace.host_variables]
+    # The host can follow the branches and exits on sizes and integers.
+    taken = [branch != 0 for branch in conditions_here() if variables(branch) <= trace.host_variables]
     fails = as_index(all_of([condition == 0, *taken]), "a condition")
     if same(fails, 1):
         refuse(reason)

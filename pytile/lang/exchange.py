@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from pytile.core import dtypes
 from pytile.core.dtypes import BOOL, I32
 from pytile.core.origin import refuse
@@ -26,8 +24,8 @@ def identity(op: str, dtype: dtypes.DType) -> float:
         return 0
     if dtypes.is_float(dtype):
         return -math.inf if op == "max" else math.inf
-    limits = np.iinfo(dtypes.arithmetic_type(dtype).name)
-    return limits.min if op == "max" else limits.max
+    least, greatest = dtypes.integer_range(dtypes.arithmetic_type(dtype))
+    return least if op == "max" else greatest
 
 
 def shuffled(tile: Tile, lane_xor: int) -> Tile:

@@ -1,74 +1,164 @@
 """Loads and stores at coordinates that are themselves tiles."""
 
-import math
 from collections.abc import Sequence
+from typing import TypeAlias, cast, overload
 
-from pytile.core.dtypes import I32
-from pytile.core.index import Index, Var, as_index, element
+import numpy as np
+
+from pytile.core.dtypes import I32, INTEGERS
+from pytile.core.index import Index, all_of, as_index, fits_int32
 from pytile.core.origin import refuse
 from pytile.ir import ops
-from pytile.ir.values import Access
-from pytile.lang.placement import own_coordinates
-from pytile.lang.registers import own_element
-from pytile.lang.tile import Tile, Value
-from pytile.lang.trace import emit
-from pytile.lang.view import TensorView, access_at
-from pytile.lang.window import TileWindow, chosen_distribution, load_through, shifted, store_through, stored_once
-from pytile.layout.distribution import TileDistribution
+from pytile.ir.values import Access, lane_variable, slot_variable, warp_variable
+from pytile.lang.array_view import ArrayView
+from pytile.lang.exchange import through_lds
+from pytile.lang.placement import default_distribution, own_coordinates, slot_map
+from pytile.lang.reading import index_in_slot
+from pytile.lang.registers import distribution_of, own_element, register_of
+from pytile.lang.tile import Tile, Value, make_tile, with_dtype
+from pytile.lang.trace import close_scope, in_reference, kernel, open_scope
+from pytile.lang.view import TensorView, access_at, is_global
+from pytile.lang.window import (
+    ArrayWindow,
+    TileWindow,
+    chosen_distribution,
+    load_through,
+    shifted,
+    store_through,
+    stored_once,
+)
+from pytile.layout.distribution import TileDistribution, broadcasting, holder_of
+
+Place: TypeAlias = TensorView | TileWindow
+Coordinate: TypeAlias = Tile | Index | None
 
 
-def _coordinate(index: Tile | Index, distribution: TileDistribution) -> Index:
+def _brought(tile: Tile, distribution: TileDistribution) -> Tile:
+    """Through LDS, unless a pass finds that each thread can compute its coordinates."""
+    source = distribution_of(tile)
+    result = Tile(tile.dtype, distribution, "at")
+    own = warp_variable(source.warps), lane_variable(source.lanes), slot_variable(source.slots)
+    holder = tuple(zip(own, holder_of(source, own_coordinates(distribution))))
+    scope = open_scope(ops.Move, register_of(result), register_of(tile), holder)
+    result.assign(through_lds(tile, distribution))
+    move = close_scope(scope)
+    kernel().scopes[-1].body.append(move)
+    return result
+
+
+def at_hand(tile: Tile, distribution: TileDistribution | None) -> Tile:
+    """The tile, laid out so that it broadcasts to this distribution."""
+    wanted = broadcasting(distribution, tile.shape) if distribution and tile.distribution else None
+    if wanted is None or slot_map(distribution_of(tile), wanted, (0,) * len(tile.shape)) is not None:
+        return tile
+    return _brought(tile, wanted)
+
+
+def _coordinate(index: Tile | Index, distribution: TileDistribution | None, length: Index) -> Index:
     if not isinstance(index, Tile):
         return as_index(index, "a coordinate")
-    if index.dtype != I32:
-        refuse(f"a tile of coordinates must be int32, not {index.dtype}; convert it with lang.cast_tile.")
-    slot = own_element(index, distribution)
-    variable = Var("at")
-    emit(ops.ReadIndex, variable, slot.register)
-    return element(variable, slot.index) if slot.register.slots > 1 else variable
+    if index.dtype not in INTEGERS:
+        refuse(f"a tile of coordinates must be int32 or another integer type, not {index.dtype}; use lang.cast_tile.")
+    # Only a view that merges axes can be so long that a coordinate which is saturated would still lie inside it.
+    tile = at_hand(with_dtype(index, I32) if fits_int32(length) else index, distribution)
+    return index_in_slot(tile, own_element(tile, distribution).index, "at", saturates=False)
 
 
-def _access(
-    place: TensorView | TileWindow, indices: Sequence[Tile | Index | None], like: TileDistribution | None
-) -> tuple[Access, TileDistribution]:
-    """Laid out as `like`, or else as the largest tile of coordinates, or else as the window."""
+def layout_of(place: Place, values: Sequence[object]) -> TileDistribution | None:
+    """Of what these tiles broadcast to: that of the first which is so large, or else the window's or the default."""
+    layouts = [value.distribution for value in values if isinstance(value, Tile) and value.distribution]
+    if isinstance(place, TileWindow):
+        return chosen_distribution(place, next((each for each in layouts if each.lengths == place.lengths), None))
+    try:
+        shape = np.broadcast_shapes(*(layout.lengths for layout in layouts))
+    except ValueError:
+        refuse(
+            f"tiles of shapes {', '.join(str(layout.lengths) for layout in layouts)} do not broadcast together; give "
+            "each an axis of its own, as in `view[rows[:, None], columns[None, :]]`."
+        )
+    whole = next((layout for layout in layouts if layout.lengths == shape), None)
+    return whole or (default_distribution(shape) if shape else None)
+
+
+def access_by(
+    place: Place, indices: Sequence[Coordinate], distribution: TileDistribution | None, masks_lds: bool
+) -> Access:
+    """Each thread's elements of `place[indices]`."""
     view = place.view if isinstance(place, TileWindow) else place
     if not isinstance(view, TensorView) or len(indices) != len(view.shape):
         refuse(f"this needs a view or a window, then a coordinate for each axis; it got {place!r} and {len(indices)}.")
-    layouts = [index.distribution for index in indices if isinstance(index, Tile) and index.distribution]
-    largest = max(layouts, key=lambda layout: math.prod(layout.lengths), default=None)
-    if isinstance(place, TileWindow):
-        fills_window = largest is not None and largest.lengths == place.lengths
-        distribution = chosen_distribution(place, like or (largest if fills_window else None))
-        of_window = shifted(place.origin, own_coordinates(distribution))
-    elif found := like or largest:
-        distribution = found
-        of_window = None
-    else:
-        refuse("no coordinate is a tile, so there is no shape; pass one that is, or a window in place of the view.")
     coordinates = []
     for axis, index in enumerate(indices):
         if index is not None:
-            coordinates.append(_coordinate(index, distribution))
-        elif of_window is not None:
-            coordinates.append(of_window[axis])
+            coordinates.append(_coordinate(index, distribution, view.shape[axis]))
+        elif isinstance(place, TileWindow) and distribution:
+            coordinates.append(shifted(place.origin, own_coordinates(distribution))[axis])
         else:
             refuse("None keeps a window's own coordinate, and a view has none; make a window first.")
-    return access_at(view, coordinates, distribution.slots), distribution
+    wanted: Index = 1
+    if masks_lds and not is_global(view):
+        wanted = all_of((at >= 0) & (at < length) for at, length in zip(coordinates, view.shape))
+    return access_at(view, coordinates, distribution.slots if distribution else 1, wanted)
 
 
-def gather(source: TensorView | TileWindow, *indices: Tile | Index | None, fill: Value = 0) -> Tile:
-    """Loads `source[indices]`. Each is an index or an int32 tile; they broadcast. Outside the tensor it reads `fill`.
+def _read_elements(view: TensorView, key: tuple[object, ...]) -> Tile:
+    if len(key) != len(view.shape) or any(entry is None or entry is ... or isinstance(entry, slice) for entry in key):
+        refuse(
+            f"{view} cannot be indexed by {key}; give an index or a tile of integers for each of its axes, or read a "
+            "box of it with lang.load_tile(lang.make_tile_window(view, lengths, origin))."
+        )
+    distribution = layout_of(view, key)
+    return load_through(access_by(view, cast("Sequence[Coordinate]", key), distribution, True), distribution, 0)
+
+
+TensorView.read_elements = staticmethod(_read_elements)
+
+
+@overload
+def gather(source: Place, *indices: Coordinate, fill: Value = ...) -> Tile: ...
+@overload
+def gather(source: ArrayView | ArrayWindow, *indices: np.ndarray | int | None, fill: float = ...) -> np.ndarray: ...
+def gather(source: Place | ArrayView | ArrayWindow, *indices: object, fill: Value = 0) -> Tile | np.ndarray:
+    """Loads `source[indices]`. Each is an index or a tile of integers; they broadcast. Outside it reads `fill`.
 
     With a window, None keeps that axis's own coordinates, so `gather(window, rows[:, None], None)` loads wide vectors.
+    Coordinates that lie in other threads come through LDS and barriers; `load_tile(like=)` spares that.
     """
-    return load_through(*_access(source, indices, None), fill)
+    if isinstance(source, ArrayWindow):
+        own = np.indices(source.lengths, sparse=True)
+        filled = [own[axis] if at is None and axis < len(own) else at for axis, at in enumerate(indices)]
+        return source.view.gather(filled, fill)
+    if isinstance(source, ArrayView):
+        return source.gather(indices, fill)
+    distribution = layout_of(source, indices)
+    return load_through(
+        access_by(source, cast("Sequence[Coordinate]", indices), distribution, False), distribution, fill
+    )
 
 
-def scatter(destination: TensorView | TileWindow, tile: Tile, *indices: Tile | Index | None, op: str = "set") -> None:
-    """Stores to `destination[indices]`, as `gather` reads. If coordinates repeat, use "atomic_add" or "atomic_max"."""
-    if op not in ("set", "atomic_add", "atomic_max") or not isinstance(tile, Tile) or tile.distribution is None:
+def values_to_store(what: str, place: Place, value: Value, indices: Sequence[Coordinate]) -> Tile:
+    """The value, broadcast against the coordinates."""
+    if in_reference():
+        refuse(f"{what} has no meaning in a reference; compute the op's result if `ctx.is_reference`.")
+    if not isinstance(place, TensorView | TileWindow):
+        refuse(f"{what} takes a view or a window first, not {place!r}.")
+    distribution = layout_of(place, [value, *indices])
+    if isinstance(value, Tile) and value.distribution == distribution:
+        return value
+    return make_tile(
+        distribution or (), place.dtype, at_hand(value, distribution) if isinstance(value, Tile) else value
+    )
+
+
+def scatter(destination: Place, tile: Value, *indices: Coordinate, op: str = "set") -> None:
+    """Stores to `destination[indices]`, as `gather` reads. If coordinates repeat, use an op such as "atomic_add"."""
+    if op not in ("set", *ops.ATOMICS):
+        refuse(f"lang.scatter has op={op!r}; choose from {', '.join(map(repr, ('set', *ops.ATOMICS)))}.")
+    values = values_to_store("lang.scatter", destination, tile, indices)
+    if values.distribution is None:
         refuse(
-            f"lang.scatter takes a tile with axes, and 'set', 'atomic_add' or 'atomic_max', not {tile!r} and {op!r}."
+            f"lang.scatter takes a tile with axes, as the value or as a coordinate, not just {tile!r}; write one "
+            "element with lang.store_tile, or with lang.fetch_update."
         )
-    store_through(stored_once(*_access(destination, indices, tile.distribution)), tile, op)
+    access = access_by(destination, indices, values.distribution, masks_lds=op != "set")
+    store_through(stored_once(access, values.distribution), values, op)

@@ -94,8 +94,8 @@ class _Groups:
                 chosen = select(self._thread_member == number, member, chosen)
             return view_as(chosen, self._whole)
         coordinates = list(self._whole.coordinates(0, 0, own_slot(self._whole)))
-        coordinates[self._axis], member = divmod(coordinates[self._axis], self.size)
-        slot = member * self.distribution.slots + slot_of(self.distribution, coordinates)
+        coordinates[self._axis], place = divmod(coordinates[self._axis], self.size)
+        slot = place * self.distribution.slots + slot_of(self.distribution, coordinates)
         return pick_slots(side_by_side(members), self._whole, slot)
 
 

@@ -4,23 +4,39 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pytile.core.dtypes import BOOL, I32, is_float
-from pytile.core.index import Expr, Index, Var, as_index, marked
+from pytile.core.dtypes import BOOL, I32, arithmetic_type, integer_range, is_float
+from pytile.core.index import INT32_MAX, Expr, Index, Var, as_index, element, marked
 from pytile.core.origin import refuse
 from pytile.ir import ops
-from pytile.lang.control import as_condition
+from pytile.lang.control import as_condition, let
 from pytile.lang.registers import register_of
 from pytile.lang.tile import Tile, with_dtype
 from pytile.lang.trace import emit, in_reference
 
 
+def _read(tile: Tile, slot: Index, variable: Var) -> Index:
+    register = register_of(with_dtype(tile, I32))
+    emit(ops.ReadIndex, variable, register)
+    return element(variable, slot) if register.slots > 1 else variable
+
+
+def index_in_slot(tile: Tile, slot: Index, name: str, saturates: bool) -> Index:
+    """The integer that each thread has in a slot. Unless it `saturates` to int32, it is exact within 2**62 of 0."""
+    if saturates or arithmetic_type(tile.dtype) == I32:
+        return _read(tile, slot, Var(name))
+    least, greatest = (end >> 31 for end in integer_range(tile.dtype))
+    high = _read(tile >> 31, slot, Var(f"{name}_high", max(least, -INT32_MAX - 1), min(greatest, INT32_MAX)))
+    return high * 2**31 + _read(tile & INT32_MAX, slot, Var(f"{name}_low", 0, INT32_MAX))
+
+
 def to_index(scalar: Tile, name: str = "index") -> Index:
-    """Turns a tile of one integer or bool into an index, for a loop's limit or a window's origin."""
+    """Turns a tile of one integer into an index, for a loop's limit or a window's origin. A bool gives a condition."""
     if not isinstance(scalar, Tile) or is_float(scalar.dtype) or np.prod(scalar.shape) != 1:
         refuse(f"lang.to_index takes an int32 tile of one element, or one of another integer type, not {scalar!r}.")
-    variable = Var(name, 0, 1) if scalar.dtype == BOOL else Var(name)
-    emit(ops.ReadIndex, variable, register_of(with_dtype(scalar, I32)))
-    return marked(variable, is_comparison=scalar.dtype == BOOL)
+    if scalar.dtype == BOOL:
+        return marked(_read(scalar, 0, Var(name, 0, 1)), is_comparison=True)
+    index = index_in_slot(scalar, 0, name, saturates=False)
+    return index if isinstance(index, Var) else let(name, index)
 
 
 @as_condition.register

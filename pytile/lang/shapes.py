@@ -157,7 +157,7 @@ def join(tiles: Sequence[_Tile], axis: int = 0) -> _Tile:
         return np.concatenate(tiles, axis)
     _require_whole_result("lang.join")
     dtype = first.dtype if all(tile.dtype == first.dtype for tile in tiles) else common_type(*tiles)
-    parts = [with_dtype(tile, dtype) for tile in tiles]
+    parts: list[Tile] = [with_dtype(tile, dtype) for tile in tiles]
     if all(part.shape == first.shape for part in parts):
         return _join_alike([moved(part, distribution_of(first)) for part in parts], axis)
     if pieces := _alike_pieces(parts, axis):

@@ -160,7 +160,7 @@ def close_scope(scope: Scope) -> ops.Block:
 
 def _check_innermost(trace: KernelTrace, scope: Scope) -> None:
     if (header := trace.scopes[-1].header) is not None and trace.scopes[-1] is not scope:
-        what = {ops.For: "loop", ops.While: "loop", ops.If: "branch", ops.Role: "role"}[type(header)]
+        what = {ops.For: "loop", ops.While: "loop", ops.If: "branch", ops.Role: "role"}.get(type(header), "body")
         raise SpecError(
             f"{header.origin}: `break` or `return` left this run-time {what}, or an exception or an iterator that "
             "stops early did, and its body is traced only once. Skip the work with `with lang.when(condition):`, or "

@@ -1,7 +1,7 @@
 """A tensor view is memory seen through a descriptor."""
 
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, ClassVar, NoReturn
 
 import attrs
 
@@ -13,6 +13,9 @@ from pytile.ir.values import Access, Bounds, LdsBuffer, Tensor, slot_variable
 from pytile.layout.affine import affine_form, coalesced
 from pytile.layout.descriptor import TensorDescriptor, merge_dimensions, strided_axes, transform_tensor_descriptor
 from pytile.layout.transforms import Transform
+
+if TYPE_CHECKING:
+    from pytile.lang.tile import Tile
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -28,6 +31,8 @@ class TensorView:
     _may_be_output: bool = False
     _stores_apart: bool = False
     _stands_for_input: bool = False  # a workspace that an earlier launch has filled
+    # Tiles belong to a later module, which sets this.
+    read_elements: ClassVar["Callable[[TensorView, tuple[object, ...]], Tile]"]
 
     @property
     def dtype(self) -> DType:
@@ -69,11 +74,17 @@ class TensorView:
             refuse(f"{self._memory.name} has no stages; they come from lang.allocate_lds(..., stages=n).")
         return attrs.evolve(self, start=self._start + number * self._stage_size)
 
-    def __getitem__(self, key: object) -> NoReturn:
+    def __getitem__(self, key: object) -> "Tile":
+        """`view[i, j]` is one element, or with tiles of integers a gather. What lies outside reads 0, as -1 does."""
+        return TensorView.read_elements(self, key if isinstance(key, tuple) else (key,))
+
+    def _not_offered(self, *_: object) -> NoReturn:
         refuse(
-            f"{self._memory.name} lies in GPU memory and cannot be indexed; read a part of it with "
-            "lang.load_tile(lang.make_tile_window(view, lengths, origin))."
+            f"{self._memory.name} lies in GPU memory, so Python cannot iterate over it or assign to its items; loop "
+            "with lang.range, and write with lang.store_tile or lang.scatter."
         )
+
+    __iter__ = __setitem__ = _not_offered
 
     def __repr__(self) -> str:
         return f"TensorView({self._memory.name}, shape={self.shape}, dtype={self.dtype})"

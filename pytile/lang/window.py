@@ -8,12 +8,13 @@ import numpy as np
 
 from pytile.core import dtypes
 from pytile.core.checks import is_int
-from pytile.core.dtypes import BF16, BOOL, F16, F32, I32, U8
+from pytile.core.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U8, U32, U64
 from pytile.core.index import Index, as_index, fits_int32, same
 from pytile.core.origin import refuse
 from pytile.ir import ops
 from pytile.ir.passes.vectorize import widest
-from pytile.ir.values import Access, Tensor
+from pytile.ir.values import Access, LdsBuffer, Tensor
+from pytile.lang.array_view import ArrayView
 from pytile.lang.control import IndexVariable, in_32_bits, lane_id, warp_id
 from pytile.lang.placement import default_distribution, own_coordinates
 from pytile.lang.registers import distribution_of, register_of
@@ -32,9 +33,10 @@ from pytile.lang.tile import (
 from pytile.lang.trace import emit, in_reference, kernel
 from pytile.lang.typed_arrays import typed
 from pytile.lang.view import TensorView, access_at, is_input
-from pytile.layout.distribution import TileDistribution, is_first_copy, reshaped
+from pytile.layout.distribution import TileDistribution, broadcasting, is_first_copy
 
 UPDATES = ("add", "atomic_add", "atomic_max")
+_ATOMIC_INTEGERS = (I32, U32, I64, U64)
 
 
 class WindowUse(NamedTuple):
@@ -85,6 +87,10 @@ class ArrayWindow:
     def __init__(self, array: np.ndarray, dtype: dtypes.DType) -> None:
         self.array, self.dtype, self.lengths = array, dtype, array.shape
         self._history: list[WindowUse] = []
+
+    @property
+    def view(self) -> ArrayView:
+        return ArrayView(self.array, self.dtype)
 
 
 def history_of(window: TileWindow) -> list[WindowUse]:
@@ -161,10 +167,14 @@ def window_access(window: TileWindow, distribution: TileDistribution, use: str =
     return stored_once(access, distribution) if use in ("store", "update") else access
 
 
-def stored_once(access: Access, distribution: TileDistribution) -> Access:
-    """Of threads that hold the same elements, only the first writes."""
+def require_writable(access: Access) -> None:
     if isinstance(access.memory, Tensor) and access.memory.role == "input":
         refuse(f"{access.memory.name} is an input, so it cannot be stored to; annotate it with pytile.Out or InOut.")
+
+
+def stored_once(access: Access, distribution: TileDistribution) -> Access:
+    """Of threads that hold the same elements, only the first writes."""
+    require_writable(access)
     return attrs.evolve(access, mask=access.mask & is_first_copy(distribution, warp_id(), lane_id()))
 
 
@@ -172,24 +182,31 @@ def _type_in_memory(dtype: dtypes.DType) -> dtypes.DType:
     return U8 if dtype == BOOL else dtype
 
 
-def load_through(access: Access, distribution: TileDistribution, fill: Value, streaming: bool = False) -> Tile:
+def load_through(access: Access, distribution: TileDistribution | None, fill: Value, streaming: bool = False) -> Tile:
     dtype = access.memory.dtype
     tile = Tile(_type_in_memory(dtype), distribution, access.memory.name)
     emit(ops.Load, register_of(tile), access, streaming)
     tile = with_dtype(tile, dtype)
     if (isinstance(fill, int) and fill == 0) or same(access.mask, 1):
         return tile
-    return select(index_tile(distribution, access.mask), tile, with_dtype(fill, dtype))
+    inside = index_tile(distribution, access.mask) if distribution else access.mask
+    return select(inside, tile, with_dtype(fill, dtype))
+
+
+def require_atomic(op: str, memory: Tensor | LdsBuffer) -> None:
+    is_bitwise = op in ("atomic_and", "atomic_or", "atomic_xor")
+    allowed = _ATOMIC_INTEGERS if is_bitwise else (F32, F64, F16, BF16, *_ATOMIC_INTEGERS)
+    if memory.dtype not in allowed:
+        refuse(f"{op!r} needs memory of {dtypes.names(allowed)}, not {memory.name} of {memory.dtype}.")
 
 
 def store_through(access: Access, tile: Tile, op: str = "set") -> None:
-    dtype = access.memory.dtype
-    if op != "set" and (dtype not in (F32, I32, F16, BF16) or not isinstance(access.memory, Tensor)):
-        refuse(
-            f"{op!r} needs global memory of float32, int32, float16 or bfloat16, not {access.memory.name} of {dtype}."
-        )
-    stored = with_dtype(with_dtype(tile, dtype), _type_in_memory(dtype))
-    emit(ops.Store, register_of(stored), access, op)
+    memory = access.memory
+    if op != "set":
+        require_atomic(op, memory)
+    stored = register_of(with_dtype(with_dtype(tile, memory.dtype), _type_in_memory(memory.dtype)))
+    is_common = op in UPDATES and isinstance(memory, Tensor) and memory.dtype in (F32, I32, F16, BF16)
+    emit(ops.Store if op == "set" or is_common else ops.Atomic, stored, access, op)
 
 
 def chosen_distribution(window: TileWindow, distribution: TileDistribution | None) -> TileDistribution:
@@ -199,13 +216,10 @@ def chosen_distribution(window: TileWindow, distribution: TileDistribution | Non
 
 def _broadcasting(like: object, lengths: tuple[int, ...]) -> TileDistribution:
     """For a tile of these lengths, of which each thread holds what its elements of `like` combine with."""
-    shape = like.shape if isinstance(like, Tile) else ()
-    padded = (1,) * (len(shape) - len(lengths)) + lengths
-    fits = len(padded) == len(shape) and all(own in (1, other) for own, other in zip(padded, shape))
-    if not isinstance(like, Tile) or not fits:
+    found = broadcasting(like.distribution, lengths) if isinstance(like, Tile) and like.distribution else None
+    if found is None:
         refuse(f"a window of lengths {lengths} does not broadcast against like={like!r}; pass a tile that it does.")
-    reduced = distribution_of(like).reduced(*(axis for axis, length in enumerate(padded) if length == 1))
-    return reshaped(reduced, range(len(shape) - len(lengths), len(shape)))
+    return found
 
 
 @overload

@@ -160,12 +160,31 @@ def is_first_copy(distribution: TileDistribution, warp: IndexOrArray, lane: Inde
     return all_of(value == 0 for digit, value in digits if digit.axis is None)
 
 
+def _number(digits: Sequence[Digit], coordinates: Sequence[Coordinate]) -> Coordinate:
+    number: Coordinate = 0
+    for size, axis, stride in digits:
+        number = number * size + (0 if axis is None else coordinates[axis] // stride % size)
+    return number
+
+
 def slot_of(distribution: TileDistribution, coordinates: Sequence[Coordinate]) -> Coordinate:
     """The slot of an element in whichever thread holds it."""
-    slot: Coordinate = 0
-    for size, axis, stride in distribution._slot:
-        slot = slot * size + (0 if axis is None else coordinates[axis] // stride % size)
-    return slot
+    return _number(distribution._slot, coordinates)
+
+
+def holder_of(distribution: TileDistribution, coordinates: Sequence[Coordinate]) -> tuple[Coordinate, ...]:
+    """The warp, the lane and the slot of an element's first copy."""
+    return tuple(_number(digits, coordinates) for digits in digits_of(distribution))
+
+
+def broadcasting(distribution: TileDistribution, lengths: tuple[int, ...]) -> TileDistribution | None:
+    """For a smaller tile, of which each thread holds what its own elements combine with; None if it cannot."""
+    rank = len(distribution.lengths)
+    padded = (1,) * (rank - len(lengths)) + lengths
+    if len(padded) != rank or any(own not in (1, other) for own, other in zip(padded, distribution.lengths)):
+        return None
+    reduced = distribution.reduced(*(axis for axis, length in enumerate(padded) if length == 1))
+    return reshaped(reduced, range(rank - len(lengths), rank))
 
 
 def sliced(distribution: TileDistribution, lengths: Sequence[int]) -> TileDistribution | None:

@@ -21,8 +21,12 @@ from pytile.sim.active import Active
 _LANE_BY_LANE = (ops.Fence, ops.Commit, ops.WaitGroups, ops.InitBarriers, ops.RetireBarriers, ops.Arrive, ops.WaitPhase)
 
 
+def _is_ordered_atomic(op: ops.Op) -> bool:
+    return isinstance(op, ops.Atomic) and op.order != "relaxed"
+
+
 def _synchronises(body: Iterable[ops.Op]) -> bool:
-    return any(isinstance(op, _LANE_BY_LANE) for op in walk(body))
+    return any(isinstance(op, _LANE_BY_LANE) or _is_ordered_atomic(op) for op in walk(body))
 
 
 class _LaneRows:
@@ -53,6 +57,8 @@ class _LaneRows:
                 self._tell_apart([op.barrier.index, 0 if op.block is None else op.block], reached)
             elif isinstance(op, ops.WaitPhase):
                 self._tell_apart([op.barrier.index, op.parity], reached)
+            elif isinstance(op, ops.Atomic) and _is_ordered_atomic(op):
+                self._tell_apart([op.access.offset, op.access.mask], reached)
             if isinstance(op, ops.Block):
                 self._visit(op.body, inside)
 

@@ -26,8 +26,10 @@ class Block:
         self._agents = agents
         # These are numbered in the cluster.
         self.first_agent = agents.per_block * rank
-        self.first_thread = len(agents.of_thread) * rank
         self.agents = self.first_agent + np.arange(agents.per_block)
+        # Threads are numbered after those of the earlier clusters, where the clocks know of those.
+        self.first_of_cluster = len(agents.of_thread) * (clocks.earlier or 0) * (clocks.agents // agents.per_block)
+        self.first_thread = self.first_of_cluster + len(agents.of_thread) * rank
 
     def agents_of(self, active: Active) -> np.ndarray:
         """The agents that have one of these threads, numbered in the cluster."""

@@ -21,18 +21,26 @@ class Clocks:
       - for each agent, the time up to which its LDS accesses are ordered;
       - from `fenced` on, the same, counting only what a proxy fence has passed;
       - for each mbarrier, the number of its phases that are complete;
-      - from `in_global` on, for each agent, the time up to which its accesses to global memory are ordered.
+      - from `first_global` on, for each agent of the `earlier` clusters, the time up to which its accesses to global
+        memory are ordered. `earlier` is None unless the launch has atomics that can order one cluster after another;
+      - from `in_global` on, the same for each agent of this cluster.
     """
 
-    def __init__(self, agents: int, per_warp: int, barriers: int) -> None:
+    def __init__(self, agents: int, per_warp: int, barriers: int, earlier: int | None = None) -> None:
         self.agents = agents
         self.per_warp = per_warp
         self.fenced = agents
-        self.in_global = 2 * agents + barriers
+        self.earlier = earlier
+        self.first_global = 2 * agents + barriers
+        self.in_global = self.first_global + (earlier or 0) * agents
         self.now = np.ones(agents, np.int32)
         self.known = np.zeros((agents, self.in_global + agents), np.int32)
         self.global_barriers = 0  # that every agent has passed
         self._next_column = 2 * agents
+
+    def retire(self) -> None:
+        """When the cluster has ended. Records of its accesses may keep this object, and should not keep its table."""
+        self.known = np.zeros((0, 0), np.int32)
 
     def new_column(self) -> int:
         """For an mbarrier."""
@@ -57,7 +65,7 @@ class Clocks:
     def barrier(self, agents: np.ndarray, orders_global: bool) -> None:
         everyone = len(agents) == self.agents
         rows = slice(None) if everyone else agents  # a slice is quicker
-        columns = slice(None) if orders_global else slice(self.in_global)
+        columns = slice(None) if orders_global else slice(self.first_global)
         self.known[rows, columns] = self.release(agents)[columns]
         if orders_global and everyone:
             self.global_barriers += 1

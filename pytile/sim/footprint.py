@@ -34,6 +34,7 @@ class Footprint:
         agents: Agents,
         writes: bool,
         engine: Engine = "",
+        atomic: str = "",
     ) -> None:
         self.buffer = buffer
         self.addresses = addresses
@@ -42,14 +43,22 @@ class Footprint:
         self._agents = agents
         self.writes = writes
         self.engine = engine
+        self.atomic = atomic  # a key of `MEANS`, if it is an atomic update
+        self.stores = writes and not atomic  # so each byte has one thread
         self.start = int(addresses.min())
         self.stop = int(addresses.max()) + grain
         cells = (addresses - self.start) // grain
         self._owner = np.full((self.stop - self.start) // grain, _NOBODY, np.int16)
         self._owner[cells] = threads
-        self.shared = addresses[self._owner[cells] != threads]  # by several threads, which only a read may be
+        self.shared = addresses[self._owner[cells] != threads]  # by several threads, which a store may not be
         self.bytes = np.repeat(self._owner != _NOBODY, grain)  # marks those that are touched, from `start` on
         self._overlaps: dict[Footprint, Overlap | None] = {}
+
+    @property
+    def kind(self) -> str:
+        if self.atomic:
+            return "updates"
+        return "writes" if self.writes else "reads"
 
     @functools.cached_property
     def agents(self) -> np.ndarray:
@@ -69,7 +78,9 @@ class Footprint:
 
     def _meetings(self, other: "Footprint") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each address that both touch, with a thread of this footprint and one of the other, in every pairing."""
-        if not self.writes:
+        if not self.stores and not other.stores:
+            return self._meetings_of_many(other)
+        if not self.stores:
             addresses, theirs, mine = other._meetings(self)
             return addresses, mine, theirs
         parts = np.arange(0, other.grain, min(self.grain, other.grain))
@@ -80,6 +91,20 @@ class Footprint:
         mine = self._owner[(addresses - self.start) // self.grain]
         met = mine != _NOBODY
         return addresses[met], mine[met], theirs[met]
+
+    def _pieces(self, grain: int) -> np.ndarray:
+        """Two rows, sorted by the first: the address of each `grain` bytes that are touched, and a thread."""
+        parts = np.arange(0, self.grain, grain)
+        return np.unique([(self.addresses[:, None] + parts).ravel(), self.threads.repeat(len(parts))], axis=1)
+
+    def _meetings_of_many(self, other: "Footprint") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As `_meetings`, where both may have several threads at an address."""
+        grain = min(self.grain, other.grain)
+        (addresses, mine), (others, theirs) = self._pieces(grain), other._pieces(grain)
+        first = others.searchsorted(addresses, "left")
+        counts = others.searchsorted(addresses, "right") - first
+        within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+        return addresses.repeat(counts), mine.repeat(counts), theirs[first.repeat(counts) + within]
 
     def _compare(self, other: "Footprint") -> Overlap | None:
         if self.stop <= other.start or other.stop <= self.start:

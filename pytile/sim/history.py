@@ -53,7 +53,7 @@ class History:
     """Elements are known by their rank in memory.
 
     Nothing orders two clusters, and they are simulated one after another, so between them the first touch of each use
-    tells all. Within a cluster, the log decides.
+    tells all. Within a cluster the log decides, as it does for a whole launch whose atomics may order clusters.
     """
 
     def __init__(self, count: int) -> None:
@@ -68,7 +68,8 @@ class History:
         self.can_change = False  # in this launch
 
     def start_launch(self, can_change: bool) -> None:
-        self._launch_start = self._next_number()
+        self._launch_start = self._cluster_start = self._next_number()
+        self._log.clear()
         self.can_change = can_change
 
     def _next_number(self) -> int:
@@ -97,6 +98,8 @@ class History:
         return clash
 
     def _forget_what_is_ordered(self, clocks: Clocks) -> None:
+        if clocks.earlier is not None:  # a later cluster may have to be compared with any access
+            return
         if clocks is not self._clocks:
             self._clocks = clocks
             self._cluster_start = self._next_number()
@@ -148,4 +151,7 @@ def _advice_for_blocks(*kinds: Kind) -> str:
         return "blocks run in any order, and the result depends on which of two different atomics comes first"
     if "updates" in kinds:
         return "blocks run in any order, so set up what atomics update before this kernel, and read it after"
-    return "blocks run in any order, so give each element to one block, or use atomics"
+    return (
+        "blocks run in any order, so give each element to one block, or use atomics; only a release and an acquire by "
+        "lang.fetch_update order two blocks"
+    )

@@ -9,7 +9,7 @@ from pytile.ir.values import LdsBuffer
 from pytile.sim.block import Block
 from pytile.sim.clocks import NEVER, Phase
 from pytile.sim.footprint import Engine, Footprint, Overlap, element_name
-from pytile.sim.touch import MEANS, best_witness
+from pytile.sim.touch import MEANS, best_witness, commute
 
 _ADJECTIVES: dict[Engine, str] = {"": "", "copy": "asynchronous ", "bulk": "bulk ", "wgmma": "wgmma "}
 _ASYNC_PROXY: tuple[Engine, ...] = ("bulk", "wgmma")
@@ -30,6 +30,18 @@ class Record:
         return bool(self.footprint.engine) and self.times.max() == NEVER
 
 
+def _may_conflict(one: Footprint, other: Footprint) -> bool:
+    if one.atomic and other.atomic:
+        return not commute(one.atomic, other.atomic)
+    return one.writes or other.writes
+
+
+def _name(footprint: Footprint) -> str:
+    if footprint.atomic:
+        return "atomic update"
+    return f"{_ADJECTIVES[footprint.engine]}{'write' if footprint.writes else 'read'}"
+
+
 class Lds:
     def __init__(self, nbytes: int, owner: Block) -> None:
         self.bytes = np.zeros(nbytes, np.uint8)
@@ -45,7 +57,7 @@ class Lds:
         times = np.full_like(now, NEVER) if footprint.engine else now.copy()
         record = Record(footprint, origin, block, times, signals)
         for earlier in self._records.values():
-            if (footprint.writes or earlier.footprint.writes) and (overlap := footprint.overlap(earlier.footprint)):
+            if _may_conflict(footprint, earlier.footprint) and (overlap := footprint.overlap(earlier.footprint)):
                 self._require_order(earlier, record, overlap)
         if footprint not in self._settled:
             self._settle(record)
@@ -82,14 +94,14 @@ class Lds:
         number = self._buffer_numbers.setdefault(footprint.buffer, len(self._buffer_numbers) + 1)
         holders = self._written_as[footprint.start : footprint.stop]
         foreign = footprint.bytes & (holders != number)
-        if footprint.writes:
+        if footprint.stores:
             if holders[foreign].any() or len(self._settled) > _MOST_SETTLED:
                 self._settled.clear()
             holders[foreign] = number
         elif foreign.any():
             address = footprint.start + int(foreign.argmax())
             raise UninitializedError(
-                f"{record.origin}: {record.block.who(footprint.thread_at(address))} reads "
+                f"{record.origin}: {record.block.who(footprint.thread_at(address))} {footprint.kind} "
                 f"{element_name(footprint.buffer, address)}, which nothing has written; store it first, and wait for "
                 "any asynchronous copy that brings it."
             )
@@ -122,7 +134,7 @@ class Lds:
             place += f" of {self._owner}"
         if before.buffer is not after.buffer:
             place += f" (the same bytes as {element_name(before.buffer, address)})"
-        access = f"{later.block.who(thread)} {'writes' if after.writes else 'reads'} {place}{MEANS[after.engine]}"
-        other_access = f"{_ADJECTIVES[before.engine]}{'write' if before.writes else 'read'} at {earlier.origin}"
+        access = f"{later.block.who(thread)} {after.kind} {place}{MEANS[after.atomic or after.engine]}"
+        other_access = f"{_name(before)} at {earlier.origin}"
         other_name = earlier.block.thread_name(other) if one_block else earlier.block.who(other)
         return RaceError(f"{later.origin}: {access} while the {other_access} by {other_name} {fault}.")

@@ -19,6 +19,7 @@ from pytile.sim.clocks import Clocks
 from pytile.sim.cluster import Cluster, Task
 from pytile.sim.memory import GlobalMemory
 from pytile.sim.observer import Observer
+from pytile.sim.releases import Releases
 from pytile.sim.threads import Threads
 from pytile.targets import Target
 
@@ -62,6 +63,8 @@ class Machine:
         self._executors = executors
         self.values: dict[Var, Evaluated] = {**_slot_tables(launch), **host_values}  # what every team starts with
         self.agents = Agents(launch, target.warp_size)
+        self.releases = Releases(launch)
+        self._clusters_run = 0
         self._grid = tuple(int(evaluate(size, host_values)) for size in launch.grid)
 
         every_op = list(walk(launch.body))
@@ -95,10 +98,13 @@ class Machine:
     def run_cluster(self, first_block: int) -> None:
         launch, agents = self.launch, self.agents
         ranks = range(launch.cluster)
-        clocks = Clocks(agents.per_block * len(ranks), agents.per_warp, self._mbarriers * len(ranks))
+        earlier = self._clusters_run if self.releases.orders_clusters else None
+        clocks = Clocks(agents.per_block * len(ranks), agents.per_warp, self._mbarriers * len(ranks), earlier)
         blocks = [Block(first_block + rank, rank, self._grid, self.target, agents, clocks) for rank in ranks]
         cluster = Cluster(blocks, launch.lds_bytes)
         for block in blocks:
             values = self.values | dict(zip(launch.block_ids, block.ids))
             cluster.start(self._kernel(Threads(cluster, block.rank, launch.name, 0, launch.warps, values)))
         cluster.run()
+        clocks.retire()
+        self._clusters_run += 1

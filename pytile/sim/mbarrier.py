@@ -133,7 +133,7 @@ class Mbarrier:
     def _gather(self, caller: Caller, message: np.ndarray) -> None:
         if caller.block is not self._block:
             self._last_remote = _RemoteSignal(self.current_phase, caller.origin)
-            message[self._clocks.in_global :] = 0  # arrivals and waits order global memory only within a block
+            message[self._clocks.first_global :] = 0  # arrivals and waits order global memory only within a block
         np.maximum(self._gathering, message, out=self._gathering)
         if not self._missing and not self._bytes_due:
             self._complete_phase(caller)

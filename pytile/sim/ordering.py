@@ -13,7 +13,7 @@ class _Entries(NamedTuple):
     """An entry is one thread's access to one element. It precedes the agents that know its `time` in its `column`."""
 
     touch: np.ndarray
-    thread: np.ndarray  # in the cluster
+    thread: np.ndarray  # counted from `Block.first_thread`
     column: np.ndarray
     time: np.ndarray
     older: np.ndarray  # the next entry of its list
@@ -79,10 +79,12 @@ class AccessLog:
             entries = _Entries(*self._entries.take(links, 1))
             own = (entries.thread == threads.take(at)) & ~repeats.take(at)
             if self.has_asynchronous:  # a thread does race with its own copies, until they are waited for
-                self._note_waits(entries, clocks.in_global)
+                self._note_waits(entries)
                 own &= (entries.time != NEVER) & (entries.column >= clocks.in_global)
             if not own.all():
                 known = clocks.known[block.agent_of(touch.threads[at]), entries.column]
+                if clocks.earlier:  # another cluster's mbarriers are not among these clocks
+                    known[(entries.thread < block.first_of_cluster) & (entries.column < clocks.first_global)] = 0
                 unordered = ~own & (known < entries.time)
                 if unordered.any():
                     across_warps = entries.thread // block.lanes != threads[at] // block.lanes
@@ -98,11 +100,12 @@ class AccessLog:
                 used |= newest.take(numbers) != 0
         return used
 
-    def _note_waits(self, entries: _Entries, first_column: int) -> None:
+    def _note_waits(self, entries: _Entries) -> None:
         """Gives the entries of asynchronous copies the times of the waits that have seen them finish since."""
         for number in np.unique(entries.touch[entries.time == NEVER]).tolist():
             own = entries.touch == number
-            entries.time[own] = self._touches[number].times[entries.column[own] - first_column]
+            touch, _, times = self._touches[number]
+            entries.time[own] = times[entries.column[own] - touch.block.clocks.in_global]
 
     def _link(self, number: int) -> None:
         """Puts an entry for each of a touch's accesses at the head of its element's list."""
@@ -151,7 +154,12 @@ class AccessLog:
         earlier = self._touches[entries.touch[entry]].touch
         thread = int(touch.threads[at])
         other = int(entries.thread[entry]) - earlier.block.first_thread
-        if earlier.signals:
+        if earlier.block.clocks is not block.clocks:
+            advice = (
+                "blocks run in any order, and no release and acquire lie between the two. That block needs a barrier "
+                "and then a lang.fetch_update that releases; this one must acquire the same element, and pass a barrier"
+            )
+        elif earlier.signals:
             advice = "that may still be in flight, so wait for the phase of the mbarrier that it signals"
         elif entries.time[entry] == NEVER:
             advice = "that may still be in flight, so commit it, and call lang.wait_group('copy') first"

@@ -1,12 +1,21 @@
 """The offsets that one execution of a load or a store touches. Many executions share one, from different bases."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
 from pytile.core.index import Evaluated
 from pytile.ir.values import Access
 from pytile.sim.threads import Threads
+
+
+class Places(NamedTuple):
+    """Where each [thread, slot] of an atomic points, even those that are not used."""
+
+    memory: object  # equal for the accesses to one array, or to one block's buffer
+    offsets: np.ndarray
+    used: np.ndarray
 
 
 class Pattern:

@@ -96,7 +96,7 @@ class Simulation:
             has_timeline = self.observer.explains and launch is self.program.main
             # Each launch is timed by itself, as one's blocks may take a hundred times as long as another's.
             with Progress(launch.name, len(clusters)) as progress:
-                for first_block in clusters:
+                for first_block in machine.releases.running_order(clusters):
                     self.observer.keeps_timeline = has_timeline and first_block == clusters[0]
                     machine.run_cluster(first_block)
                     progress.advance()

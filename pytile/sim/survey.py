@@ -73,7 +73,7 @@ def _cannot_run_alone(op: ops.Op) -> bool:
     """Whether it reads more than inputs, or is a loop that may have lost the branch which ends it."""
     if isinstance(op, ops.Load):
         return isinstance(op.access.memory, LdsBuffer) or op.access.memory.role != "input"
-    return isinstance(op, ops.Wgmma | ops.While)
+    return isinstance(op, ops.Wgmma | ops.Atomic | ops.While)
 
 
 def _addresses_only(launch: Launch, matters: Callable[[_MemoryOp], bool]) -> Launch | None:

@@ -5,19 +5,22 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from pytile.core.origin import Origin
+from pytile.ir.ops import ATOMICS
 from pytile.sim.block import Block
 from pytile.sim.clocks import Phase
 
 Kind: TypeAlias = Literal["reads", "writes", "updates"]  # an update is atomic
+ORDERED = "ordered"  # an atomic that acquires or releases
 # The ways to make an access, each with its words in a message.
 MEANS = {
     "": "",
     "copy": " by an asynchronous copy",
     "bulk": " by a bulk copy",
     "wgmma": " by wgmma",
-    "atomic_add": " by atomic_add",
-    "atomic_max": " by atomic_max",
+    **{atomic: f" by {atomic}" for atomic in ATOMICS},
+    ORDERED: " by an atomic with an order",
 }
+_ATOMIC_USES = {*ATOMICS, ORDERED}
 
 
 class Touch(NamedTuple):
@@ -42,8 +45,13 @@ class Touch(NamedTuple):
 
 
 def commute(use: str, other: str) -> bool:
-    """Whether two uses of one element may come in either order."""
-    return use == other and use in ("reads", "atomic_add", "atomic_max")
+    """Whether two uses of one element may come in either order.
+
+    Two different atomics may not, as the result would depend on it, unless one has an order: that is how flags work.
+    """
+    if use == other:
+        return use == "reads" or use in _ATOMIC_USES
+    return ORDERED in (use, other) and {use, other} <= _ATOMIC_USES
 
 
 class Clash(NamedTuple):

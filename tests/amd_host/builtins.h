@@ -28,6 +28,12 @@
 #define __hip_atomic_load(address, order, scope) (*(address))
 #define __hip_atomic_store(address, x, order, scope) ((void)(*(address) = (x)))
 #define __hip_atomic_fetch_add(address, x, order, scope) __atomic_fetch_add(address, x, __ATOMIC_RELAXED)
+#define __hip_atomic_fetch_max(address, x, order, scope) __atomic_fetch_max(address, x, __ATOMIC_RELAXED)
+#define __hip_atomic_fetch_min(address, x, order, scope) __atomic_fetch_min(address, x, __ATOMIC_RELAXED)
+#define __hip_atomic_fetch_and(address, x, order, scope) __atomic_fetch_and(address, x, __ATOMIC_RELAXED)
+#define __hip_atomic_fetch_or(address, x, order, scope) __atomic_fetch_or(address, x, __ATOMIC_RELAXED)
+#define __hip_atomic_fetch_xor(address, x, order, scope) __atomic_fetch_xor(address, x, __ATOMIC_RELAXED)
+#define __hip_atomic_exchange(address, x, order, scope) __atomic_exchange_n(address, x, __ATOMIC_RELAXED)
 #define __hip_atomic_compare_exchange_strong(address, expected, wanted, success, failure, scope) \
   __atomic_compare_exchange_n(address, expected, wanted, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)
 

@@ -36,6 +36,31 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> {name}(const char* tensor, int of
     )
 
 
+def _hardware_atomic(name: str) -> Helper:
+    builtin = "__hip_atomic_exchange" if name == "exchange" else f"__hip_atomic_fetch_{name}"
+    return Helper(
+        names=[f"pt_hardware_{name}"],
+        text=f"""
+template <class T> PT_DEVICE T pt_hardware_{name}(T* address, T x) {{ return {builtin}(address, x, __ATOMIC_RELAXED, /* agent */ 4); }}
+""",
+    )
+
+
+def _fences(scope: str, llvm_scope: str) -> Helper:
+    return Helper(
+        names=[f"pt_{scope}_release", f"pt_{scope}_acquire"],
+        needs=["pt_wait_for_global", "pt_wait_for_lds"],
+        text=f"""
+PT_DEVICE void pt_{scope}_release() {{
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "{llvm_scope}");
+  pt_wait_for_lds();
+  pt_wait_for_global();
+}}
+PT_DEVICE void pt_{scope}_acquire() {{ __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "{llvm_scope}"); }}
+""",
+    )
+
+
 HELPERS = [
     Helper(
         names=[
@@ -240,6 +265,25 @@ PT_DEVICE unsigned pt_compare_and_swap(unsigned* word, unsigned expected, unsign
         names=["pt_fetch_add"],
         text="""
 template <class T> PT_DEVICE void pt_fetch_add(T* address, T x) { __hip_atomic_fetch_add(address, x, __ATOMIC_RELAXED, /* agent */ 4); }
+""",
+    ),
+    *map(_hardware_atomic, ("add", "max", "min", "exchange", "and", "or", "xor")),
+    Helper(
+        names=["pt_hardware_swap_if"],
+        text="""
+template <class T> PT_DEVICE T pt_hardware_swap_if(T* address, T expected, T wanted) {
+  __hip_atomic_compare_exchange_strong(address, &expected, wanted, __ATOMIC_RELAXED, __ATOMIC_RELAXED, /* agent */ 4);
+  return expected;
+}
+""",
+    ),
+    _fences("block", "workgroup"),
+    _fences("device", "agent"),
+    Helper(
+        names=["pt_lds_pointer"],
+        needs=["pt_address"],
+        text="""
+PT_DEVICE char* pt_lds_pointer(pt_address address) { return address; }
 """,
     ),
     Helper(

@@ -134,6 +134,24 @@ template <int BYTES, class Change> PT_DEVICE void pt_atomic_update(char* address
 """,
     ),
     Helper(
+        names=["pt_swap_until_done"],
+        needs=["pt_get", "pt_hardware_swap_if", "pt_set"],
+        text="""
+// Applies `change` to the BYTES at `address`, atomically, and returns what they held. It always writes, as a release must.
+template <int BYTES, class Word, class Change> PT_DEVICE Word pt_swap_until_done(char* address, Change change) {
+  const int within = (unsigned long long)address & (sizeof(Word) - 1);
+  for (Word seen = 0;;) {  // a guess, which the first swap corrects
+    Word old = seen, wanted = seen;
+    if constexpr (BYTES == sizeof(Word)) wanted = change(old);
+    else pt_set<BYTES>(&wanted, within / BYTES, change(old = pt_get<BYTES>(&seen, within / BYTES)));
+    const Word found = pt_hardware_swap_if((Word*)(address - (BYTES == sizeof(Word) ? 0 : within)), seen, wanted);
+    if (found == seen) return old;
+    seen = found;
+  }
+}
+""",
+    ),
+    Helper(
         names=["pt_atomic_add"],
         needs=["pt_fetch_add"],
         text="""

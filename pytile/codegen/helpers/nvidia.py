@@ -44,6 +44,26 @@ template <int BYTES> PT_DEVICE void pt_store_{name}(pt_chunk<BYTES> c, pt_addres
     return [load, store]
 
 
+def _hardware_atomic(name: str) -> Helper:
+    builtin = "atomicExch" if name == "exchange" else f"atomic{name.capitalize()}"
+    return Helper(
+        names=[f"pt_hardware_{name}"],
+        text=f"""
+template <class T> PT_DEVICE T pt_hardware_{name}(T* address, T x) {{ return {builtin}(address, x); }}
+""",
+    )
+
+
+def _fences(scope: str, ptx_scope: str) -> Helper:
+    return Helper(
+        names=[f"pt_{scope}_release", f"pt_{scope}_acquire"],
+        text=f"""
+PT_DEVICE void pt_{scope}_release() {{ asm volatile("fence.acq_rel.{ptx_scope};" ::: "memory"); }}
+PT_DEVICE void pt_{scope}_acquire() {{ asm volatile("fence.acq_rel.{ptx_scope};" ::: "memory"); }}
+""",
+    )
+
+
 HELPERS = [
     Helper(
         names=[
@@ -229,6 +249,22 @@ PT_DEVICE unsigned pt_compare_and_swap(unsigned* word, unsigned expected, unsign
         names=["pt_fetch_add"],
         text="""
 template <class T> PT_DEVICE void pt_fetch_add(T* address, T x) { atomicAdd(address, x); }
+""",
+    ),
+    *map(_hardware_atomic, ("add", "max", "min", "exchange", "and", "or", "xor")),
+    Helper(
+        names=["pt_hardware_swap_if"],
+        text="""
+template <class T> PT_DEVICE T pt_hardware_swap_if(T* address, T expected, T wanted) { return atomicCAS(address, expected, wanted); }
+""",
+    ),
+    _fences("block", "cta"),
+    _fences("device", "gpu"),
+    Helper(
+        names=["pt_lds_pointer"],
+        needs=["pt_address"],
+        text="""
+PT_DEVICE char* pt_lds_pointer(pt_address address) { return (char*)__cvta_shared_to_generic(address); }
 """,
     ),
     Helper(

@@ -17,7 +17,7 @@ def _space(access: Access) -> str:
     return "buffer" if access.buffered else "global"
 
 
-def _place(access: Access, printer: Printer, in_lds: Meaning) -> list[str | Address | Text]:
+def place_arguments(access: Access, printer: Printer, in_lds: Meaning) -> list[str | Address | Text]:
     """The helpers' last arguments: the address, then the mask and the scalar offset if there are any."""
     memory, itemsize = access.memory, access.memory.dtype.itemsize
     nbytes = (access.offset - access.scalar_offset) * itemsize
@@ -39,7 +39,7 @@ def _load(op: ops.Load, printer: Printer) -> Sequence[Item]:
     access = op.access
     tile = printer.names.of(op.register)
     function = f"pt_load_{_space(access)}_once" if op.streaming else f"pt_load_{_space(access)}"
-    chunk = call(f"{function}<{access.vector_bytes}>", *_place(access, printer, "read_offset"))
+    chunk = call(f"{function}<{access.vector_bytes}>", *place_arguments(access, printer, "read_offset"))
     return [statement(call("pt_put", tile, str(slot(access.count)), chunk), access.count)]
 
 
@@ -53,7 +53,7 @@ def _store(op: ops.Store, printer: Printer) -> Sequence[Item]:
     else:
         function = f"pt_{op.combine}_{dtype.name}" if is_packed(dtype) else f"pt_{op.combine}"
         value = printer.operand(Slot(op.register, slot(access.count)))
-    return [statement(call(function, value, *_place(access, printer, "write_offset")), access.count)]
+    return [statement(call(function, value, *place_arguments(access, printer, "write_offset")), access.count)]
 
 
 @statements_of.register(ops.AsyncCopy)
@@ -62,7 +62,7 @@ def _async_copy(op: ops.AsyncCopy, printer: Printer) -> Sequence[Item]:
     assert isinstance(buffer, LdsBuffer)
     offset = to.offset if op.warp_destination is None else op.warp_destination
     address = printer.lds_address(buffer, offset * buffer.dtype.itemsize, "write_offset")
-    copy = call(f"pt_async_copy<{to.vector_bytes}>", address, *_place(op.source, printer, "read_offset"))
+    copy = call(f"pt_async_copy<{to.vector_bytes}>", address, *place_arguments(op.source, printer, "read_offset"))
     if same(to.mask, 1):
         return [statement(copy, to.count)]
     copy = [part if isinstance(part, str) else part._replace(is_conditional=True) for part in copy]

@@ -5,6 +5,7 @@ import attrs
 from pytile.ir.passes.addressing import use_buffers
 from pytile.ir.passes.barriers import drop_repeated_warp_barriers, order_global_memory
 from pytile.ir.passes.branches import keep_branches
+from pytile.ir.passes.coordinates import forward_coordinates
 from pytile.ir.passes.exits import branch_round_exits
 from pytile.ir.passes.fences import fence_refills
 from pytile.ir.passes.fuse import fuse_computes
@@ -26,6 +27,7 @@ def _lowered(launch: Launch, program: Program) -> Launch:
     # What the ops compute.
     body = name_shared_parts(launch.body)
     body = forward_variables(body)
+    body = forward_coordinates(body)
     body = narrow_indices(body)
     body = branch_round_exits(body)
     body = vectorize(body, target)

@@ -15,9 +15,11 @@ from pytile.targets import Target
 class _Use(NamedTuple):
     """An access to global memory that may change during the launch."""
 
-    tensor: Tensor  # the first stands for all that a `Choose` picks from
-    how: str  # "read", or a store's `combine`
-    stores_apart: bool
+    tensor: Tensor | None  # the first stands for all that a `Choose` picks from; None is an ordered atomic in LDS
+    how: str  # "read", "fetch", or a store's `combine`
+    stores_apart: bool = False
+    acquires: bool = False
+    releases: bool = False
 
 
 def _uses(op: ops.Op) -> list[_Use]:
@@ -25,20 +27,26 @@ def _uses(op: ops.Op) -> list[_Use]:
         return []
     access = op.source if isinstance(op, ops.AsyncCopy) else op.access
     memory = access.memory
-    how = op.combine if isinstance(op, ops.Store) else "read"
+    tensor = None if isinstance(memory, LdsBuffer) else (memory.among or [memory])[0]
+    if isinstance(op, ops.Atomic) and op.old and (tensor or op.order != "relaxed"):
+        return [_Use(tensor, "fetch", acquires=op.acquires, releases=op.releases)]
     if isinstance(memory, LdsBuffer) or (memory.role == "input" and not access.may_be_output):
         return []
-    return [_Use((memory.among or [memory])[0], how, access.stores_apart)]
+    return [_Use(tensor, op.combine if isinstance(op, ops.Store) else "read", access.stores_apart)]
 
 
 def _may_race(earlier: _Use, later: _Use) -> bool:
+    if earlier.acquires or later.releases:  # which speak for the accesses of other threads, and in other arrays
+        return True
+    if earlier.tensor is None or later.tensor is None:
+        return False
     if earlier.tensor.role == "input":  # a call may pass it as an output only if each element is read first
         return later.how != "read" and earlier.tensor.dtype.itemsize == later.tensor.dtype.itemsize
     if earlier.tensor is not later.tensor:
         return False
     if earlier.how == later.how == "set":
         return not (earlier.stores_apart and later.stores_apart)
-    return earlier.how != later.how
+    return earlier.how != later.how or later.how == "fetch"  # whose result shows which came first
 
 
 def order_global_memory(body: tuple[ops.Op, ...], target: Target) -> tuple[ops.Op, ...]:

@@ -93,7 +93,7 @@ def lane_dependent(body: tuple[ops.Op, ...], lane: Var) -> set[Var]:
 
     def visit(block: Iterable[ops.Op], divergent: bool) -> None:
         for op in block:
-            differs = not found.isdisjoint(names[op][0]) or isinstance(op, ops.Mma | ops.Wgmma)
+            differs = not found.isdisjoint(names[op][0]) or isinstance(op, ops.Mma | ops.Wgmma | ops.Atomic)
             if differs or (divergent and not isinstance(op, ops.Let | ops.For)):
                 found.update(names[op][1])
             if isinstance(op, ops.Block):

@@ -1,7 +1,7 @@
 """What each op does. An executor is called once for an op, and returns the action that runs it for a team."""
 
 from pytile.ir import ops
-from pytile.sim.execute import bulk, control, matrix, memory, registers, sync
+from pytile.sim.execute import atomics, bulk, control, matrix, memory, registers, sync
 from pytile.sim.machine import Executors, executor_of
 
 EXECUTORS: Executors = dict(
@@ -20,6 +20,7 @@ EXECUTORS: Executors = dict(
         executor_of(ops.Debug, registers.debug),
         executor_of(ops.Load, memory.load),
         executor_of(ops.Store, memory.store),
+        executor_of(ops.Atomic, atomics.atomic),
         executor_of(ops.AsyncCopy, memory.async_copy),
         executor_of(ops.Probe, memory.probe),
         executor_of(ops.BulkLoad, bulk.load),

@@ -7,6 +7,7 @@ from pytile.ir import ops
 from pytile.ir.values import LdsBuffer
 from pytile.sim.clocks import NEVER
 from pytile.sim.decisions import copy_instructions
+from pytile.sim.execute.atomics import FUNCTIONS
 from pytile.sim.execute.convergence import require_whole_warps
 from pytile.sim.machine import Action, Machine
 from pytile.sim.observer import Observer
@@ -14,8 +15,6 @@ from pytile.sim.ports.global_memory import GlobalPort, Location, Locator
 from pytile.sim.ports.lds import LdsPort
 from pytile.sim.snapshots import Piece
 from pytile.sim.threads import Threads
-
-_ATOMICS: dict[str, np.ufunc] = {"atomic_add": np.add, "atomic_max": np.maximum}
 
 
 def load(op: ops.Load, machine: Machine) -> Action:
@@ -63,7 +62,7 @@ def _store_to_global_memory(op: ops.Store, machine: Machine) -> Action:
         if op.combine == "set":
             port.store(threads, values)
         else:
-            port.update(threads, values, _ATOMICS[op.combine])
+            port.update(threads, values, FUNCTIONS[op.combine])
 
     return run
 

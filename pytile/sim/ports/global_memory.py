@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytile.core.dtypes import arithmetic_type, convert
 from pytile.core.errors import OutOfBoundsError
 from pytile.core.evaluation import evaluator
 from pytile.core.index import Evaluated
@@ -15,8 +14,8 @@ from pytile.sim.bounds import BoundsCheck
 from pytile.sim.decisions import BufferCheck, check_use_of_scalar_offset
 from pytile.sim.machine import Machine
 from pytile.sim.memory import GlobalMemory
-from pytile.sim.pattern import Pattern
-from pytile.sim.ports.vectors import gather, scatter
+from pytile.sim.pattern import Pattern, Places
+from pytile.sim.ports.vectors import Combine, gather, scatter, take_turns
 from pytile.sim.tables import Patterns, split
 from pytile.sim.threads import Threads
 from pytile.sim.touch import Kind, Touch
@@ -86,19 +85,14 @@ class GlobalPort:
         pattern, vectors = self._touch(threads)
         scatter(vectors, pattern.vectors, pattern.used_unless_all, values)
 
-    def update(self, threads: Threads, values: np.ndarray, combine: np.ufunc) -> None:
-        """Threads that meet at one element take turns, each rounding as the hardware does."""
+    def update(self, threads: Threads, values: np.ndarray, combine: Combine) -> np.ndarray:
+        """Returns the old values."""
         pattern, vectors = self._touch(threads)
-        elements = vectors.view(values.dtype)
-        wide = arithmetic_type(values.dtype)
-        where = pattern.vectors[pattern.used]
-        values = values[pattern.used]
-        while len(where):
-            _, first = np.unique(where, return_index=True)
-            combined = combine(convert(elements[where[first]], wide), convert(values[first], wide))
-            elements[where[first]] = convert(combined, values.dtype)
-            where = np.delete(where, first)
-            values = np.delete(values, first)
+        return take_turns(vectors.view(values.dtype), pattern.vectors, pattern.used, values, combine)
+
+    def places(self, threads: Threads) -> Places:
+        memory, base, pattern = self.locate(threads)
+        return Places(memory, base + pattern.offsets, pattern.used)
 
     def _touch(self, threads: Threads, finished_at: np.ndarray | None = None) -> tuple[Pattern, np.ndarray]:
         """Checks the access, and returns the aligned vectors from the pattern's lowest on."""

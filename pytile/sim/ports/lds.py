@@ -14,8 +14,8 @@ from pytile.sim.decisions import check_warp_destination
 from pytile.sim.footprint import Engine, Footprint, element_name
 from pytile.sim.lds import Record
 from pytile.sim.machine import Machine
-from pytile.sim.pattern import Pattern
-from pytile.sim.ports.vectors import gather, scatter
+from pytile.sim.pattern import Pattern, Places
+from pytile.sim.ports.vectors import Combine, gather, scatter, take_turns
 from pytile.sim.tables import Patterns
 from pytile.sim.threads import Threads
 from pytile.sim.touch import Kind
@@ -50,6 +50,7 @@ class LdsPort:
         kind: Kind,
         engine: Engine = "",
         warp_offset: Index | None = None,
+        atomic: str = "",
     ) -> None:
         """`warp_offset` is what a copy's instruction is given, if that is not the access's own offset."""
         assert isinstance(access.memory, LdsBuffer)
@@ -59,6 +60,7 @@ class LdsPort:
         self._kind = kind
         self._writes = kind != "reads"
         self._engine = engine
+        self._atomic = atomic
         self._agents = machine.agents
         self._lands_in_lane_order = engine == "copy" and machine.target.has("warp_copy")
         indices = [access.offset, access.mask]
@@ -77,6 +79,15 @@ class LdsPort:
         found, memory, record = self._touch(threads)
         scatter(memory, found.pieces, found.used, values)
         return record
+
+    def update(self, threads: Threads, values: np.ndarray, combine: Combine) -> np.ndarray:
+        """Returns the old values."""
+        found, memory, _ = self._touch(threads)
+        return take_turns(memory.view(values.dtype), found.pieces, found.pattern.used, values, combine)
+
+    def places(self, threads: Threads) -> Places:
+        pattern = self._patterns(threads).pattern
+        return Places((threads.block, self._buffer), pattern.offsets, pattern.used)
 
     def element_places(self, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
         """For each thread and slot: the element's byte address, and whether it is touched."""
@@ -117,8 +128,10 @@ class LdsPort:
 
     def _footprint(self, threads: Threads, addresses: np.ndarray, used: np.ndarray, grain: int) -> Footprint:
         owners = np.nonzero(used)[0] + threads.first_thread
-        footprint = Footprint(self._buffer, addresses[used], owners, grain, self._agents, self._writes, self._engine)
-        if self._writes and len(footprint.shared):
+        footprint = Footprint(
+            self._buffer, addresses[used], owners, grain, self._agents, self._writes, self._engine, self._atomic
+        )
+        if footprint.stores and len(footprint.shared):
             address = int(footprint.shared[0])
             first, *_, last = owners[footprint.addresses == address].tolist()
             raise RaceError(
