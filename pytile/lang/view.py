@@ -1,7 +1,7 @@
 """A tensor view is memory seen through a descriptor."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar, NoReturn
+from typing import ClassVar, NoReturn, cast
 
 import attrs
 
@@ -13,9 +13,6 @@ from pytile.ir.values import Access, Bounds, LdsBuffer, Tensor, slot_variable
 from pytile.layout.affine import affine_form, coalesced
 from pytile.layout.descriptor import TensorDescriptor, merge_dimensions, strided_axes, transform_tensor_descriptor
 from pytile.layout.transforms import Transform
-
-if TYPE_CHECKING:
-    from pytile.lang.tile import Tile
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -32,7 +29,7 @@ class TensorView:
     _stores_apart: bool = False
     _stands_for_input: bool = False  # a workspace that an earlier launch has filled
     # Tiles belong to a later module, which sets this.
-    read_elements: ClassVar["Callable[[TensorView, tuple[object, ...]], Tile]"]
+    read_elements: ClassVar["Callable[[TensorView, tuple[object, ...]], object]"]
 
     @property
     def dtype(self) -> DType:
@@ -74,9 +71,12 @@ class TensorView:
             refuse(f"{self._memory.name} has no stages; they come from lang.allocate_lds(..., stages=n).")
         return attrs.evolve(self, start=self._start + number * self._stage_size)
 
-    def __getitem__(self, key: object) -> "Tile":
-        """`view[i, j]` is one element, or with tiles of integers a gather. What lies outside reads 0, as -1 does."""
-        return TensorView.read_elements(self, key if isinstance(key, tuple) else (key,))
+    def __getitem__(self, key: object) -> float:
+        """`view[i, j]` is one element, or with tiles of integers a gather. What lies outside reads 0, as -1 does.
+
+        The result is a tile. Those belong to a later module, so here its type is `float`, which combines with them.
+        """
+        return cast(float, TensorView.read_elements(self, key if isinstance(key, tuple) else (key,)))
 
     def _not_offered(self, *_: object) -> NoReturn:
         refuse(

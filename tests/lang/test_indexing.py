@@ -115,7 +115,7 @@ class AddNeighbour(ep.EpilogueOp):
 
 
 def test_the_reference_reads_zero_outside_too():
-    gemm = Gemm(epilogue=AddNeighbour() >> ep.DefaultEpilogue(), target="gfx942")
+    gemm = Gemm(epilogue=AddNeighbour() >> ep.Default2DEpilogue(), target="gfx942")
     (a, b), other = operands(9, 12, 8), normal(9, 12)
     expected = np.pad(other, [(0, 1), (1, 0)])[1:, :-1]
     assert np.array_equal(gemm(a, b, other=other), expected)

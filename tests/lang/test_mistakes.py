@@ -100,7 +100,7 @@ def indexing_a_tile(x, out):
 
 @mistake("lang.make_tile_window")
 def indexing_an_array(x, out):
-    x[0, 0]  # here
+    x[0, :]  # here
 
 
 @mistake("passed 20000 ops.*lang.range")
