@@ -1,6 +1,7 @@
 """Elementwise steps as C++."""
 
 import math
+from collections.abc import Callable
 
 import ml_dtypes
 import numpy as np
@@ -33,7 +34,7 @@ from pytile.core.dtypes import (
     is_float,
 )
 from pytile.core.index import Expr, Var
-from pytile.ir.ops import Step
+from pytile.ir.steps import AssemblyStep, Step
 from pytile.ir.values import Constant, Operand, Register, Scalar, Slot
 
 _TYPES = {F32: "float", F64: "double", I32: "int", U32: "unsigned", I64: "pt_int64", U64: "pt_uint64", BOOL: "bool"}
@@ -60,7 +61,11 @@ _SPELLINGS = {
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",
     "not": "~{0}",
-    **{name: f"pt_{name}({{0}})" for name in ("abs", "exp2", "log2", "sqrt", "reciprocal", "floor", "rint")},
+    **{
+        name: f"pt_{name}({{0}})"
+        for name in ("abs", "exp2", "log2", "sqrt", "reciprocal", "floor", "rint", "sin", "cos")
+    },
+    "random": "pt_random({0}, {1}, {2}, {3})",
     **{name: f"pt_{name}({{0}}, {{1}})" for name in ("max", "min", "pow", "shift_left", "shift_right", "mul_hi")},
 }
 # Signed overflow is undefined in C++, and tiles of int32 wrap.
@@ -147,6 +152,7 @@ def _cast(value: str, source: DType, result: DType) -> str:
     if source in (F16, BF16, E8M0, E2M1):
         return f"pt_from_{source.name}({value})"
     if result in (F16, BF16):
+        value = _WIDENINGS[source].format(value) if source in _WIDENINGS else value
         return f"pt_pack_{result.name}({value}, 0.0f)"
     if result in (E8M0, E2M1):
         return f"pt_to_{result.name}({value})"
@@ -178,6 +184,25 @@ def _from_bits(bits: str, dtype: DType) -> str:
     return f"{c_type(dtype)}({bits})"
 
 
+def _bitcast(value: str, source: DType, result: DType) -> str:
+    return _from_bits(_to_bits(value, source), result)
+
+
+def _unpack(value: str, position: str, source: DType, result: DType) -> str:
+    width = bit_count(result)
+    return _from_bits(f"{_to_bits(value, source)} >> {width} * {position} & {2**width - 1:#x}u", result)
+
+
+def _pack(*parts: str, source: DType, result: DType) -> str:
+    wide = "pt_uint64" if result.itemsize == 8 else ""
+    placed = [f"{wide}({_to_bits(part, source)}) << {at * bit_count(source)}" for at, part in enumerate(parts)]
+    return _from_bits(" | ".join(placed), result)
+
+
+# These depend on the type of their first operand, and on the result's.
+_CONVERSIONS: dict[str, Callable[..., str]] = {"cast": _cast, "bitcast": _bitcast, "unpack": _unpack, "pack": _pack}
+
+
 class Expressions(Indices):
     def __init__(self, names: Names, wide_variables: set[Var]) -> None:
         super().__init__(names, wide_variables)
@@ -204,12 +229,16 @@ class Expressions(Indices):
         dtype = register.dtype
         first = step.operands[0]
         args = [self.operand(value) for value in step.operands]
-        if step.function == "cast":
+        if step.function in _CONVERSIONS:
             assert isinstance(first, Slot)
-            value = _cast(args[0], first.register.dtype, dtype)
-        elif step.function == "bitcast":
-            assert isinstance(first, Slot)
-            value = _from_bits(_to_bits(args[0], first.register.dtype), dtype)
+            value = _CONVERSIONS[step.function](*args, source=first.register.dtype, result=dtype)
+        elif isinstance(step, AssemblyStep):
+            value = f"{self.names.bound[step]}({', '.join(args)})"
+            if bit_count(dtype) == 4:
+                value += " & 15"
+        elif step.function == "random":
+            starts_run = self.index(step.result.index % 4 == 0)
+            value = _SPELLINGS["random"].format(*args, self.names.bound[step], starts_run)
         elif step.function == "from_index":
             assert isinstance(first, Expr | int)  # a pass may have found its value
             value = str(self.index(first))  # all its bits, which the assignment converts

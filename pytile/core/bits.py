@@ -1,5 +1,8 @@
 """The meaning of the operations on integers and bits that NumPy lacks. The simulator and the reference share it."""
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 
 from pytile.core.dtypes import SIGNED, U64, DType, bit_count, bits_type
@@ -18,6 +21,17 @@ def to_bits(values: np.ndarray) -> np.ndarray:
 def from_bits(bits: np.ndarray, dtype: DType) -> np.ndarray:
     """The elements that the low bits of uint64 values stand for."""
     return np.asarray(bits & np.uint64(2 ** bit_count(dtype) - 1)).astype(bits_type(dtype)).view(dtype)
+
+
+def unpack(values: np.ndarray, positions: np.ndarray, dtype: DType) -> np.ndarray:
+    """The element of `dtype` at each position within the wider values."""
+    return from_bits(to_bits(values) >> (positions * bit_count(dtype)).astype(U64), dtype)
+
+
+def pack(parts: Sequence[np.ndarray], dtype: DType) -> np.ndarray:
+    """Elements of `dtype` whose lowest bits are those of the first part."""
+    placed = [to_bits(part) << np.uint64(at * bit_count(part.dtype)) for at, part in enumerate(parts)]
+    return from_bits(functools.reduce(np.bitwise_or, placed), dtype)
 
 
 def shift_left(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -56,8 +70,8 @@ def mul_hi(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def random(seeds: np.ndarray, counters: np.ndarray) -> np.ndarray:
-    """Of uint64 arrays: word `n % 4` of Philox4x32-10 on the block `n // 4`, for each counter `n`."""
-    seeds, counters = np.broadcast_arrays(seeds, counters)
+    """Word `n % 4` of Philox4x32-10 on the block `n // 4`, for each counter `n`."""
+    seeds, counters = np.broadcast_arrays(seeds, counters.astype(U64))
     zero = np.zeros_like(counters)
     words = [counters >> 2 & _LOW_WORD, counters >> 34, zero, zero]
     keys = [seeds & _LOW_WORD, seeds >> 32]

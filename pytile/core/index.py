@@ -203,6 +203,8 @@ def ceil_div(a: _Elementwise | Index, b: _Elementwise | Index) -> _Elementwise |
         return -(-a // b)
     if isinstance(a, (Expr, int)) and isinstance(b, (Expr, int)) and bounds(b)[0] >= 0:
         return (a + b - 1) // b  # which keeps a numerator that is not negative, and so is quicker to divide
+    if any(isinstance(dtype := getattr(x, "dtype", None), np.dtype) and dtype.kind == "u" for x in (a, b)):
+        return operator.floordiv(a, b) + (operator.mod(a, b) != 0)  # an unsigned number has no negative
     return -operator.floordiv(-a, b)
 
 

@@ -136,9 +136,8 @@ class EpilogueContext:
         """The value with the shape of `tile`."""
         old = self.tile
         if self.is_reference:
-            return cast(
-                "lang.Tile", typed(np.broadcast_to(value, old.shape), type_in_reference(value), as_float64=True)
-            )
+            spread = np.broadcast_to(np.asarray(value), old.shape)
+            return cast("lang.Tile", typed(spread, type_in_reference(value), as_float64=True))
         if isinstance(value, lang.Tile) and value.shape == old.shape:
             return value
         return lang.make_tile(old.distribution or (), type_of(value), value)

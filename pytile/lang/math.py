@@ -185,6 +185,18 @@ def _power_of_tile(x: Tile, y: Value) -> Tile:
     return where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, where(is_negative & is_odd, -size, size))
 
 
+@_defined_by(np.sin)
+def sin(x: Tile) -> Tile:
+    """The sine of an angle in radians, however large."""
+    return arithmetic("sin", x)
+
+
+@_defined_by(np.cos)
+def cos(x: Tile) -> Tile:
+    """The cosine of an angle in radians, however large."""
+    return arithmetic("cos", x)
+
+
 @_defined_by(np.tanh)
 def tanh(x: Tile) -> Tile:
     """The hyperbolic tangent."""
@@ -277,7 +289,7 @@ def swish(x: Elements, beta: Elements | float = 1.0) -> Elements:
 
 def logistic(x: Elements, alpha: Elements | float = 1.0) -> Elements:
     """`alpha / (1 + alpha exp(-x))`."""
-    return alpha / (1 + alpha * exp(-x))
+    return alpha / (1 + alpha * exp(-1.0 * x))  # a float, since an unsigned integer has no negative
 
 
 def relu(x: Elements) -> Elements:
@@ -303,7 +315,7 @@ def elu(x: Elements, alpha: Elements | float = 1.0) -> Elements:
 def soft_relu(x: Elements, alpha: Elements | float = 1.0) -> Elements:
     """`log(1 + exp(alpha x)) / alpha`, without overflow."""
     scaled = x * alpha
-    return (relu(scaled) + log1p(exp(-abs(scaled)))) / alpha
+    return (relu(scaled) + log1p(exp(-1.0 * abs(scaled)))) / alpha
 
 
 def power(

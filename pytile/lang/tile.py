@@ -11,7 +11,7 @@ from typing import NoReturn, TypeAlias, cast, overload
 import numpy as np
 
 from pytile.core import dtypes
-from pytile.core.dtypes import BF16, BOOL, F32, F64, I32, I64, U32, U64, DType, DTypeLike, arithmetic_type
+from pytile.core.dtypes import BF16, BOOL, F16, F32, F64, I4, I32, I64, U4, U32, U64, DType, DTypeLike, arithmetic_type
 from pytile.core.index import Expr, Index, as_index, bounds, fits_int32, maximum, minimum, refuse_inverted_bool
 from pytile.core.known import Known
 from pytile.core.origin import refuse
@@ -24,7 +24,7 @@ from pytile.lang.trace import in_reference, is_tracing, kernel
 from pytile.lang.typed_arrays import cast_array
 from pytile.layout.distribution import TileDistribution, reshaped
 
-_FLOAT_ONLY = ("div", "sqrt", "floor", "rint", "exp2", "log2", "reciprocal")
+_FLOAT_ONLY = ("div", "sqrt", "floor", "rint", "exp2", "log2", "reciprocal", "sin", "cos")
 _BITWISE = ("and", "or", "xor", "not")
 _SHIFTS = ("shift_left", "shift_right")
 _COMPARISONS = ("lt", "le", "eq", "ne")
@@ -206,11 +206,15 @@ def _compute(result: Tile, function: str, values: Sequence[Tile | Operand]) -> T
     return compute_step(result, function, operands)
 
 
+def largest_distribution(values: Sequence[object]) -> TileDistribution | None:
+    """That of the tile to which the other values broadcast."""
+    layouts = [value.distribution for value in values if isinstance(value, Tile) and value.distribution]
+    return max(layouts, key=lambda layout: (math.prod(layout.lengths), len(layout.lengths)), default=None)
+
+
 def elementwise(function: str, dtype: DType, *values: Tile | Operand) -> Tile:
     """A new tile, laid out as the largest of the values, which have the types that the IR's function takes."""
-    layouts = [value.distribution for value in values if isinstance(value, Tile) and value.distribution]
-    largest = max(layouts, key=lambda layout: (math.prod(layout.lengths), len(layout.lengths)), default=None)
-    return _compute(Tile(dtype, largest), function, values)
+    return _compute(Tile(dtype, largest_distribution(values)), function, values)
 
 
 def _copied(tile: Tile) -> Tile:
@@ -308,6 +312,10 @@ def _divided_beyond(function: str, dtype: DType, a: Expr | Known, b: Value) -> T
     return select(a < 0, (divisor - rest) % divisor, rest)
 
 
+def _may_pass_uint32(value: Value) -> bool:
+    return isinstance(value, Expr | Known) and bounds(value)[1] >= 2**32
+
+
 def _shift_count(count: Value, dtype: DType) -> Value:
     """All counts that are negative, or too large, mean the same. So one that the type may not hold becomes 64."""
     if not _may_leave(count, dtype):
@@ -362,6 +370,8 @@ def arithmetic(function: str, *values: Value) -> Tile:
             return _compared_beyond(function, dtype, *values)
         if function in ("floordiv", "mod") and isinstance(first, Expr | Known) and _may_leave(first, dtype):
             return _divided_beyond(function, dtype, first, values[1])
+        if function in ("floordiv", "mod") and dtype == U32 and _may_pass_uint32(values[1]):
+            return with_dtype(arithmetic(function, with_dtype(first, I64), values[1]), U32)
     result = BOOL if function in _COMPARISONS else dtype
     return elementwise(function, result, *(_converted(value, dtype) for value in values))
 
@@ -402,7 +412,9 @@ def with_dtype(value: Value, dtype: DType, rounding: str = "nearest_even") -> Ti
     tile = value if isinstance(value, Tile) else _as_scalar_tile(value, dtype)
     if tile.dtype == dtype:
         return tile
-    # Types of under 4 bytes convert only to and from their arithmetic type, but for bool, which any type gives.
+    if tile.dtype in (I4, U4) and dtype in (F16, BF16):  # which is exact, and quicker in pairs
+        return elementwise("cast", dtype, tile)
+    # Other types of under 4 bytes convert only to and from their arithmetic type, but for bool, which any type gives.
     if tile.dtype.itemsize < 4 and arithmetic_type(tile.dtype) != dtype:
         tile = elementwise("cast", arithmetic_type(tile.dtype), tile)
     if dtype.itemsize < 4 and dtype != BOOL and arithmetic_type(dtype) != tile.dtype:

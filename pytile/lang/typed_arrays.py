@@ -4,7 +4,7 @@ A reference computes in float64 and rounds nothing. But a shift, a hash or a bit
 an array remembers that dtype, and integers promote and wrap as a tile's do. Anything else gives plain float64.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import TypeAlias, cast
 
@@ -12,8 +12,10 @@ import numpy as np
 
 from pytile.core import bits, dtypes
 from pytile.core.dtypes import BOOL, F32, F64, I32, DType, arithmetic_type
+from pytile.core.index import Expr
 from pytile.lang.promotion import promoted
-from pytile.lang.trace import in_reference
+from pytile.lang.registers import TileBase
+from pytile.lang.trace import in_reference, is_tracing
 
 _BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift)
 _KEEP_INTEGERS = (
@@ -52,14 +54,16 @@ class TypedArray(np.ndarray):
         if options.get("out") is not None:
             options["out"] = tuple(map(_plain, cast(Sequence[object], options["out"])))
         is_explicit = options.get("out") is not None or options.get("dtype") is not None
-        if is_explicit or method not in ("__call__", "reduce", "accumulate"):
+        is_foreign = any(np.iscomplexobj(cast(np.ndarray, value)) for value in map(_plain, inputs))
+        if is_explicit or is_foreign or method not in ("__call__", "reduce", "accumulate"):
             return function(*map(_plain, inputs), **options)
         dtype = type_of_all(inputs)
         if ufunc in _COMPARISONS and not dtypes.is_float(dtype):
             return function(*map(_plain, inputs), **options)
         has_fraction = ufunc is np.power and isinstance(inputs[-1], Integral) and int(inputs[-1]) < 0
         if dtypes.is_float(dtype) or ufunc not in _KEEP_INTEGERS or has_fraction:
-            result = function(*(np.asarray(value, F64) for value in inputs), **options)
+            floats = [np.asarray(value, F64) if isinstance(value, TypedArray) else value for value in inputs]
+            result = function(*floats, **options)
             return typed(result, F64) if dtype == F64 and getattr(result, "dtype", None) == F64 else result
         if ufunc in _BITWISE and all(type_in_reference(value) == BOOL for value in inputs):
             return function(*(np.asarray(value, BOOL) for value in inputs), **options)
@@ -73,17 +77,17 @@ class TypedArray(np.ndarray):
     def __array_function__(
         self,
         function: Callable[..., object],
-        types: Collection[type],
-        args: Sequence[object],
+        types: Iterable[type],
+        args: Iterable[object],
         kwargs: Mapping[str, object],
     ) -> object:
+        args = tuple(args)
         if function is np.where and len(args) == 3:
             condition, *values = args
             dtype = _type_of_choice(values)
-            return typed(
-                np.where(np.asarray(condition), *(_as(value, dtype) for value in values)), dtype, _has_float64(values)
-            )
-        result = super().__array_function__(function, types, args, kwargs)  # type: ignore[arg-type]
+            chosen = np.where(np.asarray(condition), *(_as(value, dtype) for value in values))
+            return typed(chosen, dtype, _has_float64(values))
+        result = super().__array_function__(function, types, args, kwargs)
         if function is np.concatenate:
             return typed(result, _type_of_choice(cast(Sequence[object], args[0])))
         return result
@@ -93,6 +97,13 @@ class TypedArray(np.ndarray):
     __imod__, __ipow__ = map(_in_place, (np.remainder, np.power))  # type: ignore[assignment]
     __iand__, __ior__, __ixor__ = map(_in_place, _BITWISE[:3])  # type: ignore[assignment]
     __ilshift__, __irshift__ = map(_in_place, (np.left_shift, np.right_shift))  # type: ignore[assignment]
+
+    def astype(self, *args: object, **kwargs: object) -> np.ndarray:
+        """A plain array, on which NumPy's own rules hold."""
+        return cast(np.ndarray, np.asarray(self).astype(*args, **kwargs))  # type: ignore[call-overload]
+
+    def __divmod__(self, other: object) -> tuple[np.ndarray, np.ndarray]:
+        return np.floor_divide(self, cast(np.ndarray, other)), np.remainder(self, cast(np.ndarray, other))
 
     def __pow__(self, exponent: object) -> np.ndarray:  # type: ignore[override]
         """NumPy's own takes short cuts for some exponents, by how the array is stored."""
@@ -154,8 +165,22 @@ def typed(values: object, dtype: DType, as_float64: bool = False) -> TypedArray:
     return result
 
 
+def are_arrays(*values: object) -> bool:
+    """Whether a function of these values is to be computed at once, and not traced."""
+    return not is_tracing() and not any(isinstance(value, TileBase | Expr) for value in values)
+
+
+def elements_of(value: object) -> np.ndarray:
+    """As a plain array of the tile's own dtype, to which it is rounded."""
+    return dtypes.convert(np.asarray(value), type_in_reference(value))
+
+
+def as_result(elements: np.ndarray) -> np.ndarray:
+    """Outside a reference, the functions on bits take and give plain arrays."""
+    return typed(elements, elements.dtype) if in_reference() else elements
+
+
 def cast_array(values: object, dtype: DType) -> TypedArray:
     """`cast_tile` in a reference, which rounds to no float type."""
-    return typed(
-        values if dtypes.is_float(dtype) else dtypes.convert(np.asarray(values), dtype), dtype, as_float64=True
-    )
+    converted = values if dtypes.is_float(dtype) else dtypes.convert(np.asarray(values), dtype)
+    return typed(converted, dtype, as_float64=True)

@@ -61,9 +61,18 @@ def machine():
     return library
 
 
+# The users' assembly that tests may hold, as C++. `result` is %0, and `x1` is %1.
+_ASSEMBLY = {
+    "v_bcnt_u32_b32 %0, %1, 0": "__builtin_popcount(x1)",
+    "v_sad_u32 %0, %1, %2, 0": "x1 > x2 ? x1 - x2 : x2 - x1",
+    "v_fract_f32 %0, %1": "x1 - __builtin_floorf(x1)",
+}
+
+
 @functools.cache
 def kernels(source):
-    """The address of each kernel's entry, by name. The source is compiled as it stands."""
+    """The address of each kernel's entry, by name. The source is compiled as it stands, but for users' assembly."""
+    source = re.sub(r'asm\("(.*)"\n +: "=&v"\(result\).*', lambda found: f"result = {_ASSEMBLY[found[1]]};", source)
     names = re.findall(r'^extern "C" PT_KERNEL\(.*\)\s+void (\w+)\(', source, re.M)
     main = '#include "builtins.h"\n#include "kernel.hip"\n' + "".join(f"HOST_ENTRY({name})\n" for name in names)
     library = _library({"main.cpp": main, "kernel.hip": source}, "-O1", links=[machine()._name])

@@ -118,6 +118,21 @@ def test_a_constant_that_the_type_cannot_hold_is_refused(dtype, constant):
         elementwise(Where("gfx942"), lambda x: x + constant, np.zeros(4, dtype))
 
 
+def test_functions_that_negate_take_unsigned_tiles():
+    where, x = Where("gfx942"), np.array([0, 1, 7, 2**32 - 1], "uint32")
+    assert elementwise(where, lambda x: lang.ceil_div(x, 3), x).tolist() == [0, 1, 3, (2**32 - 1) // 3]
+    got = elementwise(where, lambda x: lang.logistic(x) + lang.soft_relu(x, 1), x, "float32")
+    np.testing.assert_allclose(got, 1 / (1 + np.exp(-1.0 * x)) + np.logaddexp(0, 1.0 * x), rtol=1e-6)
+
+
+def test_uint32_is_divided_by_all_of_a_wider_index():
+    @pt.kernel(grid=1, warps=1, target="gfx942")
+    def kernel(out: pt.Out, n: int):
+        lang.store_tile(lang.make_tile_window(out, (1,)), lang.make_tile((), "uint32", 2**32 - 1) % (n * n))
+
+    assert [kernel(np.empty(1, "uint32"), n)[0] for n in (10, 2**20)] == [95, 2**32 - 1]
+
+
 @pytest.mark.parametrize("dtype", ["int16", "uint32", "int64", pt.int4, pt.float4_e2m1fn, pt.float8_e8m0fnu])
 def test_a_gemm_refuses_them_as_operands_and_as_its_result(dtype):
     a, name = np.ones((16, 16), "float16"), np.dtype(dtype).name
@@ -125,7 +140,7 @@ def test_a_gemm_refuses_them_as_operands_and_as_its_result(dtype):
     refusal(Gemm(target="gfx942"), name, a, a, out=a.astype(dtype))
 
 
-@everywhere
+@on("gfx942", "sm_90", "host:gfx942")
 def test_an_epilogue_and_its_reference_take_64_bit_inputs_whole(where):
     a, b = np.arange(16 * 32).reshape(16, 32).astype("int8"), np.ones((32, 24), "int8")
     keys = (np.arange(24) + 2**60).astype("int64")

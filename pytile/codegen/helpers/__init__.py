@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable
 
-from pytile.codegen.helpers import amd, arithmetic, integers, memory, nvidia
+from pytile.codegen.helpers import amd, arithmetic, integers, memory, nibbles, nvidia, trigonometry
 from pytile.codegen.helpers.record import Helper
 from pytile.targets import Target
 from pytile.targets.families import buffer_flags
 
 
 def helpers_of(target: Target) -> list[Helper]:
-    shared = [*arithmetic.HELPERS, *integers.HELPERS, *memory.HELPERS]
+    shared = [*arithmetic.HELPERS, *integers.HELPERS, *nibbles.SHARED, *trigonometry.HELPERS, *memory.HELPERS]
     if target.vendor == "nvidia":
-        return [*nvidia.HELPERS, *shared]
+        return [*nvidia.HELPERS, *nibbles.NVIDIA, *shared]
     flags = buffer_flags(target.family)
     text = f"\nconstexpr int pt_buffer_flags = {flags:#010x};  // the last word of a buffer's descriptor\n"
-    return [*amd.HELPERS, *shared, Helper(["pt_buffer_flags"], text)]
+    return [*amd.HELPERS, *nibbles.AMD, *shared, Helper(["pt_buffer_flags"], text)]
 
 
 def prelude(target: Target, used: Iterable[str]) -> str:

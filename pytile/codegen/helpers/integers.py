@@ -119,4 +119,32 @@ PT_DEVICE long long pt_mul_hi(long long a, long long b) {
 }
 """,
     ),
+    Helper(
+        names=["pt_philox", "pt_random"],
+        needs=["pt_each"],
+        text="""
+// Philox4x32-10 gives four words at once. They are kept, so that the next counters in the same block cost only a comparison.
+struct pt_philox { unsigned long long seed, counter; unsigned a, b, c, d; };
+template <class T> PT_DEVICE unsigned pt_random(unsigned long long seed, T counter, pt_philox& last, bool starts_run) {
+  // As a difference in the counter's own width, which compilers can often work out beforehand.
+  unsigned long long word = (last.counter & 3) + (counter - last.counter);
+  if constexpr (sizeof(T) == 4) word = (unsigned(last.counter) & 3) + (unsigned(counter) - unsigned(last.counter));
+  if (starts_run || word > 3 || last.seed != seed) {
+    const unsigned long long whole = counter;
+    word = counter & 3;
+    last = {seed, whole, unsigned(whole >> 2), unsigned(whole >> 34), 0, 0};
+    pt_each(n, 10) {
+      const unsigned long long first = 0xd2511f53ULL * last.a, second = 0xcd9e8d57ULL * last.c;
+      last.a = unsigned(second >> 32) ^ last.b ^ (unsigned(seed) + n * 0x9e3779b9u);
+      last.c = unsigned(first >> 32) ^ last.d ^ (unsigned(seed >> 32) + n * 0xbb67ae85u);
+      last.b = unsigned(second);
+      last.d = unsigned(first);
+    }
+  }
+  const unsigned a = last.a, b = last.b, c = last.c, d = last.d;  // a choice between fields would put them in memory
+  const unsigned low = word & 1 ? b : a, high = word & 1 ? d : c;
+  return word & 2 ? high : low;
+}
+""",
+    ),
 ]

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from pytile.codegen.assembly import assembly_function
 from pytile.codegen.expressions import c_type, is_packed, words
 from pytile.codegen.lines import Item, Line, Scope, line, statement
 from pytile.codegen.statements.printer import Printer, slot, statements_of
-from pytile.core.dtypes import BF16, F16
+from pytile.core.dtypes import BF16, F16, I4, U4, bit_count
 from pytile.core.evaluation import substitute
 from pytile.ir import ops
+from pytile.ir.steps import AssemblyStep
 from pytile.ir.values import Slot, slot_variable
 
 
@@ -19,24 +21,50 @@ def _declare(op: ops.Declare, printer: Printer) -> Sequence[Item]:
 
 
 def _word_by_word(op: ops.Compute, printer: Printer) -> Line | None:
-    """A copy or a cast to packed elements, if it can make whole words. Such an op has only one step."""
+    """A step that gives packed elements, if it can make whole words. Such an op has only one step."""
     step = op.steps[0]
     own_slot = slot_variable(op.count)
     result, source = step.result.register, step.operands[0]
     if not is_packed(result.dtype) or not isinstance(source, Slot):
         return None
-    name = printer.names.of(result)
-    if step.function == "copy" and source.index is own_slot and source.register.slots == op.count:
-        count = words(result.dtype, op.count)
-        return statement([f"{name}[{slot(count)}] = {printer.names.of(source.register)}[{slot(count)}]"], count)
-    if step.function == "cast" and result.dtype in (F16, BF16) and op.count % 2 == 0:
-        word = slot(op.count // 2)
+    name, source_name = printer.names.of(result), printer.names.of(source.register)
+    count = words(result.dtype, op.count)
+    word = slot(count)
+    is_in_order = source.index is own_slot and source.register.slots == op.count
+    is_nibbles = bit_count(result.dtype) == 4
+    if is_in_order and (step.function == "copy" or (step.function == "bitcast" and not is_nibbles)):
+        value = f"{source_name}[{word}]"
+    elif step.function == "unpack" and is_nibbles:
+        value = f"pt_spread_nibbles(pt_word({source_name}, {word} / 2), {word} % 2)"
+    elif step.function == "unpack":
+        value = f"pt_word({source_name}, {word})"
+    elif step.function != "cast" or result.dtype not in (F16, BF16) or op.count % 2:
+        return None
+    elif source.register.dtype in (I4, U4):
+        is_signed = str(source.register.dtype == I4).lower()
+        value = f"pt_nibbles_to_{result.dtype.name}<{is_signed}>({source_name}[{word} / 2], {word} % 2)"
+        assert is_in_order  # as in every cast
+    else:
         low, high = (
             printer.operand(Slot(source.register, substitute(source.index, {own_slot: 2 * word + half})))
             for half in (0, 1)
         )
-        return statement([f"{name}[{word}] = pt_pack_{result.dtype.name}({low}, {high})"], op.count // 2)
-    return None
+        value = f"pt_pack_{result.dtype.name}({low}, {high})"
+    return statement([f"{name}[{word}] = {value}"], count)
+
+
+def _prepare(op: ops.Compute, printer: Printer) -> list[Item]:
+    """Names what some steps need beside their operands, and declares it."""
+    declarations: list[Item] = []
+    for step in op.steps:
+        if isinstance(step, AssemblyStep):
+            name, values = assembly_function(step, printer.target.vendor)
+            printer.names.bound[step] = name
+            printer.add_wrapper("inline_asm", name, **values)
+        elif step.function == "random":
+            printer.names.bound[step] = printer.names.fresh("philox")
+            declarations.append(line(f"pt_philox {printer.names.bound[step]} = {{}};"))
+    return declarations
 
 
 @statements_of.register(ops.Compute)
@@ -44,10 +72,11 @@ def _compute(op: ops.Compute, printer: Printer) -> Sequence[Item]:
     printer.temporaries.update(op.temporaries)
     if whole_words := _word_by_word(op, printer):
         return [whole_words]
+    declarations = _prepare(op, printer)
     if len(op.steps) == 1:
-        return [statement([printer.step(op.steps[0])], op.count)]
+        return [*declarations, statement([printer.step(op.steps[0])], op.count)]
     steps = [statement([printer.step(step)]) for step in op.steps]
-    return steps if op.count == 1 else [Scope([f"pt_each(i, {op.count}) {{"], steps)]
+    return [*declarations, *steps] if op.count == 1 else [*declarations, Scope([f"pt_each(i, {op.count}) {{"], steps)]
 
 
 @statements_of.register(ops.Shuffle)

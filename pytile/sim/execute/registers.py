@@ -1,5 +1,6 @@
 """Arithmetic on registers, and looking at them."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -9,7 +10,7 @@ from pytile.core.dtypes import convert, rounded_to_tf32
 from pytile.core.evaluation import checked_evaluator, evaluate, evaluator
 from pytile.core.index import Evaluated, Index
 from pytile.ir import ops
-from pytile.ir.steps import Step
+from pytile.ir.steps import AssemblyStep, Step, apply_meaning
 from pytile.ir.values import Constant, Operand, Register, Scalar, Slot
 from pytile.layout.distribution import TileDistribution
 from pytile.sim.execute.convergence import require_whole_warps
@@ -47,6 +48,9 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "shift_left": bits.shift_left,
     "shift_right": bits.shift_right,
     "mul_hi": bits.mul_hi,
+    "random": bits.random,
+    "sin": lambda x: np.sin(x, dtype=np.float64).astype(x.dtype),
+    "cos": lambda x: np.cos(x, dtype=np.float64).astype(x.dtype),
     "log2": np.log2,
     "sqrt": np.sqrt,
     "floor": np.floor,
@@ -83,12 +87,22 @@ def reader(operand: Operand, step: Step, machine: Machine) -> Callable[[Threads]
     return lambda threads: np.atleast_2d(_low_bits(index(threads.values))).astype(np.int32)
 
 
+# These depend on the result's type.
+CONVERSIONS: dict[str, Callable[..., np.ndarray]] = {
+    "cast": lambda dtype, x: convert(x, dtype),
+    "truncate": lambda dtype, x: convert(x, dtype, "truncate"),
+    "bitcast": lambda dtype, x: bits.from_bits(bits.to_bits(x), dtype),
+    "unpack": lambda dtype, x, position: bits.unpack(x, position, dtype),
+    "pack": lambda dtype, *parts: bits.pack(parts, dtype),
+}
+
+
 def _function(step: Step) -> Callable[..., np.ndarray]:
-    if step.function in ("cast", "truncate"):
-        rounding = "truncate" if step.function == "truncate" else "nearest_even"
-        return lambda x: convert(x, step.result.register.dtype, rounding)
-    if step.function == "bitcast":
-        return lambda x: bits.from_bits(bits.to_bits(x), step.result.register.dtype)
+    dtype = step.result.register.dtype
+    if isinstance(step, AssemblyStep):
+        return lambda *operands: apply_meaning(step.meaning, operands, dtype, step.origin)
+    if step.function in CONVERSIONS:
+        return functools.partial(CONVERSIONS[step.function], dtype)
     return FUNCTIONS[step.function]
 
 
