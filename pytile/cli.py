@@ -89,6 +89,10 @@ def _show(options: argparse.Namespace) -> None:
     )
 
 
+def _explain(options: argparse.Namespace) -> None:
+    print(_plan(options).explain())
+
+
 def _on_arrays(spec: pt.KernelSpec, options: argparse.Namespace) -> dict[str, object]:
     keywords = cli_arguments.parsed(spec, options.arguments)
     get_device()  # so that a missing GPU is told before any array is made
@@ -134,8 +138,10 @@ def _parser() -> argparse.ArgumentParser:
 
     command("info", _info, "list the devices, the compilers and the cache, and say what to install")
     show = command("show", _show, "print a kernel; needs no GPU", takes_spec=True)
-    show.add_argument("--target", choices=TARGET_NAMES, help="by default the spec's, the GPU's, or gfx942")
     show.add_argument("--what", choices=("source", "ir", "assembly", "resources"), default="source")
+    explain = command("explain", _explain, "say why a kernel is as fast as it is; needs no GPU", takes_spec=True)
+    for own in (show, explain):
+        own.add_argument("--target", choices=TARGET_NAMES, help="by default the spec's, the GPU's, or gfx942")
     command("bench", _bench, "time a kernel on random arrays", takes_spec=True)
     tune = command(
         "tune", _tune, "choose open fields or constants by timing candidates on random arrays", takes_spec=True

@@ -137,7 +137,7 @@ def _random_elements(count: int, array: _RandomArray, index_limit: int, random: 
         return np.zeros(count, dtype)
     if is_float(dtype):
         values = random.uniform(*bounds, count) if bounds else random.standard_normal(count, np.float32)
-        return (abs(values) if dtype == E8M0 else values).astype(dtype)  # that type has no sign
+        return (np.abs(values) if dtype == E8M0 else values).astype(dtype)  # that type has no sign
     if bounds:
         low, high = map(int, bounds)
         return random.integers(low, high, count, np.int64 if low < 0 else np.uint64).astype(dtype)

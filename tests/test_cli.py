@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pytile import cli_arguments
+from pytile import TensorSpec, cli_arguments
 from pytile.cli import main
 from pytile.core.errors import DeviceError
 from pytile.ops import Gemm
@@ -110,7 +110,7 @@ def test_a_dtype_has_its_short_names(pytile, short, name):
     assert pytile(*show, f"a={short}[8,8]", f"b={short}[8,8]") == pytile(*show, f"a={name}[8,8]", f"b={name}[8,8]")
 
 
-@pytest.mark.parametrize("command", ["show", "bench", "tune"])
+@pytest.mark.parametrize("command", ["show", "explain", "bench", "tune"])
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
@@ -214,6 +214,21 @@ def test_tune_takes_a_kernel_whose_default_cannot_run(pytile, where, tmp_path):
         default, tuned, result = pytile("tune", "kernels.py:shift", *OF_SHIFT, "--records=ours.json").splitlines()
     assert "cannot run" in default and " us " in tuned and result == "shift.replace(constants={'width': (128,)})"
     assert "(128,)" in (tmp_path / "ours.json").read_text()
+
+
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+def test_explain_prints_the_plans_explanation(pytile, target):
+    ids, matrix = TensorSpec((300,), "int32"), TensorSpec((64, 64), "float16")
+    pages = [
+        pytile("explain", "kernels.py:shift", *OF_SHIFT, "width=128,", "--target", target),
+        pytile("explain", "specs.py:many", "a=f16[64,64]", "b=f16[64,64]", "ds[]=f16[64,64]", "--target", target),
+    ]
+    shift, many = runpy.run_path("kernels.py")["shift"], runpy.run_path("specs.py")["many"]
+    plans = [
+        shift.replace(target=target).plan(ids, ids, 7, width=(128,)),
+        many.replace(target=target).plan(matrix, matrix, ds=[matrix]),
+    ]
+    assert pages == [f"{plan.explain()}\n" for plan in plans]
 
 
 def test_a_kernel_without_candidates_is_told_before_a_gpu_is_sought(pytile):

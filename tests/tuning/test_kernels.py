@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import runpy
 import subprocess
 import sys
 import types
@@ -293,25 +294,7 @@ def test_on_device_tensors_by_the_gpus_own_clock(recwarn):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [F16, BF16])
 def test_a_pipelined_matmul_is_within_the_default_tolerance(dtype, path, recwarn):
-    @pt.kernel(
-        grid=lambda a, b, tile: (lang.ceil_div(a.shape[0], tile[0]), lang.ceil_div(b.shape[0], tile[1])),
-        warps=8,
-        tune={"tile": [(128, 128, 64), (128, 256, 64)]},
-        reference=lambda a, b: a @ b.T,
-    )
-    def matmul(a, b, out: pt.Out, tile: pt.Const = (128, 128, 64)):
-        m, n, k = tile
-        top, left = m * lang.block_id(0), n * lang.block_id(1)
-        gemm = lang.make_gemm(tile, a.dtype)
-        c = gemm.zeros()
-
-        def windows(step):
-            return [lang.make_tile_window(x, (rows, k), (at, step * k)) for x, rows, at in ((a, m, top), (b, n, left))]
-
-        for _, stages in lang.pipelined(lang.ceil_div(a.shape[1], k), windows):
-            gemm(c, *stages)
-        lang.store_tile(lang.make_tile_window(out, (m, n), (top, left)), c)
-
+    matmul = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "21_matmul.py"))["matmul"]
     arrays = normal(1000, 4096, dtype=dtype), normal(520, 4096, dtype=dtype), np.zeros((1000, 520), dtype)
     best = pt.tune(matmul, *arrays, records=path)
     assert not [warning for warning in recwarn if "tuning" in str(warning.message)]
