@@ -110,7 +110,9 @@ def split(tile: _Tile, parts: int | Sequence[int], axis: int = 0) -> list[_Tile]
     if all(within):
         return [pick_slots(tile, *box, "part") for box in within if box]
     view = put_in_lds(tile.shape, [((0,) * len(tile.shape), tile)])
-    return [_load(view, lengths, origin) for origin, lengths in boxes]
+    loaded = [_load(view, lengths, origin) for origin, lengths in boxes]
+    kernel().split_from.update({(distribution_of(part), tile.shape): distribution_of(tile) for part in loaded})
+    return loaded
 
 
 def _join_alike(tiles: Sequence[Tile], axis: int) -> Tile:
@@ -144,7 +146,8 @@ def _alike_pieces(tiles: Sequence[Tile], axis: int) -> list[Tile] | None:
 def join(tiles: Sequence[_Tile], axis: int = 0) -> _Tile:
     """A new tile with these one after another along an axis that they have, as NumPy's `concatenate`.
 
-    It is free if the tiles are laid out alike. Otherwise the elements pass through LDS and barriers.
+    It is free if the tiles are laid out alike. Otherwise the elements pass through LDS and barriers. So do those
+    that `split` has moved, back to where they were, so that the result combines with the tile that was split.
     """
     are_tiles = isinstance(tiles, Sequence) and all(isinstance(tile, Tile | np.ndarray) for tile in tiles)
     if not are_tiles or not tiles:
@@ -158,11 +161,13 @@ def join(tiles: Sequence[_Tile], axis: int = 0) -> _Tile:
     _require_whole_result("lang.join")
     dtype = first.dtype if all(tile.dtype == first.dtype for tile in tiles) else common_type(*tiles)
     parts: list[Tile] = [with_dtype(tile, dtype) for tile in tiles]
-    if all(part.shape == first.shape for part in parts):
-        return _join_alike([moved(part, distribution_of(first)) for part in parts], axis)
-    if pieces := _alike_pieces(parts, axis):
-        return _join_alike(pieces, axis)
     cuts = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
     shape = _with(first.shape, axis, cuts[-1])
+    before_split = kernel().split_from.get((distribution_of(first), shape))
+    if before_split is None and all(part.shape == first.shape for part in parts):
+        return _join_alike([moved(part, distribution_of(first)) for part in parts], axis)
+    if before_split is None and (pieces := _alike_pieces(parts, axis)):
+        return _join_alike(pieces, axis)
     origins = [origin for origin, _ in _boxes(shape, cuts, axis)]
-    return _load(put_in_lds(shape, list(zip(origins, parts))), shape)
+    view = put_in_lds(shape, list(zip(origins, parts)))
+    return load_tile(make_tile_window(view, shape), distribution=before_split)

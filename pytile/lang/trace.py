@@ -81,6 +81,8 @@ class KernelTrace:
     tensor_maps: dict[tuple[Tensor, str], TensorMap] = attrs.Factory(dict)
     assigned: dict[object, object] = attrs.Factory(dict)  # for a tile, what its `assign` was last given
     scratch: dict[Hashable, TensorView] = attrs.Factory(dict)  # LDS for exchanges between threads
+    # The distributions of the tiles that `split` has moved out of, by a part's distribution and the whole's shape.
+    split_from: dict[tuple[TileDistribution, tuple[int, ...]], TileDistribution] = attrs.Factory(dict)
     stage_buffers: set[LdsBuffer] = attrs.Factory(set)  # of pipelined loops, which order them before wgmma's reads
     operand_readers: list[tuple[DType, TileDistribution]] = attrs.Factory(list)  # for which those loops lay LDS out
 

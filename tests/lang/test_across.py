@@ -93,13 +93,14 @@ def test_split_join_and_reshape_are_numpys(where, layout):
         return [
             *split(x, 3, 0),
             join([right, left, right], -1),
+            join([right, left], 1) + x,
             join(split(x, [5, 40], 0)[::-1], 0),
             join(split(x, [32], 0)[::-1], 0),
             reshape(join(pairs[::-1], 2), SHAPE),
             reshape(x, (4, 16, 96)),
         ]
 
-    x = np.arange(96 * 64).reshape(SHAPE).astype("float16")
+    x = RNG.integers(-999, 999, SHAPE).astype("float16")
     expected = shapes(np.split, np.concatenate, np.reshape, x)
     check(where, functools.partial(shapes, lang.split, lang.join, lang.reshape), x, expected, layout)
 

@@ -4,6 +4,7 @@ Loops are Python's, and a branch is an `if`. Indices are np.int64, whose compari
 """
 
 import builtins
+import itertools
 import operator
 
 import numpy as np
@@ -85,9 +86,19 @@ class IndexVariable:
         self._value = np.int64(value)
 
 
+class View:
+    def __init__(self, array):
+        self.array = array
+
+    def __getitem__(self, index):
+        at = np.asarray(getattr(index, "array", index))
+        inside = (at >= 0) & (at < len(self.array))
+        return Tile(np.where(inside, self.array[at % len(self.array)], self.array.dtype.type(0)))
+
+
 class Window:
-    def __init__(self, array, lengths, origin=None):
-        self.array, self.length, self.origin = array, lengths[0], list(origin or [0] * array.ndim)
+    def __init__(self, view, lengths, origin=None):
+        self.array, self.length, self.origin = view.array, lengths[0], list(origin or [0] * view.array.ndim)
 
     def places(self):
         """The row of the array, the columns, and which of them exist."""
@@ -133,6 +144,69 @@ def range(*limits):
     return map(np.int64, builtins.range(*limits))
 
 
+def _holds(condition):
+    return bool(getattr(condition, "array", condition))
+
+
+def while_loop(condition):
+    for number in itertools.count():
+        if not _holds(condition()):
+            return
+        yield np.int64(number)
+
+
+class Exit(BaseException):
+    """Ends the kernel."""
+
+
+def exit_if(condition):
+    if _holds(condition):
+        raise Exit
+
+
+def scan(tile, op, axis):
+    function = {"sum": operator.add, "max": maximum}.get(op, op)
+    (values,) = _promoted(tile)
+    return Tile([each.array for each in itertools.accumulate(map(Tile, values), function)])
+
+
+def reduce(tile, op):
+    return Tile(scan(tile, op, 0).array[-1])
+
+
+def argmax(tile):
+    return Tile(np.int32(tile.array.argmax()))
+
+
+def argmin(tile):
+    return Tile(np.int32(tile.array.argmin()))
+
+
+def split(tile, parts, axis):
+    return [Tile(part) for part in np.split(tile.array, parts)]
+
+
+def join(tiles, axis):
+    return Tile(np.concatenate([tile.array for tile in tiles]))
+
+
+def tile_coordinates(tile):
+    return (Tile(np.arange(len(tile.array), dtype="int32")),)
+
+
+def to_index(tile):
+    return np.int64(tile.array)
+
+
+def fetch_update(view, value, places, op):
+    function = {"add": operator.add, "max": max, "min": min, "exchange": lambda old, new: new, "xor": operator.xor}[op]
+    old = view[places]
+    for at in places.array:
+        if 0 <= at < len(view.array):
+            view.array[at] = function(view.array[at], value)
+    return old
+
+
 def cast_tile(value, dtype):
     return Tile(_converted(value, dtype))
 
@@ -142,7 +216,7 @@ def make_tile(shape, dtype="float32", fill=0):
 
 
 def allocate_lds(lengths, dtype):
-    return np.zeros(lengths, dtype)
+    return View(np.zeros(lengths, dtype))
 
 
 def let(name, value):

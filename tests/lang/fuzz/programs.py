@@ -44,6 +44,16 @@ def even_steps(count):
             yield step
 
 
+def at_most(rounds, condition):
+    asked = lang.IndexVariable(0)
+
+    def goes_on():
+        asked.set(asked.get() + 1)
+        return condition() & (asked.get() <= rounds)
+
+    return goes_on
+
+
 def twice(tile):
     tile *= 2
 
@@ -58,6 +68,12 @@ def kernel(x, h, ints, out, n, m):
 
     def load(view, at=0):
         return lang.load_tile(lang.make_tile_window(view, (8,), (at,)))
+
+    def places():
+        return lang.tile_coordinates(lang.make_tile((8,)))[0]
+
+    def latest_positive(earlier, later):
+        return lang.where(later > 0, later, earlier)
 
     def advance():
         nonlocal inner
@@ -75,6 +91,8 @@ def kernel(x, h, ints, out, n, m):
     now, then = (lang.make_tile_window(lang.allocate_lds((8,), "float32"), (8,)) for _ in range(2))
     lang.store_tile(now, a)
     lang.store_tile(then, b)
+    tally = lang.allocate_lds((8,), "int32")
+    lang.store_tile(lang.make_tile_window(tally, (8,)), 0)
     lang.block_sync_lds()
     k, inner, flag, pair, items, table, members = 1, 0, False, (0, 1), [1, 2], {"k": 3}, {1}
     state, space, array, queue = State(), types.SimpleNamespace(k=1), np.arange(3), collections.deque([1, 2, 3])
@@ -153,6 +171,7 @@ class Writer:
             *("({leaf} + {small})", "({leaf} - {leaf})", "({index} // {small})", "({index} % {small})", "(-{leaf})"),
             *("({leaf} * {small} % 7)", "lang.minimum({leaf}, {small})", "lang.where({test}, {leaf}, {small})"),
             "lang.let('named', {leaf} + 1)",
+            self.rng.choice(["lang.to_index(ints[{leaf}])", "lang.to_index(lang.argmax({held}))"]),
         )
 
     def test(self):
@@ -167,6 +186,10 @@ class Writer:
             "m, n - 1, lang.where(m < n, 1, -2)",
         )
 
+    def while_loop(self):
+        condition = self.pick("{test}", "{test}", "lang.reduce({held}, 'max') > {small}")
+        return f"lang.while_loop(at_most({self.small()}, lambda: {condition}))"
+
     def held(self):
         return self.pick("a", "b", "alias", "view", "tiles[0]", "tiles[2]", "named['first']")
 
@@ -178,10 +201,22 @@ class Writer:
             *("{held}", "{held}", "half", "whole", "load(x, {index})", "load(h, {small})", "lang.load_tile(walker)"),
             *("({tile} + {tile})", "({tile} - {index})", "({tile} * {small})", "({tile} % 5)", "({tile} // -3)"),
             *("lang.where({mask}, {tile}, {tile})", "lang.maximum({tile}, total)", "lang.cast_tile({tile}, {dtype})"),
+            *("{across}", "{across}"),
+        )
+
+    def across(self):
+        """Sums are of small integers, so their order does not matter."""
+        return self.pick(
+            *("lang.scan(lang.cast_tile({tile}, 'int8'), 'sum', 0)", "lang.scan({held}, latest_positive, 0)"),
+            *("(a + lang.reduce({held}, latest_positive))", "(a - lang.argmin({tile}))", "(b + x[{index}])"),
+            *("x[places() * {small} - {index}]", "h[whole]", "lang.join(lang.split({tile}, [3], 0)[::-1], 0)"),
         )
 
     def dtype(self):
         return self.pick("'float32'", "'float16'", "'int32'", "'int8'")
+
+    def atomic(self):
+        return self.pick("'add'", "'max'", "'min'", "'exchange'", "'xor'")
 
     def update(self):
         return self.pick("+= {tile}", "-= {index}", "*= -1", "%= 7", "//= 2", "+= {small}")
@@ -203,6 +238,8 @@ class Writer:
             "t = lang.load_tile(now)\nlang.block_sync_lds()\nlang.store_tile(now, t + {small})\nlang.block_sync_lds()",
             *("LOG.append({small})", "state.seen.append('here')", "calls += 1"),
             "emit(squared({small}) + cached({small}))",
+            "emit(lang.fetch_update(tally, {index}, places() - {small}, op={atomic}))\nlang.block_sync_lds()",
+            "lang.exit_if({test} & {test})",
         )
 
     def wild(self, in_loop):
@@ -232,7 +269,7 @@ class Writer:
             return self.pick("with lang.when({test}):"), [], False
         if kind < 0.45:
             return self.pick("for _ in range({small} % 2 + 1):", "for _ in (1, 2):"), [], True
-        loop = self.pick(*["lang.range({limits})"] * 4, "steps({leaf} % 3)", "even_steps(n)")
+        loop = self.pick(*["lang.range({limits})"] * 4, "steps({leaf} % 3)", "even_steps(n)", *["{while_loop}"] * 2)
         if self.is_wild and kind > 0.9:
             wrapped = self.pick(
                 f"{other}, {name} in enumerate({loop})",

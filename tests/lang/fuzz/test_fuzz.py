@@ -4,6 +4,7 @@ For a longer search: `python -m tests.lang.fuzz.test_fuzz FIRST_SEED LAST_SEED`.
 """
 
 import collections
+import contextlib
 import gc
 import re
 import sys
@@ -31,8 +32,8 @@ def load(text, language):
 def run_eagerly(text, n, m):
     out = np.full((96, 8), -77, "float32")
     kernel = load(re.sub(r"with lang\.when\((.*)\):", r"if \1:", text), eager)
-    with np.errstate(all="ignore"):
-        kernel(X, H, INTS, out, np.int64(n), np.int64(m))
+    with np.errstate(all="ignore"), contextlib.suppress(eager.Exit):
+        kernel(*map(eager.View, (X, H, INTS, out)), np.int64(n), np.int64(m))
     return out
 
 
