@@ -2,9 +2,15 @@
 
 import math
 
-from pytile.core.index import Index, bounds, ceil_div, multiple_of
+from pytile.core.index import Index, bounds, ceil_div, multiple_of, same
+from pytile.ir import ops
 
 ENDLESS = 2**48  # rounds, which no GPU lives to count: the limit of a loop that only its condition ends
+
+
+def is_while_loop(op: ops.Op) -> bool:
+    """Whether only its condition ends it. A `lang.range` with an exit is a `While` too."""
+    return isinstance(op, ops.While) and same(op.stop, ENDLESS)
 
 
 def variable_facts(start: Index, stop: Index, step: Index) -> tuple[int, int, int]:

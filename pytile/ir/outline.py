@@ -60,6 +60,11 @@ def landmarks(launch: Launch) -> dict[ops.Op, Landmark]:
     return {op: Landmark(kind, number, op.origin) for number, (op, kind) in enumerate(kinds, 1)}
 
 
+def _with_its_read(op: ops.Op, landmark: Landmark) -> list[Landmark]:
+    """A compiler may make a read of an atomic that changes nothing, or start a loop of swaps with one."""
+    return [landmark, attrs.evolve(landmark, kind="LDS read")] if isinstance(op, ops.Atomic) else [landmark]
+
+
 def outline(launch: Launch) -> Outline:
     marked = landmarks(launch)
 
@@ -72,4 +77,5 @@ def outline(launch: Launch) -> Outline:
                 kept.append(Scope(inner, repeats=not isinstance(op, ops.If)))
         return tuple(kept)
 
-    return Outline(reduced(launch.body), tuple(marked.values()), launch.warps)
+    listed = [each for op, landmark in marked.items() for each in _with_its_read(op, landmark)]
+    return Outline(reduced(launch.body), tuple(listed), launch.warps)

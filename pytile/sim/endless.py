@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pytile.core.errors import DeadlockError
-from pytile.core.index import Var, same
+from pytile.core.index import Var
 from pytile.ir import ops
-from pytile.ir.loops import ENDLESS
+from pytile.ir.loops import is_while_loop
 from pytile.ir.values import Register, Tensor
 from pytile.ir.walk import mentioned, steering, written
 from pytile.sim.threads import Threads
@@ -62,8 +62,8 @@ class LoopProgress:
 
     def require(self, threads: Threads, number: int) -> None:
         """Call it when the active threads have passed the test of the round with this number."""
-        if not same(self._loop.stop, ENDLESS):
-            return  # it is a `lang.range` with an exit
+        if not is_while_loop(self._loop):
+            return
         start = f"{self._loop.origin}: {threads.who()}"
         state = self._state(threads)
         if state is not None and state == self._last:

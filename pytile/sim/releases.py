@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytile.core.index import same
 from pytile.ir import ops
-from pytile.ir.loops import ENDLESS
+from pytile.ir.loops import is_while_loop
 from pytile.ir.program import Launch
 from pytile.ir.values import Tensor
 from pytile.ir.walk import walk
@@ -40,7 +39,7 @@ class Releases:
         every_op = list(walk(launch.body))
         atomics = [op for op in every_op if isinstance(op, ops.Atomic) and isinstance(op.access.memory, Tensor)]
         self.orders_clusters = any(op.releases for op in atomics) and any(op.acquires for op in atomics)
-        self._may_wait = any(isinstance(op, ops.While) and same(op.stop, ENDLESS) for op in every_op)
+        self._may_wait = any(map(is_while_loop, every_op))
         self._messages: dict[tuple[object, int], _Message] = {}
 
     def running_order(self, clusters: Sequence[int]) -> Sequence[int]:

@@ -199,8 +199,20 @@ def test_a_mistake_is_refused(dtype, keywords, reason):
     refusal(kernel, reason, np.zeros(4, dtype))
 
 
+@pt.kernel(grid=4, warps=2)
+def counts_until_full(counter: pt.InOut, out: pt.InOut):
+    """A compiler makes a plain read of the update that adds 0, which the check of its assembly has to allow."""
+    seen = lang.allocate_lds((1,), "int32")
+    store(window(seen, (1,)), 0)
+    lang.block_sync_lds()
+    for _ in lang.while_loop(lambda: lang.fetch_update(seen, 0, 0) < 9):
+        lang.fetch_update(seen, lang.fetch_update(counter, 1, 0, order="acq_rel"), 0, op="max")
+        lang.exit_if(lang.block_id() == 3)
+    lang.fetch_update(out, lang.scan(lang.make_tile((256,), fill=1), "sum"), 0, op="min")
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_it_compiles(target, compiles):
     compiles(target)
-    plan = last_block_sums.replace(target=target).plan(*summing_arguments())
+    plan = counts_until_full.replace(target=target).plan(np.zeros(1, np.int32), np.zeros(1, "float16"))
     assert plan.compile().resources.spills == 0

@@ -37,6 +37,22 @@ def by_a_row_of_columns(table, rows, left):
     return table[rows[:, None], columns[None, :] + left]
 
 
+@pt.kernel(grid=1, warps=4)
+def paged(pages, table, out: pt.Out):
+    place = window(out, (32, 128))
+    positions, columns = tile_coordinates(place)
+    store(place, pages[table[positions // 4], positions % 4, columns])
+
+
+@on("gfx942", "host:gfx1100")
+def test_rows_that_are_looked_up_by_coordinates_load_whole_vectors_too(where):
+    pages, out = TABLE.reshape(5, 4, 200), np.empty((32, 128), "float16")
+    positions, columns = np.indices(out.shape)
+    assert np.array_equal(where(paged, pages, IDS, out), padded(pages, IDS[positions // 4], positions % 4, columns))
+    report = where.spec(paged).simulate(pages, IDS, out)
+    assert [row.vector_bytes for row in report.traffic if row.memory == "pages"] == [16]
+
+
 @pt.kernel(grid=2, warps=4)
 def embed(table, ids, out: pt.Out, way: pt.Const):
     left = 128 * lang.block_id()

@@ -135,16 +135,15 @@ template <int BYTES, class Change> PT_DEVICE void pt_atomic_update(char* address
     ),
     Helper(
         names=["pt_swap_until_done"],
-        needs=["pt_get", "pt_hardware_swap_if", "pt_set"],
+        needs=["pt_hardware_swap_if"],
         text="""
 // Applies `change` to the BYTES at `address`, atomically, and returns what they held. It always writes, as a release must.
 template <int BYTES, class Word, class Change> PT_DEVICE Word pt_swap_until_done(char* address, Change change) {
-  const int within = (unsigned long long)address & (sizeof(Word) - 1);
+  const int within = BYTES == sizeof(Word) ? 0 : (unsigned long long)address & 3, shift = 8 * within;
+  const Word mask = Word(~0ULL >> (64 - 8 * BYTES)) << shift;
   for (Word seen = 0;;) {  // a guess, which the first swap corrects
-    Word old = seen, wanted = seen;
-    if constexpr (BYTES == sizeof(Word)) wanted = change(old);
-    else pt_set<BYTES>(&wanted, within / BYTES, change(old = pt_get<BYTES>(&seen, within / BYTES)));
-    const Word found = pt_hardware_swap_if((Word*)(address - (BYTES == sizeof(Word) ? 0 : within)), seen, wanted);
+    const Word old = (seen & mask) >> shift, wanted = (seen & ~mask) | (Word(change(old)) << shift & mask);
+    const Word found = pt_hardware_swap_if((Word*)(address - within), seen, wanted);
     if (found == seen) return old;
     seen = found;
   }

@@ -9,6 +9,7 @@ from pytile.codegen.statements.printer import Printer, statements_of
 from pytile.codegen.syntax import Level, spelt
 from pytile.core.index import bounds, fits_int32, same
 from pytile.ir import ops
+from pytile.ir.loops import is_while_loop
 from pytile.ir.values import Slot, warp_variable
 
 
@@ -64,7 +65,9 @@ def _loop(op: ops.For, printer: Printer) -> Sequence[Item]:
     if is_wide and fits_int32(op.variable):
         counter = printer.names.fresh(op.variable.name, "counter")
         body.append(line(f"const int {name} = int({counter});"))
-    if bounds(op.step)[0] >= 0:
+    if is_while_loop(op):
+        test = "true"
+    elif bounds(op.step)[0] >= 0:
         test = f"{counter} < {stop}"
     elif bounds(op.step)[1] < 0:
         test = f"{counter} > {stop}"
@@ -76,6 +79,8 @@ def _loop(op: ops.For, printer: Printer) -> Sequence[Item]:
 
 @statements_of.register(ops.If)
 def _branch(op: ops.If, printer: Printer) -> Sequence[Item]:
+    if op.follows_exit and not op.body:  # it only tells the simulator who has left
+        return []
     if same(op.condition, 1):  # every name is the kernel's only one, so the body needs no scope
         return printer.block(op.body)
     header = f"if ({printer.index(op.condition)}) {{"
