@@ -12,6 +12,7 @@ from pytile.core.checks import is_int
 from pytile.core.dtypes import BOOL, I32
 from pytile.core.index import INT32_MAX
 from pytile.core.origin import definition_of, refuse
+from pytile.lang.batches import require_one_matrix
 from pytile.lang.exchange import identity
 from pytile.lang.ordered import Combine, Element, reduce_in_order, scan_in_order
 from pytile.lang.placement import own_slot
@@ -37,12 +38,14 @@ _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 def axis_number(axis: object, shape: Sequence[int]) -> int:
     """Counted from the first."""
+    require_one_matrix()
     if not is_int(axis) or not -len(shape) <= axis < len(shape):
         refuse(f"axis={axis!r} does not exist in a tile of shape {tuple(shape)}.")
     return int(axis) % len(shape)
 
 
 def _listed_axes(axis: Axes, shape: tuple[int, ...]) -> list[int]:
+    require_one_matrix()
     if axis is None:
         return list(range(len(shape)))
     return sorted({axis_number(at, shape) for at in (axis if isinstance(axis, Sequence) else [axis])})
@@ -230,6 +233,7 @@ def _flat_positions(tile: Tile) -> Tile:
 def _position_of(op: Literal["max", "min"], tile: _Part, axis: int | None, keepdims: bool) -> _Part:
     what = f"lang.arg{op}"
     if isinstance(tile, np.ndarray):
+        require_one_matrix()
         along = None if axis is None else axis_number(axis, tile.shape)
         found = getattr(np, f"arg{op}")(np.asarray(tile), along, keepdims=keepdims)
         return typed(found, I32, as_float64=True) if in_reference() else found

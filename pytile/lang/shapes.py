@@ -10,6 +10,7 @@ import numpy as np
 from pytile.core.checks import is_int
 from pytile.core.origin import refuse
 from pytile.lang.across import axis_number
+from pytile.lang.batches import require_one_matrix
 from pytile.lang.exchange import moved, put_in_lds
 from pytile.lang.placement import own_slot
 from pytile.lang.promotion import common_type
@@ -57,6 +58,7 @@ def reshape(tile: _Tile, shape: Sequence[int] | int) -> _Tile:
     barriers, into the default distribution.
     """
     if isinstance(tile, np.ndarray):
+        require_one_matrix()
         return tile.reshape(_full_shape(tile, shape)).copy()
     _require_whole_result("lang.reshape")
     lengths = _full_shape(tile, shape)
