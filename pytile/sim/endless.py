@@ -1,6 +1,7 @@
 """Notices a `lang.while_loop` that never ends."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from pytile.ir.walk import mentioned, steering, written
 from pytile.sim.threads import Threads
 
 MOST_ROUNDS = 100_000
+_MOST_POLLS = 500  # rounds in which a loop finds memory as it was, while another role may yet change it
 
 
 def _with_guards(body: Sequence[ops.Op], guards: set[Var | Register]) -> Iterator[tuple[ops.Op, set[Var | Register]]]:
@@ -29,34 +31,37 @@ def _reads_what_may_change(op: ops.Op) -> bool:
     return isinstance(op, ops.Store | ops.Wgmma)
 
 
-def steering_values(loop: ops.While) -> list[Var | Register] | None:
-    """All that the loop's condition depends on; None if that includes memory which the kernel can change."""
+class Steering(NamedTuple):
+    """All that a loop's condition depends on."""
+
+    values: Sequence[Var | Register]
+    reads_memory: bool  # which the kernel can change
+
+
+def steering_of(loop: ops.While) -> Steering:
     found = mentioned(loop.branch)
     inner = list(_with_guards(loop.body, set()))
     while True:
-        writers = [(op, used) for op, used in inner if written(op) & found]
-        if any(_reads_what_may_change(op) for op, _ in writers):
-            return None
-        more = found.union(*(used for _, used in writers))
-        if more == found:
-            return list(found)
-        found = more
+        reads_memory = any(_reads_what_may_change(op) for op, _ in inner if written(op) & found)
+        causes = [used for op, used in inner if written(op) & found or (reads_memory and isinstance(op, ops.Store))]
+        if found.issuperset(set().union(*causes)):
+            return Steering(list(found), reads_memory)
+        found = found.union(*causes)
 
 
 class LoopProgress:
-    """Of one run of a loop. A round that starts as the last did proves it endless; otherwise patience runs out."""
+    """Of one run of a loop. It is endless if its rounds start alike, and is taken to be if it has very many."""
 
-    def __init__(self, loop: ops.While, steering_values: Sequence[Var | Register] | None) -> None:
+    def __init__(self, loop: ops.While, steered_by: Steering) -> None:
         self._loop = loop
-        self._steering_values = steering_values
-        self._last: list[object] | None = None
+        self._steering = steered_by
+        self._last_state: list[object] = []
+        self._idle_rounds = 0
 
-    def _state(self, threads: Threads) -> list[object] | None:
-        if self._steering_values is None:
-            return None
+    def _state(self, threads: Threads) -> list[object]:
         values = (
             threads.values.get(value) if isinstance(value, Var) else threads.registers.get(value)
-            for value in self._steering_values
+            for value in self._steering.values
         )
         return [threads.active, *(x.tobytes() if isinstance(x, np.ndarray) else x for x in values)]
 
@@ -64,16 +69,23 @@ class LoopProgress:
         """Call it when the active threads have passed the test of the round with this number."""
         if not is_while_loop(self._loop):
             return
-        start = f"{self._loop.origin}: {threads.who()}"
         state = self._state(threads)
-        if state is not None and state == self._last:
-            raise DeadlockError(
-                f"{start} never leaves this loop, since round {number - 1} changed nothing that its condition depends "
-                "on. Update a tile with `+=` or `.assign(...)`, or a lang.IndexVariable with `.set(...)`."
+        self._idle_rounds = self._idle_rounds + 1 if state == self._last_state else 0
+        self._last_state = state
+        if self._idle_rounds and not self._steering.reads_memory:
+            fault = (
+                f"never leaves this loop, since round {number - 1} changed nothing that its condition depends on. "
+                "Update a tile with `+=` or `.assign(...)`, or a lang.IndexVariable with `.set(...)`."
             )
-        self._last = state
-        if number >= MOST_ROUNDS:
-            raise DeadlockError(
-                f"{start} is still in this loop after {MOST_ROUNDS} rounds, so the simulator takes it to be endless. "
-                "Check its condition, and mind that no block or warp may wait for another: that one may not be running."
+        elif self._idle_rounds >= _MOST_POLLS:
+            fault = (
+                f"never leaves this loop, since {_MOST_POLLS} rounds changed nothing that its condition depends on. "
+                "If it waits for another block or warp, that one may not be running: use a barrier, or two kernels."
             )
+        elif number >= MOST_ROUNDS:
+            fault = (
+                f"is still in this loop after {MOST_ROUNDS} rounds, so it is taken to be endless; check its condition."
+            )
+        else:
+            return
+        raise DeadlockError(f"{self._loop.origin}: {threads.who()} {fault}")

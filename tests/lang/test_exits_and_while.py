@@ -127,6 +127,12 @@ def test_an_endless_loop_is_reported(monkeypatch):
         for _ in lang.while_loop(lambda: left.get() != 0):
             left.set(left.get() - 2)
 
+    def waits(out, n):
+        for _ in lang.while_loop(lambda: lang.fetch_update(out.view, 0, 0, order="acquire") == 0):
+            pass
+
+    with pytest.raises(pt.DeadlockError, match="If it waits for another block"):
+        simulate(waits)
     with pytest.raises(pt.DeadlockError, match="round 0 changed nothing that its condition depends on"):
         simulate(forgets)
     monkeypatch.setattr(endless, "MOST_ROUNDS", 50)

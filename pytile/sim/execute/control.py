@@ -12,7 +12,7 @@ from pytile.ir import ops
 from pytile.sim.active import Active
 from pytile.sim.cluster import Blocked, Task
 from pytile.sim.decisions import check_register_move, check_scalar_index
-from pytile.sim.endless import LoopProgress, steering_values
+from pytile.sim.endless import LoopProgress, steering_of
 from pytile.sim.machine import Action, Machine
 from pytile.sim.tables import Patterns
 from pytile.sim.threads import Threads
@@ -160,7 +160,7 @@ def _takers(op: ops.If) -> Callable[[Threads], Active]:
 def loop_while(op: ops.While, machine: Machine) -> Action:
     test, body = machine.prepare(op.body[:-1]), machine.prepare(op.branch.body)
     rounds, taken_by = _rounds(op), _takers(op.branch)
-    steering = steering_values(op)
+    steering = steering_of(op)
 
     def run(threads: Threads) -> Task:
         progress = LoopProgress(op, steering)
