@@ -95,6 +95,36 @@ def _boxes(shape: tuple[int, ...], cuts: Sequence[int], axis: int) -> list[tuple
     return [(_with(corner, axis, start), _with(shape, axis, stop - start)) for start, stop in itertools.pairwise(cuts)]
 
 
+def _halved(tiles: Sequence[Tile], kept: int) -> tuple[int, list[Tile], list[Tile]] | None:
+    """Tiles that would take much of the LDS pass through it in halves: an axis other than `kept`, and those halves."""
+    if 2 * sum(math.prod(tile.shape) * tile.dtype.itemsize for tile in tiles) < kernel().target.lds_bytes:
+        return None
+    for axis, length in enumerate(tiles[0].shape):
+        if axis != kept and length % 2 == 0:
+            halves = [_within_threads(tile, [0, length // 2, length], axis) for tile in tiles]
+            if all(halves):
+                return axis, [own[0] for own in halves], [own[1] for own in halves]
+    return None
+
+
+def _within_threads(tile: Tile, cuts: Sequence[int], axis: int) -> list[Tile]:
+    """The parts, or none if an element would have to leave its thread."""
+    boxes = [box_within_threads(distribution_of(tile), *box) for box in _boxes(tile.shape, cuts, axis)]
+    return [pick_slots(tile, *box, "part") for box in boxes if box] if all(boxes) else []
+
+
+def _split_through_lds(tile: Tile, cuts: Sequence[int], axis: int) -> list[Tile]:
+    if halved := _halved([tile], axis):
+        other, (first,), (second,) = halved
+        pairs = zip(_split_through_lds(first, cuts, axis), _split_through_lds(second, cuts, axis))
+        parts = [_join_alike(pair, other) for pair in pairs]
+    else:
+        view = put_in_lds(tile.shape, [((0,) * len(tile.shape), tile)])
+        parts = [_load(view, lengths, origin) for origin, lengths in _boxes(tile.shape, cuts, axis)]
+    kernel().split_from.update({(distribution_of(part), tile.shape): distribution_of(tile) for part in parts})
+    return parts
+
+
 def split(tile: _Tile, parts: int | Sequence[int], axis: int = 0) -> list[_Tile]:
     """New tiles, as from NumPy's `split`: so many equal parts, or those between the positions that `parts` lists.
 
@@ -107,14 +137,8 @@ def split(tile: _Tile, parts: int | Sequence[int], axis: int = 0) -> list[_Tile]
     if isinstance(tile, np.ndarray):
         return np.split(tile.copy(), _cuts(parts, tile.shape[axis])[1:-1], axis)
     _require_whole_result("lang.split")
-    boxes = _boxes(tile.shape, _cuts(parts, tile.shape[axis]), axis)
-    within = [box_within_threads(distribution_of(tile), origin, lengths) for origin, lengths in boxes]
-    if all(within):
-        return [pick_slots(tile, *box, "part") for box in within if box]
-    view = put_in_lds(tile.shape, [((0,) * len(tile.shape), tile)])
-    loaded = [_load(view, lengths, origin) for origin, lengths in boxes]
-    kernel().split_from.update({(distribution_of(part), tile.shape): distribution_of(tile) for part in loaded})
-    return loaded
+    cuts = _cuts(parts, tile.shape[axis])
+    return _within_threads(tile, cuts, axis) or _split_through_lds(tile, cuts, axis)
 
 
 def _join_alike(tiles: Sequence[Tile], axis: int) -> Tile:
@@ -131,18 +155,34 @@ def _join_alike(tiles: Sequence[Tile], axis: int) -> Tile:
     return pick_slots(side_by_side(tiles), joined, number * each.slots + outer * run + own_slot(joined) % run, "joined")
 
 
-def _alike_pieces(tiles: Sequence[Tile], axis: int) -> list[Tile] | None:
-    """The tiles, cut into pieces of one distribution; None if that would move elements between threads."""
+def _alike_pieces(tiles: Sequence[Tile], axis: int) -> list[Tile]:
+    """The tiles, cut into pieces of one distribution; none if that would move elements between threads."""
     length = math.gcd(*(tile.shape[axis] for tile in tiles))
-    found = [
-        (tile, box_within_threads(distribution_of(tile), origin, lengths))
-        for tile in tiles
-        for origin, lengths in _boxes(tile.shape, range(0, tile.shape[axis] + 1, length), axis)
+    first_pieces = [
+        box_within_threads(distribution_of(t), (0,) * len(t.shape), _with(t.shape, axis, length)) for t in tiles
     ]
-    pieces = [(tile, *box) for tile, box in found if box]
-    if len(pieces) < len(found) or len({distribution for _, distribution, _ in pieces}) > 1:
-        return None
-    return [pick_slots(*piece) for piece in pieces]
+    if len({box and box[0] for box in first_pieces}) > 1:
+        return []
+    cut = [_within_threads(tile, range(0, tile.shape[axis] + 1, length), axis) for tile in tiles]
+    return [piece for pieces in cut for piece in pieces] if all(cut) else []
+
+
+def _joined_shape(tiles: Sequence[Tile], axis: int) -> tuple[int, ...]:
+    return _with(tiles[0].shape, axis, sum(tile.shape[axis] for tile in tiles))
+
+
+def _before_split(tiles: Sequence[Tile], axis: int) -> TileDistribution | None:
+    return kernel().split_from.get((distribution_of(tiles[0]), _joined_shape(tiles, axis)))
+
+
+def _join_through_lds(tiles: Sequence[Tile], axis: int) -> Tile:
+    if halved := _halved(tiles, axis):
+        other, first, second = halved
+        return _join_alike([_join_through_lds(first, axis), _join_through_lds(second, axis)], other)
+    shape = _joined_shape(tiles, axis)
+    cuts = [0, *itertools.accumulate(tile.shape[axis] for tile in tiles)]
+    view = put_in_lds(shape, [(origin, tile) for (origin, _), tile in zip(_boxes(shape, cuts, axis), tiles)])
+    return load_tile(make_tile_window(view, shape), distribution=_before_split(tiles, axis))
 
 
 def join(tiles: Sequence[_Tile], axis: int = 0) -> _Tile:
@@ -163,13 +203,9 @@ def join(tiles: Sequence[_Tile], axis: int = 0) -> _Tile:
     _require_whole_result("lang.join")
     dtype = first.dtype if all(tile.dtype == first.dtype for tile in tiles) else common_type(*tiles)
     parts: list[Tile] = [with_dtype(tile, dtype) for tile in tiles]
-    cuts = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
-    shape = _with(first.shape, axis, cuts[-1])
-    before_split = kernel().split_from.get((distribution_of(first), shape))
-    if before_split is None and all(part.shape == first.shape for part in parts):
+    if _before_split(parts, axis):
+        return _join_through_lds(parts, axis)
+    if all(part.shape == first.shape for part in parts):
         return _join_alike([moved(part, distribution_of(first)) for part in parts], axis)
-    if before_split is None and (pieces := _alike_pieces(parts, axis)):
-        return _join_alike(pieces, axis)
-    origins = [origin for origin, _ in _boxes(shape, cuts, axis)]
-    view = put_in_lds(shape, list(zip(origins, parts)))
-    return load_tile(make_tile_window(view, shape), distribution=before_split)
+    pieces = _alike_pieces(parts, axis)
+    return _join_alike(pieces, axis) if pieces else _join_through_lds(parts, axis)

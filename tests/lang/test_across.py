@@ -17,6 +17,14 @@ LAYOUTS = {
     "columns": lambda: lang.default_distribution(SHAPE[::-1]).transposed(),
     "accumulator": lambda: lang.BlockGemm((*SHAPE, 16), "float16", (2, 2), transpose_c=False).c_distribution,
 }
+on_each_layout = pytest.mark.parametrize(
+    ("where", "layout"),
+    [
+        *zip(["host:gfx942", "sm_80", "gfx1100"], LAYOUTS),
+        *(pytest.param("gpu", layout, marks=pytest.mark.gpu) for layout in LAYOUTS),
+    ],
+    indirect=["where"],
+)
 RNG = np.random.default_rng(0)
 INTS = RNG.integers(-9, 10, SHAPE).astype(np.int32)
 
@@ -45,8 +53,7 @@ def recurrence(a, b):
     return np.array([offset for _, offset in itertools.accumulate(zip(a, b), then)])
 
 
-@on("gfx1100", "sm_80", "host:gfx942")
-@pytest.mark.parametrize("layout", LAYOUTS)
+@on_each_layout
 def test_scans_and_reductions_keep_the_order(where, layout):
     def function(x):
         maps = (2 * x + 1, x)
@@ -59,8 +66,7 @@ def test_scans_and_reductions_keep_the_order(where, layout):
     check(where, function, INTS, [*scans, *totals, (INTS > 0).cumsum(1)], layout)
 
 
-@on("sm_80", "host:gfx942")
-@pytest.mark.parametrize("layout", LAYOUTS)
+@on_each_layout
 def test_the_first_of_equals_wins_and_nan_beats_all(where, layout):
     x = INTS.astype(F32)
     x[5], x[:, 7] = -np.inf, np.inf
@@ -84,8 +90,7 @@ def test_top_k_of_each_row(where):
     check(where, top, INTS, [np.argsort(-INTS, 1, kind="stable")[:, :3]])
 
 
-@on("sm_80", "host:gfx942")
-@pytest.mark.parametrize("layout", LAYOUTS)
+@on_each_layout
 def test_split_join_and_reshape_are_numpys(where, layout):
     def shapes(split, join, reshape, x):
         left, right = split(x, 2, 1)
@@ -112,6 +117,17 @@ def test_what_stays_in_its_threads_needs_no_lds():
 
     report = apply.replace(target="sm_80").simulate(INTS, [np.empty_like(INTS)], swapped)
     assert report.lds_bytes == 0
+
+
+def test_a_tile_that_is_larger_than_lds_passes_through_it_in_halves():
+    @pt.kernel(grid=1, warps=4, target="gfx942", makes={"out": "x"})
+    def rotate_half(x, out: pt.Out):
+        tile = lang.load_tile(lang.make_tile_window(x, (192, 128)))
+        left, right = lang.split(tile, 2, 1)
+        lang.store_tile(lang.make_tile_window(out, (192, 128)), tile + lang.join([-right, left], 1))
+
+    x = RNG.integers(-999, 999, (192, 128)).astype(F32)
+    assert np.array_equal(rotate_half(x), x + np.hstack([-x[:, 64:], x[:, :64]]))
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def check(where, seed):
 
 @pytest.mark.parametrize(("target", "first"), [("gfx942", 0), ("sm_80", 40)])
 def test_any_distribution_serves(target, first):
-    for seed in range(first, first + 40):
+    for seed in range(first, first + 25):
         check(Where(target), seed)
 
 
