@@ -38,7 +38,9 @@ def launch_contract(launch: Launch, target: Target, names: Names) -> list[str]:
     """The lines above a kernel, whose parameters have their `names` already."""
     threads = launch.warps * target.warp_size
     block = f"A block has {threads} threads along x, in warps of {target.warp_size}"
-    clusters = f" Clusters have {launch.cluster} blocks along x." if launch.cluster > 1 else ""
+    clusters = (
+        f" Clusters have {launch.cluster} blocks along {'xyz'[launch.cluster_axis]}." if launch.cluster > 1 else ""
+    )
     lines = comment_lines(f"{block}, and {launch.lds_bytes} bytes of dynamic LDS.{clusters}")
 
     widest = _widest_accesses(launch)

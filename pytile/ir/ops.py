@@ -1,8 +1,10 @@
 """The ops. Each is executed by all the active threads of a role, and stands for a whole tile's worth of work."""
 
 from collections.abc import Callable
+from typing import ClassVar, TypeVar
 
 import attrs
+import numpy as np
 
 from pytile.core.index import Index, Var
 from pytile.core.origin import Origin
@@ -20,6 +22,8 @@ from pytile.ir.values import (
 )
 from pytile.layout.distribution import TileDistribution
 from pytile.targets.matrix import MatrixInstruction
+
+Place = TypeVar("Place", Index, np.ndarray)
 
 
 @attrs.frozen(eq=False)
@@ -161,6 +165,22 @@ class Move(Block):
     result: Register
     source: Register
     holder: tuple[tuple[Var, Index], ...]
+
+
+@attrs.frozen(eq=False)
+class TradeInQuads(Op):
+    """Each four lanes transpose 4 x 4 words of 16-bit elements: the even words of each run, and then the odd ones."""
+
+    RUN: ClassVar[int] = 16  # slots
+
+    result: Register
+    source: Register
+
+    @classmethod
+    def source_of(cls, lane: Place, slot: Place) -> tuple[Place, Place]:
+        """The lane and the slot from which these are filled."""
+        is_odd, word, half = slot // 8 % 2, slot // 2 % 4, slot % 2
+        return lane // 4 * 4 + word, slot // cls.RUN * cls.RUN + 4 * (lane % 4) + 2 * is_odd + half
 
 
 # ---- Memory ----

@@ -16,7 +16,7 @@ class Launch:
     grid: tuple[Index, Index, Index]  # host expressions
     block_ids: tuple[Var, ...]
     warps: int
-    cluster: int  # blocks, along x
+    cluster: int  # blocks, along `cluster_axis`
     blocks_per_cu: int
     lds_bytes: int
     body: tuple[Op, ...]
@@ -27,6 +27,11 @@ class Launch:
     lets_next_start: bool = False
     # One that needs nothing of the last may run beside it. It waits at its end instead, so that they end in order.
     overlaps: bool = False
+    cluster_axis: int = 0
+
+    @property
+    def cluster_shape(self) -> tuple[int, ...]:
+        return tuple(self.cluster if axis == self.cluster_axis else 1 for axis in range(3))
 
 
 @attrs.frozen(eq=False)

@@ -171,6 +171,8 @@ class Access(Node):
     bounds: Bounds | None = None
     buffered: bool = False  # it goes through a buffer of 1 GiB, which checks ranges, and not through a pointer
     scalar_offset: Index = 0  # the part of `offset` that a buffer's instruction takes once for the whole warp
+    # `mask` as two conditions that must both hold: one that the innermost loop leaves alone, and one that it changes.
+    mask_parts: tuple[Index, ...] = ()
 
     @property
     def vector_bytes(self) -> int:

@@ -115,7 +115,7 @@ def written(op: Op) -> set[Var | Register]:
         return {op.variable}
     if isinstance(op, (ops.Mma, ops.Wgmma)):
         return {op.accumulator}
-    if isinstance(op, ops.Shuffle):
+    if isinstance(op, (ops.Shuffle, ops.TradeInQuads)):
         return {op.result}
     if isinstance(op, ops.Atomic) and op.old:
         return {op.old}

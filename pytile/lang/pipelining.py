@@ -52,9 +52,10 @@ class _Windows:
         self._function = function
         self._used: set[Var | Register | Tensor | LdsBuffer] = set()
         scope = open_scope(ops.If, 1)  # which is dropped
-        sample = self._call(Var("step", 0, max(0, bounds(count)[1] - 1)))
+        step = Var("step", 0, max(0, bounds(count)[1] - 1))
+        sample = self._call(step)
         self.is_single = isinstance(sample, TileWindow)
-        self.stagings = [Staging(window) for window in self._listed(sample)]
+        self.stagings = [Staging(window, step) for window in self._listed(sample)]
         kernel().never_taken.append(close_scope(scope))
 
     def _call(self, step: Index) -> Windows:

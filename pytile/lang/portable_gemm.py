@@ -24,7 +24,7 @@ from pytile.lang.warpgroup_gemm import WarpgroupGemm, is_wgmma_width
 from pytile.lang.window import TileWindow, load_tile, make_tile_window, store_tile
 from pytile.layout.descriptor import TensorDescriptor
 from pytile.layout.distribution import TileDistribution
-from pytile.layout.swizzle import make_panel_lds_descriptor, panel_swizzle
+from pytile.layout.swizzle import SWIZZLE_ROWS, make_panel_lds_descriptor, panel_swizzle
 from pytile.targets import instructions, precision_on
 from pytile.targets.matrix import PTX_TYPES
 
@@ -33,7 +33,7 @@ Pair = tuple[int, int]
 Triple = tuple[int, int, int]
 
 _WGMMA_DEPTH_BYTES = 32
-_SWIZZLE_ROWS = 8
+_MOST_FRAGMENT_BYTES = 4 * 64  # of a thread, at once
 
 
 def _fits(operand: Operand, distribution: TileDistribution) -> bool:
@@ -45,6 +45,10 @@ def _in_threads_of(operand: Operand, distribution: TileDistribution) -> Operand:
     if isinstance(operand, TileWindow) or _fits(operand, distribution):
         return operand
     return redistribute(operand, distribution)
+
+
+def _as_tile(operand: Operand, distribution: TileDistribution) -> Tile:
+    return operand if isinstance(operand, Tile) else load_tile(operand, distribution=distribution)
 
 
 class TileGemm(abc.ABC):
@@ -113,6 +117,10 @@ class _ByWarps(TileGemm):
         fitting = (way for way in self._ways if _fits(a, way.a_distribution) and _fits(b, way.b_distribution))
         gemm = next(fitting, self._ways[0])
         a, b = _in_threads_of(a, gemm.a_distribution), _in_threads_of(b, gemm.b_distribution)
+        # Reading everything first frees a lone stage early, so that the whole product runs beside its refill.
+        fragment_bytes = (gemm.a_distribution.slots + gemm.b_distribution.slots) * self.dtype.itemsize
+        if gemm.instruction_family == "mfma" and fragment_bytes <= _MOST_FRAGMENT_BYTES:
+            a, b = _as_tile(a, gemm.a_distribution), _as_tile(b, gemm.b_distribution)
         gemm(c, a, b, accumulate=accumulate)
 
 
@@ -130,13 +138,13 @@ def _as_panels(operand: Operand, rows_at_once: int) -> TileWindow | None:
         return None
     lengths = [int(length) for length in view.shape]
     for contiguous in (1, 0) if itemsize == 2 else (1,):
-        if lengths[contiguous] * itemsize % _WGMMA_DEPTH_BYTES or lengths[1 - contiguous] % _SWIZZLE_ROWS:
+        if lengths[contiguous] * itemsize % _WGMMA_DEPTH_BYTES or lengths[1 - contiguous] % SWIZZLE_ROWS:
             continue
         layout = make_panel_lds_descriptor(lengths, itemsize, contiguous)
         swizzle = panel_swizzle(layout)
         assert swizzle is not None
         top, left = operand.origin
-        unit = _SWIZZLE_ROWS if contiguous else swizzle.width
+        unit = SWIZZLE_ROWS if contiguous else swizzle.width
         starts_well = math.gcd(multiple_of(top), rows_at_once) % unit == 0
         starts_well &= multiple_of(left) * itemsize % _WGMMA_DEPTH_BYTES == 0
         if starts_well and _has_same_offsets(view.descriptor, layout):
@@ -170,7 +178,7 @@ class _ByWarpgroups(TileGemm):
         self.b_distribution = default_distribution(tile[1:])
 
     def _through_lds(self, b: Operand) -> TileWindow:
-        tile = b if isinstance(b, Tile) else load_tile(b)
+        tile = _as_tile(b, self.b_distribution)
         window = make_tile_window(scratch_panels(tile.shape, self.dtype), tile.shape)
         block_sync_lds()  # the product before this one may still be reading
         store_tile(window, tile)
@@ -179,9 +187,7 @@ class _ByWarpgroups(TileGemm):
         return window
 
     def _multiply(self, c: Tile, a: Operand, b: Operand, accumulate: bool) -> None:
-        first = _as_panels(a, 64) or _in_threads_of(a, self.a_distribution)
-        if first is a and isinstance(a, TileWindow):
-            first = load_tile(a, distribution=self.a_distribution)
+        first = _as_panels(a, 64) or _as_tile(_in_threads_of(a, self.a_distribution), self.a_distribution)
         second = _as_panels(b, self._columns) or self._through_lds(b)
 
         if self.dtype in dtypes.FLOAT8 and accumulate:  # wgmma keeps too few bits of a long sum of these

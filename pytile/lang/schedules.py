@@ -9,28 +9,41 @@ from collections.abc import Callable, Sequence
 
 from pytile.core.index import Index
 from pytile.ir import ops
-from pytile.ir.values import LdsBuffer
+from pytile.ir.values import LdsBuffer, Mbarrier
 from pytile.ir.walk import operands, walk
 from pytile.lang import control
+from pytile.lang.bulk import bulk_load
 from pytile.lang.control import lane_id, let, warp_id, when
 from pytile.lang.math import maximum, minimum
+from pytile.lang.pairing import Pair, can_pair
 from pytile.lang.stages import Staging
-from pytile.lang.sync import Ring, block_sync_lds, commit_group, fence_async_proxy, retire, wait_group, warp_sync
+from pytile.lang.sync import (
+    Ring,
+    block_sync_lds,
+    commit_group,
+    fence_async_proxy,
+    release_to,
+    retire,
+    schedule_hint,
+    wait_group,
+    warp_sync,
+)
 from pytile.lang.trace import kernel
 from pytile.lang.window import TileWindow
 
 Sources = dict[Staging, TileWindow]
+
+_LEAST_SHARED_BYTES = 8192  # of a step, for which a block waits for its neighbour
 
 
 def _is_wgmma_wait(op: ops.Op) -> bool:
     return isinstance(op, ops.WaitGroups) and op.queue == "wgmma"
 
 
-def _sync_with_async_proxy() -> None:
-    """A barrier that also orders the threads' accesses before those of TMA and wgmma."""
+def _fence_async_proxy() -> None:
+    """Where there is one: the next barrier then orders the threads' accesses before those of TMA and wgmma."""
     if kernel().target.has("tma"):
         fence_async_proxy()
-    block_sync_lds()
 
 
 class Schedule(abc.ABC):
@@ -49,11 +62,16 @@ class Schedule(abc.ABC):
         self._fetched = {staging: staging.make_registers() for staging in stagings if staging not in direct}
 
     def start(self) -> None:
-        _sync_with_async_proxy()  # the stages' bytes may have served something else
+        _fence_async_proxy()  # the stages' bytes may have served something else
+        self._sync_readers()
         if self._fetched:
             with when(self._count > 0):
                 self._fetch(0)
         self._fill_first_stages()
+
+    def _sync_readers(self) -> None:
+        """A barrier for all that read a stage."""
+        block_sync_lds()
 
     def _fetch(self, step: Index) -> None:
         """Past the end it fetches the last step again, so that the loads stand in no branch."""
@@ -121,12 +139,14 @@ class BarrierSchedule(Schedule):
     def arrive(self, step: Index) -> Index:
         if self._direct:
             wait_group("copy", self._ahead - 1)
-        _sync_with_async_proxy()
+        _fence_async_proxy()
+        block_sync_lds()
         return let("stage", step % self._stages)
 
     def refill(self, step: Index) -> None:
         if self._stages == 1:
             block_sync_lds()
+            schedule_hint("sched_barrier", [0])  # or AMD's compiler moves the rest of the body before the barrier
         self._copy(step + self._ahead)
         self._fill(step + self._ahead)
 
@@ -160,8 +180,31 @@ class BulkSchedule(Schedule):
     ) -> None:
         super().__init__(count, sources_of, stagings, direct, stages)
         warps = kernel().warps
+        shared_bytes = sum(staging.nbytes for staging in direct if staging.can_be_shared)
+        import os
+
+        is_worth_pairing = shared_bytes >= _LEAST_SHARED_BYTES and not os.environ.get("NOPAIR")
+        self._pair = Pair() if is_worth_pairing and can_pair(count) else None
         block_sync_lds()  # the barriers' bytes may have served something else
-        self._ring = Ring("stages", stages, writers=1 + warps if self._fetched else 1, readers=warps)
+        writers = 1 + warps if self._fetched else 1
+        self._ring = Ring("stages", stages, writers, readers=warps, blocks=2 if self._pair else 1)
+
+    def _sync_readers(self) -> None:
+        if self._pair:
+            self._pair.sync()
+        else:
+            block_sync_lds()
+
+    def _copy(self, staging: Staging, stage: Index, source: TileWindow, full: Mbarrier) -> None:
+        pair, destination = self._pair, staging.window(stage)
+        if not (pair and staging.can_be_shared):
+            bulk_load(destination, source, full)
+            return
+        with when(pair.has_partner), pair.as_cluster():
+            bulk_load(staging.half(destination, pair.rank), staging.half(source, pair.rank), full, multicast=True)
+        with when(pair.has_partner == 0):
+            for half in (0, 1):
+                bulk_load(staging.half(destination, half), staging.half(source, half), full)
 
     def _fill(self, step: Index) -> None:
         sources = self._sources_of(step)
@@ -170,7 +213,7 @@ class BulkSchedule(Schedule):
             with when(lane_id() == 0):
                 full = self._ring.commit(step, sum(staging.nbytes for staging in self._direct))
                 for staging in self._direct:
-                    staging.copy_in_bulk(stage, sources[staging], full)
+                    self._copy(staging, stage, sources[staging], full)
             warp_sync()
         if self._fetched:
             self._ring.acquire(step)
@@ -200,9 +243,12 @@ class BulkSchedule(Schedule):
 
     def leave(self, step: Index) -> None:
         warp_sync()
-        self._ring.release(step)
+        if self._pair:  # a block that is alone makes its partner's arrivals too
+            release_to(self._ring, step, lane_id() * self._pair.has_partner)
+        else:
+            self._ring.release(step)
 
     def finish(self) -> None:
-        block_sync_lds()
+        self._sync_readers()
         retire(self._ring)
         block_sync_lds()

@@ -3,13 +3,14 @@
 import math
 
 from pytile.core.dtypes import BOOL
-from pytile.core.index import Index, multiple_of
+from pytile.core.index import Index, Var, multiple_of
 from pytile.core.origin import refuse
-from pytile.ir.values import LdsBuffer, Mbarrier
+from pytile.ir.values import LdsBuffer
 from pytile.lang.async_copy import async_load_tile
-from pytile.lang.bulk import bulk_load, why_no_bulk_copy
+from pytile.lang.bulk import why_no_bulk_copy
 from pytile.lang.lds import allocate_lds
 from pytile.lang.lds_layouts import choose_transposing_writer, with_fewest_conflicts
+from pytile.lang.pairing import is_alike_along_y
 from pytile.lang.placement import default_distribution
 from pytile.lang.stores import store_tile_along
 from pytile.lang.tile import Tile, make_tile
@@ -18,7 +19,7 @@ from pytile.lang.view import contiguous_axis, is_input, memory_of
 from pytile.lang.window import TileWindow, load_tile, make_tile_window, vector_width
 from pytile.layout.descriptor import TensorDescriptor, make_naive_tensor_descriptor_packed, strided_axes
 from pytile.layout.distribution import TileDistribution, make_raked_distribution, regrouped
-from pytile.layout.swizzle import make_panel_lds_descriptor
+from pytile.layout.swizzle import SWIZZLE_ROWS, make_panel_lds_descriptor
 
 _VECTOR_BYTES = 16
 _LEAST_ASYNC_BYTES = 4
@@ -45,7 +46,7 @@ def _expected_readers(window: TileWindow) -> tuple[TileDistribution, ...]:
 class Staging:
     """Settled from a sample of the window, whose origin is known as well as that of any step."""
 
-    def __init__(self, sample: TileWindow) -> None:
+    def __init__(self, sample: TileWindow, step: Var) -> None:
         target = kernel().target
         self.lengths, self.dtype, self.source = sample.lengths, sample.dtype, memory_of(sample.view)
         self.nbytes = math.prod(self.lengths) * self.dtype.itemsize
@@ -80,6 +81,8 @@ class Staging:
         # loads and stores of 16.
         is_plain_copy = keeps_order and self.dtype != BOOL and target.vendor == "nvidia"
         self.can_go_in_bulk = is_plain_copy and is_in_panels and target.has("tma") and self._suits_tma(sample)
+        has_swizzled_halves = self.can_go_in_bulk and self.lengths[1 - self._axis] % (2 * SWIZZLE_ROWS) == 0
+        self.can_be_shared = has_swizzled_halves and is_alike_along_y(sample.origin, step)
         width = vector_width(sample, self._writer)
         self.can_go_directly = is_plain_copy and width * itemsize >= _LEAST_ASYNC_BYTES
         self.can_go_directly &= has_whole_vectors or not by_columns  # or LDS is row-major
@@ -108,8 +111,13 @@ class Staging:
     def window(self, stage: Index) -> TileWindow:
         return make_tile_window(self._lds.stage(stage), self.lengths, distribution=self._given_distribution)
 
-    def copy_in_bulk(self, stage: Index, source: TileWindow, barrier: Mbarrier) -> None:
-        bulk_load(self.window(stage), source, barrier)
+    def half(self, window: TileWindow, number: Index) -> TileWindow:
+        """Cut so that rows in LDS stay whole."""
+        start: list[Index] = [0, 0]
+        lengths = list(self.lengths)
+        lengths[1 - self._axis] //= 2
+        start[1 - self._axis] = number * lengths[1 - self._axis]
+        return window.at(start, lengths)
 
     def copy_directly(self, stage: Index, source: TileWindow) -> None:
         async_load_tile(self.window(stage), source, self._copier)

@@ -133,9 +133,14 @@ class Ring:
 
         Where bulk copies refill what ordinary loads have read, it passes the proxy fence that they need.
         """
-        emit(ops.Fence, "proxy", (self._full[0].buffer, self._empty[0].buffer))
-        with when(lane_id() < self._blocks):
-            self._empty.arrive(use % self.stages, block=lane_id() if self._blocks > 1 else None)
+        release_to(self, use, lane_id() if self._blocks > 1 else None)
+
+
+def release_to(ring: Ring, use: Index, block: Index | None) -> None:
+    """One lane for each of the ring's blocks arrives, in the block that it names."""
+    emit(ops.Fence, "proxy", (ring._full[0].buffer, ring._empty[0].buffer))
+    with when(lane_id() < ring._blocks):
+        ring._empty.arrive(use % ring.stages, block=block)
 
 
 def retire(ring: Ring) -> None:

@@ -68,6 +68,7 @@ class KernelTrace:
     trial: Trial
     root: types.FrameType  # which opened the launch
     blocks_per_cu: int = 1
+    pairs_blocks: bool = False  # see pairing.py
     scopes: list[Scope] = attrs.Factory(lambda: [Scope(None)])
     never_taken: list[ops.Op] = attrs.Factory(list)  # branches that are left out
     part: str = ""
@@ -332,7 +333,16 @@ class ProgramTrace:
         _check_lds(name, trace)
         lds_bytes = ceil_div(trace.lds_bytes, 16) * 16
         body = tuple(trace.scopes[0].body)
-        self._launches.append(Launch(name, grid, block_ids, warps, cluster, blocks_per_cu, lds_bytes, body, auxiliary))
+        launch = Launch(name, grid, block_ids, warps, cluster, blocks_per_cu, lds_bytes, body, auxiliary)
+        self._launches.append(self._in_pairs(launch) if trace.pairs_blocks else launch)
+
+    def _in_pairs(self, launch: Launch) -> Launch:
+        x, y, z = launch.grid
+        self.require_at_most(
+            y, 65534, f"{launch.name}: the grid has {{}} blocks along y, over 65534. Split the problem."
+        )
+        body = ops.If(launch.block_ids[1] < y, body=launch.body, origin=launch.body[0].origin)
+        return attrs.evolve(launch, grid=(x, ceil_div(y, 2) * 2, z), cluster=2, cluster_axis=1, body=(body,))
 
 
 def _check_lds(name: str, trace: KernelTrace) -> None:

@@ -32,6 +32,8 @@ from pytile.layout.transforms import (
     make_xor_transform,
 )
 
+SWIZZLE_ROWS = 8  # after which a panel's swizzle repeats
+
 _Address = TypeVar("_Address", int, np.ndarray, Index, Evaluated)
 
 

@@ -115,7 +115,7 @@ def check_use_of_scalar_offset(origin: Origin, access: Access, writes: bool) -> 
     name = access.memory.name
     if not access.buffered:
         fault = f"an access to {name} has a scalar offset, but goes through no buffer"
-    elif not same(access.mask, 1):
+    elif not same(access.mask, 1) and not access.mask_parts:  # with which the scalar is cut to the buffer's size
         fault = f"a masked access to {name} has a scalar offset, which could wrap a masked lane round into the buffer"
     elif writes and access.vector_bytes >= _LEAST_HAZARDOUS_STORE_BYTES:
         fault = f"a store of {access.vector_bytes} bytes to {name} has a scalar offset, so LLVM may omit a wait state"

@@ -17,7 +17,7 @@ from pytile.ir.steps import Step
 from pytile.ir.values import Constant, LdsBuffer, Operand, Register, Scalar, Slot
 from pytile.sim.cluster import SharedState
 from pytile.sim.execute import EXECUTORS
-from pytile.sim.execute.registers import reader, slots_of
+from pytile.sim.execute.registers import reader, slots_of, traded
 from pytile.sim.machine import Action, Executors, Machine, executor_of
 from pytile.sim.marks import NO_MARK, Explanation, Marks, as_floats
 from pytile.sim.memory import GlobalMemory
@@ -114,6 +114,13 @@ class _Checker:
             marks = self._marks(threads)
             partners = np.arange(threads.size) ^ op.lane_xor
             marks.put(threads, op.result, marks.of(threads, op.source)[partners])
+
+        return _then(op, machine, follow)
+
+    def trade_in_quads(self, op: ops.TradeInQuads, machine: Machine) -> Action:
+        def follow(threads: Threads) -> None:
+            marks = self._marks(threads)
+            marks.put(threads, op.result, traded(marks.of(threads, op.source)))
 
         return _then(op, machine, follow)
 
@@ -245,6 +252,7 @@ def executors() -> Executors:
     checked = [
         executor_of(ops.Compute, checker.compute),
         executor_of(ops.Shuffle, checker.shuffle),
+        executor_of(ops.TradeInQuads, checker.trade_in_quads),
         executor_of(ops.Mma, checker.product),
         executor_of(ops.Wgmma, checker.product),
         executor_of(ops.Load, checker.load),

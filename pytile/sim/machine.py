@@ -100,7 +100,8 @@ class Machine:
         ranks = range(launch.cluster)
         earlier = self._clusters_run if self.releases.orders_clusters else None
         clocks = Clocks(agents.per_block * len(ranks), agents.per_warp, self._mbarriers * len(ranks), earlier)
-        blocks = [Block(first_block + rank, rank, self._grid, self.target, agents, clocks) for rank in ranks]
+        stride = math.prod(self._grid[: launch.cluster_axis])
+        blocks = [Block(first_block + rank * stride, rank, self._grid, self.target, agents, clocks) for rank in ranks]
         cluster = Cluster(blocks, launch.lds_bytes)
         for block in blocks:
             values = self.values | dict(zip(launch.block_ids, block.ids))

@@ -112,7 +112,11 @@ class Mbarrier:
 
     def check_exit(self) -> None:
         remote = self._last_remote
-        if remote and self._clocks.known[self._block.agents, self._column].max() < remote.phase.number:
+        if (
+            remote
+            and not self._is_retired
+            and self._clocks.known[self._block.agents, self._column].max() < remote.phase.number
+        ):
             raise RaceError(
                 f"{remote.origin}: another block signals {self.name} of {self._block}, which may have ended by then; "
                 "let it wait for that phase, or call lang.cluster_sync(), before the end."

@@ -1,7 +1,6 @@
 """Simulates a whole program, or the blocks of it that were asked for."""
 
 import functools
-import math
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -19,7 +18,7 @@ from pytile.sim.memory import GlobalMemory
 from pytile.sim.observer import Observer
 from pytile.sim.options import Request
 from pytile.sim.progress import Progress
-from pytile.sim.selection import clusters_of, element_at
+from pytile.sim.selection import all_clusters, clusters_of, element_at
 from pytile.sim.survey import Surveyor
 
 _WORKSPACE_ALIGNMENT = 256  # bytes
@@ -114,14 +113,14 @@ class Simulation:
             launches = launches[: launches.index(main) + 1]
         for launch in reversed(launches):
             if request.at is None and launch is main:
-                self.chosen[launch] = clusters_of(request.blocks, self.grids[launch], launch.cluster)
+                self.chosen[launch] = clusters_of(request.blocks, self.grids[launch], launch)
             else:
                 self.chosen[launch] = surveyor.writers(launch, self._all_clusters(launch))
             if launch is not launches[0]:
                 surveyor.want_inputs(launch, self.chosen[launch])
 
-    def _all_clusters(self, launch: Launch) -> range:
-        return range(0, math.prod(self.grids[launch]), launch.cluster)
+    def _all_clusters(self, launch: Launch) -> Sequence[int]:
+        return all_clusters(self.grids[launch], launch)
 
     def _machine(self, observer: Observer, launch: Launch, executors: Executors) -> Machine:
         return Machine(launch, self.program.target, self._values, self._scalars, self._memories, observer, executors)

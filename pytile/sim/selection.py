@@ -7,6 +7,7 @@ import numpy as np
 
 from pytile.core.checks import is_int, plain
 from pytile.core.errors import SpecError
+from pytile.ir.program import Launch
 from pytile.sim.memory import GlobalMemory
 from pytile.sim.observer import Element
 
@@ -40,7 +41,20 @@ def _block_number(block: object, grid: tuple[int, ...]) -> int:
     )
 
 
-def clusters_of(blocks: object, grid: tuple[int, ...], cluster_size: int) -> list[int]:
+def _first_of_cluster(number: int, grid: tuple[int, ...], launch: Launch) -> int:
+    stride = math.prod(grid[: launch.cluster_axis])
+    return number - number // stride % launch.cluster * stride
+
+
+def all_clusters(grid: tuple[int, ...], launch: Launch) -> Sequence[int]:
+    """The first block of each."""
+    numbers = range(math.prod(grid))
+    if launch.cluster_axis == 0:
+        return numbers[:: launch.cluster]
+    return [number for number in numbers if _first_of_cluster(number, grid, launch) == number]
+
+
+def clusters_of(blocks: object, grid: tuple[int, ...], launch: Launch) -> list[int]:
     """The first block of each cluster that holds one of `blocks`."""
     listed: Iterable[object]
     if isinstance(blocks, slice):
@@ -50,4 +64,4 @@ def clusters_of(blocks: object, grid: tuple[int, ...], cluster_size: int) -> lis
     else:
         listed = [blocks]
     numbers = [_block_number(plain(block), grid) for block in listed]
-    return sorted({number - number % cluster_size for number in numbers})
+    return sorted({_first_of_cluster(number, grid, launch) for number in numbers})

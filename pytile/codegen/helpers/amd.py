@@ -61,6 +61,20 @@ PT_DEVICE void pt_{scope}_acquire() {{ __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, 
     )
 
 
+def _buffer_load_in_loop(plain: str) -> Helper:
+    return Helper(
+        names=[f"{plain}_in_loop"],
+        needs=[plain],
+        text=f"""
+// The first mask points elsewhere than the second, so that the compiler keeps them apart, and hoists it.
+// No lane that is inside has a shared offset of 1 GiB, and a greater one could wrap the others round.
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> {plain}_in_loop(const char* tensor, int offset, bool inside_always, bool inside_now, int shared) {{
+  return {plain}<BYTES>(tensor, inside_always ? offset : 5 << 28, inside_now, shared & ((1 << 30) - 1));
+}}
+""",
+    )
+
+
 HELPERS = [
     Helper(
         names=[
@@ -321,6 +335,8 @@ PT_DEVICE int pt_buffer_offset(int offset, bool inside) { return inside ? offset
     ),
     _buffer_load("pt_load_buffer", cache_bits=0),
     _buffer_load("pt_load_buffer_once", cache_bits=_NONTEMPORAL),
+    _buffer_load_in_loop("pt_load_buffer"),
+    _buffer_load_in_loop("pt_load_buffer_once"),
     Helper(
         names=["pt_store_buffer"],
         needs=["pt_buffer", "pt_buffer_offset", "pt_chunk", "pt_hold_stored"],

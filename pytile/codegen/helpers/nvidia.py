@@ -386,6 +386,25 @@ PT_DEVICE void pt_cluster_sync() { asm volatile("barrier.cluster.arrive; barrier
 """,
     ),
     Helper(
+        names=["pt_trade_in_quads"],
+        needs=["pt_each", "pt_shuffle"],
+        text="""
+// Two transposes of 4 words by 4 lanes. Each exchanges one bit of the word's number with that of the lane's, twice.
+PT_DEVICE void pt_trade_in_quads(unsigned* to, const unsigned* from, int run, int lane) {
+  to += 8 * run;
+  pt_each(w, 8) to[w] = from[8 * run + 2 * (w % 4) + w / 4];
+  pt_each(level, 2) pt_each(w, 8) {
+    const int bit = 1 << level;
+    if (w & bit) continue;
+    const bool is_upper = lane & bit;
+    const unsigned got = pt_shuffle(is_upper ? to[w] : to[w + bit], lane ^ bit);
+    to[w] = is_upper ? got : to[w];
+    to[w + bit] = is_upper ? to[w + bit] : got;
+  }
+}
+""",
+    ),
+    Helper(
         names=["pt_barrier_init"],
         needs=["pt_address"],
         text="""

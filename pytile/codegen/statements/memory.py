@@ -27,7 +27,10 @@ def place_arguments(access: Access, printer: Printer, in_lds: Meaning) -> list[s
     else:
         offset = printer.sum(nbytes, wide=True) if memory.wide else printer.offset(nbytes)
         arguments = [printer.names.of(memory), Address(offset, memory, "offset")]
-    if not same(access.mask, 1):
+    if access.mask_parts:
+        arguments += [Address(printer.index(part), memory, "inside") for part in access.mask_parts]
+        arguments.append(Address(printer.offset(access.scalar_offset * itemsize), memory, "offset"))
+    elif not same(access.mask, 1):
         arguments.append(Address(printer.index(access.mask), memory, "inside"))
     elif not same(access.scalar_offset, 0):
         arguments += ["true", Address(printer.offset(access.scalar_offset * itemsize), memory, "offset")]
@@ -39,6 +42,8 @@ def _load(op: ops.Load, printer: Printer) -> Sequence[Item]:
     access = op.access
     tile = printer.names.of(op.register)
     function = f"pt_load_{_space(access)}_once" if op.streaming else f"pt_load_{_space(access)}"
+    if access.mask_parts:
+        function += "_in_loop"
     chunk = call(f"{function}<{access.vector_bytes}>", *place_arguments(access, printer, "read_offset"))
     return [statement(call("pt_put", tile, str(slot(access.count)), chunk), access.count)]
 

@@ -84,3 +84,10 @@ def _shuffle(op: ops.Shuffle, printer: Printer) -> Sequence[Item]:
     result, source = printer.names.of(op.result), printer.names.of(op.source)
     count = words(op.source.dtype, op.source.slots)
     return [statement([f"{result}[{slot(count)}] = pt_shuffle({source}[{slot(count)}], lane ^ {op.lane_xor})"], count)]
+
+
+@statements_of.register(ops.TradeInQuads)
+def _trade_in_quads(op: ops.TradeInQuads, printer: Printer) -> Sequence[Item]:
+    result, source = printer.names.of(op.result), printer.names.of(op.source)
+    count = op.source.slots // op.RUN
+    return [statement([f"pt_trade_in_quads({result}, {source}, {slot(count)}, lane)"], count)]

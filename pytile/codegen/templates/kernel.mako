@@ -2,7 +2,7 @@ ${"\n".join(contract)}
 % if target.vendor == "amd":
 extern "C" PT_KERNEL(${threads}, ${waves_per_simd})
 % elif launch.cluster > 1:
-extern "C" __global__ __launch_bounds__(${threads}, ${launch.blocks_per_cu}) __cluster_dims__(${launch.cluster}, 1, 1)
+extern "C" __global__ __launch_bounds__(${threads}, ${launch.blocks_per_cu}) __cluster_dims__${launch.cluster_shape}
 % else:
 extern "C" __global__ __launch_bounds__(${threads}, ${launch.blocks_per_cu})
 % endif

@@ -3,11 +3,23 @@
 import attrs
 
 from pytile.core.evaluation import substitute
-from pytile.core.index import Index, Var, bounds, linear, same, terms_of
+from pytile.core.index import (
+    Call,
+    Index,
+    Var,
+    all_of,
+    as_index,
+    bounds,
+    is_condition,
+    linear,
+    same,
+    terms_of,
+    variables,
+)
 from pytile.ir import ops
 from pytile.ir.passes.vectorize import lane_dependent
-from pytile.ir.values import Access, Tensor, lane_variable, slot_variable
-from pytile.ir.walk import map_ops
+from pytile.ir.values import Access, Register, Tensor, lane_variable, slot_variable
+from pytile.ir.walk import map_ops, walk, written
 from pytile.targets import Target
 
 _MOST_ADDRESS_REGISTERS = 4  # for one access
@@ -22,8 +34,6 @@ def _fits_a_buffer(access: Access) -> bool:
 
 def _scalar_part(access: Access, per_lane: set[Var]) -> Index:
     """The terms of the offset that are best left to the instruction, which adds a scalar for nothing."""
-    if not same(access.mask, 1):  # a masked lane points past the buffer, and a scalar could wrap that round
-        return 0
     slot = slot_variable(access.count)
     uniform = [(term, k) for term, k in terms_of(access.offset)[0] if per_lane.isdisjoint(term.variables)]
     if access.count <= _MOST_ADDRESS_REGISTERS:
@@ -38,11 +48,44 @@ def _scalar_part(access: Access, per_lane: set[Var]) -> Index:
     return scalar
 
 
+def _conditions(mask: Index) -> list[Index]:
+    """They must all hold."""
+    if isinstance(mask, Call) and mask.name == "&" and all(map(is_condition, mask.args)):
+        return [condition for part in mask.args for condition in _conditions(part)]
+    return [mask]
+
+
+def _changed_by_loops(body: tuple[ops.Op, ...]) -> dict[ops.Op, set[Var | Register]]:
+    """For each load in a loop, what the innermost loop gives a value."""
+    found: dict[ops.Op, set[Var | Register]] = {}
+    for loop in walk(body):  # outer ones come first
+        if isinstance(loop, ops.For):
+            changed = {value for op in walk([loop]) for value in written(op)}
+            found |= {op: changed for op in walk(loop.body) if isinstance(op, ops.Load)}
+    return found
+
+
+def _masked_in_a_loop(access: Access, changed: set[Var | Register], per_lane: set[Var]) -> Access:
+    """If the loop changes only the scalar offset and a part of the mask, each vector's address is masked by the other
+    part once, before the loop. A round then has one instruction for each vector, and not three.
+    """
+    scalar = _scalar_part(access, per_lane)
+    if same(scalar, 0) or not changed.isdisjoint(variables(access.offset - scalar)):
+        return access
+    steady: list[Index] = []
+    changing: list[Index] = []
+    for condition in _conditions(access.mask):
+        (steady if changed.isdisjoint(variables(condition)) else changing).append(condition)
+    parts = tuple(as_index(all_of(conditions), "a mask") for conditions in (steady, changing))
+    return attrs.evolve(access, scalar_offset=scalar, mask_parts=parts)
+
+
 def use_buffers(body: tuple[ops.Op, ...], target: Target) -> tuple[ops.Op, ...]:
     if not target.has("buffer"):
         return body
     lane = lane_variable(target.warp_size)
     per_lane = lane_dependent(body, lane)
+    changed_around = _changed_by_loops(body)
 
     def settle(op: ops.Op) -> ops.Op:
         if isinstance(op, ops.AsyncCopy):
@@ -52,10 +95,12 @@ def use_buffers(body: tuple[ops.Op, ...], target: Target) -> tuple[ops.Op, ...]:
             return op
         if isinstance(op, ops.Store) and op.combine != "set":  # atomics take a pointer
             return op
-        if isinstance(op, ops.Store) and op.access.vector_bytes >= _LEAST_MERGED_STORE_BYTES:
-            scalar: Index = 0
-        else:
-            scalar = _scalar_part(op.access, per_lane)
-        return attrs.evolve(op, access=attrs.evolve(op.access, buffered=True, scalar_offset=scalar))
+        access = attrs.evolve(op.access, buffered=True)
+        is_merged_store = isinstance(op, ops.Store) and access.vector_bytes >= _LEAST_MERGED_STORE_BYTES
+        if same(access.mask, 1) and not is_merged_store:
+            access = attrs.evolve(access, scalar_offset=_scalar_part(access, per_lane))
+        elif op in changed_around and not op.origin.is_built_in:  # whose registers are budgeted for the plain form
+            access = _masked_in_a_loop(access, changed_around[op], per_lane)
+        return attrs.evolve(op, access=access)
 
     return map_ops(body, settle)

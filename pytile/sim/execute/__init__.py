@@ -17,6 +17,7 @@ EXECUTORS: Executors = dict(
         executor_of(ops.Declare, registers.declare),
         executor_of(ops.Compute, registers.compute),
         executor_of(ops.Shuffle, registers.shuffle),
+        executor_of(ops.TradeInQuads, registers.trade_in_quads),
         executor_of(ops.Debug, registers.debug),
         executor_of(ops.Load, memory.load),
         executor_of(ops.Store, memory.store),

@@ -135,6 +135,20 @@ def shuffle(op: ops.Shuffle, machine: Machine) -> Action:
     return run
 
 
+def traded(values: np.ndarray) -> np.ndarray:
+    """What `TradeInQuads` makes of a table by thread and slot."""
+    threads, slots = np.indices(values.shape, sparse=True)
+    return values[ops.TradeInQuads.source_of(threads, slots)]
+
+
+def trade_in_quads(op: ops.TradeInQuads, machine: Machine) -> Action:
+    def run(threads: Threads) -> None:
+        require_whole_warps(threads, op, "an exchange between lanes")
+        threads.write(op.result, traded(threads.read(op.source, op.origin)), op.origin)
+
+    return run
+
+
 def debug(op: ops.Debug, machine: Machine) -> Action:
     def argument(threads: Threads, value: Index | tuple[Register, TileDistribution | None]) -> Evaluated | np.generic:
         """As the user's function is to see it."""
