@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from pytile.core.index import Index, Var, variables
 from pytile.ir import ops
+from pytile.ir.walk import walk
 from pytile.lang.control import block_id, grid_size, let, when
 from pytile.lang.sync import block_sync_lds, cluster_sync
 from pytile.lang.trace import kernel
@@ -37,6 +38,7 @@ def can_pair(count: Index) -> bool:
         and trace.cluster == 1
         and len(trace.scopes) == 1
         and not is_surely_odd
+        and not any(isinstance(op, ops.Exit | ops.While) for op in walk(trace.scopes[0].body))
         and is_alike_along_y([count])
     )
 

@@ -100,6 +100,11 @@ class _Windows:
         """A step's windows are placed and read before the bodies of the steps before it have run."""
         read = self._used | {staging.source for staging in self.stagings}
         for op in walk(body):
+            if isinstance(op, ops.Exit):
+                raise SpecError(
+                    f"{op.origin}: lang.exit_if would leave lang.pipelined while its copies are under way. Lower the "
+                    "loop's count, or skip the remaining steps with `with lang.when(condition):`."
+                )
             changed = {*written(op), *stored_tensors([op])} if not isinstance(op, ops.Block) else set()
             if isinstance(op, ops.Store) and isinstance(op.access.memory, LdsBuffer):
                 changed.add(op.access.memory)
