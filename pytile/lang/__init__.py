@@ -3,8 +3,10 @@
 from pytile.core.dtypes import DType, DTypeLike, element_type
 from pytile.core.index import Index, ceil_div
 from pytile.lang.across import argmax, argmin, reduce, scan
+from pytile.lang.assembly import inline_asm
 from pytile.lang.async_copy import async_load_tile
 from pytile.lang.atomics import fetch_update
+from pytile.lang.bits import bitcast, make_packed_distribution, mul_hi, pack, unpack
 from pytile.lang.block_gemm import BlockGemm
 from pytile.lang.bulk import bulk_load, bulk_store, why_no_bulk_copy
 from pytile.lang.control import (
@@ -36,6 +38,7 @@ from pytile.lang.math import (
     ceil,
     clip,
     clipped_relu,
+    cos,
     elu,
     erf,
     exp,
@@ -60,12 +63,14 @@ from pytile.lang.math import (
     rsqrt,
     sigmoid,
     silu,
+    sin,
     soft_relu,
     sqrt,
     swish,
     tanh,
     where,
 )
+from pytile.lang.philox import random
 from pytile.lang.pipelining import pipelined
 from pytile.lang.portable_gemm import make_gemm
 from pytile.lang.queries import arithmetic_type, coalesce_view, strided_axes, vector_bytes
@@ -149,6 +154,7 @@ __all__ = [
     "argmin",
     "arithmetic_type",
     "async_load_tile",
+    "bitcast",
     "block_id",
     "block_sync_lds",
     "bounded",
@@ -166,6 +172,7 @@ __all__ = [
     "comment",
     "commit_group",
     "contiguous_axis",
+    "cos",
     "debug",
     "default_distribution",
     "element_type",
@@ -183,6 +190,7 @@ __all__ = [
     "gather",
     "gelu",
     "grid_size",
+    "inline_asm",
     "join",
     "lane_id",
     "lds_scope",
@@ -204,6 +212,7 @@ __all__ = [
     "make_naive_tensor_descriptor",
     "make_naive_tensor_descriptor_packed",
     "make_offset_transform",
+    "make_packed_distribution",
     "make_pad_transform",
     "make_panel_lds_descriptor",
     "make_pass_through_transform",
@@ -220,10 +229,13 @@ __all__ = [
     "maximum",
     "minimum",
     "move_tile_window",
+    "mul_hi",
     "num_warps",
+    "pack",
     "pipelined",
     "pow",
     "power",
+    "random",
     "range",
     "reciprocal",
     "redistribute",
@@ -239,6 +251,7 @@ __all__ = [
     "schedule_hint",
     "sigmoid",
     "silu",
+    "sin",
     "slice_tile",
     "soft_relu",
     "split",
@@ -255,6 +268,7 @@ __all__ = [
     "tile_mask",
     "to_index",
     "transform_tensor_descriptor",
+    "unpack",
     "update_tile",
     "vector_bytes",
     "vector_width",

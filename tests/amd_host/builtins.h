@@ -20,6 +20,15 @@
 #define __builtin_amdgcn_exp2f __builtin_exp2f
 #define __builtin_amdgcn_rcpf(x) (1.0f / (x))
 
+// Each byte of `picks` numbers one of the eight bytes of `high` and `low`.
+static inline unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned picks) {
+  if (picks & 0xf8f8f8f8) host::fail("a permutation of bytes that makes constants or signs is not modelled");
+  const unsigned long bytes = (unsigned long)high << 32 | low;
+  unsigned result = 0;
+  for (int at = 0; at < 32; at += 8) result |= (bytes >> 8 * (picks >> at & 7) & 0xff) << at;
+  return result;
+}
+
 // One thread runs at a time, so memory is always in order and every update is atomic.
 #define __builtin_amdgcn_fence(...) ((void)0)
 #define __builtin_amdgcn_sched_barrier(mask) ((void)0)
