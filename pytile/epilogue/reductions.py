@@ -7,7 +7,7 @@ import attrs
 from pytile import lang
 from pytile.core.errors import SpecError
 from pytile.core.origin import refuse
-from pytile.lang.exchange import identity
+from pytile.lang.across import identity
 from pytile.lang.trace import ProgramTrace
 from pytile.lang.view import repeats_along, tensor_of
 from pytile.layout.transforms import packed_strides

@@ -13,7 +13,6 @@ from pytile.core.dtypes import BOOL, I32
 from pytile.core.index import INT32_MAX
 from pytile.core.origin import definition_of, refuse
 from pytile.lang.batches import require_one_matrix
-from pytile.lang.exchange import identity
 from pytile.lang.ordered import Combine, Element, reduce_in_order, scan_in_order
 from pytile.lang.placement import own_slot
 from pytile.lang.registers import distribution_of
@@ -34,6 +33,16 @@ _Part = TypeVar("_Part", Tile, np.ndarray)
 _IR_FUNCTIONS = {"sum": "add", "max": "max", "min": "min"}
 _FUNCTIONS: dict[str, Callable[..., object]] = {"sum": lambda a, b: a + b, "max": maximum, "min": minimum}
 _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def identity(op: str, dtype: dtypes.DType) -> float:
+    """The value that changes no reduction."""
+    if op == "sum":
+        return 0
+    if dtypes.is_float(dtype):
+        return -math.inf if op == "max" else math.inf
+    least, greatest = dtypes.integer_range(dtypes.arithmetic_type(dtype))
+    return least if op == "max" else greatest
 
 
 def axis_number(axis: object, shape: Sequence[int]) -> int:

@@ -1,4 +1,4 @@
-"""An epilogue's function is written for one matrix, and its reference runs on all of a batch at once.
+"""An epilogue's function is written for one matrix, and its reference runs on the whole result at once.
 
 That is the same unless the function looks across elements, where an axis's number or a shape would mean something else.
 """

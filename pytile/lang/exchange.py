@@ -1,9 +1,7 @@
 """Moves elements between threads: by shuffles within a warp, and through LDS between warps."""
 
-import math
 from collections.abc import Sequence
 
-from pytile.core import dtypes
 from pytile.core.dtypes import BOOL, I32
 from pytile.core.origin import refuse
 from pytile.ir import ops
@@ -16,16 +14,6 @@ from pytile.lang.trace import emit, kernel
 from pytile.lang.view import TensorView
 from pytile.lang.window import load_tile, make_tile_window, store_tile
 from pytile.layout.distribution import TileDistribution
-
-
-def identity(op: str, dtype: dtypes.DType) -> float:
-    """The value that changes no reduction."""
-    if op == "sum":
-        return 0
-    if dtypes.is_float(dtype):
-        return -math.inf if op == "max" else math.inf
-    least, greatest = dtypes.integer_range(dtypes.arithmetic_type(dtype))
-    return least if op == "max" else greatest
 
 
 def shuffled(tile: Tile, lane_xor: int) -> Tile:

@@ -257,6 +257,7 @@ def executors() -> Executors:
         executor_of(ops.Wgmma, checker.product),
         executor_of(ops.Load, checker.load),
         executor_of(ops.Store, checker.store),
+        executor_of(ops.Atomic, checker.store),
         executor_of(ops.AsyncCopy, checker.copy_in),
         executor_of(ops.BulkLoad, checker.copy_in),
         executor_of(ops.BulkStore, checker.copy_out),

@@ -8,7 +8,7 @@ import pytest
 
 import pytile as pt
 from pytile import lang
-from pytile.ops import Gemm
+from pytile.ops import ConvForward, Gemm
 from tests.support import F32, on, refusal
 
 SHAPE = (96, 64)
@@ -154,7 +154,7 @@ def across_a_row(c):
     return lang.scan(c, "sum", 1) + 100 * lang.argmax(c - 50, 1, keepdims=True) + last_positive
 
 
-@pytest.mark.parametrize("batch", [()])
+@pytest.mark.parametrize("batch", [(), (3,)])
 def test_an_epilogues_function_is_right_or_refused(batch):
     gemm = Gemm(epilogue=across_a_row, out_dtype="float32", target="gfx942")
     a, b = (RNG.integers(-2, 3, (*batch, *shape)).astype("float16") for shape in [(20, 8), (8, 13)])
@@ -164,3 +164,11 @@ def test_an_epilogues_function_is_right_or_refused(batch):
     np.testing.assert_array_equal(gemm(a, b), expected)
     np.testing.assert_array_equal(gemm.reference(a, b), expected)
     refusal(gemm, "looks across elements", a, np.ones((*batch, 8, 2000), "float16"))
+
+
+@pytest.mark.parametrize("axes", ["NCHW", "NHWC"])
+def test_the_reference_of_a_convolution_looks_across_the_same_matrix(axes):
+    conv = ConvForward(axes=axes, epilogue=across_a_row, out_dtype="float32", target="gfx942")
+    x = RNG.integers(-2, 3, (2, 4, 4, 4)).astype("float16")
+    w = RNG.integers(-2, 3, (8, 4, 1, 1) if axes == "NCHW" else (8, 1, 1, 4)).astype("float16")
+    np.testing.assert_array_equal(conv(x, w), conv.reference(x, w))

@@ -8,6 +8,7 @@ from pytile.ir.outline import Kind
 
 WAVE_BARRIER = "wave barrier"  # it makes no code, and LLVM prints it as a comment in its place among the instructions
 _FUNCTION = re.compile(r"^\s*\.type\s+(\w+),@function$(.*?)^\.Lfunc_end", re.M | re.S)
+_LDS_ATOMICS = ("ds_add", "ds_max", "ds_min", "ds_and", "ds_or", "ds_xor", "ds_wrxchg", "ds_cmpst")
 _BLOCK_LABEL = re.compile(r"\.LBB\w+")
 
 
@@ -25,7 +26,7 @@ class Instruction:
         """ds_bpermute and ds_swizzle only move values between lanes, and are none."""
         if self.name.startswith(("ds_read", "ds_load")):
             return "LDS read"
-        if self.name.startswith(("ds_write", "ds_store")):
+        if self.name.startswith(("ds_write", "ds_store", *_LDS_ATOMICS)):
             return "LDS write"
         if self.name.startswith("global_load_lds") or (self.name.startswith("buffer_load") and "lds" in self.operands):
             return "copy to LDS"
