@@ -10,11 +10,12 @@ import sys
 from collections import defaultdict
 
 import everyday_suites
+import language_suite
 import suites
 import torch
 from measure import interleaved
 
-SUITES = suites.SUITES | everyday_suites.SUITES
+SUITES = suites.SUITES | everyday_suites.SUITES | language_suite.SUITES
 
 
 def run_suite(name: str) -> bool:

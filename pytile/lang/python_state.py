@@ -150,7 +150,8 @@ class Snapshot:
                 self._reach(sys.modules.get(name), name)
 
     def _watch_namespace(self, namespace: dict[str, object], mentioned: Collection[object]) -> None:
-        names = [name for name in mentioned if isinstance(name, str) and not name.startswith("__")]
+        # pytest rewrites each `assert` to call a module under a name with "@", from which all of pytest is reached.
+        names = [name for name in mentioned if isinstance(name, str) and not name.startswith(("__", "@"))]
         self._watch_names(
             namespace,
             lambda: {name: namespace[name] for name in names if name in namespace},

@@ -181,9 +181,7 @@ class BulkSchedule(Schedule):
         super().__init__(count, sources_of, stagings, direct, stages)
         warps = kernel().warps
         shared_bytes = sum(staging.nbytes for staging in direct if staging.can_be_shared)
-        import os
-
-        is_worth_pairing = shared_bytes >= _LEAST_SHARED_BYTES and not os.environ.get("NOPAIR")
+        is_worth_pairing = shared_bytes >= _LEAST_SHARED_BYTES
         self._pair = Pair() if is_worth_pairing and can_pair(count) else None
         block_sync_lds()  # the barriers' bytes may have served something else
         writers = 1 + warps if self._fetched else 1

@@ -168,7 +168,7 @@ def sum_of_windows(x, out: pt.Out, count: int, lengths: pt.Const, shift: pt.Cons
         return make_tile_window(x, lengths, (*[0] * (len(lengths) - 1), step * lengths[-1] + shift))
 
     for step, copy in lang.pipelined(count, window, stages):
-        total += load_tile(copy) * (step + 1)
+        total += lang.cast_tile(load_tile(copy), F32) * (step + 1)
     store_tile(make_tile_window(out, lengths), total)
 
 
