@@ -19,6 +19,8 @@ from pytile.lang.window import TileWindow
 
 Windows = TileWindow | Sequence[TileWindow]
 
+_MAKERS = (ops.Let, ops.ReadIndex, ops.For, ops.Declare)
+
 _KIB = 1024
 _LDS_BESIDE_A_BLOCK = 2 * _KIB  # NVIDIA keeps 1 KiB for each block, and barriers and alignment take some more
 _LDS_FOR_THE_BODY = 32 * _KIB
@@ -78,8 +80,9 @@ class _Windows:
         return result
 
     def _listed(self, result: object) -> list[TileWindow]:
-        windows = list(result) if isinstance(result, tuple | list) else [result]
-        if not windows or not all(isinstance(window, TileWindow) and is_global(window.view) for window in windows):
+        items = list(result) if isinstance(result, tuple | list) else [result]
+        windows = [item for item in items if isinstance(item, TileWindow) and is_global(item.view)]
+        if not windows or len(windows) < len(items):
             refuse(
                 f"the `windows` of lang.pipelined returned {result!r}; return a window on an array, from "
                 "lang.make_tile_window, or a tuple of them."
@@ -105,8 +108,10 @@ class _Windows:
                     f"{op.origin}: lang.exit_if would leave lang.pipelined while its copies are under way. Lower the "
                     "loop's count, or skip the remaining steps with `with lang.when(condition):`."
                 )
-            changed = {*written(op), *stored_tensors([op])} if not isinstance(op, ops.Block) else set()
-            if isinstance(op, ops.Store) and isinstance(op.access.memory, LdsBuffer):
+            if isinstance(op, ops.Block):
+                continue
+            changed: set[Var | Register | Tensor | LdsBuffer] = {*written(op), *stored_tensors([op])}
+            if isinstance(op, ops.Store):
                 changed.add(op.access.memory)
             if not changed.isdisjoint(stages):
                 raise SpecError(
@@ -119,9 +124,6 @@ class _Windows:
                     "depend on, but those are read some steps ahead, and would miss the change. Make them from "
                     "`step` alone, and store to another array; or use lang.range and lang.load_tile."
                 )
-
-
-_MAKERS = (ops.Let, ops.ReadIndex, ops.For, ops.Declare)
 
 
 def _make_schedule(count: Index, windows: _Windows, stages: int | None) -> Schedule:

@@ -181,7 +181,9 @@ class BulkSchedule(Schedule):
         super().__init__(count, sources_of, stagings, direct, stages)
         warps = kernel().warps
         shared_bytes = sum(staging.nbytes for staging in direct if staging.can_be_shared)
-        is_worth_pairing = shared_bytes >= _LEAST_SHARED_BYTES
+        # Waiting for a partner costs a block that has its compute unit to itself more than it saves.
+        leaves_room = kernel().lds_top <= kernel().target.lds_bytes // 2
+        is_worth_pairing = leaves_room and shared_bytes >= _LEAST_SHARED_BYTES
         self._pair = Pair() if is_worth_pairing and can_pair(count) else None
         block_sync_lds()  # the barriers' bytes may have served something else
         writers = 1 + warps if self._fetched else 1

@@ -1,6 +1,6 @@
 """Widens a store of NVIDIA's 16-bit accumulator layout, in which four lanes hold 4 bytes each of every 16.
 
-Stored as they lie, those fill half of a 32-byte sector at a time, which costs a 4096-cubed product on an H100 a tenth
+Stored as they lie, those fill half of a 32-byte sector at a time, which costs a 4096-cubed product on an H100 an eighth
 of its speed. So the four lanes of each quad first trade words, until each has 16 bytes that are neighbours.
 """
 

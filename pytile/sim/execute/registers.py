@@ -137,7 +137,7 @@ def shuffle(op: ops.Shuffle, machine: Machine) -> Action:
 
 def traded(values: np.ndarray) -> np.ndarray:
     """What `TradeInQuads` makes of a table by thread and slot."""
-    threads, slots = np.indices(values.shape, sparse=True)
+    threads, slots = np.arange(len(values))[:, None], np.arange(values.shape[1])
     return values[ops.TradeInQuads.source_of(threads, slots)]
 
 

@@ -50,6 +50,12 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer(const char* tensor
   return chunk;
 }
 
+// The first mask points elsewhere than the second, so that the compiler keeps them apart, and hoists it.
+// No lane that is inside has a shared offset of 1 GiB, and a greater one could wrap the others round.
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer_in_loop(const char* tensor, int offset, bool inside_always, bool inside_now, int shared) {
+  return pt_load_buffer<BYTES>(tensor, inside_always ? offset : 5 << 28, inside_now, shared & ((1 << 30) - 1));
+}
+
 // A store of over 8 bytes reads its data late. PT_CAUTIOUS keeps the data for two wait states, and stores from merging.
 template <int BYTES> PT_DEVICE void pt_hold_stored(pt_chunk<BYTES> chunk) {
 #ifdef PT_CAUTIOUS
@@ -143,7 +149,7 @@ void pytile_running_sums(
     origin_0 = origin_1 + 64;
     const int origin_2 = origin_0;
     unsigned x_1[4] = {};  // 8 x float16
-    pt_put(x_1, 0, pt_load_buffer<16>(x_ptr, x_offset + 2 * origin_2, (x_out_coordinate < x_shape_0_arg) & (8 * (lane & 7) + origin_2 < x_shape_1_arg)));
+    pt_put(x_1, 0, pt_load_buffer_in_loop<16>(x_ptr, x_offset, x_out_coordinate < x_shape_0_arg, 8 * (lane & 7) + origin_2 < x_shape_1_arg, 2 * origin_2));
     pt_each(i, 8) {
       const float t_1 = pt_from_float16(pt_get<2>(x_1, i));
       const float t_2 = t_0[i] + t_1;
