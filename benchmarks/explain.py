@@ -11,7 +11,8 @@ import multiprocessing
 import statistics
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from multiprocessing.pool import Pool
 from pathlib import Path
 
 import cliffs
@@ -21,15 +22,16 @@ from explain_model import cases, fit
 from explain_model.faults import FAULTS
 from measure import interleaved
 
-from pytile.explain.rates import FITTED
+import pytile as pt
 from pytile.kernel.plan import surveys_of_plan
 
 TIMES = Path(__file__).with_name("explain_model") / "h100.csv"
 Times = dict[tuple[str, str], float]  # seconds, by group and case
 
 
-def time_case(case: cases.Case) -> float:
+def time_case(number: int) -> float:
     """Workers compile side by side, and take turns at the GPU."""
+    case, problems.DEVICE = cases.all_cases()[number], "cuda"
     with cliffs.gpu_turn:
         call = case.make()
         torch.cuda.synchronize()
@@ -42,12 +44,30 @@ def time_case(case: cases.Case) -> float:
     return statistics.median(rounds)
 
 
-def measure(chosen: Sequence[cases.Case], workers: int, path: Path) -> None:
-    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-    with context.Pool(workers, cliffs.start_worker, [context.Lock()]) as pool, path.open("w", buffering=1) as file:
-        writer = csv.writer(file, lineterminator="\n")
-        for case, seconds in zip(chosen, pool.imap(time_case, chosen)):
-            writer.writerow([case.group, case.name, f"{seconds * 1e6:.2f}"])
+def plan_without_arrays(case: cases.Case) -> pt.Plan:
+    problems.DEVICE = "meta"
+    return cases.plan_of(case.make())
+
+
+def estimate_case(number: int) -> float:
+    return plan_without_arrays(cases.all_cases()[number]).explain().seconds
+
+
+def measure(chosen: Mapping[int, cases.Case], pool: Pool, path: Path) -> None:
+    with path.open("w", buffering=1) as file:
+        for case, seconds in zip(chosen.values(), pool.imap(time_case, chosen)):
+            csv.writer(file, lineterminator="\n").writerow([case.group, case.name, f"{seconds * 1e6:.2f}"])
+
+
+def refit(chosen: Iterable[cases.Case], times: Times) -> list[float]:
+    """Prints the constants, and returns the estimates that they give."""
+    timed = [
+        fit.Timed(case.group, case.name, times[case.group, case.name], surveys_of_plan(plan_without_arrays(case)))
+        for case in chosen
+    ]
+    rates = fit.fitted([each for each in timed if each.group in cases.FITTED_GROUPS])
+    print(*(f"    {name}={value:.3g}," for name, value in rates._asdict().items()), sep="\n")
+    return [each.estimate(rates) for each in timed]
 
 
 def read_times(path: Path) -> Times:
@@ -55,11 +75,16 @@ def read_times(path: Path) -> Times:
         return {(group, name): float(microseconds) / 1e6 for group, name, microseconds in csv.reader(file)}
 
 
-def print_faults(times: Mapping[tuple[str, str], float]) -> None:
+def print_faults(times: Times) -> None:
     print("\n| Fault | Planted, us | Estimate | Mended, us | Estimate | Named first |\n|---|---|---|---|---|---|")
     for cause, fault in FAULTS.items():
         planted, mended = (launch.plan("sm_90").explain() for launch in (fault.planted, fault.mended))
-        seconds = times["faults", f"{cause}: planted"], planted.seconds, times["faults", f"{cause}: mended"], mended.seconds
+        seconds = (
+            times["faults", f"{cause}: planted"],
+            planted.seconds,
+            times["faults", f"{cause}: mended"],
+            mended.seconds,
+        )
         cells = " | ".join(f"{each * 1e6:.0f}" for each in seconds)
         print(f"| {cause} | {cells} | {planted.findings[0].cause} at {planted.findings[0].line} |")
 
@@ -69,28 +94,23 @@ def main() -> None:
     parser.add_argument("action", choices=["measure", "check", "fit"])
     parser.add_argument("--groups", nargs="+", help="only these groups of cases, such as suites or faults")
     parser.add_argument("--times", type=Path, default=TIMES, help="another file of times")
-    parser.add_argument("--workers", type=int, default=8, help="processes that compile while measuring")
+    parser.add_argument("--workers", type=int, default=8, help="processes that trace and compile")
     options = parser.parse_args()
-    chosen = [case for case in cases.all_cases() if not options.groups or case.group in options.groups]
-    if options.action == "measure":
-        if not torch.cuda.is_available():
-            parser.error("measuring needs a GPU")
-        measure(chosen, options.workers, options.times)
+    if options.action == "measure" and not torch.cuda.is_available():
+        parser.error("measuring needs a GPU")
+    chosen = {at: case for at, case in enumerate(cases.all_cases()) if case.group in (options.groups or [case.group])}
 
-    times, problems.DEVICE = read_times(options.times), "meta"
-    timed = [
-        fit.Timed(case.group, case.name, times[case.group, case.name], surveys_of_plan(cases.plan_of(case.make())))
-        for case in chosen
-        if (case.group, case.name) in times
-    ]
-    if not timed:
-        sys.exit(f"{options.times} has none of these cases.")
-    rates = FITTED
-    if options.action == "fit":
-        rates = fit.fitted([each for each in timed if each.group in cases.FITTED_GROUPS], FITTED)
-        print(*(f"{name} = {value:.3g}" for name, value in rates._asdict().items()), sep="\n")
-    fit.print_scores(timed, rates)
-    if any(each.group == "faults" for each in timed):
+    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    with context.Pool(options.workers, cliffs.start_worker, [context.Lock()]) as pool:
+        if options.action == "measure":
+            measure(chosen, pool, options.times)
+        times = read_times(options.times)
+        chosen = {at: case for at, case in chosen.items() if (case.group, case.name) in times}
+        if not chosen:
+            sys.exit(f"{options.times} has none of these cases.")
+        estimates = refit(chosen.values(), times) if options.action == "fit" else pool.map(estimate_case, chosen, 1)
+    fit.print_scores((case.group, times[case.group, case.name], own) for case, own in zip(chosen.values(), estimates))
+    if options.action != "fit" and any(case.group == "faults" for case in chosen.values()):
         print_faults(times)
 
 

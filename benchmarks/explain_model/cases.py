@@ -227,6 +227,7 @@ PLAIN = [
 EXAMPLES = [_softmax, _rmsnorm, _attention]
 
 
+@functools.cache
 def all_cases() -> list[Case]:
     """Making the list allocates nothing."""
     device, problems.DEVICE = problems.DEVICE, "meta"

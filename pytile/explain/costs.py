@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pytile.explain.occupancy import SIMDS
-from pytile.explain.rates import LINE_BYTES, Rates, simd_cycles
+from pytile.explain.rates import LINE_BYTES, SECTOR_BYTES, Rates, simd_cycles
 from pytile.explain.work import Work
 from pytile.ir import ops
 from pytile.targets import Target
@@ -12,7 +12,7 @@ _SPECIAL_LANES = 16  # of a compute unit
 
 
 class Cost(NamedTuple):
-    """In cycles of the whole compute unit, but for the last two, which are bytes."""
+    """In cycles of the whole compute unit, where the name says nothing else."""
 
     matrix: float = 0
     instructions: float = 0
@@ -22,6 +22,7 @@ class Cost(NamedTuple):
     port: float = 0  # to L2
     l2_bytes: float = 0
     memory_bytes: float = 0
+    contention: float = 0  # cycles of the whole card, for which atomics keep their array's lines
 
     @property
     def busiest(self) -> float:
@@ -35,22 +36,37 @@ def instruction_count(work: Work, rates: Rates) -> float:
 
 def cost_of(work: Work, target: Target, rates: Rates) -> Cost:
     card, mix, transfer = target.card, work.mix, work.transfer
-    matrix = lds = port = l2_bytes = memory_bytes = 0.0
+    matrix = lds = port = l2_bytes = memory_bytes = contention = 0.0
     if work.products:
         # Only Hopper's mma.sync is known to fall short of the peak.
-        share = rates.mma_share if target.has("wgmma") and isinstance(work.op, ops.Mma) else rates.wgmma_share
+        share = rates.hopper_mma_share if target.has("wgmma") and isinstance(work.op, ops.Mma) else rates.matrix_share
         matrix = work.products * card.compute_units * card.clock / (card.matrix_rate * share)
     if work.banking:
-        lds = work.banking.cycles * rates.bank_cycles
+        lds = work.banking.cycles
     lds += mix.get("shuffle", 0) * work.warps * target.warp_size / 32
     l1 = mix.get("spill", 0) * work.warps * rates.spill_cycles
     if transfer:
         weight = {"reads": 1, "writes": rates.store_cost, "updates": rates.atomic_cost}[transfer.action]
-        l2_bytes = weight * (transfer.sector_bytes + transfer.requests * rates.request_bytes)
-        port = l2_bytes * transfer.receivers / rates.port_bytes
+        if transfer.action == "writes" and transfer.vector_bytes in (1, 2):
+            weight = rates.short_store_cost
+        request = rates.read_request_bytes if transfer.action == "reads" else rates.write_request_bytes
+        nbytes = weight * max(transfer.sector_bytes, transfer.requests * request)
+        port = (
+            nbytes * transfer.receivers * (rates.unaligned_bulk_cost if transfer.cuts_sectors else 1) / rates.port_bytes
+        )
+        l2_bytes = nbytes * (rates.l2_read_cost if transfer.action == "reads" else 1)
+        if transfer.action == "updates":
+            contention = (
+                transfer.sector_bytes
+                / SECTOR_BYTES
+                * rates.contention_cycles
+                / max(1, transfer.array_bytes / LINE_BYTES)
+            )
         memory_bytes = transfer.sector_bytes * transfer.fresh
         if transfer.vector_bytes:
             l1 += max(transfer.lines * rates.line_cycles, transfer.nbytes / LINE_BYTES)
-    issued = instruction_count(work, rates) * work.warps * simd_cycles(target) * rates.instruction_cycles / SIMDS
+        if isinstance(work.op, ops.AsyncCopy):  # its data passes the banks once
+            l1 = max(0, l1 - lds)
+    issued = instruction_count(work, rates) * work.warps * simd_cycles(target) / SIMDS
     special = mix.get("special", 0) * work.warps * target.warp_size / _SPECIAL_LANES
-    return Cost(matrix, issued, special, lds, l1, port, l2_bytes, memory_bytes)
+    return Cost(matrix, issued, special, lds, l1, port, l2_bytes, memory_bytes, contention)

@@ -17,7 +17,7 @@ from pytile.targets import Target
 # The parts of the card, by the bound that each stands for.
 _BOUNDS = {
     **dict.fromkeys(["matrix units", "instructions", "special functions"], "matrix"),
-    **dict.fromkeys(["L1", "L2", "memory"], "memory"),
+    **dict.fromkeys(["L1", "L2", "memory", "atomics"], "memory"),
     "LDS": "lds",
 }
 _BINDING_SHARE = 0.5  # of the time; a part that is in use for less does not bind the kernel

@@ -2,6 +2,7 @@
 
 An index is taken to stay below the size that the kernel first compares it with. If all threads load the same one, as
 with the ends of groups, it rises evenly along its array. If each loads its own, as in a gather, they are scattered.
+A branch on any other data is taken.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,18 +13,20 @@ import numpy as np
 from pytile.core.evaluation import evaluate, parts_of
 from pytile.core.index import Call, Expr, Index, Var, linear, terms_of, variables
 from pytile.core.origin import Origin
-from pytile.explain.tables import LANE, SLOT, WARP, Table, along, in_slots, tabulate
+from pytile.explain.tables import LANE, SLOT, WARP, Table, along, in_slots, narrowest, tabulate
 from pytile.ir import ops
 from pytile.ir.program import Launch
 from pytile.ir.values import Constant, Operand, Register, Slot, Tensor
 from pytile.ir.walk import mentioned, operands, walk, written
 
+ENDLESS_ROUNDS = 8  # that a loop is taken to run, if only data ends it
 _SCRAMBLER = 2654435761  # odd, with its bits well mixed
 _ON_INTEGERS = {
     **{"copy": np.asarray, "cast": np.asarray, "select": np.where, "min": np.minimum, "max": np.maximum},
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "floordiv": np.floor_divide, "mod": np.mod},
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal, "neg": np.negative, "abs": np.abs},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "from_index": np.asarray},
+    **{"shift_left": np.left_shift, "shift_right": np.right_shift},
 }
 
 
@@ -80,18 +83,42 @@ def _limits(launch: Launch, sizes: Mapping[Var, int]) -> dict[Var, int]:
     return limits
 
 
-class Guesser:
-    """`guessed` has the line of each index that was guessed, by its variable."""
+class Guesses(NamedTuple):
+    """The lines at which data was guessed."""
 
-    def __init__(self, launch: Launch, sizes: Mapping[Var, int], elements: Mapping[Tensor, int]) -> None:
+    indices: list[Origin]
+    loops: list[Origin]  # whose count depends on it
+    endless_loops: list[Origin]  # which are taken to run `ENDLESS_ROUNDS` rounds
+    branches: list[Origin]  # which are taken
+
+
+class Guesser:
+    def __init__(self, launch: Launch, lanes: int, sizes: Mapping[Var, int], elements: Mapping[Tensor, int]) -> None:
         self._followed = _sources_of_indices(launch)
         self._limits = _limits(launch, sizes) if self._followed else {}
-        self._elements = elements
+        self._lanes, self._elements = lanes, elements
         self._usual_limit = max((value for size, value in sizes.items() if size.lo == 0), default=1)
+        self._endings = {op.branch for op in walk(launch.body) if isinstance(op, ops.While)}
         self._tiles: dict[Register, Table | _Loaded] = {}
-        self.guessed: dict[Var, Origin] = {}
+        self._guessed: set[Var] = set()  # and all that is made of them
+        self._unlimited: set[Var] = set()  # those of them that no size bounds
+        self.guesses = Guesses([], [], [], [])
+
+    def note_loop(self, op: ops.For) -> None:
+        if not self._guessed.isdisjoint(mentioned(op)):
+            self.guesses.loops.append(op.origin)
+
+    def is_taken_blindly(self, op: ops.If) -> bool:
+        if (self._guessed if op in self._endings else self._unlimited).isdisjoint(variables(op.condition)):
+            return False
+        (self.guesses.loops if op in self._endings else self.guesses.branches).append(op.origin)
+        return True
 
     def follow(self, op: ops.Op, values: Mapping[Var, Table]) -> None:
+        if isinstance(op, ops.Let | ops.Assign):
+            for doubtful in (self._guessed, self._unlimited):
+                if not doubtful.isdisjoint(variables(op.value)):
+                    doubtful.add(op.variable)
         if not self._followed or self._followed.isdisjoint(written(op)):
             return
         if isinstance(op, ops.Load):
@@ -110,6 +137,8 @@ class Guesser:
     ) -> None:
         given = [self._operand(operand, values) for operand in operands]
         tables = [each for each in given if isinstance(each, np.ndarray)]
+        if any(not self._guessed.isdisjoint(variables(each)) for each in operands if isinstance(each, Expr)):
+            tables = []  # so that what is made of a guess counts as one
         if loaded := [each for each in given if isinstance(each, _Loaded)]:
             self._tiles[result] = loaded[0]
         elif len(tables) == len(given) and function in _ON_INTEGERS and result.dtype.kind in "iub":
@@ -129,21 +158,20 @@ class Guesser:
             tile._replace(offsets=in_slots(tile.offsets, slots)) if isinstance(tile, _Loaded) else in_slots(tile, slots)
         )
 
-    def index(self, op: ops.ReadIndex, values: Mapping[Var, Table]) -> Table:
+    def index(self, op: ops.ReadIndex) -> Table:
         tile = self._tiles.get(op.source)
         if isinstance(tile, np.ndarray):
             return tile
-        self.guessed[op.variable] = op.origin
+        self.guesses.indices.append(op.origin)
+        self._guessed.add(op.variable)
+        if op.variable not in self._limits:
+            self._unlimited.add(op.variable)
         limit = self._limits.get(op.variable, self._usual_limit)
         if tile is None:
             if op.uniform:
                 return along(SLOT, [limit // 2])
-            threads = along(LANE, range(self._lanes(values)))
+            threads = along(LANE, range(self._lanes))
             tile = _Loaded(threads * op.source.slots + along(SLOT, range(op.source.slots)), 1)
-        if tile.offsets.shape[WARP:] == (1, 1, 1):
+        if narrowest(tile.offsets).shape[WARP:] == (1, 1, 1):
             return np.clip((tile.offsets + 1) * limit // max(tile.elements, 1), 0, limit)
         return (tile.offsets * _SCRAMBLER >> 7) % limit
-
-    @staticmethod
-    def _lanes(values: Mapping[Var, Table]) -> int:
-        return max(table.shape[LANE] for table in values.values())

@@ -8,17 +8,17 @@ from pytile.core.index import Call, Expr, Index, Var, terms_of, variables
 from pytile.explain.tables import tabulate
 from pytile.ir import ops
 from pytile.ir.steps import Step
-from pytile.ir.values import Slot, is_slot_variable
+from pytile.ir.values import Constant, Operand, Register, Slot, is_slot_variable
 
 # Beside one instruction of the unit for special functions, these take so many ordinary ones.
 _SPECIAL = {"exp2": 0, "log2": 0, "reciprocal": 0, "floor": 0, "rint": 0, "sin": 1, "cos": 1, "sqrt": 6, "div": 8}
-_LONG = {"floordiv": 20, "mod": 20, "pow": 30}
+_LONG = {"floordiv": 20, "mod": 20, "pow": 30, "random": 45}
 _FREE = ("copy", "neg", "abs", "bitcast")  # an operand's modifier does them
 _WIDE_SLOWNESS = 2  # of 64 bits
 _DIVISION, _DIVISION_BY_CONSTANT = 20, 3
 
 
-def _step_instructions(step: Step, products: set[object]) -> float:
+def _step_instructions(step: Step, products: set[Register]) -> float:
     """`products` are the results of multiplications, each of which one addition can take in."""
     sources = [operand.register for operand in step.operands if isinstance(operand, Slot)]
     if step.function in ("add", "sub") and (fused := products.intersection(sources)):
@@ -35,11 +35,28 @@ def _step_instructions(step: Step, products: set[object]) -> float:
     )
 
 
+def _steps_left(op: ops.Compute) -> Iterator[Step]:
+    """Those that a compiler cannot work out once it has unrolled the slots."""
+    constants: set[Register] = set()
+
+    def is_known(operand: Operand) -> bool:
+        if isinstance(operand, Slot):
+            return operand.register in constants
+        return isinstance(operand, Constant) or (isinstance(operand, Expr) and _is_constant(operand))
+
+    for step in op.steps:
+        if all(map(is_known, step.operands)) and step.result.register in op.temporaries:
+            constants.add(step.result.register)
+        elif step.function != "select" or not is_known(step.operands[0]):
+            yield step
+
+
 def tile_instructions(op: ops.Compute) -> Counter[str]:
     """Of one warp."""
-    products: set[object] = set()
-    ordinary = sum(_step_instructions(step, products) for step in op.steps)
-    special = sum(step.function in _SPECIAL for step in op.steps)
+    steps = list(_steps_left(op))
+    products: set[Register] = set()
+    ordinary = sum(_step_instructions(step, products) for step in steps)
+    special = sum(step.function in _SPECIAL for step in steps)
     return Counter(arithmetic=round(ordinary * op.count), special=special * op.count)
 
 

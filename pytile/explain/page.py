@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from pytile.explain.guesses import ENDLESS_ROUNDS
 from pytile.explain.rates import is_measured
 from pytile.explain.records import Finding, LaunchExplanation
 from pytile.explain.survey import Survey
@@ -18,6 +19,7 @@ _WHEN_BUSIEST = {
     "LDS": ("LDS", "Give each warp a larger tile, so that it uses what it reads from LDS more often."),
     "L1": ("memory: its many small pieces", "Let neighbouring lanes touch neighbouring elements."),
     "L2": ("memory: what it asks of L2", "Use larger tiles, so that the blocks read the same data less often."),
+    "atomics": ("memory: atomics that meet in a small array", "Combine the updates within each block first."),
     "memory": ("memory", "Only moving fewer bytes, by a narrower dtype or by fusing kernels, can make it much faster."),
 }
 _LIMITS = {
@@ -26,6 +28,12 @@ _LIMITS = {
     "warps": "the hardware's most warps",
     "blocks": "the hardware's most blocks",
     "grid": "the grid, which has no more blocks",
+}
+_GUESSES = {
+    "loops": "A loop's count depends on data, at {}. A plan has none, so the time is a guess.",
+    "endless_loops": f"The loop at {{}} is taken to run {ENDLESS_ROUNDS} rounds.",
+    "branches": "A branch depends on data, at {}. It is taken to run.",
+    "indices": "An index depends on data, at {}. Its values are taken to be spread evenly.",
 }
 
 
@@ -122,11 +130,7 @@ def notes_on(surveys: Sequence[Survey], target: Target, compiler: str | None) ->
         notes.append(
             f"No compiler for {target} was found, so the registers and spills are guessed from the live tiles."
         )
-    if loops := dict.fromkeys(str(origin) for survey in surveys for origin in survey.guessed_loops):
-        notes.append(f"A loop's count depends on data, at {', '.join(loops)}. A plan has none, so the time is a guess.")
-    if indices := dict.fromkeys(str(origin) for survey in surveys for origin in survey.guessed_indices):
-        notes.append(
-            f"An index depends on data, at {', '.join(indices)}. It is taken to be spread evenly below the size that the "
-            "kernel compares it with."
-        )
+    for kind, note in _GUESSES.items():
+        if lines := dict.fromkeys(str(origin) for survey in surveys for origin in getattr(survey.guesses, kind)):
+            notes.append(note.format(", ".join(lines)))
     return notes

@@ -12,41 +12,71 @@ WIDEST_VECTOR_BYTES = 16
 
 
 class Rates(NamedTuple):
-    """Times are in cycles, unless their name says otherwise. A share is of the vendor's peak."""
+    """Cycles are those of the vendor's clock, and a share is of the vendor's peak."""
 
     # The card.
-    launch_seconds: float = 4.5e-6
-    next_launch_seconds: float = 1.5e-6
-    dispatch_cycles: float = 1.2  # from the start of one block to that of the next, on the whole card
-    memory_share: float = 0.87
-    l2_bytes: float = 36.0  # in a cycle, for each compute unit, when all are reading
-    # One compute unit's way to memory.
-    port_bytes: float = 60.0  # in a cycle
-    request_bytes: float = 16.0  # what a request costs beside its data
-    store_cost: float = 1.5  # of a byte that is written, against one that is read
-    atomic_cost: float = 3.0
-    line_cycles: float = 1.0  # for each line that an instruction touches
-    l2_latency: float = 500.0
-    memory_latency: float = 1200.0
+    launch_seconds: float
+    next_launch_seconds: float  # of the same plan
+    dispatch_cycles: float  # from the start of one block to that of the next
+    memory_share: float
+    l2_bytes: float  # in a cycle, for each compute unit, while all are at work
+    l2_read_cost: float  # of those, for a byte that is read
+    contention_cycles: float  # for an atomic update of a sector, during which its line takes no other
+    # One compute unit's way to L2.
+    port_bytes: float  # in a cycle
+    read_request_bytes: float  # a request takes at least as long as so many bytes
+    write_request_bytes: float
+    store_cost: float  # of a byte, against one that is loaded
+    short_store_cost: float  # the same, where a lane stores less than a word
+    atomic_cost: float
+    unaligned_bulk_cost: float  # where a bulk copy's rows start within sectors
+    line_cycles: float  # of L1, for each line that an instruction touches
+    spill_cycles: float  # of L1, for each word of a warp
     # Its arithmetic.
-    wgmma_share: float = 0.78
-    mma_share: float = 0.62
-    bank_cycles: float = 1.15
-    instruction_cycles: float = 1.2
-    index_cost: float = 1.3  # of an instruction on indices, against one on tiles
-    spill_cycles: float = 4.0  # for each word of a warp
-    # Waiting.
-    lone_instruction_cycles: float = 2.0  # from one instruction of a warp to its next
-    block_cycles: float = 600.0  # to start a block and to retire it
-    barrier_cycles: float = 60.0
-    shuffle_cycles: float = 25.0
-    # How well two things overlap: see `overlapped`.
-    overlap_in_block: float = 2.0
-    overlap_of_blocks: float = 2.5
-    overlap_on_card: float = 3.0
+    matrix_share: float
+    hopper_mma_share: float  # mma.sync does not reach wgmma's rate
+    index_cost: float  # of an instruction on indices, against one on tiles
+    # Waiting, in cycles.
+    l2_latency: float
+    memory_latency: float
+    instruction_latency: float  # from one instruction of a warp to its next
+    block_latency: float  # to start a block and to retire it
+    barrier_latency: float
+    shuffle_latency: float
+    # Working side by side.
+    warpgroup_drift: float  # the share of a warpgroup's other work that another's products can hide
+    overlap: float  # the power in `overlapped`
 
 
-FITTED = Rates()
+FITTED = Rates(
+    launch_seconds=4.79e-06,
+    next_launch_seconds=2.31e-06,
+    dispatch_cycles=0.942,
+    memory_share=0.852,
+    l2_bytes=44.1,
+    l2_read_cost=0.647,
+    contention_cycles=5.55,
+    port_bytes=54,
+    read_request_bytes=91.3,
+    write_request_bytes=105,
+    store_cost=1.22,
+    short_store_cost=1.83,
+    atomic_cost=4.59,
+    unaligned_bulk_cost=1.19,
+    line_cycles=1.17,
+    spill_cycles=4.48,
+    matrix_share=0.85,
+    hopper_mma_share=0.537,
+    index_cost=1.26,
+    l2_latency=513,
+    memory_latency=907,
+    instruction_latency=1.91,
+    block_latency=361,
+    barrier_latency=46.8,
+    shuffle_latency=25.3,
+    warpgroup_drift=0.574,
+    overlap=2.13,
+)
 
 
 def is_measured(target: Target) -> bool:

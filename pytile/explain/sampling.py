@@ -12,9 +12,9 @@ import attrs
 import numpy as np
 
 from pytile.core.evaluation import evaluate
-from pytile.core.index import Index, Var
-from pytile.explain.guesses import Guesser
-from pytile.explain.tables import BLOCK, LANE, ROUND, WARP, Table, along, tabulate
+from pytile.core.index import INT32_MAX, Index, Var
+from pytile.explain.guesses import ENDLESS_ROUNDS, Guesser
+from pytile.explain.tables import BLOCK, LANE, ROUND, WARP, Table, along, narrowest, tabulate
 from pytile.ir import ops
 from pytile.ir.program import Launch
 from pytile.ir.values import lane_variable, warp_variable
@@ -33,8 +33,7 @@ class Scope:
     active: Table  # whether each thread does
     weight: Table  # the executions by one team that each sample stands for
     warps: int  # of a team
-    teams: int = 1
-    depth: int = 0  # in loops
+    loops: tuple[ops.For, ...] = ()
 
     def narrowed(self, condition: Table) -> "Scope":
         return attrs.evolve(self, active=self.active & (condition != 0))
@@ -64,12 +63,22 @@ def grid_of(launch: Launch, sizes: Mapping[Var, int]) -> list[int]:
     return [max(0, int(evaluate(size, sizes))) for size in launch.grid]
 
 
-def _fractions(blocks: int, depth: int) -> Table:
-    """How far through a loop each sample is. Every block's samples cover it evenly, and so do all together."""
+def _fractions(blocks: int, teams: int, depth: int) -> Table:
+    """How far through a loop each sample is. Every block's samples cover it evenly, and so do all together.
+
+    Each is repeated for every team, since teams may take turns at the rounds.
+    """
     rng = np.random.default_rng(depth)
     strata = rng.permuted(np.tile(np.arange(_ROUNDS), (blocks, 1)), axis=1)
     within = (rng.permutation(blocks)[:, None] + 0.5) / blocks
-    return ((strata + within) / _ROUNDS).reshape(blocks, _ROUNDS, 1, 1, 1)
+    return ((strata + within) / _ROUNDS).repeat(teams, ROUND).reshape(blocks, -1, 1, 1, 1)
+
+
+def _alike_where_active(rounds: Table, active: Table) -> Table:
+    """If the active threads agree, the others take their value, which keeps the tables small."""
+    rounds = rounds * active
+    most = rounds.max((WARP, LANE), keepdims=True)
+    return most if (rounds == most * active).all() else rounds
 
 
 def _changed_by(loop: ops.Block) -> set[Var]:
@@ -87,12 +96,24 @@ def _rounds_to_follow(loop: ops.Block) -> int:
 
 
 def _after_rounds(history: Sequence[Table], rounds: Table) -> Table:
-    """Beyond its history, a variable that has moved evenly goes on so, and any other repeats itself."""
+    """Beyond its history, a variable that has moved evenly goes on so, one that has stopped stays, and any other
+    repeats itself.
+    """
     table = np.stack(np.broadcast_arrays(*history, rounds)[:-1])
     steps, followed = np.diff(table, axis=0), len(history) - 1
-    wrapped = np.broadcast_to(np.where(rounds <= followed, rounds, rounds % followed), table.shape[1:])
-    repeating = np.take_along_axis(table, wrapped[None], axis=0)[0]
+    beyond = np.where(steps[followed // 2 :].any(0), rounds % followed, followed)
+    repeating = np.take_along_axis(table, np.where(rounds <= followed, rounds, beyond)[None], axis=0)[0]
     return np.where((steps == steps[0]).all(0), table[0] + rounds * steps[0], repeating)
+
+
+def _first_failure(holds: Callable[[Table], Table], most: Table) -> Table:
+    """By bisection: the first number for which a condition does not hold, or `most`."""
+    low, high = np.zeros_like(most), most
+    while (low < high).any():
+        middle = (low + high) // 2
+        is_later = holds(middle) & (low < high)
+        low, high = narrowest(np.where(is_later, middle + 1, low)), narrowest(np.where(is_later, high, middle))
+    return low
 
 
 class Sampler:
@@ -104,6 +125,8 @@ class Sampler:
         spread = np.arange(_BLOCKS) * _GOLDEN_RATIO % 1 * blocks
         numbers = np.arange(blocks) if blocks <= _BLOCKS else spread.astype(np.int64)
         self._blocks = len(numbers)
+        self._teams = math.lcm(*(op.copies for op in walk(launch.body) if isinstance(op, ops.Role)))
+        self._declared_under: dict[Var, Table] = {}
         self._values = {variable: along(BLOCK, [value]) for variable, value in sizes.items()}
         for variable, place in zip(launch.block_ids, np.unravel_index(numbers, grid, order="F")):
             self._values[variable] = along(BLOCK, place)
@@ -119,6 +142,9 @@ class Sampler:
     def _value(self, index: Index) -> Table:
         return tabulate(index, self._values)
 
+    def _condition(self, op: ops.If) -> Table:
+        return self._value(1 if self._guesser.is_taken_blindly(op) else op.condition)
+
     def _body(self, body: Sequence[ops.Op], scope: Scope, visitor: Visitor | None) -> None:
         """Without a visitor, it only brings the variables up to date."""
         for op in body:
@@ -127,7 +153,7 @@ class Sampler:
             elif isinstance(op, ops.Role):
                 self._role(op, scope, visitor)
             elif isinstance(op, ops.Block):
-                inner = scope.narrowed(self._value(op.condition)) if isinstance(op, ops.If) else scope
+                inner = scope.narrowed(self._condition(op)) if isinstance(op, ops.If) else scope
                 self._enter(op, scope, inner, visitor)
             else:
                 if visitor:
@@ -141,43 +167,57 @@ class Sampler:
             self._body(op.body, inner, visitor)
 
     def _update(self, op: ops.Op, scope: Scope) -> None:
+        self._guesser.follow(op, self._values)
         if isinstance(op, ops.Let):
             self._values[op.variable] = self._value(op.value)
+            self._declared_under[op.variable] = scope.active
         elif isinstance(op, ops.Assign):
-            self._values[op.variable] = np.where(scope.active, self._value(op.value), self._values[op.variable])
+            # Threads that do not have the variable may as well follow the others, which keeps its table small.
+            anyone = scope.active.any((WARP, LANE), keepdims=True)
+            changes = narrowest(np.where(self._declared_under[op.variable], scope.active, anyone))
+            self._values[op.variable] = np.where(changes, self._value(op.value), self._values[op.variable])
         elif isinstance(op, ops.ReadIndex):
-            self._values[op.variable] = self._guesser.index(op, self._values)
-        else:
-            self._guesser.follow(op, self._values)
+            self._values[op.variable] = self._guesser.index(op)
 
     def _loop(self, op: ops.For, scope: Scope, visitor: Visitor | None) -> None:
         start, stop, step = map(self._value, (op.start, op.stop, op.step))
-        rounds = np.maximum(-((start - stop) // step), 0) * scope.active
-        team_rounds = rounds.max((WARP, LANE), keepdims=True)
-        if (rounds == team_rounds * scope.active).all():
-            rounds = team_rounds  # which keeps the tables small
+        rounds = _alike_where_active(np.maximum(-((start - stop) // step), 0), scope.active)
 
         def scope_of(number: Table | int) -> Scope:
             self._values[op.variable] = start + number * step
-            return attrs.evolve(scope.narrowed(number < rounds), depth=scope.depth + 1)
+            return attrs.evolve(scope.narrowed(number < rounds), loops=(*scope.loops, op))
 
+        def restore(number: Table) -> None:
+            self._values.update({variable: _after_rounds(history, number) for variable, history in histories.items()})
+
+        def goes_on(number: Table) -> Table:
+            assert isinstance(op, ops.While)
+            restore(number)
+            self._body(op.body[:-1], scope_of(number), None)
+            return self._condition(op.branch) != 0
+
+        self._guesser.note_loop(op)
         histories = {variable: [self._values[variable]] for variable in _changed_by(op)}
-        if histories:
-            most = _rounds_to_follow(op)
-            for number in range(min(max(int(rounds.max()), 1), most)):
-                self._body(op.body, scope_of(number), None)
-                for variable, history in histories.items():
-                    history.append(self._values[variable])
+        for number in range(min(max(int(rounds.max()), 1), _rounds_to_follow(op)) if histories else 0):
+            self._body(op.body, scope_of(number), None)
+            for variable, history in histories.items():
+                history.append(self._values[variable])
+        if isinstance(op, ops.While):
+            rounds = _alike_where_active(_first_failure(goes_on, np.minimum(rounds, INT32_MAX)), scope.active)
+            if (rounds == INT32_MAX).any():
+                self._guesser.guesses.endless_loops.append(op.origin)
+                rounds = np.where(rounds == INT32_MAX, ENDLESS_ROUNDS, rounds)
         if visitor:
-            sampled = (_fractions(self._blocks, scope.depth) * team_rounds).astype(np.int64)
-            self._values.update({variable: _after_rounds(history, sampled) for variable, history in histories.items()})
+            team_rounds = rounds.max((WARP, LANE), keepdims=True)
+            sampled = (_fractions(self._blocks, self._teams, len(scope.loops)) * team_rounds).astype(np.int64)
+            restore(sampled)
             self._enter(op, scope, attrs.evolve(scope_of(sampled), weight=scope.weight * team_rounds), visitor)
-        self._values.update({variable: _after_rounds(history, rounds) for variable, history in histories.items()})
+        restore(rounds)
 
     def _role(self, op: ops.Role, scope: Scope, visitor: Visitor | None) -> None:
         """Each sample follows one of its teams."""
         outer = self._values
-        team = along(ROUND, np.arange(_ROUNDS) % op.copies if op.copies > 1 else [0])
+        team = along(ROUND, np.arange(_ROUNDS * self._teams) % op.copies if op.copies > 1 else [0])
         warps = op.first + team * op.warps + along(WARP, range(op.warps))
 
         def own(table: Table) -> Table:
@@ -185,6 +225,6 @@ class Sampler:
 
         self._values = {variable: own(table) for variable, table in outer.items()}
         self._values |= {op.copy: team, warp_variable(op.warps): along(WARP, range(op.warps))}
-        inner = Scope(own(scope.active), scope.weight, op.warps, scope.teams * op.copies, scope.depth)
+        inner = Scope(own(scope.active), scope.weight, op.warps, scope.loops)
         self._enter(op, scope, inner, visitor)
         self._values = outer

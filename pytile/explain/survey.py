@@ -11,8 +11,8 @@ import numpy as np
 from pytile.core.evaluation import evaluate
 from pytile.core.index import Expr, Var, variables
 from pytile.core.origin import Origin
-from pytile.explain.accesses import Banking, Transfer, banking_of, bulk_transfer_of, transfer_of
-from pytile.explain.guesses import Guesser
+from pytile.explain.accesses import L1, Banking, Transfer, banking_of, bulk_transfer_of, transfer_of
+from pytile.explain.guesses import Guesser, Guesses
 from pytile.explain.instructions import IndexCounter, tile_instructions
 from pytile.explain.occupancy import block_limits, occupancy_of
 from pytile.explain.pressure import Peak, peak_of
@@ -28,7 +28,8 @@ from pytile.ir.walk import mentioned, operands, walk, written
 from pytile.runtime.toolchains import Resources
 from pytile.targets import Target
 
-_MEASURED_OF_A_LINE = 4  # of the accesses that Python unrolled from one line; the others are taken to be like them
+# After so many accesses, those that Python unrolled from one line are taken to be like its last few.
+_MOST_MEASURED, _MEASURED_OF_A_LINE = 150, 4
 _WITHOUT_CODE = (ops.Declare, ops.Comment, ops.Probe, ops.Debug, ops.Hint, ops.InitBarriers)
 _SYNCHRONISING = (ops.Barrier, ops.Fence, ops.Commit, ops.WaitGroups, ops.Arrive, ops.WaitPhase)
 _BULK_INSTRUCTIONS, _LOOP_INSTRUCTIONS = 4, 3
@@ -47,8 +48,7 @@ class Survey:
     occupancy: Occupancy
     body: Body
     skew: float  # the work of the longest block, against the mean
-    guessed_loops: Sequence[Origin]  # those whose count depends on data
-    guessed_indices: Sequence[Origin]
+    guesses: Guesses
 
     @property
     def room(self) -> int:
@@ -64,10 +64,10 @@ class _Seen(NamedTuple):
     inner_runs: np.ndarray | None  # of a block's body
 
 
-def _action(op: ops.Op) -> str:
-    if isinstance(op, ops.Store):
-        return "writes" if op.combine == "set" else "updates"
-    return "reads" if isinstance(op, ops.Load) else "updates"
+def _action(op: ops.Load | ops.Store) -> str:
+    if isinstance(op, ops.Load):
+        return "reads"
+    return "writes" if op.combine == "set" else "updates"
 
 
 class _Counter:
@@ -77,6 +77,8 @@ class _Counter:
         self._target = target
         self._sizes = sizes
         self._measured: dict[tuple[object, ...], list[Transfer | Banking]] = {}
+        self._measurements = 0
+        self._l1: L1 = {}
         self.seen: dict[ops.Op, _Seen] = {}
 
     def __call__(self, visit: Visit) -> None:
@@ -108,8 +110,8 @@ class _Counter:
             return attrs.evolve(
                 self._with_access(copying, op.source, "reads", visit), mix={"copy to LDS": op.source.count}
             )
-        if isinstance(access := getattr(op, "access", None), Access):
-            return self._with_access(plain, access, _action(op), visit)
+        if isinstance(op, ops.Load | ops.Store):
+            return self._with_access(plain, op.access, _action(op), visit)
         return attrs.evolve(plain, mix={"synchronisation": 1} if isinstance(op, _SYNCHRONISING) else {})
 
     def _mma(self, op: ops.Mma, plain: Work) -> Work:
@@ -134,12 +136,16 @@ class _Counter:
 
     def _with_access(self, work: Work, access: Access, action: str, visit: Visit) -> Work:
         in_lds = isinstance(access.memory, LdsBuffer)
-        key = visit.op.origin, access.memory, action, access.count, access.width, visit.scope.depth, work.warps
+        key = visit.op.origin, access.memory, action, access.count, access.width, visit.scope.loops, work.warps
         alike = self._measured.setdefault(key, [])
-        if len(alike) < _MEASURED_OF_A_LINE:
-            alike.append((banking_of if in_lds else transfer_of)(access, action, visit, self._target))
-        else:
+        if len(alike) >= _MEASURED_OF_A_LINE and self._measurements >= _MOST_MEASURED:
             alike.append(alike[-_MEASURED_OF_A_LINE])
+        elif in_lds:
+            alike.append(banking_of(access, action, visit, self._target))
+        else:
+            l1 = self._l1 if isinstance(visit.op, ops.Load) else None
+            alike.append(transfer_of(access, action, visit, self._target, l1))
+        self._measurements += 1
         kind = {"reads": "load", "writes": "store", "updates": "atomic"}[action]
         mix = {f"{'LDS' if in_lds else 'global'} {kind}": access.count}
         if access.vector_bytes < 4:
@@ -153,8 +159,7 @@ def _loaded_tiles(launch: Launch) -> set[Register]:
     """Those from global memory, and their plain copies."""
     found: set[Register] = set()
     for op in walk(launch.body):
-        access = getattr(op, "access", None)
-        is_load = isinstance(access, Access) and isinstance(access.memory, Tensor)
+        is_load = isinstance(op, ops.Load | ops.Atomic) and isinstance(op.access.memory, Tensor)
         if is_load or (is_copy(op) and not found.isdisjoint(mentioned(op))):
             found.update(value for value in written(op) if isinstance(value, Register))
     return found
@@ -181,38 +186,45 @@ class _Builder:
         self._hoisted: list[float] = []  # for each enclosing loop, the instructions on indices that go before it
         self.block_work = np.zeros(1)  # a rough measure, for each sampled block
 
-    def body(self, body: Sequence[ops.Op], rounds: np.ndarray) -> Body:
-        """`rounds` are those of the enclosing loop, in each sampled block."""
-        return tuple(item for op in body if op in self._seen for item in self._items(op, rounds))
+    def body(self, body: Sequence[ops.Op], mean: float, rounds: np.ndarray) -> Body:
+        """The enclosing loop has `mean` rounds in a block, and `rounds` in each sampled one."""
+        return tuple(item for op in body if op in self._seen for item in self._items(op, mean, rounds))
 
-    def _items(self, op: ops.Op, rounds: np.ndarray) -> Iterator[Work | Loop | Roles]:
+    def _items(self, op: ops.Op, mean: float, rounds: np.ndarray) -> Iterator[Work | Loop | Roles]:
         runs, work, inner_runs = self._seen[op]
-        share = float(runs.mean() / rounds.mean())
+        share = float(runs.mean() / mean)
+        # In a loop the samples tell the rounds of each block, but too little of its branches.
+        own_runs = rounds * share if self._hoisted else runs
         mix = Counter(work.mix) + Counter(index=self._count_indices(op))
         if op is self._spilling and self._spills:
             mix["spill"] = 2 * self._spills // 4  # each word is stored and loaded
         needs = frozenset(self._loaded.intersection(_tiles_read(op)))
         if mix or needs or isinstance(op, ops.ReadIndex):
             yield attrs.evolve(work, share=share, mix=dict(mix), needs=needs)
-            # In a loop the samples tell the rounds of each block, but too little of its branches.
-            self.block_work = self.block_work + (rounds * share if self._hoisted else runs) * rough_cost(work)
+            self.block_work = self.block_work + own_runs * rough_cost(work)
         if isinstance(op, ops.For) and inner_runs is not None and inner_runs.any():
-            yield from self._loop(op, attrs.evolve(work, share=share), runs, inner_runs)
+            each_time = np.where(runs > 0, inner_runs / np.maximum(runs, 1e-9), inner_runs.mean() / runs.mean())
+            yield from self._loop(op, attrs.evolve(work, share=share), runs, inner_runs, own_runs * each_time)
         elif isinstance(op, ops.Roles):
             roles = [role for role in op.body if isinstance(role, ops.Role)]
-            yield Roles(share, tuple(Role(role.copies, self.body(role.body, runs)) for role in roles))
+            yield Roles(share, tuple(Role(role.copies, self.body(role.body, runs.mean(), own_runs)) for role in roles))
         elif isinstance(op, ops.Block):
-            yield from self.body(op.body, rounds)
+            yield from self.body(op.body, mean, rounds)
 
-    def _loop(self, op: ops.For, head: Work, runs: np.ndarray, rounds: np.ndarray) -> Iterator[Work | Loop]:
+    def _loop(
+        self, op: ops.For, head: Work, runs: np.ndarray, inner_runs: np.ndarray, rounds: np.ndarray
+    ) -> Iterator[Work | Loop]:
         self._hoisted.append(0)
         self._indices.depths[op.variable] = len(self._hoisted)
         for inner in walk(op.body):
             if isinstance(inner, ops.Assign):
                 self._indices.depths[inner.variable] = len(self._hoisted)
-        body = (attrs.evolve(head, share=1, mix={"index": _LOOP_INSTRUCTIONS}), *self.body(op.body, rounds))
+        body = (
+            attrs.evolve(head, share=1, mix={"index": _LOOP_INSTRUCTIONS}),
+            *self.body(op.body, inner_runs.mean(), rounds),
+        )
         yield attrs.evolve(head, mix={"index": self._hoisted.pop()})
-        yield Loop(op.origin, head.share, float(rounds.mean() / runs.mean()), body)
+        yield Loop(op.origin, head.share, float(inner_runs.mean() / runs.mean()), body)
 
     def _count_indices(self, op: ops.Op) -> float:
         """The instructions that stay at the op. The others go before the loops in which they do not change."""
@@ -237,16 +249,6 @@ def rough_cost(work: Work) -> float:
     )
 
 
-def _guessed_loops(launch: Launch, guessed: Mapping[Var, Origin]) -> list[Origin]:
-    doubtful: set[Var] = set(guessed)
-    in_order = list(walk(launch.body))
-    for op in in_order * 2 if doubtful else ():  # twice, for what a loop carries round
-        if isinstance(op, ops.Let | ops.Assign) and not doubtful.isdisjoint(variables(op.value)):
-            doubtful.add(op.variable)
-    loops = [op for op in in_order if isinstance(op, ops.For) and not doubtful.isdisjoint(mentioned(op))]
-    return list(dict.fromkeys(loop.origin for loop in loops))
-
-
 def _survey(
     launch: Launch,
     target: Target,
@@ -260,12 +262,16 @@ def _survey(
         wanted, most = peak.registers + _OTHER_REGISTERS, target.registers_per_thread(launch.warps)
         has_roles = any(isinstance(op, ops.Role) and op.registers for op in walk(launch.body))
         used = Resources(min(wanted, most), 0 if has_roles else 4 * max(0, peak.registers - most), launch.lds_bytes)
-    guesser = Guesser(launch, sizes, {tensor: extent.elements for tensor, extent in extents.items()})
+    guesser = Guesser(launch, target.warp_size, sizes, {tensor: extent.elements for tensor, extent in extents.items()})
     counter = _Counter(target, sizes)
     if blocks:
         Sampler(launch, target.warp_size, sizes, guesser).run(counter)
     builder = _Builder(launch, counter.seen, peak.op, used.spills)
-    body = builder.body(launch.body, np.ones(1))
+    body = builder.body(launch.body, 1, np.ones(1))
+    occupancy = occupancy_of(launch, target, used.registers, blocks)
+    at_once = min(blocks, occupancy.blocks * target.compute_units)
+    grid = dict(zip(launch.block_ids, grid_of(launch, sizes)))
+    body = with_fresh_shares(body, launch, grid, at_once, extents, target)
     return Survey(
         launch=launch,
         target=target,
@@ -273,11 +279,10 @@ def _survey(
         registers=used.registers,
         spills=used.spills,
         peak=peak,
-        occupancy=occupancy_of(launch, target, used.registers, blocks),
+        occupancy=occupancy,
         body=body,
         skew=float(builder.block_work.max() / builder.block_work.mean()) if builder.block_work.any() else 1,
-        guessed_loops=_guessed_loops(launch, guesser.guessed),
-        guessed_indices=list(dict.fromkeys(guesser.guessed.values())),
+        guesses=guesser.guesses,
     )
 
 
@@ -296,5 +301,4 @@ def survey_program(
     for number, launch in enumerate(program.launches):
         blocks = math.prod(grid_of(launch, sizes)) if is_launched else 0
         surveys.append(_survey(launch, program.target, sizes, extents, used[number] if used else None, blocks))
-    bodies = with_fresh_shares([(each.body, each.blocks) for each in surveys], extents, program.target)
-    return [attrs.evolve(survey, body=body) for survey, body in zip(surveys, bodies)]
+    return surveys

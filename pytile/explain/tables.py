@@ -17,6 +17,14 @@ def along(axis: int, values: Iterable[int]) -> Table:
     return np.fromiter(values, np.int64).reshape([-1 if each == axis else 1 for each in AXES])
 
 
+def narrowest(table: Table) -> Table:
+    """With a length of 1 along the warps, and along the lanes, if they agree."""
+    for axis in (WARP, LANE):
+        if (table == (first := table.take([0], axis))).all():
+            table = first
+    return table
+
+
 def in_slots(table: Table, slots: Table) -> Table:
     """Picks from a table of each thread's slots."""
     return table[..., slots.ravel() % table.shape[SLOT]]

@@ -27,6 +27,7 @@ class _Arrival(NamedTuple):
     time: float
     load: Work | None = None
     round: int = -1  # in which it was sent
+    is_for_all: bool = True  # of the team's warps at once
 
 
 class _Ring(NamedTuple):
@@ -60,11 +61,12 @@ class Timeline:
     def __init__(self, body: Body, costs: Mapping[Work, Cost], rates: Rates) -> None:
         self._costs, self._rates = costs, rates
         self._rings = _rings(body, costs)
-        self._now = rates.block_cycles
+        self._now = rates.block_latency
         self._started = self._now  # when the ops began that a load could be moved before
         self._pending = [0.0] * 4  # the work since `_now`: of one warp, of the matrix units, of the others, of LDS
         self._port_free = self._matrix_free = 0.0
         self._ring_arrival = 0.0
+        self._barrier = self._now  # the last time at which all the team's warps had to wait
         self._tiles: dict[Register, _Arrival] = {}
         self._open: dict[str, _Arrival] = {}  # by queue: the last op of the group that is not yet committed
         self._groups: dict[str, tuple[_Arrival, ...]] = {}
@@ -75,7 +77,7 @@ class Timeline:
         self.cycles = max(self._settled(), self._port_free, self._matrix_free)
 
     def _clock(self) -> float:
-        return self._now + overlapped(self._rates.overlap_in_block, *self._pending)
+        return self._now + overlapped(self._rates.overlap, *self._pending)
 
     def _settled(self) -> float:
         self._now = self._started = self._clock()
@@ -86,6 +88,8 @@ class Timeline:
         clock = self._clock()
         if arrival.time > clock:
             self._now, self._pending = clock + (arrival.time - clock) * min(share, 1), [0.0] * 4
+            if arrival.is_for_all:
+                self._barrier = self._now
             if arrival.load and arrival.round == self._round >= 0:
                 self.unhidden[arrival.load] += 1
 
@@ -108,11 +112,14 @@ class Timeline:
                 self._wait(last, share)
         # A few warps cannot use the SIMDs that they do not live on.
         spread = share * max(1, SIMDS / work.warps)
-        self._pending[0] += share * instruction_count(work, rates) * rates.lone_instruction_cycles
+        self._pending[0] += share * instruction_count(work, rates) * rates.instruction_latency
         self._pending[2] += spread * max(cost.instructions, cost.special)
         if isinstance(op, ops.Wgmma):
-            self._matrix_free = max(self._matrix_free, self._clock()) + share * max(cost.matrix, cost.lds)
-            self._open["wgmma"] = _Arrival(self._matrix_free + share * rates.barrier_cycles)
+            # Warpgroups that no barrier holds together drift apart, and one multiplies while another does the rest.
+            clock = self._clock()
+            drift = (clock - max(self._matrix_free, self._barrier)) * rates.warpgroup_drift if work.warps > SIMDS else 0
+            self._matrix_free = max(self._matrix_free, clock - max(drift, 0)) + share * max(cost.matrix, cost.lds)
+            self._open["wgmma"] = _Arrival(self._matrix_free + share * rates.barrier_latency, is_for_all=False)
         elif not isinstance(op, ops.BulkLoad):
             self._pending[1] += spread * cost.matrix
             self._pending[3] += share * (cost.lds + cost.l1)
@@ -121,7 +128,7 @@ class Timeline:
         elif "synchronisation" in work.mix:
             self._synchronise(op, share)
         elif isinstance(op, ops.Shuffle):
-            self._now += share * rates.shuffle_cycles
+            self._now += share * rates.shuffle_latency
         elif isinstance(op, ops.ReadIndex):
             self._settled()
 
@@ -134,7 +141,7 @@ class Timeline:
         op, cycles = work.op, share * self._costs[work].port
         if isinstance(op, ops.BulkLoad):
             return  # the waits for it stand for it
-        if isinstance(op, ops.Store | ops.BulkStore):
+        if isinstance(op, ops.Store | ops.BulkStore) and not written(op):
             self._port_free = (
                 max(self._port_free, self._clock() if isinstance(op, ops.BulkStore) else self._now) + cycles
             )
@@ -155,7 +162,8 @@ class Timeline:
     def _synchronise(self, op: ops.Op, share: float) -> None:
         if isinstance(op, ops.Barrier):
             self._settled()
-            self._now += share * (self._rates.shuffle_cycles if op.scope == "warp" else self._rates.barrier_cycles)
+            self._now += share * (self._rates.shuffle_latency if op.scope == "warp" else self._rates.barrier_latency)
+            self._barrier = self._barrier if op.scope == "warp" else self._now
         elif isinstance(op, ops.Commit):
             self._groups[op.queue] = (*self._groups.get(op.queue, ()), self._open.pop(op.queue, _Arrival(0)))
         elif isinstance(op, ops.WaitGroups):
@@ -206,6 +214,7 @@ class Timeline:
 
         self._now += cycles
         self._started += cycles
+        self._barrier += cycles
         self._port_free += cycles
         self._matrix_free += cycles
         self._ring_arrival += cycles if self._ring_arrival else 0

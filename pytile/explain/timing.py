@@ -23,7 +23,7 @@ def time_launch(survey: Survey, rates: Rates = FITTED) -> Timing:
     costs = {work: cost_of(work, target, rates) for work, _, _ in placed}
     cost = Cost(*map(sum, zip(*([runs * part for part in costs[work]] for work, runs, _ in placed))))
     timeline = Timeline(survey.body, costs, rates)
-    units, power = target.compute_units, rates.overlap_of_blocks
+    units, power = target.compute_units, rates.overlap
     memory_cycles = cost.memory_bytes * card.clock / (rates.memory_share * card.memory_bandwidth)
     l2_cycles = cost.l2_bytes / (rates.l2_bytes * units)
     # What a block does beside keeping the busiest part busy. Other blocks can hide that.
@@ -31,8 +31,8 @@ def time_launch(survey: Survey, rates: Rates = FITTED) -> Timing:
 
     def wave(blocks: float, skew: float = 1) -> float:
         on_a_unit = skew * overlapped(power, beside, -(-blocks // units) * cost.busiest)
-        on_the_card = blocks * max(memory_cycles, l2_cycles, rates.dispatch_cycles)
-        return overlapped(rates.overlap_on_card, on_a_unit, on_the_card) if blocks else 0
+        on_the_card = blocks * max(memory_cycles, l2_cycles, cost.contention, rates.dispatch_cycles)
+        return overlapped(power, on_a_unit, on_the_card) if blocks else 0
 
     at_once = survey.occupancy.blocks * units
     full_waves, rest = divmod(survey.blocks, at_once)
@@ -45,6 +45,7 @@ def time_launch(survey: Survey, rates: Rates = FITTED) -> Timing:
         "L1": cost.l1 / units,
         "L2": max(l2_cycles, cost.port / units),
         "memory": memory_cycles,
+        "atomics": cost.contention,
     }
     busy = {part: survey.blocks * each / card.clock for part, each in in_use.items()}
     even = wave(at_once) * survey.blocks / at_once

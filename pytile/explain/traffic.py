@@ -1,18 +1,21 @@
 """How much of what the blocks ask L2 for has to come from memory, or go to it."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
 
 from pytile.explain.rates import SECTOR_BYTES
-from pytile.explain.work import Body, Work, each_work, map_work
-from pytile.ir.values import Tensor
+from pytile.explain.work import Body, Loop, Work, each_work, map_work
+from pytile.core.index import Var
+from pytile.ir.program import Launch
+from pytile.ir.values import Register, Tensor
+from pytile.ir.walk import mentioned, walk, written
 from pytile.targets import Target
 
-_KEPT_SHARE = 0.4  # of L2: a workspace up to this size is still there for the next launch
+_KEPT_SHARE = 0.6  # of L2: once so much has passed through it, half of what it held is gone
 
 
 class Extent(NamedTuple):
@@ -30,26 +33,68 @@ class Extent(NamedTuple):
         return Extent(elements, max(0, min(span * itemsize, elements * min(gap * itemsize, SECTOR_BYTES))))
 
 
-def _with_fresh_shares(body: Body, blocks: int, extents: Mapping[Tensor, Extent], target: Target) -> Body:
-    asked: dict[tuple[Tensor, bool], float] = defaultdict(float)
-    for work, runs, _ in each_work(body):
-        if transfer := work.transfer:
-            asked[transfer.tensor, transfer.action == "reads"] += blocks * runs * transfer.sector_bytes
+def _block_ids_of(launch: Launch) -> dict[Var | Register, set[Var]]:
+    """The block's numbers of which each index and tile is made."""
+    made_of: dict[Var | Register, set[Var]] = {block_id: {block_id} for block_id in launch.block_ids}
+    for op in walk(launch.body):
+        sources = {block_id for value in mentioned(op) for block_id in made_of.get(value, ())}
+        for value in written(op):
+            made_of.setdefault(value, set()).update(sources)
+    return made_of
 
-    def settled(work: Work) -> Work:
-        if not (transfer := work.transfer) or not transfer.sector_bytes:
-            return work
-        tensor, is_read = transfer.tensor, transfer.action == "reads"
-        nbytes = sum(extents[each].nbytes for each in tensor.among or [tensor])
-        if tensor.role == "workspace" and nbytes <= _KEPT_SHARE * target.card.l2_bytes:
-            nbytes = 0
-        return attrs.evolve(work, transfer=attrs.evolve(transfer, fresh=min(1, nbytes / asked[tensor, is_read])))
 
-    return map_work(body, settled)
+def _distinct(grid: Mapping[Var, int], used: Collection[Var], first: int) -> float:
+    """Among so many of the grid's first blocks, those that differ along the `used` axes."""
+    distinct, left = 1.0, float(first)
+    for block_id, length in grid.items():
+        distinct *= min(length, max(left, 1)) if block_id in used else 1
+        left /= length
+    return distinct
+
+
+def _missing(nbytes: float, target: Target) -> float:
+    """The share of the data that L2 has lost once so many bytes have passed through it."""
+    return min(max(nbytes / (_KEPT_SHARE * target.card.l2_bytes) - 0.5, 0), 1)
 
 
 def with_fresh_shares(
-    launches: Sequence[tuple[Body, int]], extents: Mapping[Tensor, Extent], target: Target
-) -> list[Body]:
-    """L2 starts empty, and is taken to serve every use of a sector after the first. A launch is a body and its blocks."""
-    return [_with_fresh_shares(body, blocks, extents, target) for body, blocks in launches]
+    body: Body, launch: Launch, grid: Mapping[Var, int], at_once: int, extents: Mapping[Tensor, Extent], target: Target
+) -> Body:
+    """L2 starts empty. It serves every use of a sector after the first, but for two kinds that may come too late:
+    that by a later wave of blocks, and that by a later loop of the same block.
+    """
+    blocks, made_of = math.prod(grid.values()), _block_ids_of(launch)
+    # The bytes that a block asks for, of each array in one direction; and of those, the ones in each loop.
+    asked: dict[tuple[Tensor, bool], Counter[Loop | None]] = defaultdict(Counter)
+    loops: dict[Work, Loop | None] = {}
+    axes: dict[Tensor, set[Var]] = defaultdict(set)
+    for work, runs, loop in each_work(body):
+        if work.transfer and work.transfer.sector_bytes:
+            asked[work.transfer.tensor, work.transfer.action == "reads"][loop] += runs * work.transfer.sector_bytes
+            axes[work.transfer.tensor].update(each for value in mentioned(work.op) for each in made_of.get(value, ()))
+            loops[work] = loop
+
+    def size(tensor: Tensor) -> int:
+        return sum(extents[each].nbytes for each in tensor.among or [tensor])
+
+    def of_a_wave(tensor: Tensor, nbytes: float) -> float:
+        """The distinct bytes, if each block asks for so many."""
+        of_a_block = min(nbytes, size(tensor) / _distinct(grid, axes[tensor], blocks))
+        return of_a_block * _distinct(grid, axes[tensor], at_once)
+
+    missing = _missing(sum(of_a_wave(tensor, each.total()) for (tensor, _), each in asked.items()), target)
+
+    def settled(work: Work) -> Work:
+        if not (transfer := work.transfer) or work not in loops:
+            return work
+        tensor = transfer.tensor
+        by_loop = asked[tensor, transfer.action == "reads"]
+        fresh = min(1, size(tensor) / (blocks * by_loop.total()))
+        if tensor.role == "workspace":  # another launch has just used it, or is about to
+            fresh *= _missing(size(tensor), target)
+        in_loop = by_loop[loops[work]]
+        lost = missing * _missing(size(tensor), target) if transfer.action == "reads" else 0
+        fresh += lost * max(0, of_a_wave(tensor, in_loop) / (at_once * in_loop) - fresh)
+        return attrs.evolve(work, transfer=attrs.evolve(transfer, fresh=fresh, array_bytes=size(tensor)))
+
+    return map_work(body, settled)
