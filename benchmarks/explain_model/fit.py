@@ -15,7 +15,7 @@ TOLERANCE = 0.25
 OUTLIER = 0.15  # errors beyond this logarithm count for less and less
 STIFFNESS = 0.15  # keeps a constant that the times say little about near where it started
 NUDGE = 0.03
-# A fit would put this above the peak, to make up for the overlap of a GEMM's copies, which is better than most kernels'.
+# A fit would put this above the peak, to make up for the overlap of a GEMM's copies, which is unusually good.
 NOT_FITTED = ("matrix_share",)
 START = Rates(
     launch_seconds=4.5e-06,

@@ -11,7 +11,7 @@ from pytile.core.evaluation import evaluate
 from pytile.core.index import Var, variables
 from pytile.explain.rates import LINE_BYTES, SECTOR_BYTES
 from pytile.explain.sampling import Visit
-from pytile.explain.tables import LANE, ROUND, WARP, Table, tabulate
+from pytile.explain.tables import LANE, ROUND, SLOT, WARP, Table, tabulate
 from pytile.ir import ops
 from pytile.ir.values import Access, Tensor, is_slot_variable
 from pytile.targets import Target, bank_rules
@@ -64,7 +64,7 @@ def _addresses(access: Access, visit: Visit, lanes: int, samples: int) -> tuple[
     scope = visit.scope
     named = variables(access.offset) | variables(access.mask)
     needed = {variable: visit.values[variable] for variable in named if not is_slot_variable(variable)}
-    running = scope.active.any((WARP, LANE))[..., 0]
+    running = scope.active.max((WARP, LANE, SLOT))
     shape = np.broadcast_shapes(running.shape, *(table.shape[:WARP] for table in needed.values()))
     candidates = np.flatnonzero(np.broadcast_to(running, shape))
     blocks, rounds = np.divmod(np.random.default_rng(0).permutation(candidates)[:samples], shape[ROUND])

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
+from pytile.explain.accesses import Transfer
 from pytile.explain.occupancy import SIMDS
 from pytile.explain.rates import LINE_BYTES, SECTOR_BYTES, Rates, simd_cycles
 from pytile.explain.work import Work
 from pytile.ir import ops
 from pytile.targets import Target
 
-_SPECIAL_LANES = 16  # of a compute unit
+_SPECIAL_LANES, _SHUFFLED_LANES = 16, 32  # that a compute unit serves in a cycle
 
 
 class Cost(NamedTuple):
@@ -34,39 +35,40 @@ def instruction_count(work: Work, rates: Rates) -> float:
     return sum(work.mix.values()) + work.mix.get("index", 0) * (rates.index_cost - 1)
 
 
+def _weight(transfer: Transfer, rates: Rates) -> float:
+    """Of a byte, against one that is loaded."""
+    if transfer.action == "updates":
+        return rates.atomic_cost
+    if transfer.action == "writes":
+        return rates.short_store_cost if transfer.vector_bytes in (1, 2) else rates.store_cost
+    return 1
+
+
+def _transfer_cost(transfer: Transfer, rates: Rates) -> Cost:
+    is_read = transfer.action == "reads"
+    least_bytes = transfer.requests * (rates.read_request_bytes if is_read else rates.write_request_bytes)
+    nbytes = _weight(transfer, rates) * max(transfer.sector_bytes, least_bytes)
+    port_bytes = nbytes * transfer.receivers * (rates.unaligned_bulk_cost if transfer.cuts_sectors else 1)
+    updated_sectors = transfer.sector_bytes / SECTOR_BYTES if transfer.action == "updates" else 0
+    return Cost(
+        l1=max(transfer.lines * rates.line_cycles, transfer.nbytes / LINE_BYTES) if transfer.vector_bytes else 0,
+        port=port_bytes / rates.port_bytes,
+        l2_bytes=nbytes * (rates.l2_read_cost if is_read else 1),
+        memory_bytes=transfer.sector_bytes * transfer.fresh,
+        contention=updated_sectors * rates.contention_cycles / max(1, transfer.array_bytes / LINE_BYTES),
+    )
+
+
 def cost_of(work: Work, target: Target, rates: Rates) -> Cost:
-    card, mix, transfer = target.card, work.mix, work.transfer
-    matrix = lds = port = l2_bytes = memory_bytes = contention = 0.0
-    if work.products:
-        # Only Hopper's mma.sync is known to fall short of the peak.
-        share = rates.hopper_mma_share if target.has("wgmma") and isinstance(work.op, ops.Mma) else rates.matrix_share
-        matrix = work.products * card.compute_units * card.clock / (card.matrix_rate * share)
-    if work.banking:
-        lds = work.banking.cycles
-    lds += mix.get("shuffle", 0) * work.warps * target.warp_size / 32
-    l1 = mix.get("spill", 0) * work.warps * rates.spill_cycles
-    if transfer:
-        weight = {"reads": 1, "writes": rates.store_cost, "updates": rates.atomic_cost}[transfer.action]
-        if transfer.action == "writes" and transfer.vector_bytes in (1, 2):
-            weight = rates.short_store_cost
-        request = rates.read_request_bytes if transfer.action == "reads" else rates.write_request_bytes
-        nbytes = weight * max(transfer.sector_bytes, transfer.requests * request)
-        port = (
-            nbytes * transfer.receivers * (rates.unaligned_bulk_cost if transfer.cuts_sectors else 1) / rates.port_bytes
-        )
-        l2_bytes = nbytes * (rates.l2_read_cost if transfer.action == "reads" else 1)
-        if transfer.action == "updates":
-            contention = (
-                transfer.sector_bytes
-                / SECTOR_BYTES
-                * rates.contention_cycles
-                / max(1, transfer.array_bytes / LINE_BYTES)
-            )
-        memory_bytes = transfer.sector_bytes * transfer.fresh
-        if transfer.vector_bytes:
-            l1 += max(transfer.lines * rates.line_cycles, transfer.nbytes / LINE_BYTES)
-        if isinstance(work.op, ops.AsyncCopy):  # its data passes the banks once
-            l1 = max(0, l1 - lds)
-    issued = instruction_count(work, rates) * work.warps * simd_cycles(target) / SIMDS
-    special = mix.get("special", 0) * work.warps * target.warp_size / _SPECIAL_LANES
-    return Cost(matrix, issued, special, lds, l1, port, l2_bytes, memory_bytes, contention)
+    card, lanes = target.card, work.warps * target.warp_size
+    share = rates.hopper_mma_share if target.has("wgmma") and isinstance(work.op, ops.Mma) else rates.matrix_share
+    cost = _transfer_cost(work.transfer, rates) if work.transfer else Cost()
+    lds = (work.banking.cycles if work.banking else 0) + work.mix.get("shuffle", 0) * lanes / _SHUFFLED_LANES
+    l1 = max(0, cost.l1 - lds) if isinstance(work.op, ops.AsyncCopy) else cost.l1  # a copy passes the banks once
+    return cost._replace(
+        matrix=work.products * card.compute_units * card.clock / (card.matrix_rate * share),
+        instructions=instruction_count(work, rates) * work.warps * simd_cycles(target) / SIMDS,
+        special=work.mix.get("special", 0) * lanes / _SPECIAL_LANES,
+        lds=lds,
+        l1=l1 + work.mix.get("spill", 0) * work.warps * rates.spill_cycles,
+    )

@@ -1,6 +1,6 @@
 """What `plan.explain()` returns."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import attrs
@@ -9,9 +9,9 @@ from pytile.core.origin import Origin
 from pytile.explain import page
 from pytile.explain.findings import find_faults
 from pytile.explain.records import Finding, HotLoop, LaunchExplanation, Occupancy
-from pytile.explain.survey import Survey, rough_cost
+from pytile.explain.survey import Survey
 from pytile.explain.timing import Timing, start_seconds, time_launch
-from pytile.explain.work import Loop, each_work
+from pytile.explain.work import Loop, Placed, each_work
 from pytile.targets import Target
 
 # The parts of the card, by the bound that each stands for.
@@ -27,7 +27,7 @@ _BINDING_SHARE = 0.5  # of the time; a part that is in use for less does not bin
 class Explanation:
     """Why a plan is as fast as it is. It prints as a page. Its numbers are a model's estimates.
 
-    `occupancy`, `waves` and `hot_loop` are those of the launch that takes longest, and `launches` has each one's.
+    `launches` has each launch's figures. `bound`, `occupancy`, `waves` and `hot_loop` are those of the longest.
     """
 
     name: str
@@ -45,7 +45,7 @@ class Explanation:
 
     @property
     def bound(self) -> str:
-        """ "matrix" (arithmetic of any kind), "memory" or "lds"; or "latency", if no part is busy for half the time."""
+        """One of "matrix" (any arithmetic), "memory", "lds", and "latency" if no part is busy for half the time."""
         return self._longest.bound
 
     @property
@@ -77,22 +77,21 @@ class Explanation:
         return page.as_text(self.name, self.launches, self.notes)
 
 
-def _hot_loop(survey: Survey, definition: Origin) -> HotLoop:
+def _hot_loop(survey: Survey) -> HotLoop:
     """What lies outside every loop counts as a loop of one round."""
-    work_in: Counter[Loop | None] = Counter()
-    mixes: dict[Loop | None, Counter[str]] = {}
-    warps: dict[Loop | None, float] = {}
-    for work, runs, loop in each_work(survey.body):
-        work_in[loop] += runs * rough_cost(work)
-        warps[loop] = max(warps.get(loop, 0), work.warps)
-        mixes.setdefault(loop, Counter()).update(
-            {kind: count * work.share * work.warps for kind, count in work.mix.items()}
-        )
-    if not work_in:
+    inside: dict[Loop | None, list[Placed]] = defaultdict(list)
+    for placed in each_work(survey.body):
+        inside[placed.loop].append(placed)
+    if not inside:
         return HotLoop(None, 0, {})
-    [(loop, _)] = work_in.most_common(1)
-    mix = {kind: count / warps[loop] for kind, count in mixes[loop].most_common() if count}
-    return HotLoop(str(loop.origin) if loop else None, loop.rounds if loop else 1, mix)
+    loop = max(inside, key=lambda loop: sum(runs * work.rough_cycles for work, runs, _ in inside[loop]))
+    warps = max(work.warps for work, _, _ in inside[loop])
+    mix: dict[str, float] = defaultdict(float)
+    for work, _, _ in inside[loop]:
+        for kind, count in work.mix.items():
+            mix[kind] += count * work.share * work.warps / warps
+    instructions = {kind: mix[kind] for kind in sorted(mix, key=lambda kind: -mix[kind]) if mix[kind]}
+    return HotLoop(str(loop.origin), loop.rounds, instructions) if loop else HotLoop(None, 1, instructions)
 
 
 def _bound(busy: Mapping[str, float]) -> str:
@@ -117,8 +116,8 @@ def _explain_launch(survey: Survey, timing: Timing, start: float, definition: Or
         registers=survey.registers,
         spills=survey.spills,
         lds_bytes=survey.launch.lds_bytes,
-        hot_loop=_hot_loop(survey, definition),
-        findings=sorted(find_faults(survey, timing, definition), key=lambda finding: -finding.seconds),
+        hot_loop=_hot_loop(survey),
+        findings=find_faults(survey, timing, definition),
     )
 
 

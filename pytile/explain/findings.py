@@ -1,16 +1,16 @@
 """Finds what slows a launch down. Each fault's cost is the time that the model saves when it is mended."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
 
 from pytile.core.origin import Origin
 from pytile.explain.accesses import Banking, Transfer
-from pytile.explain.occupancy import block_limits, occupancy_of
+from pytile.explain.occupancy import occupancy_of
 from pytile.explain.pressure import SPILL_ADVICE, spelt_spill
-from pytile.explain.rates import LINE_BYTES, WIDEST_VECTOR_BYTES
+from pytile.explain.rates import LINE_BYTES, SECTOR_BYTES, WIDEST_VECTOR_BYTES
 from pytile.explain.records import Finding
 from pytile.explain.survey import Survey
 from pytile.explain.timing import Timing, time_launch
@@ -18,7 +18,8 @@ from pytile.explain.work import Work, each_work, map_work
 from pytile.ir.values import LdsBuffer
 from pytile.ir.walk import operands, walk
 
-_NOTICEABLE = 0.05  # of a launch's time. Below it only narrow accesses, bank conflicts and spills are listed
+_NOTICEABLE = 0.08  # of a launch's time. Below it only narrow accesses, bank conflicts and spills are listed
+_ALIGN = "Give the array rows that start and end on multiples of 16 bytes, and keep origins on them too."
 _SCATTERED = 2  # times the lines that would hold an instruction's bytes
 _MOST_TIMED = 12  # lines with a fault of one kind. The others, which run least, are listed as costing nothing
 
@@ -59,12 +60,13 @@ def _access_of(work: Work) -> Transfer | Banking | None:
 
 
 def _narrowness(work: Work) -> tuple[str, str, int, str] | None:
-    """A warp that wants a single value has no wider access to make."""
+    """The action, the memory, the vector's bytes and why they are no more."""
     access = _access_of(work)
     if not access or not access.vector_bytes or not access.why_no_wider:
         return None
-    is_single = all(count <= 1 for kind, count in work.mix.items() if kind.endswith(("load", "store", "LDS")))
-    if is_single and work.transfer and work.transfer.nbytes <= work.warps * WIDEST_VECTOR_BYTES:
+    # A single value for each thread is a narrow access only if the lanes want different ones from global memory.
+    is_single = access.why_no_wider.startswith("a thread holds 1 element")
+    if is_single and (not work.transfer or work.transfer.sector_bytes <= work.warps * SECTOR_BYTES):
         return None
     return access.action, _memory_name(access), access.vector_bytes, access.why_no_wider
 
@@ -102,7 +104,7 @@ def _narrow_accesses(survey: Survey) -> Iterator[_Fault]:
         if "neighbours" in reason or "a thread holds" in reason:
             advice = "Give each thread 16 bytes that lie side by side, by a larger tile or another distribution."
         else:
-            advice = "Give the array rows that start and end on multiples of 16 bytes, and keep origins on them too."
+            advice = _ALIGN
         description = f"it {action} {memory} {nbytes} byte{'s' * (nbytes > 1)} at a time, not 16: {reason}."
         yield _Fault("narrow access", works[0].op.origin, description, advice, _with_mended(survey, works, _widened))
 
@@ -120,10 +122,8 @@ def _scattered_accesses(survey: Survey) -> Iterator[_Fault]:
     for works in _by_line(survey, _scattering):
         transfer = works[0].transfer
         assert transfer
-        description = (
-            f"a warp {transfer.action} {transfer.tensor.name} in pieces of about {transfer.nbytes / transfer.lines:.0f} "
-            f"bytes, and the caches work in lines of {LINE_BYTES}."
-        )
+        pieces = f"pieces of about {transfer.nbytes / transfer.lines:.0f} bytes"
+        description = f"a warp {transfer.action} {transfer.tensor.name} in {pieces}, but a cache line has {LINE_BYTES}."
         advice = "Make the tile longer along the array's contiguous axis, or turn it in LDS first."
         mended = _with_mended(survey, works, _with_whole_lines)
         yield _Fault("scattered access", works[0].op.origin, description, advice, mended)
@@ -187,81 +187,76 @@ def _largest_buffer(survey: Survey) -> tuple[LdsBuffer, Origin] | None:
     return max(uses, key=lambda use: use[0].nbytes, default=None)
 
 
+def _small_grid(survey: Survey, definition: Origin) -> Iterator[_Fault]:
+    if survey.blocks >= survey.room:
+        return
+    description = f"the grid has {survey.blocks:,} blocks, and the card has room for {survey.room:,}."
+    advice = "Divide the work among more blocks, by smaller tiles or by splitting a loop."
+    filled = attrs.evolve(survey.occupancy, blocks=survey.room // survey.target.compute_units)
+    seconds = time_launch(attrs.evolve(survey, occupancy=filled)).even_seconds
+    yield _Fault("low occupancy", definition, description, advice, seconds)
+
+
 def _low_occupancy(survey: Survey, timing: Timing, definition: Origin) -> Iterator[_Fault]:
+    """Mended, a block takes half as much of what limits it."""
     occupancy, launch, target, origin = survey.occupancy, survey.launch, survey.target, definition
-    limits = block_limits(launch, target, survey.registers)
-    held = f"a compute unit holds {occupancy.warps} warps of a possible {occupancy.most_warps}, too few to hide their waits"
-    if survey.blocks < survey.room:
-        roomy = attrs.evolve(occupancy, blocks=min(limits.values()))
-        description = f"the grid has {survey.blocks:,} blocks, and the card has room for {survey.room:,}."
-        advice = "Divide the work among more blocks, by smaller tiles or by splitting a loop."
-        yield _Fault(
-            "low occupancy",
-            origin,
-            description,
-            advice,
-            time_launch(attrs.evolve(survey, occupancy=roomy)).even_seconds,
-        )
+    if survey.blocks <= survey.room or occupancy.limit == "warps":
         return
     if occupancy.limit == "lds":
-        description = f"{held}. Each block takes {launch.lds_bytes:,} bytes of LDS."
+        reason = f"Each block takes {launch.lds_bytes:,} bytes of LDS."
         if largest := _largest_buffer(survey):
-            description += f" The largest buffer is {largest[0].name}, with {largest[0].nbytes:,}."
-            origin = largest[1]
+            buffer, origin = largest
+            reason += f" The largest buffer is {buffer.name}, with {buffer.nbytes:,}."
         advice = "Use smaller buffers or fewer stages, or give each block more warps."
-        roomy = occupancy_of(
-            attrs.evolve(launch, lds_bytes=launch.lds_bytes // 2), target, survey.registers, survey.blocks
-        )
+        halved = attrs.evolve(launch, lds_bytes=launch.lds_bytes // 2)
+        roomy = occupancy_of(halved, target, survey.registers, survey.blocks)
     elif occupancy.limit == "registers":
-        description = (
-            f"{held}. Each thread takes {survey.registers} registers. The largest tiles: {survey.peak.spelt()}."
-        )
+        reason = f"Each thread takes {survey.registers} registers. The largest tiles: {survey.peak.spelt()}."
         origin = survey.peak.tiles[0].origin if survey.peak.tiles else origin
         advice = "Use smaller tiles, or ask for more blocks with blocks_per_cu=."
         roomy = occupancy_of(launch, target, survey.registers // 2, survey.blocks)
-    elif occupancy.limit == "blocks":
-        description, advice = f"{held}. It holds no more than {occupancy.blocks} blocks.", "Give each block more warps."
-        roomy = attrs.evolve(occupancy, blocks=limits["warps"])
     else:
-        return
+        reason, advice = f"It has no room for more than {occupancy.blocks} blocks.", "Give each block more warps."
+        roomy = attrs.evolve(occupancy, blocks=2 * occupancy.blocks)
+    held = f"a compute unit holds {occupancy.warps} of {occupancy.most_warps} warps, too few to hide their waits."
     saved = timing.even_seconds - time_launch(attrs.evolve(survey, occupancy=roomy)).even_seconds
-    yield _Fault("low occupancy", origin, description, advice, timing.seconds - saved)
+    yield _Fault("low occupancy", origin, f"{held} {reason}", advice, timing.seconds - saved)
 
 
 def _short_last_wave(survey: Survey, timing: Timing, definition: Origin) -> Iterator[_Fault]:
-    at_once = survey.room
-    if survey.blocks < at_once:
+    blocks, room = survey.blocks, survey.room
+    if blocks < room:
         return
-    if rest := survey.blocks % at_once:
-        description = f"the card runs {at_once:,} of the {survey.blocks:,} blocks at once, which leaves {rest:,} for the last wave."
+    if rest := blocks % room:
+        description = f"the card runs {room:,} of the {blocks:,} blocks at once, which leaves {rest:,} for the end."
     else:
         description = f"the longest block has {survey.skew:.2f} times the work of the mean one, and runs on alone."
-    advice = "Choose a tile whose count is at or just below a multiple of the blocks that run at once, or a much smaller one."
+    advice = f"Choose a tile whose count is at or just below a multiple of {room:,}, or a much smaller tile."
     yield _Fault("short last wave", definition, description, advice, timing.even_seconds)
 
 
+def _findings(faults: Iterable[_Fault], timing: Timing) -> Iterator[Finding]:
+    for number, (cause, origin, description, advice, mended) in enumerate(faults):
+        if isinstance(mended, Survey):
+            mended = time_launch(mended).seconds if number < _MOST_TIMED else timing.seconds
+        if origin.is_built_in and advice != _ALIGN:
+            advice = "This line is pytile's own. pt.tune tries other tiles, and the spec's fields set them."
+        yield Finding(cause, str(origin), max(0, timing.seconds - mended), description, advice)
+
+
 def find_faults(survey: Survey, timing: Timing, definition: Origin) -> list[Finding]:
-    """`definition` is the line that decides the grid."""
-
-    def finding(fault: _Fault, is_timed: bool = True) -> Finding:
-        seconds = timing.seconds
-        if is_timed:
-            seconds = time_launch(fault.mended).seconds if isinstance(fault.mended, Survey) else fault.mended
-        return Finding(
-            fault.cause, str(fault.origin), max(0, timing.seconds - seconds), fault.description, fault.advice
-        )
-
+    """The costliest first. `definition` is the line that decides the grid."""
     if not survey.blocks:
         return []
-    always = [_narrow_accesses(survey), _bank_conflicts(survey), _spill(survey, definition)]
-    if_costly = [
+    found: list[Finding] = []
+    for faults in (_narrow_accesses(survey), _bank_conflicts(survey), _spill(survey, definition)):
+        found += _findings(faults, timing)
+    for faults in (
         _scattered_accesses(survey),
         _unhidden_loads(survey, timing),
+        _small_grid(survey, definition),
         _low_occupancy(survey, timing, definition),
         _short_last_wave(survey, timing, definition),
-    ]
-
-    def findings(kinds: Sequence[Iterator[_Fault]]) -> list[Finding]:
-        return [finding(fault, number < _MOST_TIMED) for faults in kinds for number, fault in enumerate(faults)]
-
-    return findings(always) + [each for each in findings(if_costly) if each.seconds > _NOTICEABLE * timing.seconds]
+    ):
+        found += [each for each in _findings(faults, timing) if each.seconds > _NOTICEABLE * timing.seconds]
+    return sorted(found, key=lambda finding: -finding.seconds)

@@ -10,6 +10,7 @@ from pytile.explain.survey import Survey
 from pytile.targets import Target, bank_rules
 
 _WIDTH = 100
+_TIME_UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6}
 _BAR = 30  # characters
 _WORTH_TRYING = 0.03  # of the time
 _WHEN_BUSIEST = {
@@ -38,10 +39,9 @@ _GUESSES = {
 
 
 def _time(seconds: float) -> str:
-    value, unit = (
-        (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "us")
-    )
-    return f"{float(f'{value:.3g}'):g} {unit}"
+    unit, size = next((unit, size) for unit, size in _TIME_UNITS.items() if seconds >= size or unit == "us")
+    rounded = float(f"{seconds / size:.3g}")
+    return f"{rounded:g} {unit}"
 
 
 def _count(number: float, noun: str) -> str:
@@ -61,14 +61,18 @@ def _verdict(launch: LaunchExplanation) -> tuple[str, str]:
         return _WHEN_BUSIEST[max(launch.busy, key=launch.busy.__getitem__)]
     if launch.start_seconds > launch.seconds / 3:
         return "latency: it is so short that starting it counts", "Give each call more work, or fuse it with another."
-    return "latency: no part of the card is busy for half the time", "Give each thread more to load at once."
+    return (
+        "latency: no part of the card is busy for half the time",
+        "Keep more loads in flight: larger tiles, or more stages.",
+    )
 
 
 def _findings(findings: Sequence[Finding], seconds: float, fallback: str) -> Iterator[str]:
     costly = [finding for finding in findings if finding.seconds >= _WORTH_TRYING * seconds]
     yield "What to try" if costly else _wrapped(f"No fault costs much. {fallback}")
     for number, finding in enumerate(costly, 1):
-        yield f"  {number}. {finding.cause.capitalize()} at {finding.line}: about {finding.seconds / seconds:.0%} of the time"
+        share = finding.seconds / seconds
+        yield f"  {number}. {finding.cause.capitalize()} at {finding.line}: about {share:.0%} of the time"
         yield _wrapped(finding.description[0].upper() + finding.description[1:], "     ")
         yield _wrapped(finding.advice, "     ")
     if cheap := findings[len(costly) :]:
@@ -84,11 +88,9 @@ def _figures(launch: LaunchExplanation) -> Iterator[str]:
             moved = f"  {launch.memory_bytes / 1e6:,.1f} MB" if part == "memory" else ""
             yield f"  {part:<19}{'#' * round(share * _BAR):.<{_BAR}} {share:4.0%} busy{moved}"
     mix = ", ".join(f"{count:.0f} {kind}" for kind, count in loop.instructions.items() if count >= 0.5)
-    where = (
-        f"{loop.line}, {_count(loop.rounds, 'round')}. A warp's instructions in each"
-        if loop.line
-        else "none. A warp's instructions"
-    )
+    where = "none. A warp's instructions"
+    if loop.line:
+        where = f"{loop.line}, {_count(loop.rounds, 'round')}. A warp's instructions in each"
     rows = {
         "Grid": f"{_count(launch.blocks, 'block')} of {_count(launch.warps, 'warp')}, in {launch.waves:,.2f} waves",
         "Occupancy": f"{_count(occupancy.blocks, 'block')} on a compute unit, {occupancy.warps} of "
@@ -121,8 +123,8 @@ def notes_on(surveys: Sequence[Survey], target: Target, compiler: str | None) ->
     else:
         notes = [
             f"The rates for {target} are the vendor's, and unmeasured: {card.compute_units} compute units, "
-            f"{card.memory_bandwidth / 1e9:,.0f} GB/s and {card.matrix_rate / 1e12:,.0f} TFLOP/s. The latencies, and the "
-            "shares of those peaks that a kernel reaches, are an H100's. Trust the causes more than the time."
+            f"{card.memory_bandwidth / 1e9:,.0f} GB/s and {card.matrix_rate / 1e12:,.0f} TFLOP/s. The latencies, and "
+            "the shares of those peaks that a kernel reaches, are an H100's. Trust the causes more than the time."
         ]
     if (assumed := bank_rules(target).assumed) and any(survey.launch.lds_bytes for survey in surveys):
         notes.append(f"For bank conflicts, {assumed}.")

@@ -74,7 +74,7 @@ def peak_of(launch: Launch) -> Peak:
     live = most = peak = 0
     for at, change in enumerate(changes):
         live += change
-        if live > most:
+        if live >= most:  # of equals the last, since a loop follows what prepares it
             most, peak = live, at
     declared = {op.register: op.origin for op in in_order if isinstance(op, ops.Declare)}
     tiles = [

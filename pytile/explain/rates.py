@@ -1,4 +1,4 @@
-"""The constants of the model. Those in `Rates` are fitted to an H100's times by benchmarks/explain.py."""
+"""The constants of the model. `FITTED` is fitted to an H100's times by benchmarks/explain.py."""
 
 from typing import NamedTuple
 

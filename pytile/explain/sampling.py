@@ -21,6 +21,7 @@ from pytile.ir.values import lane_variable, warp_variable
 from pytile.ir.walk import walk
 
 _BLOCKS, _ROUNDS = 32, 8  # in the sample
+_LARGEST_TABLE = 1 << 20  # elements; fewer blocks are sampled to keep within it
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and fall in step with no grid
 # An index that a loop changes is followed round by round, for at least two rounds and at most so many ops.
 _FOLLOWED_OPS = 2500
@@ -122,8 +123,10 @@ class Sampler:
         self._guesser = guesser
         grid = grid_of(launch, sizes)
         blocks = math.prod(grid)
-        spread = np.arange(_BLOCKS) * _GOLDEN_RATIO % 1 * blocks
-        numbers = np.arange(blocks) if blocks <= _BLOCKS else spread.astype(np.int64)
+        slots = max((op.source.slots for op in walk(launch.body) if isinstance(op, ops.ReadIndex)), default=1)
+        wanted = max(1, min(_BLOCKS, _LARGEST_TABLE // (_ROUNDS * launch.warps * lanes * slots)))
+        spread = np.arange(wanted) * _GOLDEN_RATIO % 1 * blocks
+        numbers = np.arange(blocks) if blocks <= wanted else spread.astype(np.int64)
         self._blocks = len(numbers)
         self._teams = math.lcm(*(op.copies for op in walk(launch.body) if isinstance(op, ops.Role)))
         self._declared_under: dict[Var, Table] = {}

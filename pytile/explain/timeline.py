@@ -6,15 +6,14 @@ overlaps. A load is sent as early as a compiler could move it, and the team wait
 
 import copy
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from pytile.explain.costs import Cost, instruction_count
 from pytile.explain.occupancy import SIMDS
 from pytile.explain.rates import Rates, overlapped
-from pytile.explain.survey import is_copy
-from pytile.explain.work import Body, Loop, Roles, Work, each_work
+from pytile.explain.work import Body, Loop, Roles, Work, each_work, is_copy
 from pytile.ir import ops
 from pytile.ir.values import LdsBuffer, Register
 from pytile.ir.walk import written
@@ -63,7 +62,7 @@ class Timeline:
         self._rings = _rings(body, costs)
         self._now = rates.block_latency
         self._started = self._now  # when the ops began that a load could be moved before
-        self._pending = [0.0] * 4  # the work since `_now`: of one warp, of the matrix units, of the others, of LDS
+        self._pending: dict[str, float] = defaultdict(float)  # each part's work since `_now`
         self._port_free = self._matrix_free = 0.0
         self._ring_arrival = 0.0
         self._barrier = self._now  # the last time at which all the team's warps had to wait
@@ -71,27 +70,28 @@ class Timeline:
         self._open: dict[str, _Arrival] = {}  # by queue: the last op of the group that is not yet committed
         self._groups: dict[str, tuple[_Arrival, ...]] = {}
         self._round, self._rounds_begun = -1, 0
-        self.unhidden: Counter[Work] = Counter()
+        self.unhidden: set[Work] = set()
         self.teams = 1  # of the role that takes longest
         self._run(body)
         self.cycles = max(self._settled(), self._port_free, self._matrix_free)
 
     def _clock(self) -> float:
-        return self._now + overlapped(self._rates.overlap, *self._pending)
+        return self._now + overlapped(self._rates.overlap, *self._pending.values())
 
     def _settled(self) -> float:
         self._now = self._started = self._clock()
-        self._pending = [0.0] * 4
+        self._pending.clear()
         return self._now
 
     def _wait(self, arrival: _Arrival, share: float) -> None:
         clock = self._clock()
         if arrival.time > clock:
-            self._now, self._pending = clock + (arrival.time - clock) * min(share, 1), [0.0] * 4
+            self._now = clock + (arrival.time - clock) * min(share, 1)
+            self._pending.clear()
             if arrival.is_for_all:
                 self._barrier = self._now
             if arrival.load and arrival.round == self._round >= 0:
-                self.unhidden[arrival.load] += 1
+                self.unhidden.add(arrival.load)
 
     def _run(self, body: Body, share: float = 1) -> None:
         for item in body:
@@ -112,17 +112,13 @@ class Timeline:
                 self._wait(last, share)
         # A few warps cannot use the SIMDs that they do not live on.
         spread = share * max(1, SIMDS / work.warps)
-        self._pending[0] += share * instruction_count(work, rates) * rates.instruction_latency
-        self._pending[2] += spread * max(cost.instructions, cost.special)
+        self._pending["one warp"] += share * instruction_count(work, rates) * rates.instruction_latency
+        self._pending["instructions"] += spread * max(cost.instructions, cost.special)
         if isinstance(op, ops.Wgmma):
-            # Warpgroups that no barrier holds together drift apart, and one multiplies while another does the rest.
-            clock = self._clock()
-            drift = (clock - max(self._matrix_free, self._barrier)) * rates.warpgroup_drift if work.warps > SIMDS else 0
-            self._matrix_free = max(self._matrix_free, clock - max(drift, 0)) + share * max(cost.matrix, cost.lds)
-            self._open["wgmma"] = _Arrival(self._matrix_free + share * rates.barrier_latency, is_for_all=False)
+            self._multiply(work, share)
         elif not isinstance(op, ops.BulkLoad):
-            self._pending[1] += spread * cost.matrix
-            self._pending[3] += share * (cost.lds + cost.l1)
+            self._pending["matrix"] += spread * cost.matrix
+            self._pending["banks"] += share * (cost.lds + cost.l1)
         if work.transfer:
             self._transfer(work, share)
         elif "synchronisation" in work.mix:
@@ -131,6 +127,14 @@ class Timeline:
             self._now += share * rates.shuffle_latency
         elif isinstance(op, ops.ReadIndex):
             self._settled()
+
+    def _multiply(self, wgmma: Work, share: float) -> None:
+        """Warpgroups that no barrier holds together drift apart, and one multiplies while another does the rest."""
+        start, cost = self._clock(), self._costs[wgmma]
+        if wgmma.warps > SIMDS:
+            start -= max(0, start - max(self._matrix_free, self._barrier)) * self._rates.warpgroup_drift
+        self._matrix_free = max(self._matrix_free, start) + share * max(cost.matrix, cost.lds)
+        self._open["wgmma"] = _Arrival(self._matrix_free + share * self._rates.barrier_latency, is_for_all=False)
 
     def _latency(self, load: Work) -> float:
         assert load.transfer
@@ -141,23 +145,22 @@ class Timeline:
         op, cycles = work.op, share * self._costs[work].port
         if isinstance(op, ops.BulkLoad):
             return  # the waits for it stand for it
-        if isinstance(op, ops.Store | ops.BulkStore) and not written(op):
-            self._port_free = (
-                max(self._port_free, self._clock() if isinstance(op, ops.BulkStore) else self._now) + cycles
-            )
-            if isinstance(op, ops.BulkStore):
-                self._open["bulk"] = _Arrival(self._port_free)
-            else:  # no load may pass it, and it cannot get far ahead of the port
-                self._wait(_Arrival(self._port_free - self._rates.l2_latency), 1)
-                self._started = self._now
-            return
-        is_copy_to_lds = isinstance(op, ops.AsyncCopy)
-        self._port_free = max(self._port_free, self._clock() if is_copy_to_lds else self._started) + cycles
-        arrival = _Arrival(0 if work.is_prefetched else self._port_free + self._latency(work), work, self._round)
-        if is_copy_to_lds:
-            self._open["copy"] = arrival
+        if isinstance(op, ops.BulkStore):
+            self._open["bulk"] = _Arrival(self._through_port(self._clock(), cycles))
+        elif isinstance(op, ops.Store) and not written(op):
+            # It cannot get far ahead of the port, and no load may pass it.
+            self._wait(_Arrival(self._through_port(self._now, cycles) - self._rates.l2_latency), 1)
+            self._started = self._now
         else:
+            sent = self._through_port(self._clock() if isinstance(op, ops.AsyncCopy) else self._started, cycles)
+            arrival = _Arrival(0 if work.is_prefetched else sent + self._latency(work), work, self._round)
+            if isinstance(op, ops.AsyncCopy):
+                self._open["copy"] = arrival
             self._tiles.update({tile: arrival for tile in written(op) if isinstance(tile, Register)})
+
+    def _through_port(self, start: float, cycles: float) -> float:
+        self._port_free = max(self._port_free, start) + cycles
+        return self._port_free
 
     def _synchronise(self, op: ops.Op, share: float) -> None:
         if isinstance(op, ops.Barrier):
@@ -203,9 +206,10 @@ class Timeline:
             history.append(self._clocks())
         self._round = outer
         period = min(period, followed)
-        # A clock that lags behind the team's jumps when it is next used, and that is no pace.
-        pairs = zip(history[-1], history[-1 - period])
-        pace = max(late - max(early, history[-1 - period][0] if followed == 1 else 0) for late, early in pairs) / period
+        before = history[-1 - period]
+        if followed == 1:  # a clock that lagged behind the team's has jumped, and that is no pace
+            before = tuple(max(clock, before[0]) for clock in before)
+        pace = max(late - early for late, early in zip(history[-1], before)) / period
         self._delay(pace * max(0, loop.rounds - followed))
 
     def _delay(self, cycles: float) -> None:
@@ -227,7 +231,7 @@ class Timeline:
         ends = []
         for role in roles.roles:
             team = copy.copy(self)
-            team._pending, team._tiles, team._open, team._groups = [0.0] * 4, dict(self._tiles), {}, {}
+            team._tiles, team._open, team._groups = dict(self._tiles), {}, {}
             team._run(role.body, share)
             ends.append((max(team._clocks()), role.teams * team.teams))
         self._now, self.teams = max(ends)

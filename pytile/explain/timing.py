@@ -14,7 +14,7 @@ class Timing(NamedTuple):
     even_seconds: float  # if the work were spread evenly over all that could run it
     cost: Cost  # of the mean block
     busy: dict[str, float]  # the seconds for which each part of the card is in use, over all the compute units
-    unhidden: list[Work]
+    unhidden: set[Work]
 
 
 def time_launch(survey: Survey, rates: Rates = FITTED) -> Timing:
@@ -49,7 +49,7 @@ def time_launch(survey: Survey, rates: Rates = FITTED) -> Timing:
     }
     busy = {part: survey.blocks * each / card.clock for part, each in in_use.items()}
     even = wave(at_once) * survey.blocks / at_once
-    return Timing(cycles / card.clock, even / card.clock, cost, busy, list(timeline.unhidden))
+    return Timing(cycles / card.clock, even / card.clock, cost, busy, timeline.unhidden)
 
 
 def start_seconds(number: int, rates: Rates = FITTED) -> float:

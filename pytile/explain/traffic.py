@@ -1,15 +1,15 @@
 """How much of what the blocks ask L2 for has to come from memory, or go to it."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
 
+from pytile.core.index import Var
 from pytile.explain.rates import SECTOR_BYTES
 from pytile.explain.work import Body, Loop, Work, each_work, map_work
-from pytile.core.index import Var
 from pytile.ir.program import Launch
 from pytile.ir.values import Register, Tensor
 from pytile.ir.walk import mentioned, walk, written
@@ -65,7 +65,7 @@ def with_fresh_shares(
     """
     blocks, made_of = math.prod(grid.values()), _block_ids_of(launch)
     # The bytes that a block asks for, of each array in one direction; and of those, the ones in each loop.
-    asked: dict[tuple[Tensor, bool], Counter[Loop | None]] = defaultdict(Counter)
+    asked: dict[tuple[Tensor, bool], dict[Loop | None, float]] = defaultdict(lambda: defaultdict(float))
     loops: dict[Work, Loop | None] = {}
     axes: dict[Tensor, set[Var]] = defaultdict(set)
     for work, runs, loop in each_work(body):
@@ -82,14 +82,14 @@ def with_fresh_shares(
         of_a_block = min(nbytes, size(tensor) / _distinct(grid, axes[tensor], blocks))
         return of_a_block * _distinct(grid, axes[tensor], at_once)
 
-    missing = _missing(sum(of_a_wave(tensor, each.total()) for (tensor, _), each in asked.items()), target)
+    missing = _missing(sum(of_a_wave(tensor, sum(each.values())) for (tensor, _), each in asked.items()), target)
 
     def settled(work: Work) -> Work:
         if not (transfer := work.transfer) or work not in loops:
             return work
         tensor = transfer.tensor
         by_loop = asked[tensor, transfer.action == "reads"]
-        fresh = min(1, size(tensor) / (blocks * by_loop.total()))
+        fresh = min(1, size(tensor) / (blocks * sum(by_loop.values())))
         if tensor.role == "workspace":  # another launch has just used it, or is about to
             fresh *= _missing(size(tensor), target)
         in_loop = by_loop[loops[work]]

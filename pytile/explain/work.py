@@ -7,8 +7,11 @@ import attrs
 
 from pytile.core.origin import Origin
 from pytile.explain.accesses import Banking, Transfer
+from pytile.explain.occupancy import SIMDS
 from pytile.ir import ops
 from pytile.ir.values import Register
+
+_USUAL_PRODUCTS = 4096  # of a compute unit, in a cycle
 
 
 @attrs.frozen(eq=False)
@@ -24,6 +27,12 @@ class Work:
     banking: Banking | None = None
     needs: frozenset[Register] = frozenset()  # the tiles that it reads, of those that come from global memory
     is_prefetched: bool = False  # supposing that nothing waits for this load
+
+    @property
+    def rough_cycles(self) -> float:
+        """Only for comparing one block, or one loop, with another."""
+        lines = self.transfer.lines if self.transfer else 0
+        return self.products / _USUAL_PRODUCTS + self.warps * sum(self.mix.values()) / SIMDS + lines
 
 
 @attrs.frozen(eq=False)
@@ -53,6 +62,11 @@ class Placed(NamedTuple):
     work: Work
     runs: float  # in a block
     loop: Loop | None  # the innermost
+
+
+def is_copy(op: ops.Op) -> bool:
+    """A compiler makes no instruction of it, so it need not wait for its data."""
+    return isinstance(op, ops.Compute) and all(step.function == "copy" for step in op.steps)
 
 
 def each_work(body: Body, runs: float = 1, loop: Loop | None = None) -> Iterator[Placed]:
