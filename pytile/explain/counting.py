@@ -54,7 +54,7 @@ class Counting:
         if isinstance(visit.op, _WITHOUT_CODE):
             return
         runs = visit.scope.runs()
-        work = self._work(visit, Work(visit.op, 1, visit.scope.warp_runs() / runs.mean(), {}))
+        work = self._work(visit, Work(visit.op, 1, visit.scope.warp_runs() / float(runs.mean()), {}))
         self.seen[visit.op] = Seen(runs, work, visit.inner.runs() if visit.inner else None)
 
     def _work(self, visit: Visit, plain: Work) -> Work:

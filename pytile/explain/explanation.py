@@ -10,7 +10,7 @@ from pytile.explain import page
 from pytile.explain.findings import find_faults
 from pytile.explain.records import Finding, HotLoop, LaunchExplanation, Occupancy
 from pytile.explain.survey import Survey
-from pytile.explain.timing import Timing, start_seconds, time_launch
+from pytile.explain.timing import Timing, start_seconds, time_launch, working_seconds
 from pytile.explain.work import Loop, Placed, each_work
 from pytile.targets import Target
 
@@ -20,7 +20,8 @@ _BOUNDS = {
     **dict.fromkeys(["L1", "L2", "memory", "atomics"], "memory"),
     "LDS": "lds",
 }
-_BINDING_SHARE = 0.5  # of the time; a part that is in use for less does not bind the kernel
+# Latency binds a launch if no part is busy for the first share of its time, and it waits for the second.
+_BINDING_SHARE, _WAITING_SHARE = 0.5, 0.25
 
 
 @attrs.frozen(repr=False, kw_only=True)
@@ -45,7 +46,7 @@ class Explanation:
 
     @property
     def bound(self) -> str:
-        """One of "matrix" (any arithmetic), "memory", "lds", and "latency" if no part is busy for half the time."""
+        """One of "matrix" (any arithmetic), "memory", "lds", and "latency" if it mostly waits."""
         return self._longest.bound
 
     @property
@@ -94,9 +95,11 @@ def _hot_loop(survey: Survey) -> HotLoop:
     return HotLoop(str(loop.origin), loop.rounds, instructions) if loop else HotLoop(None, 1, instructions)
 
 
-def _bound(busy: Mapping[str, float]) -> str:
+def _bound(survey: Survey, busy: Mapping[str, float], seconds: float) -> str:
     part = max(busy, key=busy.__getitem__)
-    return _BOUNDS[part] if busy[part] >= _BINDING_SHARE else "latency"
+    if busy[part] < _BINDING_SHARE and working_seconds(survey) <= (1 - _WAITING_SHARE) * seconds:
+        return "latency"
+    return _BOUNDS[part]
 
 
 def _explain_launch(survey: Survey, timing: Timing, start: float, definition: Origin) -> LaunchExplanation:
@@ -106,7 +109,7 @@ def _explain_launch(survey: Survey, timing: Timing, start: float, definition: Or
         name=survey.launch.name,
         seconds=seconds,
         start_seconds=min(start, seconds),
-        bound=_bound(busy),
+        bound=_bound(survey, busy, seconds),
         busy=busy,
         memory_bytes=round(survey.blocks * timing.cost.memory_bytes),
         blocks=survey.blocks,

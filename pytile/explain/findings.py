@@ -161,8 +161,8 @@ def _unhidden_loads(survey: Survey, timing: Timing) -> Iterator[_Fault]:
     for loads in by_loop.values():
         if unhidden := [work for work in loads if work in timing.unhidden]:
             names = " and ".join(dict.fromkeys(work.transfer.tensor.name for work in unhidden if work.transfer))
-            description = f"each round of the loop loads {names} and then waits for the data, with nothing else to do."
-            advice = "Load the next round's tiles before using this one's; lang.pipelined does, with 2 stages or more."
+            description = f"each round of the loop loads {names}, and has little to do but wait for the data."
+            advice = "Load later rounds' tiles before using this one's; lang.pipelined does, with 2 stages or more."
             mended = _with_mended(survey, loads, lambda work: attrs.evolve(work, is_prefetched=True))
             yield _Fault("no prefetch", unhidden[0].op.origin, description, advice, mended)
 

@@ -62,7 +62,7 @@ def _verdict(launch: LaunchExplanation) -> tuple[str, str]:
     if launch.start_seconds > launch.seconds / 3:
         return "latency: it is so short that starting it counts", "Give each call more work, or fuse it with another."
     return (
-        "latency: no part of the card is busy for half the time",
+        "latency: much of the time, the card waits",
         "Keep more loads in flight: larger tiles, or more stages.",
     )
 

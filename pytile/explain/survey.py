@@ -47,10 +47,10 @@ class Survey:
 
 
 def _guessed_resources(launch: Launch, target: Target, peak: Peak) -> Resources:
-    """Roles may move registers among themselves, so nothing is said of their spills."""
+    """A compiler keeps only parts of many tiles, so only one that is too large by itself is sure to spill."""
     most = target.registers_per_thread(launch.warps)
     moves_registers = any(isinstance(op, ops.Role) and op.registers for op in walk(launch.body))
-    spills = 0 if moves_registers else 4 * max(0, peak.registers - most)
+    spills = 0 if moves_registers else 4 * max(0, max((tile.registers for tile in peak.tiles), default=0) - most)
     return Resources(min(peak.registers + _OTHER_REGISTERS, most), spills, launch.lds_bytes)
 
 

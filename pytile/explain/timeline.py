@@ -19,6 +19,7 @@ from pytile.ir.values import LdsBuffer, Register
 from pytile.ir.walk import written
 
 _MBARRIER_BYTES = 8
+_UNHIDDEN_SHARE = 0.75  # of a load's latency
 _SETTLING_ROUNDS = 2  # after which a loop is taken to have found its pace
 
 
@@ -55,7 +56,7 @@ def _rings(body: Body, costs: Mapping[Work, Cost]) -> dict[LdsBuffer, _Ring]:
 
 
 class Timeline:
-    """Times are in cycles. `unhidden` are the loads that a loop waits for in the very round that sends them."""
+    """Times are in cycles. `unhidden` are the loads that a loop waits for in the round that sends them, or soon after."""
 
     def __init__(self, body: Body, costs: Mapping[Work, Cost], rates: Rates) -> None:
         self._costs, self._rates = costs, rates
@@ -90,8 +91,10 @@ class Timeline:
             self._pending.clear()
             if arrival.is_for_all:
                 self._barrier = self._now
-            if arrival.load and arrival.round == self._round >= 0:
-                self.unhidden.add(arrival.load)
+            if arrival.load and min(arrival.round, self._round) >= 0:
+                is_sent_late = arrival.time - clock > _UNHIDDEN_SHARE * self._latency(arrival.load)
+                if arrival.round == self._round or is_sent_late:
+                    self.unhidden.add(arrival.load)
 
     def _run(self, body: Body, share: float = 1) -> None:
         for item in body:

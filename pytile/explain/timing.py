@@ -52,6 +52,12 @@ def time_launch(survey: Survey, rates: Rates = FITTED) -> Timing:
     return Timing(cycles / card.clock, even / card.clock, cost, busy, timeline.unhidden)
 
 
+def working_seconds(survey: Survey) -> float:
+    """What would be left of a launch's time if nothing had to wait, and no compute unit were idle."""
+    at_once = FITTED._replace(l2_latency=0, memory_latency=0, block_latency=0, barrier_latency=0, shuffle_latency=0)
+    return time_launch(survey, at_once).even_seconds
+
+
 def start_seconds(number: int, rates: Rates = FITTED) -> float:
     """What it takes to start a plan's launch of that number."""
     return rates.next_launch_seconds if number else rates.launch_seconds

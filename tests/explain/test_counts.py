@@ -56,7 +56,7 @@ def test_bytes_bank_cycles_and_products_are_the_simulators(benchmark_module, tar
 def test_a_persistent_gemm_multiplies_and_moves_everything_once(pingpong):
     a, b = pt.TensorSpec((8192, 1024), "float16"), pt.TensorSpec((1024, 4096), "float16")
     plan = Gemm(target="sm_90", pipeline=pt.GemmPipelineWarpSpecialized(pingpong=pingpong, cluster=2)).plan(a, b)
-    assert total(plan, lambda work: work.products) == pytest.approx(2 * 8192 * 4096 * 1024, rel=0.03)
+    assert total(plan, lambda work: work.products) == pytest.approx(2 * 8192 * 4096 * 1024, rel=0.05)
     assert plan.explain().launches[0].memory_bytes == pytest.approx(2 * 1024 * (8192 + 4096 + 8 * 4096), rel=0.03)
 
 

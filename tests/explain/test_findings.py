@@ -13,7 +13,14 @@ from pytile.ops import Gemm
 from pytile.targets import TARGETS
 
 MODEL = Path(__file__).parents[2] / "benchmarks" / "explain_model"
-CAUSES = ["narrow access", "bank conflict", "spill", "low occupancy", "short last wave", "no prefetch"]
+BOUNDS = {
+    "narrow access": "memory",
+    "bank conflict": "lds",
+    "spill": "memory",
+    "low occupancy": "memory",
+    "short last wave": "latency",
+    "no prefetch": "latency",
+}
 
 
 def text_at(line, folder=MODEL):
@@ -25,7 +32,7 @@ def cost_of(explanation, cause):
     return sum(finding.seconds for finding in explanation.findings if finding.cause == cause) / explanation.seconds
 
 
-@pytest.mark.parametrize("cause", CAUSES)
+@pytest.mark.parametrize("cause", BOUNDS)
 def test_on_the_h100_it_comes_first_and_the_times_are_near_the_measured_ones(benchmark_module, compiles, cause):
     compiles("sm_90")
     fault = benchmark_module("faults").FAULTS[cause]
@@ -37,6 +44,7 @@ def test_on_the_h100_it_comes_first_and_the_times_are_near_the_measured_ones(ben
     with (MODEL / "h100.csv").open() as file:
         times = {name: float(microseconds) / 1e6 for _, name, microseconds in csv.reader(file)}
     measured = times[f"{cause}: planted"], times[f"{cause}: mended"]
+    assert (planted.bound, type(planted.seconds)) == (BOUNDS[cause], float)
     assert measured[0] > 1.15 * measured[1]
     assert (planted.seconds, mended.seconds) == pytest.approx(measured, rel=0.3)
 
@@ -55,7 +63,7 @@ def test_the_occupancy_and_the_waves_are_those_of_the_hardwares_limits(benchmark
     on_amd, on_hopper = planted.plan("gfx942").explain(), planted.plan("sm_90").explain()
     assert (on_amd.occupancy.blocks, on_amd.occupancy.limit, on_amd.waves) == (1, "lds", 65536 / 304)
     assert (on_hopper.occupancy.blocks, on_hopper.occupancy.warps, on_hopper.waves) == (3, 12, 65536 / 396)
-    assert on_amd.findings[0].cause == "low occupancy" and on_amd.bound == "latency"
+    assert on_amd.findings[0].cause == "low occupancy"
 
 
 def test_a_pipeline_of_one_stage_does_not_prefetch(benchmark_module, no_compiler):
