@@ -131,7 +131,9 @@ def test_any_dtype_and_order(where, dtype, orders):
 @on("gfx950", "sm_90")
 def test_a_long_sum_of_fp8_keeps_its_bits(where):
     a, b = (abs(normal(*shape, dtype=F32)).astype(pt.float8_e4m3fn) for shape in ((64, 4096), (64, 4096)))
-    check(where, a, b.T, tile=(64, 64, 128))
+    out = where(multiply, a, b.T, np.empty((64, 64), F32), tile=(64, 64, 128))
+    # Each of a call's four wgmmas cuts its sum to about 13 bits. That would add up over all 128 of them.
+    np.testing.assert_allclose(out, f64(a) @ f64(b).T, rtol=2**-9)
 
 
 @each_schedule
