@@ -1,6 +1,9 @@
 """Kernels as a user writes them, from the examples, beside what PyTorch would run."""
 
+import contextlib
 import functools
+import pathlib
+import re
 from collections.abc import Iterator
 
 import torch
@@ -51,4 +54,21 @@ def language() -> Iterator[Case]:
         yield swiglu_case(*sizes)
 
 
-SUITES = {"language": language}
+def tutorial() -> Iterator[Case]:
+    """The four GEMMs of docs/tutorial.md, from its own code."""
+    page = pathlib.Path(__file__).parents[1] / "docs" / "tutorial.md"
+    names = {"__name__": "tutorial"}
+    with contextlib.redirect_stdout(None):
+        exec("".join(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())), names)
+    a, b, out, theirs = (randn(4096, 4096, dtype=torch.float16) for _ in range(4))
+    for name in ("first", "second", "third", "fourth"):
+        kernel = names[name]
+        yield Case(
+            f"{name}, explained as {kernel.plan(a, b, out).explain().seconds * 1e6:.0f} us",
+            functools.partial(kernel, a, b, out.fill_(torch.nan)),
+            {"cuBLAS": lambda: torch.matmul(a, b, out=theirs)},
+            lambda e: within_tolerance(e, a.double() @ b.double(), a.double().abs() @ b.double().abs()),
+        )
+
+
+SUITES = {"language": language, "tutorial": tutorial}
