@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("action", choices=["measure", "check", "fit"])
     parser.add_argument("--groups", nargs="+", help="only these groups of cases, such as suites or faults")
     parser.add_argument("--times", type=Path, default=TIMES, help="another file of times")
+    parser.add_argument("--each", action="store_true", help="print every case, and not only each group's scores")
     parser.add_argument("--workers", type=int, default=8, help="processes that trace and compile")
     options = parser.parse_args()
     if options.action == "measure" and not torch.cuda.is_available():
@@ -109,6 +110,8 @@ def main() -> None:
         if not chosen:
             sys.exit(f"{options.times} has none of these cases.")
         estimates = refit(chosen.values(), times) if options.action == "fit" else pool.map(estimate_case, chosen, 1)
+    for case, estimate in zip(chosen.values(), estimates) if options.each else ():
+        print(f"{times[case.group, case.name] * 1e6:9.1f} us, estimated at {estimate * 1e6:9.1f}: {case.name}")
     fit.print_scores((case.group, times[case.group, case.name], own) for case, own in zip(chosen.values(), estimates))
     if options.action != "fit" and any(case.group == "faults" for case in chosen.values()):
         print_faults(times)

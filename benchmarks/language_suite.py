@@ -62,10 +62,9 @@ def tutorial() -> Iterator[Case]:
         exec("".join(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())), names)
     a, b, out, theirs = (randn(4096, 4096, dtype=torch.float16) for _ in range(4))
     for name in ("first", "second", "third", "fourth"):
-        kernel = names[name]
         yield Case(
-            f"{name}, explained as {kernel.plan(a, b, out).explain().seconds * 1e6:.0f} us",
-            functools.partial(kernel, a, b, out.fill_(torch.nan)),
+            name,
+            functools.partial(names[name], a, b, out.fill_(torch.nan)),
             {"cuBLAS": lambda: torch.matmul(a, b, out=theirs)},
             lambda e: within_tolerance(e, a.double() @ b.double(), a.double().abs() @ b.double().abs()),
         )

@@ -69,6 +69,7 @@ from pytile.targets import Target
 
 if _typing.TYPE_CHECKING:
     from pytile import ops
+    from pytile.explain.explanation import Explanation
     from pytile.kernel.benchmark import Timing, benchmark
     from pytile.kernel.precompile import precompile
     from pytile.sim.report import Report
@@ -87,6 +88,7 @@ __all__ = [
     "Const",
     "DeadlockError",
     "DeviceError",
+    "Explanation",
     "GemmCase",
     "GemmGeometry",
     "GemmMatrices",
@@ -155,6 +157,7 @@ __all__ = [
 
 # These are imported on first use, to keep the import quick.
 _LATE = {
+    "Explanation": "explain.explanation",
     "Report": "sim.report",
     "Timing": "kernel.benchmark",
     "benchmark": "kernel.benchmark",

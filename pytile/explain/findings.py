@@ -10,11 +10,12 @@ from pytile.core.origin import Origin
 from pytile.explain.accesses import Banking, Transfer
 from pytile.explain.occupancy import occupancy_of
 from pytile.explain.pressure import SPILL_ADVICE, spelt_spill
-from pytile.explain.rates import LINE_BYTES, SECTOR_BYTES, WIDEST_VECTOR_BYTES
+from pytile.explain.rates import FITTED, LINE_BYTES, SECTOR_BYTES, WIDEST_VECTOR_BYTES
 from pytile.explain.records import Finding
 from pytile.explain.survey import Survey
 from pytile.explain.timing import Timing, time_launch
 from pytile.explain.work import Work, each_work, map_work
+from pytile.ir import ops
 from pytile.ir.values import LdsBuffer
 from pytile.ir.walk import operands, walk
 
@@ -144,8 +145,8 @@ def _bank_conflicts(survey: Survey) -> Iterator[_Fault]:
         bankings = [work.banking for work in works if work.banking]
         ways = sum(each.cycles for each in bankings) / sum(each.least_cycles for each in bankings)
         description = (
-            f"it {bankings[0].action} {_memory_name(bankings[0])} in {ways:.3g} times the cycles that it needs, since "
-            "lanes meet in the same banks."
+            f"it {bankings[0].action} {_memory_name(bankings[0])} {ways:.3g} times as slowly as it could, since "
+            "several lanes use the same bank at once."
         )
         advice = "Pad the buffer's rows, or swizzle it; lang.choose_lds_layout finds a layout."
         mended = _with_mended(survey, works, _without_conflicts)
@@ -165,6 +166,26 @@ def _unhidden_loads(survey: Survey, timing: Timing) -> Iterator[_Fault]:
             advice = "Load later rounds' tiles before using this one's; lang.pipelined does, with 2 stages or more."
             mended = _with_mended(survey, loads, lambda work: attrs.evolve(work, is_prefetched=True))
             yield _Fault("no prefetch", unhidden[0].op.origin, description, advice, mended)
+
+
+# ---- Instructions ----
+
+
+def _could_be_wgmma(work: Work) -> bool:
+    return (
+        isinstance(work.op, ops.Mma) and work.op.instruction.family == "mma" and work.op.instruction.dtype.itemsize < 4
+    )
+
+
+def _older_instructions(survey: Survey) -> Iterator[_Fault]:
+    def at_full_rate(work: Work) -> Work:
+        return attrs.evolve(work, products=work.products * FITTED.hopper_mma_share / FITTED.matrix_share)
+
+    for works in _by_line(survey, _could_be_wgmma) if survey.target.has("wgmma") else ():
+        description = "it multiplies with mma.sync, which on this card is slower than wgmma."
+        advice = "lang.make_gemm takes wgmma if each 4 warps have 64 rows or more, and k is a multiple of 32 bytes."
+        mended = _with_mended(survey, works, at_full_rate)
+        yield _Fault("older instruction", works[0].op.origin, description, advice, mended)
 
 
 # ---- Registers, occupancy and waves ----
@@ -254,6 +275,7 @@ def find_faults(survey: Survey, timing: Timing, definition: Origin) -> list[Find
     for faults in (
         _scattered_accesses(survey),
         _unhidden_loads(survey, timing),
+        _older_instructions(survey),
         _small_grid(survey, definition),
         _low_occupancy(survey, timing, definition),
         _short_last_wave(survey, timing, definition),

@@ -9,8 +9,7 @@ import attrs
 class Finding:
     """One thing that slows a kernel down."""
 
-    # "narrow access", "scattered access", "bank conflict", "spill", "low occupancy", "short last wave" or "no prefetch"
-    cause: str
+    cause: str  # such as "narrow access" or "spill"; docs/explain.md lists them
     line: str
     seconds: float  # that mending it alone would save
     description: str

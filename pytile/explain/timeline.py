@@ -56,7 +56,7 @@ def _rings(body: Body, costs: Mapping[Work, Cost]) -> dict[LdsBuffer, _Ring]:
 
 
 class Timeline:
-    """Times are in cycles. `unhidden` are the loads that a loop waits for in the round that sends them, or soon after."""
+    """Times are in cycles. `unhidden` are the loads that a loop waits for soon after it sends them."""
 
     def __init__(self, body: Body, costs: Mapping[Work, Cost], rates: Rates) -> None:
         self._costs, self._rates = costs, rates

@@ -87,7 +87,11 @@ def test_a_window_that_is_moved_reaches_the_edge_and_reads_nothing_past_it():
 @pt.kernel(grid=lambda x: lang.ceil_div(x.shape[0], 256), warps=4)
 def halve_until(x, out: pt.Out, rounds: int, by_data: pt.Const[bool] = False):
     values, done = lang.load_tile(window_at(x, 256 * lang.block_id())), lang.IndexVariable(0)
-    for _ in lang.while_loop(lambda: lang.reduce(values, "max") > 1 if by_data else done.get() < rounds):
+
+    def goes_on():
+        return lang.reduce(values, "max") > 1 if by_data else done.get() < rounds
+
+    for _ in lang.while_loop(goes_on):
         values *= 0.5
         done.set(done.get() + 1)
     lang.store_tile(window_at(out, 256 * lang.block_id()), values)

@@ -74,6 +74,15 @@ def test_a_pipeline_of_one_stage_does_not_prefetch(benchmark_module, no_compiler
         assert cost_of(one, "no prefetch") > 0.3 and cost_of(four, "no prefetch") == 0
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_mma_sync_is_an_older_instruction_only_where_there_is_wgmma(benchmark_module, compiles, target):
+    compiles(target)
+    x, spec = pt.TensorSpec((4096, 4096), "float16"), benchmark_module("kernels").matmul.replace(target=target, warps=8)
+    findings = spec.plan(x, x, x, tile=(128, 128, 64), staging=3).explain().findings
+    lines = [text_at(finding.line).strip() for finding in findings if finding.cause == "older instruction"]
+    assert lines == (["gemm(total, *stage(step))"] if target == "sm_90" else [])
+
+
 @pt.kernel(grid=lambda x: lang.ceil_div(x.shape[0], 256), warps=4)
 def column_sums(x, out: pt.Out, width: pt.Const[int]):
     large = lang.make_tile((256, width), fill=0)

@@ -37,7 +37,7 @@ def _with_width(access: Access, width: int) -> Access | str:
     slots = {slot_variable(access.count): width * counted(slot_variable(access.count // width)) + within}
     base = substitute(access.offset, slots) - within
     if within in variables(base):
-        return f"{width} neighbouring slots are not neighbours in {memory.name}"
+        return f"a thread's elements do not lie in runs of {width} neighbours in {memory.name}"
     if memory.alignment % nbytes:
         return f"{memory.name} starts on a multiple of only {memory.alignment} bytes"
     if multiple_of(base) % width:
