@@ -132,8 +132,9 @@ def permute() -> Iterator[Case]:
         yield permute_case(**case)
 
 
-def example(name: str):
-    [path] = pathlib.Path(__file__).parents[1].glob(f"examples/*_{name}.py")
+def example(name: str, file: str | None = None):
+    """The kernel of that name, from the file that is named after it, or from `file`."""
+    [path] = pathlib.Path(__file__).parents[1].glob(f"examples/*_{file or name}.py")
     return runpy.run_path(str(path))[name]
 
 

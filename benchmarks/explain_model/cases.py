@@ -19,6 +19,7 @@ import pytile as pt
 
 Call = functools.partial  # a spec with its arguments
 MOST_ELEMENTS = 2**27
+BINS = 64  # of the example's histogram
 FITTED_GROUPS = ("examples", "plain kernels", "random problems")
 
 
@@ -28,9 +29,14 @@ class Case(NamedTuple):
     make: Callable[[], Call]  # on `problems.DEVICE`
 
 
+def _filled(array: pt.TensorSpec) -> torch.Tensor:
+    if array.dtype.kind in "iu":
+        return torch.randint(BINS, array.shape, dtype=getattr(torch, array.dtype.name), device=problems.DEVICE)
+    return problems.random_array(array.shape, array.dtype.name)
+
+
 def _of_launch(launch: Launch) -> Call:
-    arrays = [problems.random_array(array.shape, array.dtype.name) for array in launch.arrays]
-    return Call(launch.spec, *arrays, **launch.options)
+    return Call(launch.spec, *map(_filled, launch.arrays), **launch.options)
 
 
 def _of_problem(problem: problems.Problem) -> Call:
@@ -210,6 +216,30 @@ def _swiglu(rng: random.Random) -> Launch:
     return Launch(suites.example("swiglu"), arrays, {"tile": tile})
 
 
+def _copy(rng: random.Random) -> Launch:
+    return launch_of(rng, suites.example("copy"), [matrix(rng)])
+
+
+def _int4_linear(rng: random.Random) -> Launch:
+    m, n, k = _product_sizes(rng)
+    arrays = [((m, k), "float16"), ((n, k // 2), "uint8"), ((n, k // 64), "float32"), ((m, n), "float16")]
+    return Launch(suites.example("int4_linear", "int4_unpack"), [pt.TensorSpec(*array) for array in arrays], {})
+
+
+def _dropout(rng: random.Random) -> Launch:
+    return launch_of(rng, suites.example("dropout"), [(size(rng, 2**21, 2**27),)], p=0.1, seed=1)
+
+
+def _histogram(rng: random.Random) -> Launch:
+    lengths = size(rng, 2**20, 2**26), BINS, 1, 1
+    return Launch(suites.example("histogram"), [pt.TensorSpec((length,), "int32") for length in lengths], {})
+
+
+def _prefix_sum(rng: random.Random) -> Launch:
+    return launch_of(rng, suites.example("prefix_sum"), [matrix(rng)])
+
+
+HELD_OUT_EXAMPLES = [_copy, _int4_linear, _dropout, _histogram, _prefix_sum]
 HELD_OUT = [_add_bias, _blur, _layer_norm, _matrix_by_vector, _column_maxima, _transpose_by_exchange, _matmul_of_rows]
 HELD_OUT += [_pipelined_matmul, _swiglu]
 PLAIN = [
@@ -238,6 +268,7 @@ def all_cases() -> list[Case]:
             *of_launches("examples", EXAMPLES, seed=0, count=36),
             *of_launches("plain kernels", PLAIN, seed=0, count=252),
             *of_problems("random problems", seed=100, count=240),
+            *of_launches("held-out examples", HELD_OUT_EXAMPLES, seed=2, count=30),
             *of_launches("held-out kernels", HELD_OUT, seed=1, count=90),
             *of_problems("held-out problems", seed=101, count=90),
         ]
