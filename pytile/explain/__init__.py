@@ -2,5 +2,5 @@
 
 `sampling` follows the indices of a few blocks, `counting` counts what each op does there, and `survey` gathers the
 counts. `timeline` times one block that has a compute unit to itself, and `timing` a whole launch. `findings`
-times it again with each fault mended.
+times it again with each fault mended that `access_faults` and `launch_faults` see.
 """

@@ -38,7 +38,8 @@ class Transfer:
     requests: float
     receivers: int = 1  # blocks
     fresh: float = 1.0  # the share of the sectors that L2 does not have
-    array_bytes: int = 0
+    updated_lines: float = math.inf  # over which all the blocks' atomics are spread
+    is_looked_up: bool = False  # its addresses come from data
     cuts_sectors: bool = False  # the rows of a bulk copy do
 
 
@@ -52,6 +53,7 @@ class Banking:
     why_no_wider: str
     cycles: float
     least_cycles: float  # without conflicts
+    is_of_matrices: bool = False  # whose rows have 16 bytes
 
 
 def _count_distinct(rows: np.ndarray) -> int:
@@ -92,11 +94,18 @@ def banking_of(access: Access, action: str, visit: Visit, target: Target) -> Ban
     share = 1 / len(addresses)
     if access.form != "vector":
         cycles, least = rules.cycles(rows, 16, writes, phases=access.vector_bytes // 4)
-        return Banking(access.memory.name, action, access.vector_bytes, "", cycles * share, least * share)
+        return Banking(access.memory.name, action, access.vector_bytes, "", cycles * share, least * share, True)
     cycles, least = rules.cycles(rows, access.vector_bytes, writes)
     if target.vendor == "nvidia" and not writes and access.vector_bytes > 4 and _is_read_in_pairs(rows):
         share /= 2  # it serves two phases at once
     return Banking(access.memory.name, action, access.vector_bytes, access.limit, cycles * share, least * share)
+
+
+def _shared_lines(addresses: np.ndarray) -> float:
+    """If the samples keep to the same lines, their number. Otherwise the samples cannot tell."""
+    lines = addresses.reshape(len(addresses), -1) // LINE_BYTES
+    of_all = _count_distinct(lines.ravel())
+    return of_all if len(lines) == 1 or 2 * of_all <= _count_distinct(lines) else math.inf
 
 
 def transfer_of(access: Access, action: str, visit: Visit, target: Target, l1: L1 | None) -> Transfer:
@@ -111,6 +120,7 @@ def transfer_of(access: Access, action: str, visit: Visit, target: Target, l1: L
         held = l1.setdefault((access.memory, visit.scope.loops, first), set())
         missing = len(sectors - held) / len(sectors)
         held |= sectors
+    counted = _count_distinct(together // SECTOR_BYTES)
     return Transfer(
         tensor=access.memory,
         action=action,
@@ -118,8 +128,11 @@ def transfer_of(access: Access, action: str, visit: Visit, target: Target, l1: L
         why_no_wider=access.limit,
         nbytes=int((addresses >= 0).sum()) * access.vector_bytes / samples,
         lines=_count_distinct(addresses // LINE_BYTES) / samples,
-        sector_bytes=missing * _count_distinct(together // SECTOR_BYTES) * SECTOR_BYTES / samples,
+        sector_bytes=missing * counted * SECTOR_BYTES / samples,
         requests=missing * _count_distinct(together // LINE_BYTES) / samples,
+        # L2 joins the parts of a sector that several instructions write.
+        fresh=_count_distinct(addresses.reshape(samples, -1) // SECTOR_BYTES) / max(counted, 1),
+        updated_lines=_shared_lines(addresses) if action == "updates" else math.inf,
     )
 
 

@@ -1,6 +1,7 @@
 """Arranges the ops' counts by loops and roles, and adds the arithmetic on indices and the spills."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -33,13 +34,19 @@ def _tiles_read(op: ops.Op) -> set[Var | Register]:
     return mentioned(op) - written(op)
 
 
+class Spill(NamedTuple):
+    op: ops.Op | None  # at which all of it is taken to be stored and loaded
+    nbytes: int  # of a thread
+    past_l2: float  # the share that goes on to memory
+
+
 class Arranger:
     """A branch leaves only the share of the rounds that take it."""
 
-    def __init__(self, launch: Launch, seen: Mapping[ops.Op, Seen], spilling: ops.Op | None, spills: int) -> None:
+    def __init__(self, launch: Launch, seen: Mapping[ops.Op, Seen], spill: Spill) -> None:
         self._seen = seen
         self._loaded = _loaded_tiles(launch)
-        self._spilling, self._spills = spilling, spills
+        self._spill = spill
         self._indices = IndexCounter()
         self._hoisted: list[float] = []  # for each enclosing loop, the instructions on indices that go before it
         self.block_work = np.zeros(1)  # a rough measure, for each sampled block
@@ -54,8 +61,9 @@ class Arranger:
         # In a loop the samples tell the rounds of each block, but too little of its branches.
         own_runs = rounds * share if self._hoisted else runs
         mix = {**work.mix, "index": work.mix.get("index", 0) + self._count_indices(op)}
-        if op is self._spilling and self._spills:
-            mix["spill"] = 2 * self._spills // 4  # each word is stored and loaded
+        if op is self._spill.op and self._spill.nbytes:
+            mix["spill"] = 2 * self._spill.nbytes // 4  # each word is stored and loaded
+            work = attrs.evolve(work, spilt_past_l2=self._spill.past_l2)
         needs = frozenset(self._loaded.intersection(_tiles_read(op)))
         if any(mix.values()) or needs or isinstance(op, ops.ReadIndex):
             yield attrs.evolve(

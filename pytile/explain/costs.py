@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pytile.explain.accesses import Transfer
 from pytile.explain.occupancy import SIMDS
-from pytile.explain.rates import LINE_BYTES, SECTOR_BYTES, Rates, simd_cycles
+from pytile.explain.rates import LINE_BYTES, SECTOR_BYTES, Rates, arithmetic_lanes, simd_cycles
 from pytile.explain.work import Work
 from pytile.ir import ops
 from pytile.targets import Target
@@ -55,7 +55,17 @@ def _transfer_cost(transfer: Transfer, rates: Rates) -> Cost:
         port=port_bytes / rates.port_bytes,
         l2_bytes=nbytes * (rates.l2_read_cost if is_read else 1),
         memory_bytes=transfer.sector_bytes * transfer.fresh,
-        contention=updated_sectors * rates.contention_cycles / max(1, transfer.array_bytes / LINE_BYTES),
+        contention=updated_sectors * rates.contention_cycles / max(1, transfer.updated_lines),
+    )
+
+
+def _issue_cycles(work: Work, target: Target, rates: Rates) -> float:
+    """Some cards have fewer lanes for arithmetic than they can issue instructions for."""
+    lanes, (fp32_lanes, fp64_lanes) = work.warps * target.warp_size, arithmetic_lanes(target)
+    return max(
+        instruction_count(work, rates) * work.warps * simd_cycles(target) / SIMDS,
+        (work.mix.get("arithmetic", 0) + work.mix.get("multiply-add", 0)) * lanes / fp32_lanes,
+        work.mix.get("fp64", 0) * lanes / fp64_lanes,
     )
 
 
@@ -67,8 +77,9 @@ def cost_of(work: Work, target: Target, rates: Rates) -> Cost:
     l1 = max(0, cost.l1 - lds) if isinstance(work.op, ops.AsyncCopy) else cost.l1  # a copy passes the banks once
     return cost._replace(
         matrix=work.products * card.compute_units * card.clock / (card.matrix_rate * share),
-        instructions=instruction_count(work, rates) * work.warps * simd_cycles(target) / SIMDS,
+        instructions=_issue_cycles(work, target, rates),
         special=work.mix.get("special", 0) * lanes / _SPECIAL_LANES,
         lds=lds,
         l1=l1 + work.mix.get("spill", 0) * work.warps * rates.spill_cycles,
+        memory_bytes=cost.memory_bytes + 4 * work.mix.get("spill", 0) * lanes * work.spilt_past_l2,
     )

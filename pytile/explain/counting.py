@@ -1,13 +1,13 @@
 """Counts what each op does in one execution: its instructions, its products and the bytes that it moves."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 import attrs
 import numpy as np
 
-from pytile.core.index import Var
+from pytile.core.index import Var, variables
 from pytile.explain.accesses import L1, Banking, Transfer, banking_of, bulk_transfer_of, transfer_of
 from pytile.explain.instructions import tile_instructions
 from pytile.explain.rates import LINE_BYTES, matrix_slowness
@@ -42,8 +42,9 @@ def _action(op: ops.Load | ops.Store) -> str:
 class Counting:
     """Makes a `Work` of each op that the sampler visits."""
 
-    def __init__(self, target: Target, sizes: Mapping[Var, int]) -> None:
+    def __init__(self, target: Target, sizes: Mapping[Var, int], looked_up: Set[Var]) -> None:
         self._target = target
+        self._looked_up = looked_up
         self._sizes = sizes
         self._measured: dict[tuple[object, ...], list[Transfer | Banking]] = {}
         self._measurements = 0
@@ -85,7 +86,8 @@ class Counting:
         instruction, count = op.instruction, math.prod(op.repeats)
         each = math.prod(instruction.shape)
         if instruction.family == "fma":
-            return attrs.evolve(plain, mix={"multiply-add": count * each / self._target.warp_size})
+            kind = "fp64" if instruction.dtype.itemsize == 8 else "multiply-add"
+            return attrs.evolve(plain, mix={kind: count * each / self._target.warp_size})
         slowness = matrix_slowness(self._target, instruction.dtype, instruction.precision)
         if instruction.family == "mma" and self._target.name == "sm_90" and instruction.dtype.kind != "i":
             slowness = max(slowness, 1)  # it converts 8-bit floats to fp16 first
@@ -118,4 +120,5 @@ class Counting:
             mix["arithmetic"] = access.count  # to put it in its part of a register, or to take it out
         if isinstance(measured := alike[-1], Banking):
             return attrs.evolve(work, mix=mix, banking=measured)
-        return attrs.evolve(work, mix=mix | {"index": access.count}, transfer=measured)
+        transfer = attrs.evolve(measured, is_looked_up=not self._looked_up.isdisjoint(variables(access.offset)))
+        return attrs.evolve(work, mix=mix | {"index": access.count}, transfer=transfer)

@@ -10,7 +10,7 @@ from pytile.explain import page
 from pytile.explain.findings import find_faults
 from pytile.explain.records import Finding, HotLoop, LaunchExplanation, Occupancy
 from pytile.explain.survey import Survey
-from pytile.explain.timing import Timing, start_seconds, time_launch, working_seconds
+from pytile.explain.timing import Timing, busiest, start_seconds, time_launch, working_seconds
 from pytile.explain.work import Loop, Placed, each_work
 from pytile.targets import Target
 
@@ -19,6 +19,7 @@ _BOUNDS = {
     **dict.fromkeys(["matrix units", "instructions", "special functions"], "matrix"),
     **dict.fromkeys(["L1", "L2", "memory", "atomics"], "memory"),
     "LDS": "lds",
+    "starting blocks": "latency",
 }
 # Latency binds a launch if no part is busy for the first share of its time, and it waits for the second.
 _BINDING_SHARE, _WAITING_SHARE = 0.5, 0.25
@@ -96,7 +97,7 @@ def _hot_loop(survey: Survey) -> HotLoop:
 
 
 def _bound(survey: Survey, busy: Mapping[str, float], seconds: float) -> str:
-    part = max(busy, key=busy.__getitem__)
+    part = busiest(busy)
     if busy[part] < _BINDING_SHARE and working_seconds(survey) <= (1 - _WAITING_SHARE) * seconds:
         return "latency"
     return _BOUNDS[part]

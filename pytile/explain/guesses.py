@@ -77,7 +77,7 @@ def _limits(launch: Launch, sizes: Mapping[Var, int]) -> dict[Var, int]:
         for index in operands(op) if unsettled else ():
             for part in parts_of(index) if isinstance(index, Expr) else ():
                 for x, size in _bounds_in(part, sizes):
-                    if (limit := int(evaluate(size, sizes))) > 1:
+                    if (limit := int(evaluate(size, sizes))) > (0 if isinstance(size, Var) else 1):
                         for source in (source for each in _values_in(x) for source in made_of.get(each, ())):
                             limits.setdefault(source, limit)
     return limits
@@ -102,6 +102,7 @@ class Guesser:
         self._tiles: dict[Register, Table | _Loaded] = {}
         self._guessed: set[Var] = set()  # and all that is made of them
         self._unlimited: set[Var] = set()  # those of them that no size bounds
+        self.looked_up: set[Var] = set()  # those of them that are taken to be scattered
         self.guesses = Guesses([], [], [], [])
 
     def note_loop(self, op: ops.For) -> None:
@@ -116,7 +117,7 @@ class Guesser:
 
     def follow(self, op: ops.Op, values: Mapping[Var, Table]) -> None:
         if isinstance(op, ops.Let | ops.Assign):
-            for doubtful in (self._guessed, self._unlimited):
+            for doubtful in (self._guessed, self._unlimited, self.looked_up):
                 if not doubtful.isdisjoint(variables(op.value)):
                     doubtful.add(op.variable)
         if not self._followed or self._followed.isdisjoint(written(op)):
@@ -174,4 +175,5 @@ class Guesser:
             tile = _Loaded(threads * op.source.slots + along(SLOT, range(op.source.slots)), 1)
         if narrowest(tile.offsets).shape[WARP:] == (1, 1, 1):
             return np.clip((tile.offsets + 1) * limit // max(tile.elements, 1), 0, limit)
+        self.looked_up.add(op.variable)
         return (tile.offsets * _SCRAMBLER >> 7) % limit

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from pytile.core.dtypes import F64
 from pytile.core.evaluation import is_power_of_two, operands_of, parts_of
 from pytile.core.index import Call, Expr, Index, Var, terms_of, variables
 from pytile.explain.tables import tabulate
@@ -14,7 +15,7 @@ from pytile.ir.values import Constant, Operand, Register, Slot, is_slot_variable
 _SPECIAL = {"exp2": 0, "log2": 0, "reciprocal": 0, "floor": 0, "rint": 0, "sin": 1, "cos": 1, "sqrt": 6, "div": 8}
 _LONG = {"floordiv": 20, "mod": 20, "pow": 30, "random": 45}
 _FREE = ("copy", "neg", "abs", "bitcast")  # an operand's modifier does them
-_WIDE_SLOWNESS = 2  # of 64 bits
+_WIDE_SLOWNESS = 2  # of 64-bit integers
 _DIVISION, _DIVISION_BY_CONSTANT = 20, 3
 
 
@@ -30,9 +31,9 @@ def _step_instructions(step: Step, products: set[Register]) -> float:
         return 0.5  # two at a time
     if step.function in _FREE:
         return 0
-    return (_SPECIAL | _LONG).get(step.function, 1) * (
-        _WIDE_SLOWNESS if step.result.register.dtype.itemsize == 8 else 1
-    )
+    dtype = step.result.register.dtype
+    slowness = _WIDE_SLOWNESS if dtype.itemsize == 8 and dtype != F64 else 1
+    return (_SPECIAL | _LONG).get(step.function, 1) * slowness
 
 
 def _steps_left(op: ops.Compute) -> Iterator[Step]:
@@ -55,9 +56,10 @@ def tile_instructions(op: ops.Compute) -> Counter[str]:
     """Of one warp."""
     steps = list(_steps_left(op))
     products: set[Register] = set()
-    ordinary = sum(_step_instructions(step, products) for step in steps)
-    special = sum(step.function in _SPECIAL for step in steps)
-    return Counter(arithmetic=round(ordinary * op.count), special=special * op.count)
+    counts = {"arithmetic": 0.0, "fp64": 0.0, "special": sum(step.function in _SPECIAL for step in steps)}
+    for step in steps:
+        counts["fp64" if step.result.register.dtype == F64 else "arithmetic"] += _step_instructions(step, products)
+    return Counter({kind: round(count * op.count) for kind, count in counts.items()})
 
 
 def _is_constant(part: Index) -> bool:

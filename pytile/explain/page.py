@@ -7,12 +7,14 @@ from pytile.explain.guesses import ENDLESS_ROUNDS
 from pytile.explain.rates import is_measured
 from pytile.explain.records import Finding, LaunchExplanation
 from pytile.explain.survey import Survey
+from pytile.explain.timing import busiest
 from pytile.targets import Target, bank_rules
 
 _WIDTH = 100
 _TIME_UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6}
 _BAR = 30  # characters
 _WORTH_TRYING = 0.03  # of the time
+_MOST_CHEAP = 4  # findings that cost less than that are printed
 _WHEN_BUSIEST = {
     "matrix units": ("its matrix products", "Only fewer products, or a narrower dtype, can make it much faster."),
     "instructions": ("arithmetic: issuing instructions", "Do less for each element; the hot loop shows what it does."),
@@ -20,7 +22,8 @@ _WHEN_BUSIEST = {
     "LDS": ("LDS", "Give each warp a larger tile, so that it uses what it reads from LDS more often."),
     "L1": ("memory: its many small pieces", "Let neighbouring lanes touch neighbouring elements."),
     "L2": ("memory: what it asks of L2", "Use larger tiles, so that the blocks read the same data less often."),
-    "atomics": ("memory: atomics that meet in a small array", "Combine the updates within each block first."),
+    "atomics": ("memory: atomics that meet at a few addresses", "Make fewer updates, or spread them out."),
+    "starting blocks": ("latency: its blocks are so short that starting them counts", "Give each block more work."),
     "memory": ("memory", "Only moving fewer bytes, by a narrower dtype or by fusing kernels, can make it much faster."),
 }
 _LIMITS = {
@@ -33,7 +36,7 @@ _LIMITS = {
 _GUESSES = {
     "loops": "A loop's count depends on data, at {}. A plan has none, so the time is a guess.",
     "endless_loops": f"The loop at {{}} is taken to run {ENDLESS_ROUNDS} rounds.",
-    "branches": "A branch depends on data, at {}. It is taken to run.",
+    "branches": "A branch depends on data, at {}. All that it might skip is taken to run.",
     "indices": "An index depends on data, at {}. Its values are taken to be spread evenly.",
 }
 
@@ -57,8 +60,9 @@ def _wrapped(text: str, first: str = "", later: str | None = None) -> str:
 
 def _verdict(launch: LaunchExplanation) -> tuple[str, str]:
     """What binds it, and what that leaves to try."""
-    if launch.bound != "latency":
-        return _WHEN_BUSIEST[max(launch.busy, key=launch.busy.__getitem__)]
+    part = busiest(launch.busy)
+    if launch.bound != "latency" or part == "starting blocks":
+        return _WHEN_BUSIEST[part]
     if launch.start_seconds > launch.seconds / 3:
         return "latency: it is so short that starting it counts", "Give each call more work, or fuse it with another."
     return (
@@ -77,8 +81,10 @@ def _findings(findings: Sequence[Finding], seconds: float, fallback: str) -> Ite
         yield _wrapped(finding.advice, "     ")
     if cheap := findings[len(costly) :]:
         yield "\nWhat costs little here"
-        for finding in cheap:
+        for finding in cheap[:_MOST_CHEAP]:
             yield _wrapped(f"{finding.cause.capitalize()} at {finding.line}: {finding.description}", "  ", "    ")
+        if rest := cheap[_MOST_CHEAP:]:
+            yield f"  {len(rest)} more can be found in .findings."
 
 
 def _figures(launch: LaunchExplanation) -> Iterator[str]:
@@ -91,8 +97,9 @@ def _figures(launch: LaunchExplanation) -> Iterator[str]:
     where = "none. A warp's instructions"
     if loop.line:
         where = f"{loop.line}, {_count(loop.rounds, 'round')}. A warp's instructions in each"
+    waves = f"{launch.waves:,.2f} waves" if launch.waves >= 0.01 else "a small part of a wave"
     rows = {
-        "Grid": f"{_count(launch.blocks, 'block')} of {_count(launch.warps, 'warp')}, in {launch.waves:,.2f} waves",
+        "Grid": f"{_count(launch.blocks, 'block')} of {_count(launch.warps, 'warp')}, in {waves}",
         "Occupancy": f"{_count(occupancy.blocks, 'block')} on a compute unit, {occupancy.warps} of "
         f"{occupancy.most_warps} warps; limited by {_LIMITS[occupancy.limit]}",
         "Resources": f"{launch.registers} registers, {launch.spills} bytes spilled, {launch.lds_bytes:,} bytes of LDS",

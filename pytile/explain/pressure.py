@@ -1,6 +1,7 @@
 """Which tiles are live at once, and so what fills a thread's registers."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pytile.core.origin import Origin
@@ -17,16 +18,15 @@ _SLIGHT_SPILL = 128  # bytes of a thread
 
 
 class LiveTile(NamedTuple):
-    name: str
     origin: Origin
     registers: int  # of a thread
 
 
 class Peak(NamedTuple):
-    """The op at which most registers are live, and the tiles in them, the largest first."""
+    """The tiles that are live where most registers are, the largest first."""
 
-    op: ops.Op | None
     tiles: Sequence[LiveTile]
+    live_at: Mapping[ops.Op, int]  # the registers that are live at each op
 
     @property
     def registers(self) -> int:
@@ -34,7 +34,7 @@ class Peak(NamedTuple):
 
     def spelt(self) -> str:
         named = self.tiles[:_MOST_NAMED]
-        return ", ".join(f"{tile.name} at {tile.origin} ({tile.registers} registers)" for tile in named) or "none"
+        return ", ".join(f"one made at {tile.origin} ({tile.registers} registers)" for tile in named) or "none"
 
 
 def _words(register: Register) -> int:
@@ -65,24 +65,32 @@ def peak_of(launch: Launch) -> Peak:
     in_order = list(walk(launch.body))
     spans = _lifetimes(in_order)
     if not spans:
-        return Peak(None, ())
+        return Peak((), {})
     # An op's results can take the registers of the operands that end there.
     changes = [0] * (len(in_order) + 1)
     for register, (first, last) in spans.items():
         changes[first] += _words(register)
         changes[last] -= _words(register)
-    live = most = peak = 0
-    for at, change in enumerate(changes):
-        live += change
-        if live >= most:  # of equals the last, since a loop follows what prepares it
-            most, peak = live, at
+    live = list(itertools.accumulate(changes[:-1]))
+    peak = max(range(len(live)), key=lambda at: (live[at], at))  # of equals the last: a loop follows what prepares it
     declared = {op.register: op.origin for op in in_order if isinstance(op, ops.Declare)}
     tiles = [
-        LiveTile(register.name, declared.get(register, in_order[first].origin), _words(register))
+        LiveTile(declared.get(register, in_order[first].origin), _words(register))
         for register, (first, last) in spans.items()
         if first <= peak < last
     ]
-    return Peak(in_order[peak], sorted(tiles, key=lambda tile: (-tile.registers, tile.origin, tile.name)))
+    return Peak(sorted(tiles, key=lambda tile: (-tile.registers, tile.origin)), dict(zip(in_order, live)))
+
+
+def where_it_spills(launch: Launch, peak: Peak, registers: int, runs: Mapping[ops.Op, float]) -> ops.Op | None:
+    """Of the ops whose live tiles cannot fit, the one that runs most often. If all might fit, the fullest."""
+    most = max([registers, *(op.registers for op in walk(launch.body) if isinstance(op, ops.Role) and op.registers)])
+
+    def rank(op: ops.Op) -> tuple[float, int, float]:
+        live = peak.live_at.get(op, 0)
+        return runs[op] if live > most else 0, live, runs[op]
+
+    return max(runs, key=rank, default=None)
 
 
 def spelt_spill(peak: Peak, registers: int, spills: int) -> str:

@@ -94,6 +94,13 @@ def simd_cycles(target: Target) -> int:
     return 4 if target.warp_size == 64 else 1
 
 
+def arithmetic_lanes(target: Target) -> tuple[int, int]:
+    """The multiply-adds of a compute unit in a cycle, in fp32 and in fp64, by the vendors' figures."""
+    if target.vendor == "amd":
+        return (64, 64) if target.warp_size == 64 else (128, 4)
+    return {"sm_80": (64, 32), "sm_90": (128, 64), "sm_100": (128, 64)}.get(target.name, (128, 2))
+
+
 def matrix_slowness(target: Target, dtype: DType, precision: str) -> float:
     """The time of a product on the matrix units, against one of fp16."""
     if dtype.itemsize == 4:

@@ -8,14 +8,14 @@ import numpy as np
 
 from pytile.core.evaluation import evaluate
 from pytile.core.index import Var
-from pytile.explain.arranging import Arranger
+from pytile.explain.arranging import Arranger, Spill
 from pytile.explain.counting import Counting
 from pytile.explain.guesses import Guesser, Guesses
 from pytile.explain.occupancy import block_limits, occupancy_of
-from pytile.explain.pressure import Peak, peak_of
+from pytile.explain.pressure import Peak, peak_of, where_it_spills
 from pytile.explain.records import Occupancy
 from pytile.explain.sampling import Sampler, grid_of
-from pytile.explain.traffic import Extent, with_fresh_shares
+from pytile.explain.traffic import Extent, lost_by_l2, with_fresh_shares
 from pytile.explain.work import Body
 from pytile.ir import ops
 from pytile.ir.program import Launch, Program
@@ -65,13 +65,16 @@ def _survey(
     peak = peak_of(launch)
     used = used or _guessed_resources(launch, target, peak)
     guesser = Guesser(launch, target.warp_size, sizes, {tensor: extent.elements for tensor, extent in extents.items()})
-    counting = Counting(target, sizes)
+    counting = Counting(target, sizes, guesser.looked_up)
     if blocks:
         Sampler(launch, target.warp_size, sizes, guesser).run(counting)
-    arranger = Arranger(launch, counting.seen, peak.op, used.spills)
-    body = arranger.body(launch.body, 1, np.ones(1))
     occupancy = occupancy_of(launch, target, used.registers, blocks)
     at_once = min(blocks, occupancy.blocks * target.compute_units)
+    runs = {op: float(seen.runs.mean()) for op, seen in counting.seen.items()}
+    spilt_at_once = at_once * launch.warps * target.warp_size * used.spills
+    spill = Spill(where_it_spills(launch, peak, used.registers, runs), used.spills, lost_by_l2(spilt_at_once, target))
+    arranger = Arranger(launch, counting.seen, spill)
+    body = arranger.body(launch.body, 1, np.ones(1))
     grid = dict(zip(launch.block_ids, grid_of(launch, sizes)))
     body = with_fresh_shares(body, launch, grid, at_once, extents, target)
     return Survey(

@@ -1,5 +1,6 @@
 """Times a launch: its blocks share compute units, wave by wave, and the compute units share L2 and memory."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from pytile.explain.costs import Cost, cost_of
@@ -7,6 +8,8 @@ from pytile.explain.rates import FITTED, Rates, overlapped
 from pytile.explain.survey import Survey
 from pytile.explain.timeline import Timeline
 from pytile.explain.work import Work, each_work
+
+_NEAR_TIE = 1.1
 
 
 class Timing(NamedTuple):
@@ -46,10 +49,16 @@ def time_launch(survey: Survey, rates: Rates = FITTED) -> Timing:
         "L2": max(l2_cycles, cost.port / units),
         "memory": memory_cycles,
         "atomics": cost.contention,
+        "starting blocks": rates.dispatch_cycles,
     }
     busy = {part: survey.blocks * each / card.clock for part, each in in_use.items()}
     even = wave(at_once) * survey.blocks / at_once
     return Timing(cycles / card.clock, even / card.clock, cost, busy, timeline.unhidden)
+
+
+def busiest(busy: Mapping[str, float]) -> str:
+    """In a near tie it is a part whose work no tiling can lessen."""
+    return max(busy, key=lambda part: busy[part] * (_NEAR_TIE if part in ("matrix units", "memory") else 1))
 
 
 def working_seconds(survey: Survey) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import attrs
 
 from pytile.core.index import Var
-from pytile.explain.rates import SECTOR_BYTES
+from pytile.explain.rates import LINE_BYTES, SECTOR_BYTES
 from pytile.explain.work import Body, Loop, Work, each_work, map_work
 from pytile.ir.program import Launch
 from pytile.ir.values import Register, Tensor
@@ -52,7 +52,7 @@ def _distinct(grid: Mapping[Var, int], used: Collection[Var], first: int) -> flo
     return distinct
 
 
-def _missing(nbytes: float, target: Target) -> float:
+def lost_by_l2(nbytes: float, target: Target) -> float:
     """The share of the data that L2 has lost once so many bytes have passed through it."""
     return min(max(nbytes / (_KEPT_SHARE * target.card.l2_bytes) - 0.5, 0), 1)
 
@@ -82,19 +82,22 @@ def with_fresh_shares(
         of_a_block = min(nbytes, size(tensor) / _distinct(grid, axes[tensor], blocks))
         return of_a_block * _distinct(grid, axes[tensor], at_once)
 
-    missing = _missing(sum(of_a_wave(tensor, sum(each.values())) for (tensor, _), each in asked.items()), target)
+    missing = lost_by_l2(sum(of_a_wave(tensor, sum(each.values())) for (tensor, _), each in asked.items()), target)
 
     def settled(work: Work) -> Work:
         if not (transfer := work.transfer) or work not in loops:
             return work
         tensor = transfer.tensor
         by_loop = asked[tensor, transfer.action == "reads"]
-        fresh = min(1, size(tensor) / (blocks * sum(by_loop.values())))
+        fresh = min(transfer.fresh, size(tensor) / (blocks * sum(by_loop.values())))
         if tensor.role == "workspace":  # another launch has just used it, or is about to
-            fresh *= _missing(size(tensor), target)
+            fresh *= lost_by_l2(size(tensor), target)
         in_loop = by_loop[loops[work]]
-        lost = missing * _missing(size(tensor), target) if transfer.action == "reads" else 0
+        lost = missing * lost_by_l2(size(tensor), target) if transfer.action == "reads" else 0
         fresh += lost * max(0, of_a_wave(tensor, in_loop) / (at_once * in_loop) - fresh)
-        return attrs.evolve(work, transfer=attrs.evolve(transfer, fresh=fresh, array_bytes=size(tensor)))
+        if transfer.is_looked_up:  # so L2 has only its share of the array
+            fresh = max(fresh, transfer.fresh * (1 - _KEPT_SHARE * target.card.l2_bytes / max(size(tensor), 1)))
+        updated_lines = min(transfer.updated_lines, size(tensor) / LINE_BYTES)
+        return attrs.evolve(work, transfer=attrs.evolve(transfer, fresh=fresh, updated_lines=updated_lines))
 
     return map_work(body, settled)

@@ -26,6 +26,7 @@ class Work:
     transfer: Transfer | None = None
     banking: Banking | None = None
     needs: frozenset[Register] = frozenset()  # the tiles that it reads, of those that come from global memory
+    spilt_past_l2: float = 0  # the share of its spills that goes on to memory
     is_prefetched: bool = False  # supposing that nothing waits for this load
 
     @property

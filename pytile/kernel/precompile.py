@@ -32,9 +32,10 @@ def precompile(plans: Iterable[Plan[KernelSpec]], jobs: int | None = None) -> No
             for plan in plans:
                 if not isinstance(plan, Plan):
                     raise SpecError(f"precompile got {plan!r} among its plans; make each by spec.plan(...).")
-                key = kernel_of(plan).program.target.name, kernel_of(plan).stored_source()
+                kernel = kernel_of(plan)
+                key = kernel.program.target.name, kernel.stored_source()
                 if key not in compiling:
-                    compiling[key] = pool.submit(plan.compile)
+                    compiling[key] = pool.submit(kernel.compiled, kernel.program.target)
                     show(sum(future.done() for future in compiling.values()))
             for done, future in enumerate(as_completed(compiling.values()), 1):
                 future.result()

@@ -32,7 +32,7 @@ def _with_width(access: Access, width: int) -> Access | str:
     memory = access.memory
     nbytes = width * memory.dtype.itemsize
     if access.count % width:
-        return f"a thread holds {access.count} elements"
+        return f"a thread holds {access.count} element{'s' * (access.count > 1)}"
     within = _digit("r", width)
     slots = {slot_variable(access.count): width * counted(slot_variable(access.count // width)) + within}
     base = substitute(access.offset, slots) - within
