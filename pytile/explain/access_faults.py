@@ -163,6 +163,8 @@ def bank_conflicts(survey: Survey) -> Iterator[Fault]:
         advice = f"Pad the buffer's rows to an odd multiple of {step} bytes, or take lang.choose_lds_layout's swizzle."
         if _is_pytiles_buffer(bankings[0]):
             advice = _AVOID_EXCHANGE
+        elif bankings[0].buffer.endswith("_stages"):
+            advice = "Have `windows` return the window turned as it is read, and make the products before the loop."
         mended = with_mended(survey, works, _without_conflicts)
         yield Fault("bank conflict", works[0].op.origin, description, advice, mended)
 

@@ -105,9 +105,12 @@ class Guesser:
         self.looked_up: set[Var] = set()  # those of them that are taken to be scattered
         self.guesses = Guesses([], [], [], [])
 
-    def note_loop(self, op: ops.For) -> None:
-        if not self._guessed.isdisjoint(mentioned(op)):
+    def note_loop(self, op: ops.For) -> bool:
+        """Whether its count is a guess."""
+        is_guessed = not self._guessed.isdisjoint(mentioned(op))
+        if is_guessed:
             self.guesses.loops.append(op.origin)
+        return is_guessed
 
     def is_taken_blindly(self, op: ops.If) -> bool:
         if (self._guessed if op in self._endings else self._unlimited).isdisjoint(variables(op.condition)):

@@ -199,7 +199,9 @@ class Sampler:
             self._body(op.body[:-1], scope_of(number), None)
             return self._condition(op.branch) != 0
 
-        self._guesser.note_loop(op)
+        if self._guesser.note_loop(op) and not rounds.any():  # the guesses of its two limits do not fit together
+            self._guesser.guesses.endless_loops.append(op.origin)
+            rounds = rounds + ENDLESS_ROUNDS
         histories = {variable: [self._values[variable]] for variable in _changed_by(op)}
         for number in range(min(max(int(rounds.max()), 1), _rounds_to_follow(op)) if histories else 0):
             self._body(op.body, scope_of(number), None)

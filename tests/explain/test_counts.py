@@ -144,3 +144,35 @@ def test_atomics_on_a_few_bins_are_slower_than_the_bytes_that_they_move(target):
     explanation = example("histogram")["histogram"].replace(target=target).plan(values, bins, one, one).explain()
     assert {"LDS atomic", "global atomic"} <= explanation.hot_loop.instructions.keys()
     assert explanation.launches[0].busy["atomics"] > explanation.launches[0].busy["memory"]
+
+
+def test_a_sector_that_two_stores_fill_goes_to_memory_once():
+    @pt.kernel(grid=4096, warps=4, target="sm_90")
+    def fill_some(out: pt.InOut):
+        lang.store_tile(window_at(out, 2048 * lang.block_id(), 1024), 1.0)
+
+    assert fill_some.plan(pt.TensorSpec((2**23,), "float32")).explain().launches[0].memory_bytes == 2**24
+
+
+def test_contention_follows_the_addresses_and_not_the_arrays_size():
+    @pt.kernel(grid=2**16, warps=4, target="sm_90")
+    def count(out: pt.InOut, stride: pt.Const[int]):
+        lang.update_tile(window_at(out, stride * lang.block_id(), 32), 1.0, "atomic_add")
+
+    small, large = (pt.TensorSpec((size,), "float32") for size in (32, 2**21))
+    in_small, at_one_place, spread = (count.plan(*call).explain() for call in [(small, 0), (large, 0), (large, 32)])
+    assert at_one_place.seconds == pytest.approx(in_small.seconds, rel=0.05)
+    assert at_one_place.findings[0].cause == "contention" and spread.seconds < at_one_place.seconds / 4
+
+
+@pytest.mark.parametrize(("target", "dtype", "peak"), [("sm_80", "float32", 19.5e12), ("sm_89", "float64", 1.5e12)])
+def test_plain_arithmetic_stays_below_the_vendors_peak(target, dtype, peak):
+    @pt.kernel(grid=2**14, warps=4, target=target)
+    def iterate(x, out: pt.Out):
+        values = lang.load_tile(window_at(x, 1024 * lang.block_id(), 1024))
+        for _ in lang.range(1000):
+            values.assign(values * values + 0.1)
+        lang.store_tile(window_at(out, 1024 * lang.block_id(), 1024), values)
+
+    x = pt.TensorSpec((2**24,), dtype)
+    assert 0.5 < 2000 * 2**24 / iterate.plan(x, x).explain().seconds / peak < 1

@@ -120,3 +120,23 @@ def test_each_launch_has_its_own_registers_and_the_plan_their_whole_time(compile
     assert max(product.registers, summing.registers) == plan.compile().resources.registers
     assert explanation.seconds == product.seconds + summing.seconds
     assert "in 2 launches" in str(explanation) and f"Launch {summing.name}" in str(explanation)
+
+
+def test_a_spill_outside_any_loop_costs_its_trip_to_memory(compiles):
+    @pt.kernel(grid=lambda x, rows: x.shape[0] // rows, warps=4, target="sm_90")
+    def centre(x, out: pt.Out, rows: pt.Const[int]):
+        values = lang.load_tile(lang.make_tile_window(x, (rows, 8192), (rows * lang.block_id(), 0)))
+        centred = values - lang.reduce(values, "sum", 1, keepdims=True)
+        lang.store_tile(lang.make_tile_window(out, (rows, 8192), (rows * lang.block_id(), 0)), centred)
+
+    compiles("sm_90")
+    x = pt.TensorSpec((8192, 8192), "float32")
+    spilling, fitting = (centre.plan(x, x, rows).explain() for rows in (8, 1))
+    assert spilling.findings[0].cause == "spill" and spilling.seconds > 1.3 * fitting.seconds
+
+
+def test_blocks_that_do_too_little_are_named(benchmark_module, no_compiler):
+    x, scale = pt.TensorSpec((8192, 8192), "float16"), benchmark_module("kernels").scale.replace(target="sm_90")
+    tiny, ample = (scale.plan(x, x, tile=tile, vector=1).explain() for tile in [(1, 128), (32, 128)])
+    assert (tiny.bound, tiny.findings[0].cause) == ("latency", "tiny blocks")
+    assert cost_of(ample, "tiny blocks") == 0
