@@ -85,7 +85,7 @@ def _value(text: str, is_constant: bool) -> object:
         raise
     except (ValueError, TypeError, SyntaxError):
         if is_constant and text.isidentifier():  # a shell takes the quotes from op="sum"
-            return text
+            return {"true": True, "false": False, "none": None}.get(text.lower(), text)
         raise pt.SpecError(f"{text!r} is no value; pass arguments {HELP}.") from None
 
 

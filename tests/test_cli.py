@@ -242,3 +242,9 @@ def test_random_arrays_differ_and_keep_to_their_ranges():
     assert not np.array_equal(made["a"], made["b"]) and 1 <= made["positive"].min() < made["positive"].max() <= 2
     assert set(made["rows"]) == set(range(7)) and set(made["codes"]) == set(range(256))
     assert not cli_arguments.filled(Gemm(), cli_arguments.parsed(Gemm(), texts))["rows"].any()
+
+
+def test_a_constants_bare_word_is_text_unless_it_spells_a_truth_value():
+    kernel = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "27_explain.py"))["transpose"]
+    words = {"false": False, "TRUE": True, "none": None, "sum": "sum"}
+    assert {word: cli_arguments.parsed(kernel, [f"through_lds={word}"])["through_lds"] for word in words} == words

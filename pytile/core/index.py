@@ -98,7 +98,9 @@ def as_index(value: object, what: str) -> Index:
     """A user's value as a bare index."""
     if isinstance(value, (Expr, int, Truth, Integral, np.bool_)):
         return bare(value)
-    refuse(f"{what} must be an int or a traced index, not {type(value).__name__} ({value!r}).")
+    kind = type(value).__name__
+    advice = " lang.to_index turns a tile of one integer into one; divide by `//` or lang.ceil_div." * (kind == "Tile")
+    refuse(f"{what} must be an int or a traced index, not {kind} ({value!r}).{advice}")
 
 
 def marked(x: Index, is_comparison: bool = False) -> Index:

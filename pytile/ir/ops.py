@@ -200,6 +200,8 @@ class Store(Op):
     register: Register
     access: Access
     combine: str = "set"  # or "atomic_add", or "atomic_max"
+    # For the simulator: threads that hold copies here must agree.
+    holders: TileDistribution | None = attrs.field(kw_only=True, default=None)
 
 
 @attrs.frozen(eq=False)
@@ -208,7 +210,6 @@ class Atomic(Store):
 
     old: Register | None = None
     order: str = "relaxed"  # one of `ORDERS`
-    holders: TileDistribution | None = None  # for the simulator: threads that hold copies here must agree
 
     @property
     def acquires(self) -> bool:

@@ -18,7 +18,7 @@ from pytile.lang.placement import own_slot
 from pytile.lang.registers import distribution_of
 from pytile.lang.selection import maximum, minimum
 from pytile.lang.slicing import pick_slots
-from pytile.lang.tile import Tile, make_tile, select, with_dtype
+from pytile.lang.tile import Tile, as_truth_if, is_truth, make_tile, select, with_dtype
 from pytile.lang.trace import in_reference, kernel
 from pytile.lang.typed_arrays import typed
 from pytile.lang.unordered import reduce_unordered
@@ -84,7 +84,7 @@ def _element(what: str, operand: object, keeps_bool: bool) -> Element:
     """The operand's tiles in one distribution, and in the types of their arithmetic."""
     tiles = [part for part in _parts(operand) if isinstance(part, Tile) and part.distribution]
     if not tiles or len(tiles) != len(_parts(operand)):
-        refuse(f"{what} takes a tile with axes, not {operand!r}.")
+        refuse(f"{what} takes a tile with axes, not {operand!r}; lang.make_tile(shape, fill=x) spreads a number.")
     largest = max(map(distribution_of, tiles), key=lambda layout: math.prod(layout.lengths))
     element = []
     for tile in tiles:
@@ -204,7 +204,8 @@ def reduce(
     element = _element("lang.reduce", tile, keeps_bool=callable(op))
     axes = _listed_axes(axis, element[0].shape)
     if not callable(op):
-        return _like(tile, [_finished(_reduce_by_name("lang.reduce", element[0], op, axes), axes, keepdims, op)])
+        reduced = _finished(_reduce_by_name("lang.reduce", element[0], op, axes), axes, keepdims, op)
+        return _like(tile, [as_truth_if(op != "sum" and is_truth(tile), reduced)])
     is_padded = _may_be_padded("lang.reduce", distribution_of(element[0]), axes)
     element = _reduce_by_function(element, _combine(op, tile), axes, is_padded)
     return _like(tile, [_finished(part, axes, keepdims, "reduced") for part in element])
@@ -226,7 +227,7 @@ def scan(tile: _Operand, op: str | Callable[[_Operand, _Operand], _Operand], axi
     axis = axis_number(axis, element[0].shape)
     _may_be_padded("lang.scan", distribution_of(element[0]), [axis])  # padding comes last, so it changes nothing
     scanned = scan_in_order(element, _combine(op if callable(op) else _FUNCTIONS[op], tile), axis)
-    return _like(tile, [+part for part in scanned])
+    return _like(tile, [as_truth_if(op in ("max", "min") and is_truth(tile), +part) for part in scanned])
 
 
 def _flat_positions(tile: Tile) -> Tile:

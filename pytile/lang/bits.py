@@ -38,7 +38,8 @@ def bitcast(tile: ValueOrArray, dtype: DTypeLike) -> ValueOrArray:
     if bit_count(source) != bit_count(dtype):
         refuse(
             f"lang.bitcast keeps every bit, but {source} has {bit_count(source)} and {dtype} has {bit_count(dtype)}. "
-            "Arithmetic widens a narrow tile, so cast it back first; or use lang.pack or lang.unpack."
+            "Arithmetic widens a narrow tile, and an epilogue gets its arrays widened, so cast it back first; or use "
+            "lang.pack or lang.unpack."
         )
     if are_arrays(tile):
         return as_result(bits.from_bits(bits.to_bits(elements_of(tile)), dtype))

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytile.core.dtypes import F32
-from pytile.core.index import Index, multiple_of, same
+from pytile.core.index import Index, multiple_of, same, variables
 from pytile.core.origin import refuse
 from pytile.ir import ops
 from pytile.ir.values import Bounds, LdsBuffer, Mbarrier, Tensor, TensorMap
 from pytile.lang.im2col import Mapping, im2col
-from pytile.lang.trace import emit, kernel, require
+from pytile.lang.trace import emit, is_tracing, kernel, require
 from pytile.lang.view import TensorView, contiguous_axis, is_input, memory_of, start_of, tensor_of, unguarded_corners
 from pytile.lang.window import TileWindow, record_use
 from pytile.layout.affine import whole_axes
@@ -18,6 +18,7 @@ from pytile.layout.swizzle import panel_shape, panel_swizzle
 
 MAX_BOX = 256
 _MOST_AXES = 5
+_BOX_ALIGNMENT = 128  # bytes
 
 
 class _MapAxis(NamedTuple):
@@ -118,6 +119,19 @@ def _mapping(view: TensorView, box: Sequence[int]) -> Mapping | str:
     return im2col(view, box, contiguous) if may_sweep else _tiled(view, box, contiguous)
 
 
+def _mapping_of_boxes(view: TensorView, lengths: Sequence[int], box: Sequence[int]) -> Mapping | str:
+    """For a window of these lengths, which is copied box by box."""
+    found = _mapping(view, box)
+    if isinstance(found, str):
+        return found
+    if math.prod(box) < math.prod(lengths) and math.prod(box) * view.dtype.itemsize % _BOX_ALIGNMENT:
+        return f"it takes several boxes of {tuple(box)}, which would not all start on multiples of 128 bytes of LDS"
+    sizes = (*found.lengths, *found.strides)
+    if is_tracing() and not all(variables(size) <= kernel().host_variables for size in sizes):
+        return "a length or a stride is known only in the kernel, and the host makes the tensor map"
+    return found
+
+
 def _panel_box(lengths: Sequence[int], contiguous: int, width: int) -> list[int]:
     """One panel's width, and the most rows that divide the window and that a box may have."""
     rows = lengths[1 - contiguous]
@@ -128,9 +142,10 @@ def _panel_box(lengths: Sequence[int], contiguous: int, width: int) -> list[int]
 def why_no_bulk_copy(view: TensorView, lengths: Sequence[int]) -> str | None:
     """Why aligned 2-D windows of these lengths cannot be bulk-copied to a panel layout; None if they can."""
     contiguous = contiguous_axis(view)
+    box = lengths
     if contiguous is not None:
-        lengths = _panel_box(lengths, contiguous, panel_shape(lengths, view.dtype.itemsize, contiguous)[1])
-    found = _mapping(view, lengths)
+        box = _panel_box(lengths, contiguous, panel_shape(lengths, view.dtype.itemsize, contiguous)[1])
+    found = _mapping_of_boxes(view, lengths, box)
     return found if isinstance(found, str) else None
 
 
@@ -161,7 +176,7 @@ def _boxes(lds: TileWindow, tensor: TileWindow, round_to_tf32: bool = False) -> 
     ):
         refuse(f"{lds} must cover whole panels of {swizzle.width}, along the axis that is contiguous in {tensor.view}.")
     box = _panel_box(lds.lengths, swizzle.contiguous, swizzle.width)
-    found = _mapping(tensor.view, box)
+    found = _mapping_of_boxes(tensor.view, lds.lengths, box)
     if isinstance(found, str):
         refuse(f"{tensor.view} cannot be bulk-copied: {found}. Use load_tile and store_tile.")
     tensor_map = _tensor_map(tensor.view, found, swizzle.span, round_to_tf32)

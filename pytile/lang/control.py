@@ -28,7 +28,7 @@ from pytile.core.index import (
     same,
     variables,
 )
-from pytile.core.origin import Origin, here, refuse
+from pytile.core.origin import Origin, here, is_built_in, refuse
 from pytile.ir import ops
 from pytile.ir.loops import ENDLESS, rounds, variable_facts
 from pytile.ir.program import Limit
@@ -72,7 +72,9 @@ def num_warps() -> int:
 
 def warp_id() -> Index:
     """This warp's number within the current role, or within the block."""
-    return marked(counted(warp_variable(kernel().warps)))
+    trace = kernel()
+    trace.has_asked_for_warp |= not is_built_in(sys._getframe(1))
+    return marked(counted(warp_variable(trace.warps)))
 
 
 def lane_id() -> Index:

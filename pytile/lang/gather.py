@@ -12,6 +12,7 @@ from pytile.ir import ops
 from pytile.ir.values import Access, lane_variable, slot_variable, warp_variable
 from pytile.lang.array_view import ArrayView
 from pytile.lang.exchange import through_lds
+from pytile.lang.holders import holders_of
 from pytile.lang.placement import default_distribution, own_coordinates, slot_map
 from pytile.lang.reading import index_in_slot
 from pytile.lang.registers import distribution_of, own_element, register_of
@@ -23,6 +24,7 @@ from pytile.lang.window import (
     TileWindow,
     chosen_distribution,
     load_through,
+    operand_of_update,
     shifted,
     store_through,
     stored_once,
@@ -136,13 +138,20 @@ def gather(source: Place | ArrayView | ArrayWindow, *indices: object, fill: Valu
     )
 
 
-def values_to_store(what: str, place: Place, value: Value, indices: Sequence[Coordinate]) -> Tile:
+def place_of(destination: Place, indices: Sequence[Coordinate]) -> list[Coordinate]:
+    """The coordinates, with the window's origin where it counts."""
+    origin = destination.origin if isinstance(destination, TileWindow) else ()
+    return [*indices, *(at for at, index in zip(origin, indices) if index is None)]
+
+
+def values_to_store(what: str, place: Place, value: Value, indices: Sequence[Coordinate], op: str) -> Tile:
     """The value, broadcast against the coordinates."""
     if in_reference():
         refuse(f"{what} has no meaning in a reference; compute the op's result if `ctx.is_reference`.")
     if not isinstance(place, TensorView | TileWindow):
         refuse(f"{what} takes a view or a window first, not {place!r}.")
     distribution = layout_of(place, [value, *indices])
+    value = operand_of_update(value, op, place.dtype)
     if isinstance(value, Tile) and value.distribution == distribution:
         return value
     return make_tile(
@@ -154,11 +163,7 @@ def scatter(destination: Place, tile: Value, *indices: Coordinate, op: str = "se
     """Stores to `destination[indices]`, as `gather` reads. If coordinates repeat, use an op such as "atomic_add"."""
     if op not in ("set", *ops.ATOMICS):
         refuse(f"lang.scatter has op={op!r}; choose from {', '.join(map(repr, ('set', *ops.ATOMICS)))}.")
-    values = values_to_store("lang.scatter", destination, tile, indices)
-    if values.distribution is None:
-        refuse(
-            f"lang.scatter takes a tile with axes, as the value or as a coordinate, not just {tile!r}; write one "
-            "element with lang.store_tile, or with lang.fetch_update."
-        )
+    values = values_to_store("lang.scatter", destination, tile, indices, op)
     access = access_by(destination, indices, values.distribution, masks_lds=op != "set")
-    store_through(stored_once(access, values.distribution), values, op)
+    holders = holders_of(values.distribution, place_of(destination, indices), is_atomic=op != "set")
+    store_through(stored_once(access, holders), values, op, holders)

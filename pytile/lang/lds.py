@@ -1,6 +1,7 @@
 """Allocation of LDS, the block's shared memory."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from pytile.core import dtypes
 from pytile.core.checks import is_int
 from pytile.core.index import Evaluated, Index, ceil_div
-from pytile.core.origin import refuse
+from pytile.core.origin import here, refuse
 from pytile.ir.values import LdsBuffer, counted
 from pytile.lang.trace import kernel
 from pytile.lang.view import TensorView, memory_of
@@ -74,6 +75,10 @@ def _scratch(kind: str, layout: TensorDescriptor, dtype: dtypes.DType) -> Tensor
     key = (kind, layout.lengths, dtype, *trace.roles)
     if key not in trace.scratch or memory_of(trace.scratch[key]) not in trace.lds_live:
         trace.scratch[key] = allocate_lds(layout, dtype, kind)
+        trace.buffer_advice[trace.lds_live[-1]] = (
+            f"The {kind} holds a {layout.lengths} tile on its way between threads, for {here()}; move a smaller tile, "
+            "or one of a narrower dtype."
+        )
     return trace.scratch[key]
 
 
@@ -81,6 +86,8 @@ def scratch_lds(lengths: Sequence[int], dtype: dtypes.DType) -> TensorView:
     """A buffer that exchanges between threads share, so each must begin with a barrier."""
     # Where rows are long, 16 more bytes move the next one's start to other banks.
     pitch = lengths[-1] + (16 // dtype.itemsize if lengths[-1] * dtype.itemsize % 64 == 0 else 0)
+    if math.prod(lengths[:-1]) * pitch * dtype.itemsize > kernel().target.lds_bytes:
+        pitch = lengths[-1]
     return _scratch("exchange", make_naive_tensor_descriptor(lengths, packed_strides([*lengths[:-1], pitch])), dtype)
 
 

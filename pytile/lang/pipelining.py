@@ -1,5 +1,6 @@
 """`lang.pipelined`: a run-time loop whose windows are copied to LDS some steps before its body reads them."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import overload
 
@@ -11,6 +12,7 @@ from pytile.ir import ops
 from pytile.ir.values import LdsBuffer, Register, Tensor
 from pytile.ir.walk import mentioned, operands, stored_tensors, walk, written
 from pytile.lang import control
+from pytile.lang.holders import differs_between_threads
 from pytile.lang.schedules import BarrierSchedule, BulkSchedule, Schedule, Sources
 from pytile.lang.stages import Staging
 from pytile.lang.trace import close_scope, kernel, open_scope
@@ -57,6 +59,11 @@ class _Windows:
         step = Var("step", 0, max(0, bounds(count)[1] - 1))
         sample = self._call(step)
         self.is_single = isinstance(sample, TileWindow)
+        if differs_between_threads([count, *(at for window in self._listed(sample) for at in window.origin)]):
+            refuse(
+                "the count or a window of lang.pipelined depends on a thread's or a warp's number, but all the threads "
+                "copy each window together. Return one window for them all, and let each take its part by `stage.at`."
+            )
         self.stagings = [Staging(window, step) for window in self._listed(sample)]
         kernel().never_taken.append(close_scope(scope))
 
@@ -76,7 +83,7 @@ class _Windows:
                     "`window.at((0, step * 64))`."
                 )
             self._used |= mentioned(op) | {value for value in operands(op) if isinstance(value, Tensor | LdsBuffer)}
-        self._used -= set(map(memory_of, kernel().scratch.values()))
+        self._used -= {*made, *map(memory_of, kernel().scratch.values())}
         return result
 
     def _listed(self, result: object) -> list[TileWindow]:
@@ -99,6 +106,9 @@ class _Windows:
             )
         return dict(zip(self.stagings, windows))
 
+    def window_at(self, step: Index, staging: Staging) -> TileWindow:
+        return self.at(step)[staging]
+
     def require_unchanged_by(self, body: Sequence[ops.Op], stages: Sequence[LdsBuffer]) -> None:
         """A step's windows are placed and read before the bodies of the steps before it have run."""
         read = self._used | {staging.source for staging in self.stagings}
@@ -118,11 +128,11 @@ class _Windows:
                     f"{op.origin}: this stores to a stage of lang.pipelined, which the loop refills by itself. Load "
                     "the stage into a tile and change that; the product of lang.make_gemm takes tiles too."
                 )
-            if not changed.isdisjoint(read):
+            if clashing := sorted(value.name for value in changed & read):
                 raise SpecError(
-                    f"{op.origin}: this changes an array, a tile or an index that the `windows` of lang.pipelined "
-                    "depend on, but those are read some steps ahead, and would miss the change. Make them from "
-                    "`step` alone, and store to another array; or use lang.range and lang.load_tile."
+                    f"{op.origin}: this changes an array, a tile or an index ({clashing[0]}) that the `windows` of "
+                    "lang.pipelined depend on, but those are read some steps ahead, and would miss the change. Make "
+                    "them from `step` alone, and store to another array; or use lang.range and lang.load_tile."
                 )
 
 
@@ -130,15 +140,18 @@ def _make_schedule(count: Index, windows: _Windows, stages: int | None) -> Sched
     stagings = windows.stagings
     stage_bytes = sum(staging.nbytes for staging in stagings)
     stages = stages or _default_stages(stage_bytes, bounds(count)[1])
-    kernel().lds_advice.append(
+    schedule: Schedule
+    in_bulk = [staging for staging in stagings if staging.can_go_in_bulk]
+    if in_bulk and not kernel().roles:  # whose teams would each need mbarriers of their own
+        schedule = BulkSchedule(count, windows.at, stagings, in_bulk, stages)
+    else:
+        direct = [staging for staging in stagings if staging.can_go_directly]
+        schedule = BarrierSchedule(count, windows.at, stagings, direct, stages)
+    kernel().buffer_advice[schedule.buffers[0]] = (
         f"lang.pipelined has {stages} stages of {stage_bytes} bytes; use smaller windows"
         + (", or pass a lower `stages`." if stages > 1 else ".")
     )
-    in_bulk = [staging for staging in stagings if staging.can_go_in_bulk]
-    if in_bulk and not kernel().roles:  # whose teams would each need mbarriers of their own
-        return BulkSchedule(count, windows.at, stagings, in_bulk, stages)
-    direct = [staging for staging in stagings if staging.can_go_directly]
-    return BarrierSchedule(count, windows.at, stagings, direct, stages)
+    return schedule
 
 
 def _trace_refill(schedule: Schedule, step: Index) -> list[ops.Op]:
@@ -199,6 +212,8 @@ def pipelined(
         stage = schedule.arrive(step)
         body_start = len(ops_of_round)
         copies = tuple(staging.window(stage) for staging in sources.stagings)
+        for staging, copy in zip(sources.stagings, copies):
+            trace.stage_sources[copy.view] = functools.partial(sources.window_at, step, staging)
         yield step, copies[0] if sources.is_single else copies
 
         sources.require_unchanged_by(ops_of_round[body_start:], schedule.buffers)

@@ -28,7 +28,8 @@ def require_current_threads(distribution: TileDistribution) -> None:
     if distribution.slots > MAX_SLOTS:
         refuse(
             f"a tile of shape {distribution.lengths} gives each thread {distribution.slots} elements, and "
-            f"{MAX_SLOTS} is the most; use a smaller tile in a lang.range loop, or more warps."
+            f"{MAX_SLOTS} is the most; use a smaller tile in a lang.range loop, or more warps. Threads share only the "
+            "powers of two in a tile's lengths, so round those up."
         )
 
 

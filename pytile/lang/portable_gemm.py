@@ -79,7 +79,10 @@ class TileGemm(abc.ABC):
 
     def _check_operand(self, name: str, operand: object, shape: tuple[int, ...]) -> None:
         if not isinstance(operand, Tile | TileWindow):
-            refuse(f"the operand {name} is {operand!r}; pass a tile or a window.")
+            refuse(
+                f"the operand {name} is {operand!r}; pass a tile or a window. lang.pipelined yields them after the "
+                "step, as in `for step, (a, b) in ...`."
+            )
         given = operand.shape if isinstance(operand, Tile) else operand.lengths
         if given != shape:
             refuse(
@@ -271,6 +274,7 @@ def make_gemm(
     if block_warps is not None and not (_are_positive(block_warps, 2) and math.prod(block_warps) == warps):
         refuse(f"lang.make_gemm has block_warps={block_warps!r}; give two counts whose product is the {warps} warps.")
     m, n, k = map(int, tile)
+    kernel().has_arranged_warps |= block_warps is None
     arrangements = _arrangements(warps) if block_warps is None else [(int(block_warps[0]), int(block_warps[1]))]
 
     for arrangement in arrangements:
@@ -284,6 +288,11 @@ def make_gemm(
             if m % (down * warp_tile[0]) == n % (across * warp_tile[1]) == k % warp_tile[2] == 0:
                 return _ByWarps((m, n, k), dtype, (down, across), warp_tile, precision)
     least = min(warp_tiles, key=math.prod)
+    if all(k % depth for _, _, depth in warp_tiles):
+        refuse(
+            f"the tile {(m, n, k)} has k = {k}, but {kernel().target} multiplies {dtype} in steps of "
+            f"{min(depth for _, _, depth in warp_tiles)}; round k up. A window reads 0 beyond its array."
+        )
     which = f"{warps} warps" if block_warps is None else f"block_warps={tuple(block_warps)}"
     refuse(
         f"the tile {(m, n, k)} cannot be shared by {which}, since on {kernel().target} each takes a multiple of "

@@ -56,9 +56,16 @@ def promoted(types: Collection[DType]) -> DType:
     return I64 if I64 in found else I32
 
 
+def with_wide_constants(types: list[DType], values: Collection[object]) -> list[DType]:
+    """A `np.uint64` widens unsigned tiles. NumPy's signed scalars are mostly sizes, and count as Python's ints."""
+    are_unsigned = bool(types) and all(dtype.kind == "u" for dtype in types)
+    return [*types, U64] if are_unsigned and any(isinstance(value, np.uint64) for value in values) else types
+
+
 def common_type(*values: object) -> DType:
     """Whole numbers and indices have no say: they take the type of the tiles that they meet."""
-    return promoted([type_of(value) for value in values if isinstance(value, TileBase) or type_of(value) == F32])
+    types = [type_of(value) for value in values if isinstance(value, TileBase) or type_of(value) == F32]
+    return promoted(with_wide_constants(types, values))
 
 
 def float_type(*values: object) -> DType:

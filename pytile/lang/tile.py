@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
+from types import EllipsisType
 from typing import NoReturn, TypeAlias, cast, overload
 
 import numpy as np
@@ -88,6 +89,8 @@ class Tile(TileBase):
         """Overwrites the tile, converting to its dtype. This is how a run-time loop carries a value."""
         _compute(self, "copy", [_converted(value, self.dtype)])
         kernel().assigned[self] = value
+        if not is_truth(value):
+            kernel().truths.discard(register_of(self))
 
     __add__, __radd__ = _operator("add"), _reflected("add")
     __sub__, __rsub__ = _operator("sub"), _reflected("sub")
@@ -151,7 +154,7 @@ class Tile(TileBase):
         return arithmetic("abs", self)
 
     def __invert__(self) -> Tile:
-        return arithmetic("not", self)
+        return arithmetic("not", with_dtype(self, BOOL) if is_truth(self) else self)
 
     def __bool__(self) -> NoReturn:
         refuse(
@@ -167,9 +170,11 @@ class Tile(TileBase):
 
     __array__ = __array_function__ = __float__ = __index__ = __iter__ = _not_python
 
-    def __getitem__(self, key: slice | tuple[slice | None, ...] | None) -> Tile:
-        """Only `:` and None, as in `tile[:, None]`. The result shares this tile's registers."""
-        entries = key if isinstance(key, tuple) else (key,)
+    def __getitem__(self, key: slice | tuple[slice | EllipsisType | None, ...] | None) -> Tile:
+        """Only `:`, `...` and None, as in `tile[:, None]`. The result shares this tile's registers."""
+        given = key if isinstance(key, tuple) else (key,)
+        others = [slice(None)] * (len(self.shape) - sum(isinstance(entry, slice) for entry in given))
+        entries = [each for entry in given for each in (others if entry is ... else [entry])]
         kept = [entry for entry in entries if entry is not None]
         are_whole = all(isinstance(entry, slice) and entry == slice(None) for entry in kept)
         if self.distribution is None or len(kept) != len(self.shape) or not are_whole:
@@ -289,6 +294,29 @@ def _low_bits(value: Value, function: str, dtype: DType) -> Tile | Operand:
     return _converted(value, dtype)
 
 
+def low_bits_as(value: Value, dtype: DType) -> Tile:
+    """An integer, wrapped to an integer type of 32 or 64 bits."""
+    if not isinstance(value, Tile):
+        operand = _operand(as_index(value, "an operand"), dtype)
+        return operand if isinstance(operand, Tile) else elementwise("copy", dtype, operand)
+    if value.dtype.itemsize > dtype.itemsize:
+        value = with_dtype(value & 0xFFFFFFFF, U32)
+    elif value.dtype.itemsize < dtype.itemsize:
+        value = with_dtype(value, I32 if dtype.itemsize == 4 else I64)
+    return value if value.dtype == dtype else elementwise("bitcast", dtype, value)
+
+
+def is_truth(value: object) -> bool:
+    """Whether it is a mask, or was made of masks by a maximum, a minimum or a product. In NumPy that is a mask too."""
+    return isinstance(value, Tile) and (value.dtype == BOOL or register_of(value) in kernel().truths)
+
+
+def as_truth_if(condition: bool, tile: Tile) -> Tile:
+    if condition:
+        kernel().truths.add(register_of(tile))
+    return tile
+
+
 def _compared_beyond(function: str, dtype: DType, a: Value, b: Value) -> Tile:
     """Compares an integer tile with an index or a number that its type may not hold."""
     is_left = _may_leave(a, dtype)
@@ -346,7 +374,10 @@ def _bitwise(function: str, values: Sequence[Value]) -> Tile:
 
 
 def _shifted(function: str, value: Value, count: Value) -> Tile:
-    dtype = _integer_type([value, count])
+    dtype = _integer_type([value, count]) if not isinstance(value, Tile) else _integer_type([value])
+    if isinstance(count, Tile) and _integer_type([count]) != dtype:
+        count = with_dtype(select(count < 0, 64, arithmetic("min", count, 64)), dtype)
+    _integer_type([count])  # which refuses a float
     if function == "shift_right" and isinstance(value, Expr | Known) and _may_leave(value, dtype):
         # The index's high bits come down, so all of them count. The result saturates.
         return with_dtype(_shifted(function, with_dtype(value, I64), with_dtype(count, I64)), dtype)
@@ -357,6 +388,11 @@ def _shifted(function: str, value: Value, count: Value) -> Tile:
 
 def arithmetic(function: str, *values: Value) -> Tile:
     """One of the IR's functions, of values that are first promoted to one type."""
+    keeps_truth = function in ("mul", "max", "min", "and", "or", "xor") and all(map(is_truth, values))
+    return as_truth_if(keeps_truth, _promoted_arithmetic(function, values))
+
+
+def _promoted_arithmetic(function: str, values: Sequence[Value]) -> Tile:
     if function in _BITWISE:
         return _bitwise(function, values)
     if function in _SHIFTS:

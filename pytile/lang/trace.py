@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import ParamSpec, Protocol, TypeVar
 
 import attrs
+import numpy as np
 
 from pytile.core.checks import is_int
 from pytile.core.dtypes import DType, DTypeLike, element_type
@@ -17,7 +18,7 @@ from pytile.core.index import INT32_MAX, Index, Var, as_index, bounds, ceil_div,
 from pytile.core.origin import here, refuse
 from pytile.ir import ops
 from pytile.ir.program import Launch, Limit, Program, Workspace
-from pytile.ir.values import LdsBuffer, Tensor, TensorMap
+from pytile.ir.values import LdsBuffer, Register, Tensor, TensorMap
 from pytile.lang.doubts import Trial
 from pytile.lang.misuse import explaining_misuse
 from pytile.lang.view import TensorView
@@ -79,11 +80,19 @@ class KernelTrace:
     lds_live: list[LdsBuffer] = attrs.Factory(list)
     lds_peak: list[LdsBuffer] = attrs.Factory(list)
     lds_advice: list[str] = attrs.Factory(list)  # sentences for the error, should the LDS not fit
+    buffer_advice: dict[LdsBuffer, str] = attrs.Factory(dict)  # the same, should that buffer be among them
     tensor_maps: dict[tuple[Tensor, str], TensorMap] = attrs.Factory(dict)
     assigned: dict[object, object] = attrs.Factory(dict)  # for a tile, what its `assign` was last given
     scratch: dict[Hashable, TensorView] = attrs.Factory(dict)  # LDS for exchanges between threads
     # The distributions of the tiles that `split` has moved out of, by a part's distribution and the whole's shape.
     split_from: dict[tuple[TileDistribution, tuple[int, ...]], TileDistribution] = attrs.Factory(dict)
+    scalars: set[Register] = attrs.Factory(set)  # of the tiles that have no axes; see holders.py
+    fetched_scalars: dict[Register, np.ndarray] = attrs.Factory(dict)  # the signatures of atomics' old values
+    truths: set[Register] = attrs.Factory(set)  # of integers that are made of masks and are 0 or 1, which `~` negates
+    has_asked_for_warp: bool = False  # the kernel's author has, by lang.warp_id
+    has_arranged_warps: bool = False  # a product has, as it saw fit
+    # For a stage of a pipelined loop, what makes the window that it is a copy of.
+    stage_sources: dict[TensorView, Callable[[], object]] = attrs.Factory(dict)
     stage_buffers: set[LdsBuffer] = attrs.Factory(set)  # of pipelined loops, which order them before wgmma's reads
     operand_readers: list[tuple[DType, TileDistribution]] = attrs.Factory(list)  # for which those loops lay LDS out
 
@@ -349,7 +358,8 @@ def _check_lds(name: str, trace: KernelTrace) -> None:
     target = trace.target
     if trace.lds_bytes > target.lds_bytes:
         parts = " + ".join(f"{buffer.nbytes} ({buffer.name})" for buffer in trace.lds_peak)
-        advice = " ".join(dict.fromkeys(trace.lds_advice)) or "Use smaller tiles or fewer stages."
+        own = [trace.buffer_advice[buffer] for buffer in trace.lds_peak if buffer in trace.buffer_advice]
+        advice = " ".join(dict.fromkeys([*trace.lds_advice, *own])) or "Use smaller tiles or fewer stages."
         raise SpecError(
             f"{name}: a block needs {trace.lds_bytes} bytes of LDS, {parts}, and {target} has {target.lds_bytes}. "
             f"{advice}"

@@ -13,11 +13,13 @@ import numpy as np
 from pytile.core import bits, dtypes
 from pytile.core.dtypes import BOOL, F32, F64, I32, DType, arithmetic_type
 from pytile.core.index import Expr
-from pytile.lang.promotion import promoted
+from pytile.lang.promotion import promoted, with_wide_constants
 from pytile.lang.registers import TileBase
 from pytile.lang.trace import in_reference, is_tracing
 
-_BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift)
+_SHIFTS = (np.left_shift, np.right_shift)
+_BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, *_SHIFTS)
+_KEEP_MASKS = (*_BITWISE[:4], np.multiply, np.maximum, np.minimum)
 _KEEP_INTEGERS = (
     *(np.add, np.subtract, np.multiply, np.floor_divide, np.remainder, np.power),
     *(np.negative, np.positive, np.absolute, np.maximum, np.minimum, *_BITWISE),
@@ -57,19 +59,21 @@ class TypedArray(np.ndarray):
         is_foreign = any(np.iscomplexobj(cast(np.ndarray, value)) for value in map(_plain, inputs))
         if is_explicit or is_foreign or method not in ("__call__", "reduce", "accumulate"):
             return function(*map(_plain, inputs), **options)
-        dtype = type_of_all(inputs)
-        if ufunc in _COMPARISONS and not dtypes.is_float(dtype):
-            return function(*map(_plain, inputs), **options)
+        is_shift = ufunc in _SHIFTS and not isinstance(inputs[0], Integral)
+        dtype = type_of_all(inputs[:1] if is_shift else inputs)
+        if ufunc in _COMPARISONS:
+            operands = [_as_float(value) if dtypes.is_float(dtype) else _plain(value) for value in inputs]
+            return _as_mask(function(*operands, **options))
         has_fraction = ufunc is np.power and isinstance(inputs[-1], Integral) and int(inputs[-1]) < 0
         if dtypes.is_float(dtype) or ufunc not in _KEEP_INTEGERS or has_fraction:
-            floats = [np.asarray(value, F64) if isinstance(value, TypedArray) else value for value in inputs]
-            result = function(*floats, **options)
+            result = function(*map(_as_float, inputs), **options)
             return typed(result, F64) if dtype == F64 and getattr(result, "dtype", None) == F64 else result
-        if ufunc in _BITWISE and all(type_in_reference(value) == BOOL for value in inputs):
-            return function(*(np.asarray(value, BOOL) for value in inputs), **options)
+        if ufunc in _KEEP_MASKS and all(type_in_reference(value) == BOOL for value in inputs):
+            return _as_mask(function(*(np.asarray(value, BOOL) for value in inputs), **options))
         operands = [as_integers(value, dtype) for value in inputs]
-        if ufunc in (np.left_shift, np.right_shift) and isinstance(inputs[1], Integral):
-            operands[1] = np.asarray(inputs[1] if 0 <= int(inputs[1]) < 64 else 64).astype(dtype)
+        if ufunc in _SHIFTS and len(inputs) == 2:
+            counts = np.asarray(inputs[1], F64)
+            operands[1] = np.where((counts >= 0) & (counts < 64), counts, 64).astype(dtype)
         if ufunc is np.power:
             function = bits.power
         return typed(np.asarray(function(*operands, **options)).astype(dtype), dtype, _has_float64(inputs))
@@ -114,6 +118,17 @@ def _plain(value: object) -> object:
     return value.view(np.ndarray) if isinstance(value, TypedArray) else value
 
 
+def _as_float(value: object) -> object:
+    return np.asarray(value, F64) if isinstance(value, TypedArray) else value
+
+
+def _as_mask(values: object) -> TypedArray:
+    """It can index an array, and yet adds up as a tile's mask does."""
+    mask = np.asarray(values).view(TypedArray)
+    mask.element_type = BOOL
+    return mask
+
+
 def _has_float64(values: Sequence[object]) -> bool:
     return any(isinstance(value, np.ndarray) and value.dtype == F64 for value in values)
 
@@ -143,7 +158,8 @@ def type_in_reference(value: object) -> DType:
 
 def type_of_all(values: Sequence[object]) -> DType:
     """As `common_type` is for tiles."""
-    return promoted([type_in_reference(value) for value in values if not isinstance(value, Integral)])
+    types = [type_in_reference(value) for value in values if not isinstance(value, Integral)]
+    return promoted(with_wide_constants(types, values))
 
 
 def as_integers(value: object, dtype: DType) -> np.ndarray:
@@ -181,6 +197,7 @@ def as_result(elements: np.ndarray) -> np.ndarray:
 
 
 def cast_array(values: object, dtype: DType) -> TypedArray:
-    """`cast_tile` in a reference, which rounds to no float type."""
-    converted = values if dtypes.is_float(dtype) else dtypes.convert(np.asarray(values), dtype)
+    """`cast_tile` in a reference, which rounds to no float type but those that only serve to quantize."""
+    is_kept = dtypes.is_float(dtype) and dtype not in (dtypes.E2M1, dtypes.E8M0)
+    converted = values if is_kept else dtypes.convert(np.asarray(values), dtype)
     return typed(converted, dtype, as_float64=True)

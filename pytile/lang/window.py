@@ -1,7 +1,9 @@
 """Tile windows: boxes of a view that tiles are loaded from and stored to."""
 
+import sys
 from collections.abc import Sequence
-from typing import NamedTuple, overload
+from numbers import Integral
+from typing import NamedTuple, cast, overload
 
 import attrs
 import numpy as np
@@ -10,13 +12,15 @@ from pytile.core import dtypes
 from pytile.core.checks import is_int
 from pytile.core.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U8, U32, U64
 from pytile.core.index import Index, as_index, fits_int32, same
-from pytile.core.origin import refuse
+from pytile.core.origin import is_built_in, refuse
 from pytile.ir import ops
 from pytile.ir.passes.vectorize import widest
 from pytile.ir.values import Access, LdsBuffer, Tensor
 from pytile.lang.array_view import ArrayView
 from pytile.lang.control import IndexVariable, in_32_bits, lane_id, warp_id
+from pytile.lang.holders import has_copies, holders_of
 from pytile.lang.placement import default_distribution, own_coordinates
+from pytile.lang.promotion import type_of
 from pytile.lang.registers import distribution_of, register_of
 from pytile.lang.tile import (
     Tile,
@@ -26,13 +30,14 @@ from pytile.lang.tile import (
     as_value,
     cast_tile,
     index_tile,
+    low_bits_as,
     make_tile,
     select,
     with_dtype,
 )
 from pytile.lang.trace import emit, in_reference, kernel
 from pytile.lang.typed_arrays import typed
-from pytile.lang.view import TensorView, access_at, is_input
+from pytile.lang.view import TensorView, access_at, is_input, memory_of
 from pytile.layout.distribution import TileDistribution, broadcasting, is_first_copy
 
 UPDATES = ("add", "atomic_add", "atomic_max")
@@ -186,11 +191,33 @@ def load_through(access: Access, distribution: TileDistribution | None, fill: Va
     dtype = access.memory.dtype
     tile = Tile(_type_in_memory(dtype), distribution, access.memory.name)
     emit(ops.Load, register_of(tile), access, streaming)
-    tile = with_dtype(tile, dtype)
-    if (isinstance(fill, int) and fill == 0) or same(access.mask, 1):
+    return _filled(with_dtype(tile, dtype), access.mask, fill)
+
+
+def _is_zero(fill: Value) -> bool:
+    return isinstance(fill, int) and fill == 0
+
+
+def _filled(tile: Tile, mask: Index, fill: Value) -> Tile:
+    if isinstance(fill, Integral) and tile.dtype in dtypes.INTEGERS and tile.dtype.kind == "u" and int(fill) < 0:
+        refuse(f"fill={fill} does not fit in {tile.dtype}; load with no fill, and use lang.where on lang.tile_mask.")
+    if _is_zero(fill) or same(mask, 1):
         return tile
-    inside = index_tile(distribution, access.mask) if distribution else access.mask
-    return select(inside, tile, with_dtype(fill, dtype))
+    inside = index_tile(tile.distribution, mask) if tile.distribution else mask
+    return select(inside, tile, with_dtype(fill, tile.dtype))
+
+
+def _original(window: TileWindow, what: str) -> TileWindow:
+    """For a stage of `lang.pipelined`, the window on the array that it is a copy of. Any other is its own."""
+    if memory_of(window.view) not in kernel().stage_buffers:
+        return window
+    if window.view not in kernel().stage_sources:
+        refuse(
+            f"{what} needs to know where this stage lies in its array, and another view of it does not; use the "
+            "stage itself, or a part from `.at`."
+        )
+    source = cast(TileWindow, kernel().stage_sources[window.view]())
+    return source.at(window.origin, window.lengths)
 
 
 def require_atomic(op: str, memory: Tensor | LdsBuffer) -> None:
@@ -200,13 +227,21 @@ def require_atomic(op: str, memory: Tensor | LdsBuffer) -> None:
         refuse(f"{op!r} needs memory of {dtypes.names(allowed)}, not {memory.name} of {memory.dtype}.")
 
 
-def store_through(access: Access, tile: Tile, op: str = "set") -> None:
+def operand_of_update(value: Value, op: str, dtype: dtypes.DType) -> Value:
+    """Integer sums and bitwise updates wrap, so they take the low bits of an integer. Any other store saturates."""
+    wraps = op in ("atomic_add", "atomic_and", "atomic_or", "atomic_xor") and dtype in _ATOMIC_INTEGERS
+    return low_bits_as(value, dtype) if wraps and not dtypes.is_float(type_of(value)) else value
+
+
+def store_through(access: Access, tile: Tile, op: str = "set", holders: TileDistribution | None = None) -> None:
+    """The simulator checks that the threads which hold copies in `holders` agree."""
     memory = access.memory
     if op != "set":
         require_atomic(op, memory)
     stored = register_of(with_dtype(with_dtype(tile, memory.dtype), _type_in_memory(memory.dtype)))
+    checked = holders if holders and has_copies(holders) else None
     is_common = op in UPDATES and isinstance(memory, Tensor) and memory.dtype in (F32, I32, F16, BF16)
-    emit(ops.Store if op == "set" or is_common else ops.Atomic, stored, access, op)
+    emit(ops.Store if op == "set" or is_common else ops.Atomic, stored, access, op, holders=checked)
 
 
 def chosen_distribution(window: TileWindow, distribution: TileDistribution | None) -> TileDistribution:
@@ -259,6 +294,8 @@ def load_tile(
     access = window_access(window, distribution, "load")
     if streaming and not is_input(window.view):
         refuse(f"streaming=True is for an array that is only read, and {access.memory.name} is not one; leave it out.")
+    if not _is_zero(fill) and (original := _original(window, "`fill`")) is not window:
+        return _filled(load_through(access, distribution, 0), window_access(original, distribution).mask, fill)
     return load_through(access, distribution, fill, bool(streaming))
 
 
@@ -278,7 +315,8 @@ def tile_coordinates(
         return tuple(typed(at, I32) for at in np.indices(window.shape)[-2:])
     if isinstance(window, ArrayWindow):
         return tuple(typed(at, I32) for at in np.indices(window.lengths)[-2:])
-    return _coordinates_in_view(_as_window(window), distribution)
+    distribution = chosen_distribution(_as_window(window), distribution)
+    return _coordinates_in_view(_original(_as_window(window), "lang.tile_coordinates"), distribution)
 
 
 def _coordinates_within(distribution: TileDistribution) -> tuple[Tile, ...]:
@@ -292,8 +330,7 @@ def _coordinates_within(distribution: TileDistribution) -> tuple[Tile, ...]:
     return tuple(index_tile(distribution, at) for at in coordinates)
 
 
-def _coordinates_in_view(window: TileWindow, distribution: TileDistribution | None) -> tuple[Tile, ...]:
-    distribution = chosen_distribution(window, distribution)
+def _coordinates_in_view(window: TileWindow, distribution: TileDistribution) -> tuple[Tile, ...]:
     origin = []
     for first, length in zip(window.origin[-len(window.lengths) :], window.lengths):
         last = first + length - 1
@@ -310,13 +347,26 @@ def tile_mask(window: TileWindow | ArrayWindow, distribution: TileDistribution |
     if isinstance(window, ArrayWindow):
         return np.ones(window.lengths, bool)
     distribution = chosen_distribution(window, distribution)
-    return cast_tile(index_tile(distribution, window_access(window, distribution).mask), BOOL)
+    mask = window_access(_original(window, "lang.tile_mask"), distribution).mask
+    return cast_tile(index_tile(distribution, mask), BOOL)
 
 
 def _as_tile_for(window: TileWindow, value: Value) -> Tile:
     """The value as a tile of the window's shape."""
     distribution = chosen_distribution(window, value.distribution if isinstance(value, Tile) else None)
     return value if isinstance(value, Tile) and value.distribution else make_tile(distribution, window.dtype, value)
+
+
+def _access_for_storing(
+    window: TileWindow, tile: Tile, use: str, is_atomic: bool
+) -> tuple[Access, TileDistribution | None]:
+    """With the holders to be checked. pytile's own stores mean the first copy, even where the others differ."""
+    distribution = distribution_of(tile)
+    if is_built_in(sys._getframe(2)) or not has_copies(distribution):
+        return window_access(window, distribution, use), None
+    holders = holders_of(distribution, window.origin, is_atomic)
+    record_use(window, use)
+    return stored_once(window_access(window, distribution), holders), holders
 
 
 def store_tile(window: TileWindow | ArrayWindow, tile: ValueOrArray) -> None:
@@ -326,7 +376,8 @@ def store_tile(window: TileWindow | ArrayWindow, tile: ValueOrArray) -> None:
         window._history.append(WindowUse("store", ()))
         return
     tile = _as_tile_for(window, as_value(tile))
-    store_through(window_access(window, distribution_of(tile), "store"), tile)
+    access, holders = _access_for_storing(window, tile, "store", is_atomic=False)
+    store_through(access, tile, "set", holders)
 
 
 def update_tile(window: TileWindow | ArrayWindow, tile: ValueOrArray, op: str = "add") -> None:
@@ -337,12 +388,12 @@ def update_tile(window: TileWindow | ArrayWindow, tile: ValueOrArray, op: str = 
         values = np.asarray(tile)
         store_tile(window, np.maximum(window.array, values) if op == "atomic_max" else window.array + values)
         return
-    tile = _as_tile_for(window, as_value(tile))
-    access = window_access(window, distribution_of(tile), "update")
+    tile = _as_tile_for(window, operand_of_update(as_value(tile), op, _as_window(window).dtype))
+    access, holders = _access_for_storing(window, tile, "update", is_atomic=op != "add")
     if op == "add":
-        store_through(access, arithmetic("add", load_through(access, distribution_of(tile), 0), tile))
+        store_through(access, arithmetic("add", load_through(access, distribution_of(tile), 0), tile), "set", holders)
     else:
-        store_through(access, tile, op)
+        store_through(access, tile, op, holders)
 
 
 def vector_width(window: TileWindow, distribution: TileDistribution | None = None) -> int:

@@ -216,3 +216,20 @@ def test_it_compiles(target, compiles):
     compiles(target)
     plan = counts_until_full.replace(target=target).plan(np.zeros(1, np.int32), np.zeros(1, "float16"))
     assert plan.compile().resources.spills == 0
+
+
+@EVERYWHERE
+def test_sums_and_bitwise_updates_take_the_low_bits_of_another_type(where):
+    @pt.kernel(grid=1, warps=1)
+    def update(small, large, unsigned: pt.InOut, signed: pt.InOut, wide: pt.InOut):
+        minus_one, count = small[0], small[1]
+        lang.fetch_update(unsigned, minus_one, 0)
+        lang.fetch_update(unsigned, ~(1 << count), 1, op="and")
+        lang.scatter(unsigned, ~2, 2, op="atomic_and")
+        lang.update_tile(window(unsigned, (1,), (3,)), minus_one, "atomic_add")
+        lang.fetch_update(signed, large[0], 0, op="xor")
+        lang.fetch_update(wide, minus_one, 0)
+
+    cells = np.full(4, 255, "uint32"), np.zeros(1, "int32"), np.full(1, 2**40, "uint64")
+    where(update, np.array([-1, 3], "int32"), np.array([0x7_8000_0001], "uint64"), *cells)
+    assert [array.tolist() for array in cells] == [[254, 247, 253, 254], [1 - 2**31], [2**40 - 1]]

@@ -397,6 +397,11 @@ def breaks(x, out):
         break
 
 
+def has_a_window_for_each_lane(x, out):
+    for _ in lang.pipelined(3, lambda step: make_tile_window(x, (8, 64), (lang.lane_id(), 0))):
+        pass
+
+
 def keeps_a_stage(x, out):
     for _, copy in lang.pipelined(3, lambda step: make_tile_window(x, (8, 64))):  # noqa: B007
         pass
@@ -421,11 +426,14 @@ MISTAKES = [
     (keeps_a_stage, "outside the loop"),
     (looping(lambda copy: store_tile(copy, 0)), "stores to a stage"),
     (looping(lambda copy: lang.exit_if(lang.block_id() == 0)), "copies are under way"),
+    (looping(lambda copy: load_tile(make_tile_window(copy.view.mT, (8, 8)), fill=1)), "another view of it"),
+    (has_a_window_for_each_lane, "depends on a thread's or a warp's number"),
     (looping(print, stages=0), "stages=0"),
     (looping(print, windows=(1, 2)), "pass a function"),
     (looping(print, windows=lambda step: None), "returned None"),
     (multiplying((16, 16), F16), "three positive constants"),
-    (multiplying((16, 16, 20), F16), "cannot be shared by 1 warps"),
+    (multiplying((16, 16, 20), F16), "has k = 20, .* round k up"),
+    (multiplying((12, 16, 32), F16), "cannot be shared by 1 warps"),
     (multiplying((16, 16, 64), "int16"), "and not int16"),
     (multiplying((16, 16, 64), F16, block_warps=(2, 1)), "whose product is the 1 warps"),
     (multiplying((16, 16, 32), F16), r"has the shape \(16, 64\), but this product needs \(16, 32\)"),
@@ -441,3 +449,68 @@ def test_a_mistake_is_refused_at_its_line(target, mistake, words):
         mistake(x, out)
 
     assert "test_pipelined.py:" in refusal(kernel, words, normal(16, 256), normal(16, 256))
+
+
+# ---- A stage stands for its window ----
+
+
+@each_schedule
+@pytest.mark.parametrize("way", ["fill", "mask", "coordinates"])
+def test_a_stage_knows_what_lies_outside_its_array(where, way):
+    @pt.kernel(grid=1, warps=4)
+    def row_maxima(x, out: pt.Out):
+        largest = lang.make_tile((16, 32), fill=-np.inf)
+        for _, stage in lang.pipelined(2, lambda step: make_tile_window(x, (16, 64), (0, step * 64))):
+            for part in (stage.at((0, left), (16, 32)) for left in (0, 32)):
+                inside = lang.tile_mask(part) if way == "mask" else lang.tile_coordinates(part)[1] < x.shape[1]
+                values = (
+                    load_tile(part, fill=-np.inf) if way == "fill" else lang.where(inside, load_tile(part), -np.inf)
+                )
+                largest.assign(lang.maximum(largest, values))
+        store_tile(make_tile_window(out, (16,)), lang.reduce(largest, "max", axis=1))
+
+    x = -np.arange(1, 1 + 16 * 104, dtype=F32).reshape(16, 104)[:, ::-1].copy()
+    assert np.array_equal(where(row_maxima, x, np.empty(16, F32)), x.max(1))
+
+
+@on("sm_90")
+@pytest.mark.parametrize("box", [(4, 264), (300, 8)])
+def test_a_window_that_tma_would_cut_badly_travels_another_way(where, box):
+    @pt.kernel(grid=1, warps=4)
+    def copy(x, out: pt.Out):
+        for step, stage in lang.pipelined(2, lambda step: make_tile_window(x, box, (0, step * box[1]))):
+            store_tile(make_tile_window(out, box, (0, step * box[1])), load_tile(stage))
+
+    x = normal(box[0], 2 * box[1])
+    assert np.array_equal(where(copy, x, np.empty_like(x)), x)
+
+
+@each_schedule
+def test_a_views_length_may_be_read_from_memory(where):
+    @pt.kernel(grid=1, warps=4)
+    def column_sums(x, lengths, out: pt.Out):
+        count = lang.to_index(lengths[0])
+        rows = x.with_descriptor(lang.make_naive_tensor_descriptor((count, 64), (64, 1)))
+        sums = lang.make_tile((16, 64), fill=0)
+        for _, stage in lang.pipelined(
+            lang.ceil_div(count, 16), lambda at: make_tile_window(rows, (16, 64), (at * 16, 0))
+        ):
+            sums += load_tile(stage)
+        store_tile(make_tile_window(out, (64,)), lang.reduce(sums, "sum", axis=0))
+
+    assert (where(column_sums, np.ones((40, 64), F16), np.array([21], "int32"), np.empty(64, F32)) == 21).all()
+
+
+@on("gfx942")
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_the_accumulator_may_be_an_operand(where, accumulate):
+    @pt.kernel(grid=1, warps=4)
+    def again(a, b, out: pt.Out):
+        gemm = lang.make_gemm((64, 64, 64), F32, block_warps=(4, 1))
+        c = gemm.zeros()
+        c += load_tile(make_tile_window(a, (64, 64)), like=c)
+        gemm(c, c, make_tile_window(b, (64, 64)), accumulate=accumulate)
+        store_tile(make_tile_window(out, (64, 64)), c)
+
+    a, b = np.random.default_rng(0).integers(-3, 4, (2, 64, 64)).astype(F32)
+    assert np.array_equal(where(again, a, b, np.empty_like(a)), accumulate * a + a @ b.T)

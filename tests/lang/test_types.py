@@ -185,3 +185,46 @@ def test_tensors_of_pytorch(name):
         __dlpack__, __dlpack_device__ = x.__dlpack__, x.__dlpack_device__
 
     assert double(ByDLPack(), np.empty(4, name), mode="sim").astype("float32").tolist() == [2, 4, 8, 2048]
+
+
+@everywhere
+def test_what_numpy_keeps_a_mask_is_negated_as_one(where):
+    @pt.kernel(grid=1, warps=1)
+    def negate(x, out: pt.Out):
+        mask = lang.load_tile(lang.make_tile_window(x, (4, 2))) > 0
+        any_of, all_of = (lang.reduce(mask, op, 1, keepdims=True) for op in ("max", "min"))
+        made = [any_of, any_of | all_of, lang.scan(mask, "max"), mask * all_of, lang.maximum(mask, any_of)]
+        for at, truth in enumerate(made):
+            lang.store_tile(lang.make_tile_window(out, (4, 2), (at, 0, 0)), ~truth | (mask != mask))
+
+    x = np.array([[1, 1], [1, 0], [0, 1], [0, 0]], "float32")
+    mask = x > 0
+    any_of, all_of = mask.any(1, keepdims=True), mask.all(1, keepdims=True)
+    made = np.broadcast_arrays(any_of, any_of, np.maximum.accumulate(mask, 1), mask * all_of, any_of)
+    assert np.array_equal(where(negate, x, np.empty((5, 4, 2), "int32")), ~np.stack(made))
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda c: (c > 0) + (c > 1), 2),
+        (lambda c: (c < 0) - (c > 0), -1),
+        (lambda c: -(c > 0), -1),
+        (lambda c: ~((c > 0) * (c > 1)), 0),
+        (lambda c: lang.cast_tile(c, pt.float4_e2m1fn), 6),
+        (lambda c: lang.cast_tile(c + 3, pt.float8_e8m0fnu), 16),
+        (lambda c: lang.cast_tile(c, "uint32") * np.uint64(2**40) >> 42, 4),
+        (lambda c: lang.cast_tile(c, "uint32") << (lang.cast_tile(c, "int32") + 12), 0),
+    ],
+)
+def test_an_epilogue_and_its_reference_agree_on_masks_casts_and_shifts(function, expected):
+    gemm, ones = Gemm(epilogue=function, out_dtype="float32"), np.ones((16, 16), "float16")
+    assert (gemm(ones, ones) == expected).all() and (gemm.reference(ones, ones) == expected).all()
+
+
+def test_a_negative_fill_of_an_unsigned_array_is_refused():
+    @pt.kernel(grid=1, warps=1)
+    def pad(x, out: pt.Out):
+        lang.store_tile(lang.make_tile_window(out, (8,)), lang.load_tile(lang.make_tile_window(x, (8,)), fill=-1))
+
+    refusal(pad, "fill=-1 does not fit in uint8", np.ones(3, "uint8"), np.empty(8, "int32"))

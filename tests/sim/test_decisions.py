@@ -128,7 +128,7 @@ def test_the_pass_gives_that_loop_a_scalar_offset(spoil):
 )
 def test_a_scalar_offset_must_be_one_that_the_hardware_can_add(spoil, kind, scalar, masked, error, words):
     assert np.array_equal(sum_rows(masked=masked), ROWS.sum(0, keepdims=True))
-    spoil(kind, setting_access(scalar_offset=scalar))
+    spoil(kind, setting_access(scalar_offset=scalar, mask_parts=()))
     with refused(error, words):
         sum_rows(masked=masked)
 

@@ -9,6 +9,7 @@ from pytile.sim.clocks import NEVER
 from pytile.sim.decisions import copy_instructions
 from pytile.sim.execute.atomics import FUNCTIONS
 from pytile.sim.execute.convergence import require_whole_warps
+from pytile.sim.execute.copies import check_of_copies
 from pytile.sim.machine import Action, Machine
 from pytile.sim.observer import Observer
 from pytile.sim.ports.global_memory import GlobalPort, Location, Locator
@@ -40,11 +41,14 @@ def store(op: ops.Store, machine: Machine) -> Action:
 
 def _store_to_lds(op: ops.Store, machine: Machine) -> Action:
     port = LdsPort(op.origin, op.access, machine, "writes")
+    check_copies = check_of_copies(op, port)
 
     def run(threads: Threads) -> None:
         if op.access.form != "vector":
             require_whole_warps(threads, op, "stmatrix")
-        port.store(threads, threads.read(op.register, op.origin))
+        values = threads.read(op.register, op.origin)
+        check_copies(threads, values)
+        port.store(threads, values)
 
     return run
 
@@ -54,9 +58,11 @@ def _store_to_global_memory(op: ops.Store, machine: Machine) -> Action:
         port = GlobalPort(op.origin, op.access, machine, "writes")
     else:
         port = GlobalPort(op.origin, op.access, machine, "updates", op.combine)
+    check_copies = check_of_copies(op, port)
 
     def run(threads: Threads) -> None:
         values = threads.read(op.register, op.origin)
+        check_copies(threads, values)
         if machine.observer.followed:
             _look_for_followed(op, "stored", port.locate(threads), threads, machine.observer)
         if op.combine == "set":

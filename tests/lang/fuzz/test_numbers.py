@@ -179,7 +179,7 @@ class Program:
     def binary(self):
         function, a = self.random.choice(list(ON_INTEGERS)), self.pick(INTEGERS)
         b = self.pick([*INTEGERS, "bool"], a)
-        dtype = promote(a.dtype, b.dtype)
+        dtype = promote(a.dtype) if function in (operator.lshift, operator.rshift) else promote(a.dtype, b.dtype)
         if dtype is None or (function is lang.mul_hi and dtype == "int64" not in (a.dtype, b.dtype)):
             return None
         values = [ON_INTEGERS[function](x, y, bits_of(dtype)) for x, y in zip(a.values, b.values)]
