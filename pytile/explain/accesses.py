@@ -39,6 +39,7 @@ class Transfer:
     receivers: int = 1  # blocks
     fresh: float = 1.0  # the share of the sectors that L2 does not have
     updated_lines: float = math.inf  # over which all the blocks' atomics are spread
+    repeats: float = 0  # for each atomic instruction, the most lanes that meet at one address; added up
     is_looked_up: bool = False  # its addresses come from data
     cuts_sectors: bool = False  # the rows of a bulk copy do
 
@@ -108,6 +109,11 @@ def _shared_lines(addresses: np.ndarray) -> float:
     return of_all if len(lines) == 1 or 2 * of_all <= _count_distinct(lines) else math.inf
 
 
+def _repeats(addresses: np.ndarray) -> int:
+    meetings = (addresses[..., None] == addresses[..., None, :]).sum(-1) * (addresses >= 0)
+    return int(meetings.max(-1).sum())
+
+
 def transfer_of(access: Access, action: str, visit: Visit, target: Target, l1: L1 | None) -> Transfer:
     assert isinstance(access.memory, Tensor)
     lanes = target.warp_size
@@ -133,6 +139,7 @@ def transfer_of(access: Access, action: str, visit: Visit, target: Target, l1: L
         # L2 joins the parts of a sector that several instructions write.
         fresh=_count_distinct(addresses.reshape(samples, -1) // SECTOR_BYTES) / max(counted, 1),
         updated_lines=_shared_lines(addresses) if action == "updates" else math.inf,
+        repeats=_repeats(addresses) / samples if action == "updates" else 0,
     )
 
 

@@ -10,6 +10,7 @@ from pytile.ir import ops
 from pytile.targets import Target
 
 _SPECIAL_LANES, _SHUFFLED_LANES = 16, 32  # that a compute unit serves in a cycle
+_SAME_ADDRESS_CYCLES = 3.5  # of an atomic update by one lane, among others of its address; measured on an H200
 
 
 class Cost(NamedTuple):
@@ -50,12 +51,13 @@ def _transfer_cost(transfer: Transfer, rates: Rates) -> Cost:
     nbytes = _weight(transfer, rates) * max(transfer.sector_bytes, least_bytes)
     port_bytes = nbytes * transfer.receivers * (rates.unaligned_bulk_cost if transfer.cuts_sectors else 1)
     updated_sectors = transfer.sector_bytes / SECTOR_BYTES if transfer.action == "updates" else 0
+    taking_turns = max(updated_sectors * rates.contention_cycles, transfer.repeats * _SAME_ADDRESS_CYCLES)
     return Cost(
         l1=max(transfer.lines * rates.line_cycles, transfer.nbytes / LINE_BYTES) if transfer.vector_bytes else 0,
         port=port_bytes / rates.port_bytes,
         l2_bytes=nbytes * (rates.l2_read_cost if is_read else 1),
         memory_bytes=transfer.sector_bytes * transfer.fresh,
-        contention=updated_sectors * rates.contention_cycles / max(1, transfer.updated_lines),
+        contention=taking_turns / max(1, transfer.updated_lines),
     )
 
 

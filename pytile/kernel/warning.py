@@ -20,7 +20,7 @@ def warn_at_users_line(text: str) -> None:
     frame: types.FrameType | None = sys._getframe()
     level = 1
     # A registered op is called through PyTorch.
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("pytile", "torch"):
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("pytile", "torch", "contextlib"):
         frame = frame.f_back
         level += 1
     warnings.warn(text, stacklevel=level)
