@@ -239,7 +239,7 @@ def _prefix_sum(rng: random.Random) -> Launch:
     return launch_of(rng, suites.example("prefix_sum"), [matrix(rng)])
 
 
-HELD_OUT_EXAMPLES = [_copy, _int4_linear, _dropout, _histogram, _prefix_sum]
+OTHER_EXAMPLES = [_copy, _int4_linear, _dropout, _histogram, _prefix_sum]
 HELD_OUT = [_add_bias, _blur, _layer_norm, _matrix_by_vector, _column_maxima, _transpose_by_exchange, _matmul_of_rows]
 HELD_OUT += [_pipelined_matmul, _swiglu]
 PLAIN = [
@@ -268,7 +268,7 @@ def all_cases() -> list[Case]:
             *of_launches("examples", EXAMPLES, seed=0, count=36),
             *of_launches("plain kernels", PLAIN, seed=0, count=252),
             *of_problems("random problems", seed=100, count=240),
-            *of_launches("held-out examples", HELD_OUT_EXAMPLES, seed=2, count=30),
+            *of_launches("other examples", OTHER_EXAMPLES, seed=2, count=30),
             *of_launches("held-out kernels", HELD_OUT, seed=1, count=90),
             *of_problems("held-out problems", seed=101, count=90),
         ]

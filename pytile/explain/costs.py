@@ -51,7 +51,8 @@ def _transfer_cost(transfer: Transfer, rates: Rates) -> Cost:
     nbytes = _weight(transfer, rates) * max(transfer.sector_bytes, least_bytes)
     port_bytes = nbytes * transfer.receivers * (rates.unaligned_bulk_cost if transfer.cuts_sectors else 1)
     updated_sectors = transfer.sector_bytes / SECTOR_BYTES if transfer.action == "updates" else 0
-    taking_turns = max(updated_sectors * rates.contention_cycles, transfer.repeats * _SAME_ADDRESS_CYCLES)
+    sector_cycles = _SAME_ADDRESS_CYCLES if transfer.tensor.dtype.kind in "iu" else rates.contention_cycles
+    taking_turns = max(updated_sectors * sector_cycles, transfer.repeats * _SAME_ADDRESS_CYCLES)
     return Cost(
         l1=max(transfer.lines * rates.line_cycles, transfer.nbytes / LINE_BYTES) if transfer.vector_bytes else 0,
         port=port_bytes / rates.port_bytes,

@@ -1,13 +1,15 @@
 """Times a launch: its blocks share compute units, wave by wave, and the compute units share L2 and memory."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pytile.explain.costs import Cost, cost_of
 from pytile.explain.rates import FITTED, Rates, overlapped
 from pytile.explain.survey import Survey
 from pytile.explain.timeline import Timeline
-from pytile.explain.work import Work, each_work
+from pytile.explain.work import Placed, Work, each_work
+from pytile.ir.values import Tensor
 
 _NEAR_TIE = 1.1
 
@@ -20,11 +22,21 @@ class Timing(NamedTuple):
     unhidden: set[Work]
 
 
+def _worst_contention(placed: Sequence[Placed], costs: Mapping[Work, Cost]) -> float:
+    """Atomics on different arrays do not wait for each other."""
+    by_array: dict[Tensor, float] = defaultdict(float)
+    for work, runs, _ in placed:
+        if work.transfer:
+            by_array[work.transfer.tensor] += runs * costs[work].contention
+    return max(by_array.values(), default=0)
+
+
 def time_launch(survey: Survey, rates: Rates = FITTED) -> Timing:
     target, card = survey.target, survey.target.card
     placed = list(each_work(survey.body))
     costs = {work: cost_of(work, target, rates) for work, _, _ in placed}
     cost = Cost(*map(sum, zip(*([runs * part for part in costs[work]] for work, runs, _ in placed))))
+    cost = cost._replace(contention=_worst_contention(placed, costs))
     timeline = Timeline(survey.body, costs, rates)
     units, power = target.compute_units, rates.overlap
     memory_cycles = cost.memory_bytes * card.clock / (rates.memory_share * card.memory_bandwidth)

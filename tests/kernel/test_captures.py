@@ -141,6 +141,7 @@ def test_every_public_name_that_a_kernel_may_use_is_watchable():
     refused = {name for name, value in found.items() if Captures(value, name).unwatchable}
     assert {"tune", "benchmark"} <= refused  # they read clocks
     assert refused <= {
+        "Explanation",
         "tune",
         "benchmark",
         "precompile",

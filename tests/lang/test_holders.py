@@ -9,7 +9,7 @@ from pytile.lang import load_tile as load
 from pytile.lang import make_tile_window as window
 from pytile.lang import store_tile as store
 from pytile.lang import thread_id
-from tests.support import on
+from tests.support import on, on_hopper
 
 THREADS = 128
 X = np.arange(100, 100 + THREADS, dtype="int32")
@@ -124,3 +124,14 @@ def test_a_count_of_updates_that_would_depend_on_the_warps_size_is_refused():
     assert run.replace(target="gfx942").simulate(X, np.zeros_like(X), body).output.tolist() == padded(32, 32, 32, 32)
     with pytest.raises(pt.SpecError, match="the same throughout a warp of sm_90"):
         run.replace(target="sm_90").plan(X, np.zeros_like(X), body)
+
+
+@on_hopper
+def test_each_team_of_a_role_stores_once_or_by_its_own_threads(where):
+    def body(x, out):
+        with lang.role("team", warps=2, copies=2) as team:
+            lang.update_tile(cell(out, team), 1 + team, "atomic_add")
+            with lang.when(thread_id() < 3):
+                store(cell(out, 2 + 3 * team + thread_id()), x[thread_id()])
+
+    assert where(run, X, np.zeros_like(X), body).tolist() == padded(1, 2, 100, 101, 102, 100, 101, 102)

@@ -64,7 +64,7 @@ PT_DEVICE void pt_{scope}_acquire() {{ __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, 
 def _buffer_load_in_loop(plain: str) -> Helper:
     return Helper(
         names=[f"{plain}_in_loop"],
-        needs=[plain],
+        needs=["pt_chunk", plain],
         text=f"""
 // The first mask points elsewhere than the second, so that the compiler keeps them apart, and hoists it.
 // No lane that is inside has a shared offset of 1 GiB, and a greater one could wrap the others round.
