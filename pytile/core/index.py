@@ -99,8 +99,10 @@ def as_index(value: object, what: str) -> Index:
     if isinstance(value, (Expr, int, Truth, Integral, np.bool_)):
         return bare(value)
     kind = type(value).__name__
-    advice = " lang.to_index turns a tile of one integer into one; divide by `//` or lang.ceil_div." * (kind == "Tile")
-    refuse(f"{what} must be an int or a traced index, not {kind} ({value!r}).{advice}")
+    reason = f"{what} must be an int or a traced index, not {kind} ({value!r})."
+    if kind == "Tile":  # which belongs to a later layer
+        reason += " lang.to_index turns a tile of one integer into one; divide by `//` or lang.ceil_div."
+    refuse(reason)
 
 
 def marked(x: Index, is_comparison: bool = False) -> Index:

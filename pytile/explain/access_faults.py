@@ -99,7 +99,7 @@ def narrow_accesses(survey: Survey) -> Iterator[Fault]:
         narrowness = _narrowness(works[0])
         assert narrowness
         action, memory, nbytes, reason = narrowness
-        advice = _how_to_widen(works[0].transfer or works[0].banking, reason)
+        advice = _how_to_widen(_access_of(works[0]), reason)
         description = f"it {action} {memory} {nbytes} byte{'s' * (nbytes > 1)} at a time, not 16: {reason}."
         yield Fault("narrow access", works[0].op.origin, description, advice, with_mended(survey, works, _widened))
 

@@ -127,6 +127,8 @@ def transfer_of(access: Access, action: str, visit: Visit, target: Target, l1: L
         missing = len(sectors - held) / len(sectors)
         held |= sectors
     counted = _count_distinct(together // SECTOR_BYTES)
+    # L2 joins the parts of a sector that several instructions write.
+    joined = counted if action == "reads" else _count_distinct(addresses.reshape(samples, -1) // SECTOR_BYTES)
     return Transfer(
         tensor=access.memory,
         action=action,
@@ -136,8 +138,7 @@ def transfer_of(access: Access, action: str, visit: Visit, target: Target, l1: L
         lines=_count_distinct(addresses // LINE_BYTES) / samples,
         sector_bytes=missing * counted * SECTOR_BYTES / samples,
         requests=missing * _count_distinct(together // LINE_BYTES) / samples,
-        # L2 joins the parts of a sector that several instructions write.
-        fresh=_count_distinct(addresses.reshape(samples, -1) // SECTOR_BYTES) / max(counted, 1),
+        fresh=joined / max(counted, 1),
         updated_lines=_shared_lines(addresses) if action == "updates" else math.inf,
         repeats=_repeats(addresses) / samples if action == "updates" else 0,
     )

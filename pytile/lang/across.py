@@ -15,10 +15,11 @@ from pytile.core.origin import definition_of, refuse
 from pytile.lang.batches import require_one_matrix
 from pytile.lang.ordered import Combine, Element, reduce_in_order, scan_in_order
 from pytile.lang.placement import own_slot
+from pytile.lang.promotion import as_truth_if, is_truth
 from pytile.lang.registers import distribution_of
 from pytile.lang.selection import maximum, minimum
 from pytile.lang.slicing import pick_slots
-from pytile.lang.tile import Tile, as_truth_if, is_truth, make_tile, select, with_dtype
+from pytile.lang.tile import Tile, make_tile, select, with_dtype
 from pytile.lang.trace import in_reference, kernel
 from pytile.lang.typed_arrays import typed
 from pytile.lang.unordered import reduce_unordered

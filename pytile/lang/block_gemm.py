@@ -173,7 +173,7 @@ class BlockGemm:
         """Adds the product to `c` in place, or without `accumulate` overwrites it. An operand may be a window."""
         if getattr(c, "distribution", None) != self.c_distribution or c.dtype != self._tiling.instruction.accumulator:
             refuse(f"the accumulator {c} is not this BlockGemm's; start from its zeros(), and update that in place.")
-        a, b = apart_from(c, a), apart_from(c, b)
+        a, b = _apart_from(c, a), _apart_from(c, b)
         if not accumulate:
             c.assign(0)
         a = self._operand(a, "a", self.a_distribution)
@@ -213,7 +213,7 @@ def _slice(operand: Tile | TileWindow, k: int, distribution: TileDistribution) -
     return part
 
 
-def apart_from(c: Tile, operand: Tile | TileWindow) -> Tile | TileWindow:
+def _apart_from(c: Tile, operand: Tile | TileWindow) -> Tile | TileWindow:
     """An operand that is the accumulator itself is copied, or the product would overwrite it on the way."""
     return +operand if isinstance(operand, Tile) and register_of(operand) is register_of(c) else operand
 

@@ -48,7 +48,8 @@ def _of_several(signatures: Iterable[_Signature | None]) -> _Signature | None:
     found = [signature for signature in signatures if signature is not None]
     if not found:
         return None
-    _, numbers = np.unique(np.stack(np.broadcast_arrays(*found), -1).reshape(-1, len(found)), False, True, axis=0)
+    by_thread = np.stack(np.broadcast_arrays(*found), -1).reshape(-1, len(found))
+    _, numbers = np.unique(by_thread, return_inverse=True, axis=0)
     return numbers.reshape(found[0].shape)
 
 

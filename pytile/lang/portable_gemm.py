@@ -274,7 +274,6 @@ def make_gemm(
     if block_warps is not None and not (_are_positive(block_warps, 2) and math.prod(block_warps) == warps):
         refuse(f"lang.make_gemm has block_warps={block_warps!r}; give two counts whose product is the {warps} warps.")
     m, n, k = map(int, tile)
-    kernel().has_arranged_warps |= block_warps is None
     arrangements = _arrangements(warps) if block_warps is None else [(int(block_warps[0]), int(block_warps[1]))]
 
     for arrangement in arrangements:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,7 +11,10 @@ from pytile.core.dtypes import BOOL, F32, F64, I32, I64, SIGNED, U32, U64, DType
 from pytile.core.index import Expr, is_comparison_value
 from pytile.core.origin import refuse
 from pytile.lang.control import IndexVariable
-from pytile.lang.registers import TileBase
+from pytile.lang.registers import TileBase, register_of
+from pytile.lang.trace import kernel
+
+_Tile = TypeVar("_Tile", bound=TileBase)
 
 
 def type_of(value: object) -> DType:
@@ -70,3 +74,14 @@ def common_type(*values: object) -> DType:
 
 def float_type(*values: object) -> DType:
     return F64 if F64 in [type_of(value) for value in values] else F32
+
+
+def is_truth(value: object) -> bool:
+    """Whether it is a mask, or was made of masks by a maximum, a minimum or a product. In NumPy that is a mask too."""
+    return isinstance(value, TileBase) and (value.dtype == BOOL or register_of(value) in kernel().truths)
+
+
+def as_truth_if(condition: bool, tile: _Tile) -> _Tile:
+    if condition:
+        kernel().truths.add(register_of(tile))
+    return tile

@@ -119,12 +119,10 @@ def own_element(value: TileBase, result: TileDistribution | None) -> Slot:
         refuse(f"a tile of shape {have} does not broadcast to {want}; give both one shape, or an axis of length 1.")
     index = slot_map(value.distribution, result, (0,) * len(have))
     if index is None:
-        of_products = " If they come from two products, give both the same `block_warps`."
         refuse(
             f"two tiles of shapes {have} and {want} keep their elements in different threads; load one with "
-            "lang.load_tile(window, like=other), or move it with lang.redistribute(tile, other.distribution)."
-            + of_products
-            * kernel().has_arranged_warps
+            "lang.load_tile(window, like=other), or move it with lang.redistribute(tile, other.distribution). If they "
+            "come from two products, give both the same `block_warps`."
         )
     return Slot(register_of(value), index)
 

@@ -19,7 +19,7 @@ from pytile.core.origin import refuse
 from pytile.ir.values import Constant, Operand, Scalar
 from pytile.lang.control import in_32_bits
 from pytile.lang.placement import default_distribution
-from pytile.lang.promotion import common_type, float_type, type_of
+from pytile.lang.promotion import as_truth_if, common_type, float_type, is_truth, type_of
 from pytile.lang.registers import TileBase, compute_step, own_element, register_of, view_as, widen
 from pytile.lang.trace import in_reference, is_tracing, kernel
 from pytile.lang.typed_arrays import cast_array
@@ -306,17 +306,6 @@ def low_bits_as(value: Value, dtype: DType) -> Tile:
     return value if value.dtype == dtype else elementwise("bitcast", dtype, value)
 
 
-def is_truth(value: object) -> bool:
-    """Whether it is a mask, or was made of masks by a maximum, a minimum or a product. In NumPy that is a mask too."""
-    return isinstance(value, Tile) and (value.dtype == BOOL or register_of(value) in kernel().truths)
-
-
-def as_truth_if(condition: bool, tile: Tile) -> Tile:
-    if condition:
-        kernel().truths.add(register_of(tile))
-    return tile
-
-
 def _compared_beyond(function: str, dtype: DType, a: Value, b: Value) -> Tile:
     """Compares an integer tile with an index or a number that its type may not hold."""
     is_left = _may_leave(a, dtype)
@@ -374,10 +363,10 @@ def _bitwise(function: str, values: Sequence[Value]) -> Tile:
 
 
 def _shifted(function: str, value: Value, count: Value) -> Tile:
-    dtype = _integer_type([value, count]) if not isinstance(value, Tile) else _integer_type([value])
-    if isinstance(count, Tile) and _integer_type([count]) != dtype:
+    count_type = _integer_type([count])
+    dtype = _integer_type([value] if isinstance(value, Tile) else [value, count])
+    if isinstance(count, Tile) and count_type != dtype:
         count = with_dtype(select(count < 0, 64, arithmetic("min", count, 64)), dtype)
-    _integer_type([count])  # which refuses a float
     if function == "shift_right" and isinstance(value, Expr | Known) and _may_leave(value, dtype):
         # The index's high bits come down, so all of them count. The result saturates.
         return with_dtype(_shifted(function, with_dtype(value, I64), with_dtype(count, I64)), dtype)

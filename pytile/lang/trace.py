@@ -90,7 +90,6 @@ class KernelTrace:
     fetched_scalars: dict[Register, np.ndarray] = attrs.Factory(dict)  # the signatures of atomics' old values
     truths: set[Register] = attrs.Factory(set)  # of integers that are made of masks and are 0 or 1, which `~` negates
     has_asked_for_warp: bool = False  # the kernel's author has, by lang.warp_id
-    has_arranged_warps: bool = False  # a product has, as it saw fit
     # For a stage of a pipelined loop, what makes the window that it is a copy of.
     stage_sources: dict[TensorView, Callable[[], object]] = attrs.Factory(dict)
     stage_buffers: set[LdsBuffer] = attrs.Factory(set)  # of pipelined loops, which order them before wgmma's reads

@@ -19,7 +19,7 @@ from pytile.lang.trace import in_reference, is_tracing
 
 _SHIFTS = (np.left_shift, np.right_shift)
 _BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, *_SHIFTS)
-_KEEP_MASKS = (*_BITWISE[:4], np.multiply, np.maximum, np.minimum)
+_KEEP_MASKS = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.multiply, np.maximum, np.minimum)
 _KEEP_INTEGERS = (
     *(np.add, np.subtract, np.multiply, np.floor_divide, np.remainder, np.power),
     *(np.negative, np.positive, np.absolute, np.maximum, np.minimum, *_BITWISE),

@@ -315,8 +315,8 @@ def tile_coordinates(
         return tuple(typed(at, I32) for at in np.indices(window.shape)[-2:])
     if isinstance(window, ArrayWindow):
         return tuple(typed(at, I32) for at in np.indices(window.lengths)[-2:])
-    distribution = chosen_distribution(_as_window(window), distribution)
-    return _coordinates_in_view(_original(_as_window(window), "lang.tile_coordinates"), distribution)
+    window = _as_window(window)
+    return _coordinates_in_view(_original(window, "lang.tile_coordinates"), chosen_distribution(window, distribution))
 
 
 def _coordinates_within(distribution: TileDistribution) -> tuple[Tile, ...]:
