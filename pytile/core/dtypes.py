@@ -26,7 +26,8 @@ I4, U4, E2M1 = np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.uint4), np.dtype(ml_
 FLOAT8 = (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ)  # those that matrix instructions take
 FLOATS = (F16, BF16, F32, F64, *FLOAT8, E8M0, E2M1)
 SIGNED = (I4, I8, I16, I32, I64)
-INTEGERS = (*SIGNED, U4, U8, U16, U32, U64)
+UNSIGNED = (U4, U8, U16, U32, U64)
+INTEGERS = (*SIGNED, *UNSIGNED)
 ELEMENT_TYPES = (*FLOATS, BOOL, *INTEGERS)
 # A reference gets arrays of these types as float64, and the others as they are.
 FLOAT64_IN_REFERENCE = (F16, BF16, F32, F64, *FLOAT8, BOOL, U8, I8, I32)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from pytile.core.dtypes import INTEGERS
 from pytile.explain.accesses import Transfer
 from pytile.explain.occupancy import SIMDS
 from pytile.explain.rates import LINE_BYTES, SECTOR_BYTES, Rates, arithmetic_lanes, simd_cycles
@@ -51,7 +52,7 @@ def _transfer_cost(transfer: Transfer, rates: Rates) -> Cost:
     nbytes = _weight(transfer, rates) * max(transfer.sector_bytes, least_bytes)
     port_bytes = nbytes * transfer.receivers * (rates.unaligned_bulk_cost if transfer.cuts_sectors else 1)
     updated_sectors = transfer.sector_bytes / SECTOR_BYTES if transfer.action == "updates" else 0
-    sector_cycles = _SAME_ADDRESS_CYCLES if transfer.tensor.dtype.kind in "iu" else rates.contention_cycles
+    sector_cycles = _SAME_ADDRESS_CYCLES if transfer.tensor.dtype in INTEGERS else rates.contention_cycles
     taking_turns = max(updated_sectors * sector_cycles, transfer.repeats * _SAME_ADDRESS_CYCLES)
     return Cost(
         l1=max(transfer.lines * rates.line_cycles, transfer.nbytes / LINE_BYTES) if transfer.vector_bytes else 0,

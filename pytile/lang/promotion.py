@@ -62,7 +62,7 @@ def promoted(types: Collection[DType]) -> DType:
 
 def with_wide_constants(types: list[DType], values: Collection[object]) -> list[DType]:
     """A `np.uint64` widens unsigned tiles. NumPy's signed scalars are mostly sizes, and count as Python's ints."""
-    are_unsigned = bool(types) and all(dtype.kind == "u" for dtype in types)
+    are_unsigned = bool(types) and all(dtype in dtypes.UNSIGNED for dtype in types)
     return [*types, U64] if are_unsigned and any(isinstance(value, np.uint64) for value in values) else types
 
 

@@ -199,7 +199,7 @@ def _is_zero(fill: Value) -> bool:
 
 
 def _filled(tile: Tile, mask: Index, fill: Value) -> Tile:
-    if isinstance(fill, Integral) and tile.dtype in dtypes.INTEGERS and tile.dtype.kind == "u" and int(fill) < 0:
+    if isinstance(fill, Integral) and tile.dtype in dtypes.UNSIGNED and int(fill) < 0:
         refuse(f"fill={fill} does not fit in {tile.dtype}; load with no fill, and use lang.where on lang.tile_mask.")
     if _is_zero(fill) or same(mask, 1):
         return tile

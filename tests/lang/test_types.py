@@ -214,6 +214,7 @@ def test_what_numpy_keeps_a_mask_is_negated_as_one(where):
         (lambda c: lang.cast_tile(c, pt.float4_e2m1fn), 6),
         (lambda c: lang.cast_tile(c + 3, pt.float8_e8m0fnu), 16),
         (lambda c: lang.cast_tile(c, "uint32") * np.uint64(2**40) >> 42, 4),
+        (lambda c: lang.cast_tile(c, pt.uint4) * np.uint64(2**40) >> 40, 15),
         (lambda c: lang.cast_tile(c, "uint32") << (lang.cast_tile(c, "int32") + 12), 0),
     ],
 )
@@ -222,9 +223,10 @@ def test_an_epilogue_and_its_reference_agree_on_masks_casts_and_shifts(function,
     assert (gemm(ones, ones) == expected).all() and (gemm.reference(ones, ones) == expected).all()
 
 
-def test_a_negative_fill_of_an_unsigned_array_is_refused():
+@pytest.mark.parametrize("dtype", ["uint4", "uint8"])
+def test_a_negative_fill_of_an_unsigned_array_is_refused(dtype):
     @pt.kernel(grid=1, warps=1)
     def pad(x, out: pt.Out):
         lang.store_tile(lang.make_tile_window(out, (8,)), lang.load_tile(lang.make_tile_window(x, (8,)), fill=-1))
 
-    refusal(pad, "fill=-1 does not fit in uint8", np.ones(3, "uint8"), np.empty(8, "int32"))
+    refusal(pad, f"fill=-1 does not fit in {dtype}", np.ones(3, dtype), np.empty(8, "int32"))
