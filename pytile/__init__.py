@@ -61,8 +61,10 @@ from pytile.kernel.operator import Bucket, ChoiceContext
 from pytile.kernel.plan import Plan
 from pytile.kernel.spec import KernelSpec, Operator
 from pytile.kernel.symbols import Symbols
+from pytile.kernel.wrappers import Gathered, PerGroup
 from pytile.lang.trace import ProgramTrace
 from pytile.layout.curve import SpaceFillingCurve
+from pytile.quantization.quantized import Quantized
 from pytile.runtime.arrays import ArrayLayout, TensorSpec
 from pytile.sim.options import SimulationOptions
 from pytile.targets import Target
@@ -89,6 +91,7 @@ __all__ = [
     "DeadlockError",
     "DeviceError",
     "Explanation",
+    "Gathered",
     "GemmCase",
     "GemmGeometry",
     "GemmMatrices",
@@ -114,9 +117,11 @@ __all__ = [
     "Operator",
     "Out",
     "OutOfBoundsError",
+    "PerGroup",
     "Plan",
     "ProgramTrace",
     "PytileError",
+    "Quantized",
     "RaceError",
     "Realigner",
     "Report",

@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).resolve().parents[1] / "pytile"
 TOP = "the top level"
 # Layers that share an entry are siblings, and never import one another.
 ORDER = ["core", "fields", "layout", "targets", "ir", "lang sim codegen", "runtime", "explain", "kernel"]
-ORDER += ["epilogue", "gemm", "ops", "torch"]
+ORDER += ["quantization", "epilogue", "gemm", "ops", "torch"]
 RANKS = {layer: rank for rank, layers in enumerate(ORDER) for layer in layers.split()} | {TOP: len(ORDER)}
 # These are written in the kernel language, and know nothing of how a kernel is run.
 HIDDEN = {layer: {"sim", "codegen", "runtime", "explain"} for layer in ("epilogue", "gemm")}

@@ -13,6 +13,7 @@ from pytile.core import dtypes
 from pytile.core.errors import SpecError
 from pytile.kernel.names import ListItem, is_reserved
 from pytile.kernel.sizes import Size
+from pytile.kernel.wrappers import PerGroupForm, Wrapped
 from pytile.runtime.arrays import ArrayLayout, TensorSpec
 
 
@@ -48,7 +49,7 @@ class Constant:
         return self.spelling
 
 
-Described: TypeAlias = "ArrayLayout | _Number | Constant | int | list[Described]"
+Described: TypeAlias = "ArrayLayout | Wrapped | _Number | Constant | int | list[Described]"
 
 
 @attrs.frozen
@@ -98,6 +99,10 @@ class Arguments:
         """Whether it was passed as a number, which the kernel gets as a float32."""
         return self._get(name) is NUMBER
 
+    def is_quantized(self, name: str) -> bool:
+        """Whether it was passed as a `pt.Quantized`, or as gathered rows of one."""
+        return isinstance(value := self._get(name), Wrapped) and value.form.is_quantized
+
     def is_list(self, name: str) -> bool:
         """Whether it was passed as a list or a tuple."""
         return isinstance(self._get(name), list)
@@ -109,18 +114,26 @@ class Arguments:
             raise SpecError(f"{name} is {_spelt(items)}, but it must be a list, as in {name}=[first, second].")
         return [ListItem(name, position) for position in range(len(items))]
 
-    def array(self, name: str, *, any_dtype: bool = False) -> ArrayLayout:
-        """An array's layout. Its dtype is one that tiles can hold, unless `any_dtype`."""
+    def array(self, name: str, *, any_dtype: bool = False, wrapped: bool = False) -> ArrayLayout:
+        """An array's layout. Its dtype is one that tiles can hold, unless `any_dtype`.
+
+        With `wrapped`, it may be a `pt.Gathered`, or a `pt.Quantized`, which counts as float32. The strides then only
+        name its axes, so a `View` may reorder and broadcast those, and `lang.load_tile` gives its elements.
+        """
         layout = self._get(name)
+        if isinstance(layout, Wrapped):
+            if not wrapped or isinstance(layout.form, PerGroupForm):
+                raise SpecError(f"{name} is {_spelt(layout)}, which {self._who} does not take there; {_cure(layout)}.")
+            layout = layout.form.describe(layout.layouts)
         if not isinstance(layout, ArrayLayout):
             raise SpecError(f"{name} is {_spelt(layout)}, but it must be an array; pass a NumPy array or a tensor.")
         if not any_dtype and layout.dtype not in dtypes.ELEMENT_TYPES:
             raise SpecError(f"{name} has the dtype {layout.dtype}, which kernels cannot hold; convert it to float32.")
         return layout
 
-    def output(self, name: str, shape: Sequence[int], *, any_dtype: bool = False) -> ArrayLayout:
+    def output(self, name: str, shape: Sequence[int], *, any_dtype: bool = False, wrapped: bool = False) -> ArrayLayout:
         """The layout of an array that the caller passed to be written, which must have this shape."""
-        layout = self.array(name, any_dtype=any_dtype)
+        layout = self.array(name, any_dtype=any_dtype, wrapped=wrapped)
         if layout.shape != tuple(shape):
             raise SpecError(
                 f"{name} has the shape {layout.shape}, but the result has {tuple(shape)}; pass one of that shape."
@@ -139,7 +152,7 @@ class Arguments:
     def integer(self, name: str) -> int:
         """An argument that the operator lists in `integer_names`, or an item of one."""
         value = self._get(name)
-        if isinstance(value, ArrayLayout | _Number | Constant | list):
+        if isinstance(value, ArrayLayout | Wrapped | _Number | Constant | list):
             advice = " The operator must list it in integer_names." if value is NUMBER else ""
             raise SpecError(f"{name} is {_spelt(value)}, but it must be an int.{advice}")
         return value
@@ -174,7 +187,34 @@ def described_in(arguments: Arguments) -> Mapping[str, Described]:
     return arguments._described
 
 
+def _wrappers_among(described: Mapping[str, Described]) -> Iterator[tuple[str, Wrapped]]:
+    for name, value in described.items():
+        if isinstance(value, Wrapped):
+            yield name, value
+        elif isinstance(value, list):
+            yield from _wrappers_among({ListItem(name, position): item for position, item in enumerate(value)})
+
+
+def wrappers_in(arguments: Arguments) -> dict[str, Wrapped]:
+    """Those in lists too."""
+    return dict(_wrappers_among(arguments._described))
+
+
+def per_group_layout(arguments: Arguments, name: str) -> ArrayLayout | None:
+    """None unless the argument is a `PerGroup`."""
+    value = arguments._get(name)
+    return value.layouts[""] if isinstance(value, Wrapped) and isinstance(value.form, PerGroupForm) else None
+
+
+def _cure(wrapped: Wrapped) -> str:
+    if isinstance(wrapped.form, PerGroupForm):
+        return "it is for the epilogue of a GroupedGemm with offsets"
+    return "pass its dequantize()" if wrapped.form.is_quantized else "pass a copy, array[rows]"
+
+
 def _spelt(value: Described) -> str:
+    if isinstance(value, Wrapped):
+        return f"a {value.form.title}"
     if isinstance(value, ArrayLayout):
         return "an array"
     return "a list" if isinstance(value, list) else str(value)

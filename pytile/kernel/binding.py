@@ -9,6 +9,7 @@ from pytile.core.checks import one_of
 from pytile.core.errors import SpecError
 from pytile.core.index import Index
 from pytile.ir.program import Limit
+from pytile.kernel.wrappers import Form
 from pytile.runtime.arrays import ArrayLayout as ArrayLayout  # for `gemm`, which knows nothing of `runtime`
 from pytile.runtime.arrays import TensorSpec as TensorSpec
 
@@ -46,6 +47,18 @@ class View:
 
 
 @attrs.frozen
+class WrappedView:
+    """How a kernel sees a wrapper. It holds no sizes, so it is a part of the call's kind too."""
+
+    name: str
+    form: Form
+    axes: tuple[str | int, ...]
+    along: tuple[int | None, ...]  # for each of the axes, the wrapper's own; None where it is broadcast
+    contiguous: int | None  # of the wrapper's own axes
+    role: Role
+
+
+@attrs.frozen
 class Binding:
     """What `bind_arguments` returns.
 
@@ -67,6 +80,11 @@ class Binding:
     returns_list: bool = False
     signed: Sequence[str] = ()
     divisors: Mapping[str, int] = attrs.Factory(dict)
+    _wrapped: tuple[WrappedView, ...] = attrs.field(default=(), kw_only=True, repr=False)  # see parts.py
+
+
+def wrapped_in(binding: Binding) -> tuple[WrappedView, ...]:
+    return binding._wrapped
 
 
 def written_by(binding: Binding) -> list[str]:

@@ -13,8 +13,9 @@ from pytile.core.index import Var
 from pytile.ir.host import host_value
 from pytile.kernel.binding import Binding, writes_nothing, written_by
 from pytile.kernel.checks import check_form, check_sizes, usable_bytes
-from pytile.kernel.operator import OperatorBase
+from pytile.kernel.operator import OperatorBase, bound_by
 from pytile.kernel.overlaps import check_overlaps, in_place_pairs
+from pytile.kernel.parts import check_wrapped_values
 from pytile.kernel.passed import Passed, PassedArray, passed_array
 from pytile.kernel.traced import TracedKernel
 from pytile.kernel.workspace import refusing_no_room, require_room, spelt_size
@@ -42,7 +43,7 @@ def choose_mode(mode: str | None, place: Place) -> str:
 
 def bind(operator: OperatorBase, passed: Passed, known: Binding | None = None) -> Binding:
     """The operator's binding, or one that is known to be it, once it has passed the checks that need no kernel."""
-    binding = known or operator.bind_arguments(passed.arguments)
+    binding = known or bound_by(operator, passed.arguments)
     check_form(operator.kernel_name, binding, passed.array_names, passed.number_names)
     for name in written_by(binding):
         if name in passed.arrays and not passed.arrays[name].location.is_writable:
@@ -105,8 +106,9 @@ class Call:
         if self.passed.stand_ins:
             return
         if self.passed.place is None:
-            arrays = self.passed.arrays.items()
-            self.kernel.spec.check_values({name: array_at(each.layout, each.location.address) for name, each in arrays})
+            arrays = {name: array_at(each.layout, each.location.address) for name, each in self.passed.arrays.items()}
+            check_wrapped_values(self.binding, arrays)
+            self.kernel.spec.check_values(arrays)
         if self.workspace_bytes and not self.is_empty:
             with contextlib.suppress(DeviceError):  # that there is no GPU is no reason against the arguments
                 require_room(self.workspace_bytes, self.device if mode == "gpu" else None)

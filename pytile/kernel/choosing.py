@@ -20,6 +20,7 @@ from pytile.kernel.passed import Passed
 from pytile.kernel.reading import Reading, objects_in
 from pytile.kernel.symbols import HostVariables
 from pytile.kernel.traced import TracedKernel
+from pytile.lang.trace import ProgramTrace, add_limits
 from pytile.lang.trials import trace_program
 from pytile.runtime.arrays import Place
 from pytile.runtime.device import Device, find_device, get_device, is_driver_started
@@ -144,9 +145,12 @@ class Chooser:
     def _trace(self, choices: Choices, resolved: OperatorBase, spelt: Hashable) -> Trace:
         """Keeps the last kernel if the trace is the same."""
         host, target = choices.variables, self._target
-        program = trace_program(
-            target, frozenset(host.in_order), lambda program: resolved.trace_launches(program, host.symbols)
-        )
+
+        def trace_launches(program: ProgramTrace) -> None:
+            add_limits(program, host.limits)
+            resolved.trace_launches(program, host.symbols)
+
+        program = trace_program(target, frozenset(host.in_order), trace_launches)
         if all(launch.auxiliary for launch in program.launches):
             raise SpecError(
                 f"{type(resolved).__name__}.trace_launches has no main launch; add `with program.launch(...):`."

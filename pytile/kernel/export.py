@@ -40,7 +40,7 @@ class _Launcher:
         self.work = kernel.work
         self._serves_other_sizes = kernel.spec.exports_other_sizes
         self._host = host = kernel.variables
-        self._views = host.symbols.views
+        self._views = host.stored
         self._in_place = sorted(set(binding.in_place) - kernel.program.read_late)
         self._variables = [variable for variable in host.in_order if variable is not host.compute_units]
 

@@ -7,10 +7,11 @@ import attrs
 
 from pytile.core.dtypes import DType
 from pytile.kernel.arguments import Constant
-from pytile.kernel.binding import Binding, Role, View
+from pytile.kernel.binding import Binding, Role, View, WrappedView, wrapped_in
 
 # Under this span, byte offsets and their partial sums fit in 32 bits, and AMD's buffer loads reach every element.
 NARROW_BYTES = 2**30
+_WRAPPED_VECTOR = 32  # elements; 16 bytes of the narrowest
 
 
 def _dividing_part(size: int, power_of_two: int) -> int:
@@ -105,6 +106,7 @@ class Kind:
     scalars: tuple[str, ...]
     constants: Constant
     signed: tuple[str, ...]
+    wrapped: tuple[WrappedView, ...]
 
     @staticmethod
     def of(binding: Binding) -> "Kind":
@@ -114,8 +116,13 @@ class Kind:
             for axis, stride in zip(view.axes, view.strides):
                 if isinstance(axis, str) and stride.fixed == 1:  # vectors run along it
                     noted[axis] = max(noted[axis], view.alignment // view.dtype.itemsize)
+        for wrapped in wrapped_in(binding):
+            for axis, own in zip(wrapped.axes, wrapped.along):
+                if isinstance(axis, str) and own is not None and own == wrapped.contiguous:
+                    noted[axis] = max(noted[axis], _WRAPPED_VECTOR)
         multiples = tuple((name, _dividing_part(size, noted[name])) for name, size in binding.sizes.items())
-        return Kind(views, multiples, tuple(binding.scalars), _constants_of(binding), tuple(binding.signed))
+        scalars, signed = tuple(binding.scalars), tuple(binding.signed)
+        return Kind(views, multiples, scalars, _constants_of(binding), signed, wrapped_in(binding))
 
     def mismatches(self, binding: Binding) -> list[str]:
         """Why a kernel for this kind cannot serve the call. It may well serve one of a stricter kind."""
@@ -126,6 +133,11 @@ class Kind:
                 f"not {list(own)} and {list(self.scalars)}"
             ]
         found = [f"{name} {reason}" for name, view in binding.views.items() for reason in own[name].mismatches(view)]
+        found += [
+            f"{wrapped.name} has another format or order of axes"
+            for wrapped in wrapped_in(binding)
+            if wrapped not in self.wrapped
+        ]
         if found:
             return found
         if (_constants_of(binding), tuple(binding.signed)) != (self.constants, self.signed):

@@ -21,8 +21,30 @@ class ListItem(str):
         return ListItem, (self.list_name, self.position)
 
 
+class Part(str):
+    """The name of one of a wrapper's arrays. It reads, and compares, as "b.scales" does."""
+
+    wrapper_name: str
+    part: str
+
+    def __new__(cls, wrapper_name: str, part: str) -> Self:
+        name = super().__new__(cls, f"{wrapper_name}.{part}")
+        name.wrapper_name = wrapper_name
+        name.part = part
+        return name
+
+    def __reduce__(self) -> tuple[type["Part"], tuple[str, str]]:
+        return Part, (self.wrapper_name, self.part)
+
+
+def part_name(wrapper_name: str, part: str) -> str:
+    return Part(wrapper_name, part) if part else wrapper_name
+
+
 def argument_of(name: str) -> str:
-    """The argument that a name is, or is an item of."""
+    """The argument that a name is, or is an item or a part of."""
+    if isinstance(name, Part):
+        return argument_of(name.wrapper_name)
     return argument_of(name.list_name) if isinstance(name, ListItem) else name
 
 

@@ -12,6 +12,7 @@ from pytile.core.index import Index
 from pytile.core.reprs import spec_repr
 from pytile.kernel.arguments import Arguments
 from pytile.kernel.binding import Binding
+from pytile.kernel.parts import with_parts
 from pytile.kernel.symbols import Symbols
 from pytile.lang.trace import ProgramTrace
 from pytile.targets import TARGET_NAMES, Target
@@ -151,6 +152,11 @@ class OperatorBase:
 
     def _lacks(self, method: str) -> SpecError:
         return SpecError(f"{type(self).__name__} has no {method}; write one, as docs/operators.md shows.")
+
+
+def bound_by(spec: OperatorBase, given: Arguments) -> Binding:
+    """Its binding, in terms of the arrays in memory."""
+    return with_parts(spec.kernel_name, spec.bind_arguments(given), given)
 
 
 def check_class(spec: OperatorBase) -> None:

@@ -12,8 +12,9 @@ from pytile.core.checks import is_int, plain
 from pytile.core.errors import SpecError
 from pytile.kernel.arguments import NUMBER, Arguments, Constant, Described
 from pytile.kernel.binding import MAX_SIZE
-from pytile.kernel.names import ListItem
+from pytile.kernel.names import ListItem, part_name
 from pytile.kernel.operator import OperatorBase
+from pytile.kernel.wrappers import Wrapped, Wrapper
 from pytile.runtime.adapters import library_owning
 from pytile.runtime.arrays import ArrayLayout, Library, Location, Place, TensorSpec, is_size
 
@@ -97,6 +98,9 @@ class _Describer:
         if isinstance(value, TensorSpec):
             self.array_names.append(name)
             return self._stand_in(name, value)
+        if isinstance(value, Wrapper):
+            parts = {part: self._data(part_name(name, part), array) for part, array in value.arrays.items()}
+            return Wrapped(value.form, cast("dict[str, ArrayLayout]", parts))
         if isinstance(value, list | tuple):
             return [self._data(ListItem(name, position), item) for position, item in enumerate(value)]
         if not self._take_number(name, value):

@@ -15,7 +15,7 @@ from pytile.kernel.call import Call, bind, checked_sizes
 from pytile.kernel.entries import Entries, Prepared, run_first
 from pytile.kernel.entry import NO_ENTRY, Route
 from pytile.kernel.launcher import Launcher
-from pytile.kernel.operator import OperatorBase
+from pytile.kernel.operator import OperatorBase, bound_by
 from pytile.kernel.passed import Passed, spelt_place
 from pytile.kernel.traced import TracedKernel
 from pytile.runtime.arrays import Array
@@ -124,7 +124,7 @@ class Plan(Generic[Spec_co]):
 
     def _binds_as_it_did(self) -> bool:
         try:
-            return self._kernel.spec.bind_arguments(self._arguments) == self._binding
+            return bound_by(self._kernel.spec, self._arguments) == self._binding
         except SpecError:
             return False
 

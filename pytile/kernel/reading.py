@@ -6,10 +6,12 @@ from collections.abc import Mapping
 import attrs
 
 from pytile.kernel import lookup, watchable
-from pytile.kernel.arguments import Arguments, Constant, described_in
+from pytile.kernel.arguments import Arguments, Constant, described_in, wrappers_in
 from pytile.kernel.captures import Captures
+from pytile.kernel.names import Part
 
 _MOST_DEPTH = 8
+USERS_CODE = "decode()"  # names a wrapper's function, as if it were one of its parts
 
 
 def _is_plain(value: object) -> bool:
@@ -17,8 +19,9 @@ def _is_plain(value: object) -> bool:
 
 
 def objects_in(arguments: Arguments) -> dict[str, object]:
-    """The constants that may hold more than `==` and `repr` show."""
+    """The constants, and the wrappers' functions, that may hold more than `==` and `repr` show."""
     constants = {name: each.value for name, each in described_in(arguments).items() if isinstance(each, Constant)}
+    constants |= {Part(name, USERS_CODE): each.form.users_code for name, each in wrappers_in(arguments).items()}
     return {name: value for name, value in constants.items() if not _is_plain(value)}
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import attrs
 
@@ -10,10 +10,12 @@ from pytile.kernel.arguments import Described, described_in
 from pytile.kernel.binding import MAX_SIZE, Binding
 from pytile.kernel.call import Call
 from pytile.kernel.checks import check_sizes
-from pytile.kernel.names import ListItem
-from pytile.kernel.operator import OperatorBase
+from pytile.kernel.names import ListItem, Part, part_name
+from pytile.kernel.operator import OperatorBase, bound_by
 from pytile.kernel.passed import PassedArray
+from pytile.kernel.reading import USERS_CODE
 from pytile.kernel.sizes import Recording, value_of
+from pytile.kernel.wrappers import Wrapped
 from pytile.runtime.arrays import WIDEST_ALIGNMENT, ArrayLayout
 
 
@@ -44,6 +46,7 @@ class RecordedArguments:
         """With `keeps_sizes`, all sizes are constants."""
         self.recording = Recording()
         self.variables: dict[str, str] = {}  # by the name of each argument, and of each item of a list
+        self.wrappers: dict[str, str] = {}  # the variables of wrappers, whose names one of their arrays may have
         self.arrays: dict[str, RecordedArray] = {}
         self._keeps_sizes = keeps_sizes
         self._passed = call.passed.arrays | ({"workspace": workspace} if workspace else {})
@@ -53,7 +56,19 @@ class RecordedArguments:
         if workspace:
             self._take("workspace", workspace.layout)
 
+    def variable_of(self, name: str) -> str:
+        """Of an argument or an item, as it was passed."""
+        return self.wrappers.get(name) or self.variables[name]
+
+    def _take_wrapper(self, name: str, wrapped: Wrapped) -> Wrapped:
+        variable = self.wrappers[name] = f"wrapper{len(self.wrappers)}"
+        self.variables[Part(name, USERS_CODE)] = f"{variable}.form.users_code"
+        layouts = {part: self._take(part_name(name, part), layout) for part, layout in wrapped.layouts.items()}
+        return Wrapped(wrapped.form, cast("dict[str, ArrayLayout]", layouts))
+
     def _take(self, name: str, described: Described) -> Described:
+        if isinstance(described, Wrapped):
+            return self._take_wrapper(name, described)
         variable = self.variables[name] = f"argument{len(self.variables)}"
         if isinstance(described, list):
             return [self._take(ListItem(name, position), item) for position, item in enumerate(described)]
@@ -90,7 +105,7 @@ def record(
     # The call has been bound, so an error here can only be that of Python which needs real ints.
     with contextlib.suppress(Exception):
         recorded = RecordedArguments(call, workspace, keeps_sizes=False)
-        binding = operator.bind_arguments(recorded.arguments)
+        binding = bound_by(operator, recorded.arguments)
         check_sizes(binding, {name: array.layout for name, array in recorded.arrays.items()})
         if _outline(binding) == _outline(call.binding) and is_served(binding):
             return recorded, binding

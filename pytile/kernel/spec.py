@@ -14,7 +14,8 @@ from pytile.kernel.choosing import Chooser
 from pytile.kernel.entries import Prepared, run_first
 from pytile.kernel.entry import NO_ENTRY
 from pytile.kernel.memo import Memo, Trace
-from pytile.kernel.operator import OperatorBase, Reference
+from pytile.kernel.operator import OperatorBase, Reference, bound_by
+from pytile.kernel.parts import wrapped_values
 from pytile.kernel.passed import Outlined, Passed
 from pytile.kernel.plan import Plan, is_plan_of
 from pytile.lang.trace import reference_mode
@@ -88,7 +89,7 @@ class KernelSpec(OperatorBase):
         for name in ("mode", "stream", "workspace"):
             kwargs.pop(name, None)
         outlined = Outlined(self, args, kwargs)
-        binding = self.bind_arguments(outlined.arguments)
+        binding = bound_by(self, outlined.arguments)
         check_form(self.kernel_name, binding, outlined.array_names, outlined.number_names)
         specs = [TensorSpec(layout.shape, layout.dtype, layout.strides) for layout in binding.results.values()]
         return cast(TensorSpec | Sequence[TensorSpec], as_returned(binding, [*specs]))
@@ -106,7 +107,7 @@ class KernelSpec(OperatorBase):
     def reference(self, /, *args: object, **kwargs: object) -> Reference:
         """The same mathematics in float64 NumPy, with no tiles and no rounding. It changes none of the arguments."""
         passed = Passed(self, args, kwargs)
-        bind(self, passed)
+        binding = bind(self, passed)
         passed.require_data()
         stream = passed.current_stream()
         passed.borrow(stream)
@@ -118,6 +119,7 @@ class KernelSpec(OperatorBase):
             }
         values |= {name: cast(np.ndarray, np.float64(number)) for name, number in passed.numbers.items()}
         with np.errstate(all="ignore"), reference_mode():
+            values |= wrapped_values(binding, values)
             reference = self.compute_reference(values, passed.arguments)
         if reference is None or isinstance(reference, Mapping):
             raise SpecError(

@@ -10,6 +10,8 @@ from pytile.core.origin import refuse
 from pytile.ir.values import Scalar, Tensor
 from pytile.kernel.binding import MAX_SIZE, Binding
 from pytile.kernel.kind import Kind
+from pytile.kernel.names import Part
+from pytile.kernel.parts import limits_of, view_of
 from pytile.lang.tile import Tile, scalar_tile
 from pytile.lang.view import TensorView
 from pytile.layout.descriptor import make_naive_tensor_descriptor
@@ -49,7 +51,7 @@ class HostVariables:
         }
         self.tensors: dict[str, Tensor] = {}
         self.strides: dict[str, list[Index]] = {}
-        views = {}
+        self.stored: dict[str, TensorView] = {}  # of the arrays in memory, where the symbols have their wrappers
         for view in kind.views:
             name = view.name
             most = 2**62 if view.wide else INT32_MAX
@@ -59,11 +61,18 @@ class HostVariables:
                 for axis, stride in enumerate(view.strides)
             ]
             self.tensors[name] = Tensor(name, view.dtype, view.role, view.alignment, view.wide, view.reversed)
-            lengths = [self.sizes[axis] if isinstance(axis, str) else axis for axis in view.axes]
-            views[name] = TensorView(self.tensors[name], make_naive_tensor_descriptor(lengths, self.strides[name]))
+            descriptor = make_naive_tensor_descriptor(self._lengths(view.axes), self.strides[name])
+            self.stored[name] = TensorView(self.tensors[name], descriptor)
+        wrapped = {each.name: view_of(each, self._lengths(each.axes), self.stored) for each in kind.wrapped}
+        self.limits = [limit for each in kind.wrapped for limit in limits_of(each, wrapped[each.name], self.stored)]
+        names = dict.fromkeys(name.wrapper_name if isinstance(name, Part) else name for name in self.stored)
+        views = {name: wrapped.get(name) or self.stored[name] for name in names}
         self.symbols = Symbols(views, self.sizes, kind.scalars, kind.constants.value, self.compute_units)
         strides = [stride for own in self.strides.values() for stride in own if isinstance(stride, Var)]
         self.in_order = (*self.sizes.values(), *strides, self.compute_units)
+
+    def _lengths(self, axes: Sequence[str | int]) -> list[Index]:
+        return [self.sizes[axis] if isinstance(axis, str) else axis for axis in axes]
 
     def values(self, binding: Binding, compute_units: int) -> dict[Var, int]:
         """For one call, in order."""

@@ -4,10 +4,11 @@ import os
 from collections.abc import Sequence
 
 from pytile.kernel.arguments import NUMBER, Constant, Described, described_in
-from pytile.kernel.names import ListItem
+from pytile.kernel.names import ListItem, part_name
 from pytile.kernel.passed import Passed, as_constant, kernel_number
 from pytile.kernel.recorded import RecordedArguments
 from pytile.kernel.script import Script, tuple_text
+from pytile.kernel.wrappers import Wrapped
 
 # The dict behind os.environ, whose own `get` takes a microsecond to miss.
 _ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
@@ -39,7 +40,7 @@ class Unpacker:
         for position, name in enumerate(names):
             value = f"args[{position}]" if position < positional else f"kwargs[{script.refer('keyword', name)}]"
             if name in described:
-                script.add(f"{variables[name]} = {value}")
+                script.add(f"{self._recorded.variable_of(name)} = {value}")
                 self._take(name, passed.values[name], described[name])
             else:
                 self._conditions.append(f"{value} is None")
@@ -50,14 +51,16 @@ class Unpacker:
         script.add(*self._reads)
 
     def _take(self, name: str, value: object, described: Described) -> None:
-        variable = self._recorded.variables[name]
-        if name in self._recorded.arrays:
+        variable = self._recorded.variable_of(name)
+        if isinstance(described, Wrapped):
+            self._take_wrapper(name, variable, described)
+        elif name in self._recorded.arrays:
             self._take_array(name)
         elif isinstance(described, list):
             assert isinstance(value, Sequence)
             items = [ListItem(name, position) for position in range(len(value))]
             self._script.require([f"isinstance({variable}, (list, tuple))"], self._decline)
-            self._script.add(f"{tuple_text(self._recorded.variables[item] for item in items)} = {variable}")
+            self._script.add(f"{tuple_text(map(self._recorded.variable_of, items))} = {variable}")
             for item in items:
                 self._take(item, value[item.position], described[item.position])
         elif isinstance(described, Constant):
@@ -67,6 +70,13 @@ class Unpacker:
             self._conditions.append(f"{variable}.__class__ is {self._script.refer('kind', value.__class__)}")
             convert = self._script.refer("kernel_number", kernel_number) if described is NUMBER else "int"
             self._reads.append(f"{variable} = {convert}({variable})")
+
+    def _take_wrapper(self, name: str, variable: str, wrapped: Wrapped) -> None:
+        parts = [part_name(name, part) for part in wrapped.layouts]
+        self._script.require([f"{variable}.form == {self._script.refer('form', wrapped.form)}"], self._decline)
+        self._script.add(f"{tuple_text(self._recorded.variables[part] for part in parts)} = {variable}.arrays.values()")
+        for part in parts:
+            self._take_array(part)
 
     def _take_constant(self, variable: str, value: object, constant: Constant) -> None:
         refer = self._script.refer

@@ -68,9 +68,9 @@ _WHOLE_MODULES = {
 # Not what times kernels, or reads files, devices or the environment. The list names what is safe, since a module that
 # is forgotten then costs a trace at each call, and never a stale kernel.
 _OWN_MODULES = """
-    core fields layout targets ir lang epilogue gemm ops torch runtime.arrays
+    core fields layout targets ir lang quantization epilogue gemm ops torch runtime.arrays
     kernel.arguments kernel.binding kernel.constants kernel.decorator kernel.names kernel.operator kernel.spec
-    kernel.symbols
+    kernel.symbols kernel.wrappers
 """
 _OWN_PREFIXES = tuple(f"pytile.{module}." for module in _OWN_MODULES.split())
 

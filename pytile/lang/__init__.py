@@ -30,6 +30,7 @@ from pytile.lang.control import (
     while_loop,
 )
 from pytile.lang.exchange import redistribute
+from pytile.lang.fetching import FetchedTile, fetch_tile, load_gathered_rows, make_gathered_view
 from pytile.lang.gather import gather, scatter
 from pytile.lang.lds import allocate_lds, lds_scope
 from pytile.lang.lds_layouts import choose_lds_layout, make_async_lds_descriptor
@@ -92,7 +93,7 @@ from pytile.lang.sync import (
     warp_sync,
 )
 from pytile.lang.tile import Tile, cast_tile, default_distribution, make_tile
-from pytile.lang.view import TensorView, contiguous_axis
+from pytile.lang.view import TensorView, contiguous_axis, is_computed
 from pytile.lang.warpgroup_gemm import WarpgroupGemm
 from pytile.lang.window import (
     TileWindow,
@@ -135,6 +136,7 @@ __all__ = [
     "BlockGemm",
     "DType",
     "DTypeLike",
+    "FetchedTile",
     "Index",
     "IndexVariable",
     "Mbarriers",
@@ -185,17 +187,20 @@ __all__ = [
     "expm1",
     "fast_gelu",
     "fence_async_proxy",
+    "fetch_tile",
     "fetch_update",
     "floor",
     "gather",
     "gelu",
     "grid_size",
     "inline_asm",
+    "is_computed",
     "join",
     "lane_id",
     "lds_scope",
     "leaky_relu",
     "let",
+    "load_gathered_rows",
     "load_tile",
     "log",
     "log1p",
@@ -204,6 +209,7 @@ __all__ = [
     "make_async_lds_descriptor",
     "make_embed_transform",
     "make_freeze_transform",
+    "make_gathered_view",
     "make_gemm",
     "make_insert_transform",
     "make_left_pad_transform",

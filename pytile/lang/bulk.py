@@ -11,7 +11,18 @@ from pytile.ir import ops
 from pytile.ir.values import Bounds, LdsBuffer, Mbarrier, Tensor, TensorMap
 from pytile.lang.im2col import Mapping, im2col
 from pytile.lang.trace import emit, is_tracing, kernel, require
-from pytile.lang.view import TensorView, contiguous_axis, is_input, memory_of, start_of, tensor_of, unguarded_corners
+from pytile.lang.view import (
+    Bands,
+    TensorView,
+    bands_of,
+    contiguous_axis,
+    is_input,
+    memory_of,
+    source_of,
+    start_of,
+    tensor_of,
+    unguarded_corners,
+)
 from pytile.lang.window import TileWindow, record_use
 from pytile.layout.affine import whole_axes
 from pytile.layout.swizzle import panel_shape, panel_swizzle
@@ -104,9 +115,32 @@ def _tiled(view: TensorView, box: Sequence[int], contiguous: int) -> Mapping | s
     return Mapping(lengths, strides, boxes, (), coordinates)
 
 
+def _in_bands(bands: Bands, box: Sequence[int]) -> Mapping | str:
+    whole = _mapping(bands.whole, box)
+    if isinstance(whole, str):
+        return whole
+    if bands.rows % box[0]:
+        return f"a box of {box[0]} rows would straddle its bands of {bands.rows}"
+    if (
+        contiguous_axis(bands.whole) == 0
+        and multiple_of(bands.row_in_whole(bands.rows)) * bands.whole.dtype.itemsize % 16
+    ):
+        return "its bands do not start on multiples of 16 bytes"
+
+    def coordinates(start: Sequence[Index]) -> tuple[Index, ...]:
+        *others, row, column = start
+        return whole.coordinates((*others, bands.row_in_whole(row), column))
+
+    return whole._replace(coordinates=coordinates)
+
+
 def _mapping(view: TensorView, box: Sequence[int]) -> Mapping | str:
     memory, start = memory_of(view), start_of(view)
     contiguous = contiguous_axis(view)
+    if source := source_of(view):
+        return f"it {source.nature}"
+    if bands := bands_of(view):
+        return _in_bands(bands, box)
     if not isinstance(memory, Tensor) or memory.among:
         return "it is not one array in global memory"
     if contiguous is None:
@@ -132,9 +166,11 @@ def _mapping_of_boxes(view: TensorView, lengths: Sequence[int], box: Sequence[in
     return found
 
 
-def _panel_box(lengths: Sequence[int], contiguous: int, width: int) -> list[int]:
+def _panel_box(view: TensorView, lengths: Sequence[int], contiguous: int, width: int) -> list[int]:
     """One panel's width, and the most rows that divide the window and that a box may have."""
     rows = lengths[1 - contiguous]
+    if contiguous and (bands := bands_of(view)):
+        rows = math.gcd(rows, bands.rows)
     rows = next(rows // n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= MAX_BOX)
     return [rows, width] if contiguous else [width, rows]
 
@@ -144,7 +180,7 @@ def why_no_bulk_copy(view: TensorView, lengths: Sequence[int]) -> str | None:
     contiguous = contiguous_axis(view)
     box = lengths
     if contiguous is not None:
-        box = _panel_box(lengths, contiguous, panel_shape(lengths, view.dtype.itemsize, contiguous)[1])
+        box = _panel_box(view, lengths, contiguous, panel_shape(lengths, view.dtype.itemsize, contiguous)[1])
     found = _mapping_of_boxes(view, lengths, box)
     return found if isinstance(found, str) else None
 
@@ -175,7 +211,7 @@ def _boxes(lds: TileWindow, tensor: TileWindow, round_to_tf32: bool = False) -> 
         or lds.lengths[swizzle.contiguous] % swizzle.width
     ):
         refuse(f"{lds} must cover whole panels of {swizzle.width}, along the axis that is contiguous in {tensor.view}.")
-    box = _panel_box(lds.lengths, swizzle.contiguous, swizzle.width)
+    box = _panel_box(tensor.view, lds.lengths, swizzle.contiguous, swizzle.width)
     found = _mapping_of_boxes(tensor.view, lds.lengths, box)
     if isinstance(found, str):
         refuse(f"{tensor.view} cannot be bulk-copied: {found}. Use load_tile and store_tile.")

@@ -15,6 +15,32 @@ from pytile.layout.descriptor import TensorDescriptor, merge_dimensions, strided
 from pytile.layout.transforms import Transform
 
 
+@attrs.frozen(eq=False, kw_only=True)
+class Source:
+    """Where a derived view's elements come from: see sources.py."""
+
+    tags: tuple[int, ...]
+
+    @property
+    def nature(self) -> str:
+        """The end of a sentence about its view."""
+        raise NotImplementedError
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether the elements lie nowhere in memory, and so have to pass through registers."""
+        return True
+
+
+@attrs.frozen(eq=False)
+class Bands:
+    """A view whose rows are those of `whole` in another order, in bands of `rows`. Bulk copies take them from there."""
+
+    whole: "TensorView"
+    rows: int
+    row_in_whole: Callable[[Index], Index]
+
+
 @attrs.frozen(eq=False, repr=False)
 class TensorView:
     """A kernel's array argument, or a buffer from `allocate_lds`."""
@@ -28,6 +54,8 @@ class TensorView:
     _may_be_output: bool = False
     _stores_apart: bool = False
     _stands_for_input: bool = False  # a workspace that an earlier launch has filled
+    _source: Source | None = None  # with one, the memory is only a stand-in
+    _bands: Bands | None = None
     # Tiles belong to a later module, which sets this.
     read_elements: ClassVar["Callable[[TensorView, tuple[object, ...]], object]"]
 
@@ -41,7 +69,7 @@ class TensorView:
 
     def with_descriptor(self, descriptor: TensorDescriptor) -> "TensorView":
         """The same memory, seen another way."""
-        return attrs.evolve(self, descriptor=descriptor, unchecked=frozenset())
+        return attrs.evolve(self, descriptor=descriptor, unchecked=frozenset(), bands=None)
 
     def transform(
         self, transforms: Sequence[Transform], lower_ids: Sequence[Sequence[int]], upper_ids: Sequence[Sequence[int]]
@@ -100,6 +128,19 @@ def tensor_of(view: TensorView) -> Tensor:
     return view._memory
 
 
+def source_of(view: TensorView) -> Source | None:
+    return view._source
+
+
+def is_computed(view: TensorView) -> bool:
+    """Whether its elements lie nowhere in memory, as a quantized array's do, so that only loads can give them."""
+    return view._source is not None and view._source.is_computed
+
+
+def bands_of(view: TensorView) -> Bands | None:
+    return view._bands
+
+
 def start_of(view: TensorView) -> Index:
     """The offset in its memory, in elements, from which the view's descriptor counts."""
     return view._start
@@ -118,12 +159,16 @@ def is_input(view: TensorView) -> bool:
     return view._stands_for_input or (isinstance(view._memory, Tensor) and view._memory.role == "input")
 
 
-def locate(view: TensorView, coordinates: Sequence[Index]) -> tuple[Index, Index]:
-    """An element's offset, and whether it exists. Only global memory is masked at the lengths."""
-    offset, valid = view.descriptor.locate(coordinates)
+def is_inside(view: TensorView, coordinates: Sequence[Index]) -> Index:
+    """Only global memory is masked at the lengths."""
     checked = [axis for axis in range(len(coordinates)) if is_global(view) and axis not in view._unchecked]
-    inside = all_of((coordinates[axis] >= 0) & (coordinates[axis] < view.shape[axis]) for axis in checked)
-    return view._start + offset, inside & valid
+    return all_of((coordinates[axis] >= 0) & (coordinates[axis] < view.shape[axis]) for axis in checked)
+
+
+def locate(view: TensorView, coordinates: Sequence[Index]) -> tuple[Index, Index]:
+    """An element's offset, and whether it exists."""
+    offset, valid = view.descriptor.locate(coordinates)
+    return view._start + offset, is_inside(view, coordinates) & valid
 
 
 def unguarded(view: TensorView, coordinates: Sequence[Index], count: int) -> Bounds | None:
@@ -148,6 +193,8 @@ def unguarded_corners(view: TensorView, origin: Sequence[Index], lengths: Sequen
 
 def access_at(view: TensorView, coordinates: Sequence[Index], count: int, wanted: Index = 1) -> Access:
     """Each thread's `count` elements, where `wanted` holds."""
+    if view._source is not None:
+        refuse(f"{view} {view._source.nature}, so this cannot reach its elements; use lang.load_tile on a window.")
     offset, exists = locate(view, coordinates)
     mask = exists if same(wanted, 1) else exists & wanted
     return Access(

@@ -22,6 +22,7 @@ from pytile.lang.holders import has_copies, holders_of
 from pytile.lang.placement import default_distribution, own_coordinates
 from pytile.lang.promotion import type_of
 from pytile.lang.registers import distribution_of, register_of
+from pytile.lang.sources import Elements, Fetch, past_indirections
 from pytile.lang.tile import (
     Tile,
     Value,
@@ -37,7 +38,7 @@ from pytile.lang.tile import (
 )
 from pytile.lang.trace import emit, in_reference, kernel
 from pytile.lang.typed_arrays import typed
-from pytile.lang.view import TensorView, access_at, is_input, memory_of
+from pytile.lang.view import TensorView, access_at, is_computed, is_input, locate, memory_of, source_of
 from pytile.layout.distribution import TileDistribution, broadcasting, is_first_copy
 
 UPDATES = ("add", "atomic_add", "atomic_max")
@@ -157,7 +158,7 @@ def _as_window(value: object) -> TileWindow:
     return value
 
 
-def window_access(window: TileWindow, distribution: TileDistribution, use: str = "") -> Access:
+def elements_of(window: TileWindow, distribution: TileDistribution, use: str = "") -> Elements:
     """Each thread's elements of the window. A `use` goes into the window's history."""
     window = _as_window(window)
     if distribution.lengths != window.lengths:
@@ -166,9 +167,20 @@ def window_access(window: TileWindow, distribution: TileDistribution, use: str =
             "equal."
         )
     origin = window.origin
-    access = access_at(window.view, shifted(origin, own_coordinates(distribution)), distribution.slots)
     if use:
         window._history.append(WindowUse(use, origin))
+    return Elements(shifted(origin, own_coordinates(distribution)), 1, distribution)
+
+
+def _mask_of(window: TileWindow, distribution: TileDistribution) -> Index:
+    return locate(window.view, elements_of(window, distribution).coordinates)[1]
+
+
+def window_access(window: TileWindow, distribution: TileDistribution, use: str = "") -> Access:
+    """The same, in memory."""
+    elements = elements_of(window, distribution, use)
+    view, elements = past_indirections(window.view, elements)
+    access = access_at(view, elements.coordinates, distribution.slots, elements.wanted)
     return stored_once(access, distribution) if use in ("store", "update") else access
 
 
@@ -291,11 +303,14 @@ def load_tile(
     distribution = chosen_distribution(window, distribution)
     if like is not None:
         distribution = _broadcasting(like, window.lengths)
+    if is_computed(window.view):
+        computed = Fetch(distribution).read(window.view, elements_of(window, distribution, "load"))()
+        return _filled(computed, _mask_of(window, distribution), fill)
     access = window_access(window, distribution, "load")
     if streaming and not is_input(window.view):
         refuse(f"streaming=True is for an array that is only read, and {access.memory.name} is not one; leave it out.")
     if not _is_zero(fill) and (original := _original(window, "`fill`")) is not window:
-        return _filled(load_through(access, distribution, 0), window_access(original, distribution).mask, fill)
+        return _filled(load_through(access, distribution, 0), _mask_of(original, distribution), fill)
     return load_through(access, distribution, fill, bool(streaming))
 
 
@@ -347,7 +362,7 @@ def tile_mask(window: TileWindow | ArrayWindow, distribution: TileDistribution |
     if isinstance(window, ArrayWindow):
         return np.ones(window.lengths, bool)
     distribution = chosen_distribution(window, distribution)
-    mask = window_access(_original(window, "lang.tile_mask"), distribution).mask
+    mask = _mask_of(_original(window, "lang.tile_mask"), distribution)
     return cast_tile(index_tile(distribution, mask), BOOL)
 
 
@@ -398,9 +413,12 @@ def update_tile(window: TileWindow | ArrayWindow, tile: ValueOrArray, op: str = 
 
 def vector_width(window: TileWindow, distribution: TileDistribution | None = None) -> int:
     """The elements that one instruction is sure to move, were the window loaded now."""
-    return widest(window_access(window, chosen_distribution(window, distribution)))[0].width
+    elements = elements_of(window, chosen_distribution(window, distribution))
+    offset, exists = locate(window.view, elements.coordinates)
+    return widest(Access(memory_of(window.view), offset, exists, elements.distribution.slots))[0].width
 
 
 def probe(label: str, tile: Tile, window: TileWindow) -> None:
     """Lets the simulator snapshot the tile, as if it were stored to the window."""
-    emit(ops.Probe, label, register_of(tile), window_access(window, distribution_of(tile)))
+    if source_of(window.view) is None:  # finding gathered rows would add loads to the kernel
+        emit(ops.Probe, label, register_of(tile), window_access(window, distribution_of(tile)))

@@ -6,7 +6,7 @@ flat = transform_tensor_descriptor(image, [make_merge_transform((6, 4))], [(1, 0
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, overload
+from typing import NamedTuple, cast, overload
 
 import attrs
 
@@ -40,17 +40,8 @@ class TensorDescriptor:
     def locate(self, coordinates: Sequence[IndexOrArray]) -> tuple[IndexOrArray, IndexOrArray]: ...
     def locate(self, coordinates: Sequence[IndexOrArray]) -> tuple[IndexOrArray, IndexOrArray]:
         """The offset of an element, and whether every pad accepts it. Top lengths are not tested."""
-        if len(coordinates) != len(self.lengths):
-            refuse(f"{len(coordinates)} coordinates index a descriptor of {len(self.lengths)} dimensions.")
-        tests = []
-        for stage in reversed(self._stages):
-            below: dict[int, IndexOrArray] = {}
-            for transform, lower, upper in stage:
-                above = [coordinates[axis] for axis in upper]
-                below.update(zip(lower, transform.lower(above)))
-                tests.append(transform.valid(above))
-            coordinates = [below[axis] for axis in range(len(below))]
-        return sum(index * stride for index, stride in zip(coordinates, self._base_strides)), all_of(tests)
+        coordinates, is_valid = _lowered(self, coordinates)
+        return sum(index * stride for index, stride in zip(coordinates, self._base_strides)), is_valid
 
     @overload
     def offset(self, *coordinates: Index) -> Index: ...  # type: ignore[overload-overlap]
@@ -61,6 +52,27 @@ class TensorDescriptor:
     def offset(self, *coordinates: IndexOrArray) -> IndexOrArray:
         """The offset of an element, whether or not a pad accepts it."""
         return self.locate(coordinates)[0]
+
+
+def _lowered(
+    descriptor: TensorDescriptor, coordinates: Sequence[IndexOrArray]
+) -> tuple[Sequence[IndexOrArray], IndexOrArray]:
+    if len(coordinates) != len(descriptor.lengths):
+        refuse(f"{len(coordinates)} coordinates index a descriptor of {len(descriptor.lengths)} dimensions.")
+    tests = []
+    for stage in reversed(descriptor._stages):
+        below: dict[int, IndexOrArray] = {}
+        for transform, lower, upper in stage:
+            above = [coordinates[axis] for axis in upper]
+            below.update(zip(lower, transform.lower(above)))
+            tests.append(transform.valid(above))
+        coordinates = [below[axis] for axis in range(len(below))]
+    return coordinates, all_of(tests)
+
+
+def memory_coordinates(descriptor: TensorDescriptor, coordinates: Sequence[Index]) -> tuple[Sequence[Index], Index]:
+    """An element's coordinates along the axes below all the transforms, and whether every pad accepts it."""
+    return cast("tuple[Sequence[Index], Index]", _lowered(descriptor, coordinates))
 
 
 class StridedAxis(NamedTuple):

@@ -10,6 +10,7 @@ from pytile.core.bounded_dicts import remember
 from pytile.core.errors import SpecError
 from pytile.kernel.binding import Binding, written_by
 from pytile.kernel.names import argument_of
+from pytile.kernel.operator import bound_by
 from pytile.kernel.passed import Outlined
 from pytile.kernel.spec import KernelSpec
 from pytile.torch.tensors import refuse_forward_mode
@@ -88,7 +89,7 @@ class _Registered:
         return {**self._defaults, **dict(zip(self._defaults, args)), **kwargs}
 
     def _bind(self, given: Mapping[str, object]) -> Binding:
-        return self._spec.bind_arguments(Outlined(self._spec, (), given).arguments)
+        return bound_by(self._spec, Outlined(self._spec, (), given).arguments)
 
     def _new_positions(self, binding: Binding, given: Mapping[str, object]) -> list[int]:
         """Which of the spec's results the op returns."""

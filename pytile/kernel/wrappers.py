@@ -1,0 +1,204 @@
+"""Arguments that stand for an array, and hold several: `Gathered`, `PerGroup`, and the base of `Quantized`."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import attrs
+import numpy as np
+
+from pytile.core.dtypes import I32, I64, DType
+from pytile.core.errors import SpecError
+from pytile.ir.program import Limit
+from pytile.lang.sources import gathered_along, make_tags
+from pytile.lang.view import TensorView
+from pytile.runtime.adapters import library_owning
+from pytile.runtime.arrays import ArrayLayout, TensorSpec
+
+
+class WrappedLayout(ArrayLayout):
+    """Of the array that a wrapper stands for. Its strides are tags, which name its axes: see lang/sources.py."""
+
+    @property
+    def used_strides(self) -> tuple[int, ...]:
+        return self.strides
+
+
+def tagged_like(shape: tuple[int, ...], dtype: DType, stored: ArrayLayout) -> WrappedLayout:
+    """`stored` has the same axes. Of its last two, the one that is contiguous is tagged so."""
+    strides, last_two = stored.used_strides, range(len(shape))[:-3:-1]
+    candidates = [axis for axis in last_two if strides[axis] == 1] or [at for at in last_two if strides[at] is None]
+    return WrappedLayout(shape, make_tags(len(shape), next(iter(candidates), None)), dtype)
+
+
+def outline_of(name: str, array: object) -> ArrayLayout:
+    """For the checks of a wrapper's constructor."""
+    if isinstance(array, TensorSpec):
+        return ArrayLayout.of(array)
+    library = library_owning(array)
+    if library is None:
+        raise SpecError(f"{name} is a {type(array).__name__}; pass a NumPy array or a tensor.")
+    return library.outline(name, array)
+
+
+@attrs.frozen
+class Form:
+    """All that a kernel needs to know of a wrapper, beside its arrays. The methods get those by their parts' names."""
+
+    @property
+    def title(self) -> str:
+        """For messages."""
+        raise NotImplementedError
+
+    @property
+    def is_quantized(self) -> bool:
+        return False
+
+    @property
+    def users_code(self) -> Callable[..., object] | None:
+        """A function of the user's that a trace calls, whose captures have to be watched."""
+        return None
+
+    def describe(self, layouts: Mapping[str, ArrayLayout]) -> ArrayLayout:
+        """The array that it stands for."""
+        raise NotImplementedError
+
+    def as_stored(self, part: str, layout: ArrayLayout) -> ArrayLayout:
+        """How kernels see one of its arrays."""
+        return layout
+
+    def make_view(self, name: str, views: Mapping[str, TensorView]) -> TensorView:
+        raise NotImplementedError
+
+    def list_limits(self, name: str, views: Mapping[str, TensorView]) -> Iterable[Limit]:
+        """What its constructor has checked of the arrays' lengths, for an exported launcher to check too."""
+        return ()
+
+    def compute(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The array that it stands for, as a reference gets it."""
+        raise NotImplementedError
+
+    def check_values(self, name: str, arrays: Mapping[str, np.ndarray], is_written: bool) -> None:
+        """Refuses host arrays by their contents."""
+
+
+class Wrapper:
+    """A call reads `form`, and the `arrays` in their order. The part named "" takes the argument's own name."""
+
+    form: Form
+    arrays: dict[str, object]
+
+
+@attrs.frozen
+class Wrapped:
+    """A wrapper, as an operator's arguments describe it."""
+
+    form: Form
+    layouts: Mapping[str, ArrayLayout]
+
+
+@attrs.frozen
+class GatheredForm(Form):
+    inner: Form | None  # None for a plain array
+
+    @property
+    def title(self) -> str:
+        return "pt.Gathered"
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.inner is not None
+
+    @property
+    def users_code(self) -> Callable[..., object] | None:
+        return self.inner.users_code if self.inner else None
+
+    def describe(self, layouts: Mapping[str, ArrayLayout]) -> ArrayLayout:
+        whole = self.inner.describe(layouts) if self.inner else layouts["array"]
+        return tagged_like((*layouts["rows"].shape, *whole.shape[1:]), whole.dtype, whole)
+
+    def as_stored(self, part: str, layout: ArrayLayout) -> ArrayLayout:
+        return self.inner.as_stored(part, layout) if self.inner else layout
+
+    def make_view(self, name: str, views: Mapping[str, TensorView]) -> TensorView:
+        return gathered_along(self.inner.make_view(name, views) if self.inner else views["array"], views["rows"], 0)
+
+    def list_limits(self, name: str, views: Mapping[str, TensorView]) -> Iterable[Limit]:
+        return self.inner.list_limits(name, views) if self.inner else ()
+
+    def compute(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        whole = self.inner.compute(values) if self.inner else values["array"]
+        rows = values["rows"].astype(np.int64)
+        is_inside = (rows >= 0) & (rows < len(whole))
+        gathered = np.zeros((len(rows), *whole.shape[1:]), whole.dtype)
+        gathered[is_inside] = whole[rows[is_inside]]
+        return gathered
+
+    def check_values(self, name: str, arrays: Mapping[str, np.ndarray], is_written: bool) -> None:
+        layouts = {part: outline_of(part, array) for part, array in arrays.items()}
+        rows, count = arrays["rows"], (self.inner.describe(layouts) if self.inner else layouts["array"]).shape[0]
+        outside = np.flatnonzero((rows < 0) | (rows >= count))
+        if len(outside) and not is_written:
+            raise SpecError(
+                f"{name}.rows[{outside[0]}] is {rows[outside[0]]}, but the array has the rows 0 to {count - 1}; pass "
+                "one of those. On a GPU, where a call cannot look, such a row reads as zeros."
+            )
+
+
+class Gathered(Wrapper):
+    """Stands for `array[rows]`, with no copy made: as a GEMM's operand, its `out`, or an array of its epilogue.
+
+    `rows` is a vector of int32 or int64, and `array` may be a `Quantized`. On a GPU, a row outside the array reads as
+    zeros. As `out`, such a row is dropped, rows may repeat only under an atomic store, and the call returns `array`.
+    """
+
+    def __init__(self, array: object, rows: object) -> None:
+        indices = outline_of("Gathered: rows", rows)
+        if len(indices.shape) != 1 or indices.dtype not in (I32, I64):
+            raise SpecError(
+                f"Gathered: rows is {indices.dtype} of the shape {indices.shape}; pass a vector of int32 or int64."
+            )
+        if isinstance(array, Gathered | PerGroup):
+            raise SpecError(f"Gathered got a {array.form.title}; pass an array, or a pt.Quantized.")
+        if isinstance(array, Wrapper):
+            self.form = GatheredForm(array.form)
+            self.arrays = {**array.arrays, "rows": rows}
+        else:
+            if not outline_of("Gathered: array", array).shape:
+                raise SpecError("Gathered: array has no axes, and so no rows; pass a vector or a matrix.")
+            self.form = GatheredForm(None)
+            self.arrays = {"array": array, "rows": rows}
+        self.array, self.rows = array, rows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of `array[rows]`."""
+        return self.form.describe({part: outline_of(part, array) for part, array in self.arrays.items()}).shape
+
+    def __repr__(self) -> str:
+        return f"Gathered(shape={self.shape})"
+
+
+@attrs.frozen
+class PerGroupForm(Form):
+    @property
+    def title(self) -> str:
+        return "pt.PerGroup"
+
+    def describe(self, layouts: Mapping[str, ArrayLayout]) -> ArrayLayout:
+        return layouts[""]
+
+
+class PerGroup(Wrapper):
+    """An array of a grouped GEMM's epilogue whose first axis is the group: `bias=pt.PerGroup(biases)` for [E, N].
+
+    What follows that axis broadcasts against the result as usual.
+    """
+
+    def __init__(self, array: object) -> None:
+        if not outline_of("PerGroup: array", array).shape:
+            raise SpecError("PerGroup: array has no axes; pass one whose first axis is the group.")
+        self.form = PerGroupForm()
+        self.arrays = {"": array}
+        self.array = array
+
+    def __repr__(self) -> str:
+        return f"PerGroup(shape={outline_of('array', self.array).shape})"

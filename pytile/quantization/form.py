@@ -1,0 +1,100 @@
+"""What a kernel knows of a quantized matrix, and what its arrays mean."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import attrs
+import numpy as np
+
+from pytile import lang
+from pytile.core import dtypes
+from pytile.core.dtypes import F32, U8, DType
+from pytile.ir.program import Limit
+from pytile.kernel.wrappers import Form, tagged_like
+from pytile.lang.array_view import ArrayView
+from pytile.lang.sources import gathered_along
+from pytile.lang.typed_arrays import typed
+from pytile.quantization.encoding import Encoding, stored_position
+from pytile.quantization.reading import quantized_view
+from pytile.runtime.arrays import ArrayLayout
+
+
+@attrs.frozen(kw_only=True, cache_hash=True)
+class QuantizedForm(Form):
+    """Its parts are "codes", "scales", perhaps "zeros", a user's `tables`, and perhaps "positions" and "order".
+
+    Those two are for a matrix whose `shuffled_axis` is stored in another order, so that its blocks are contiguous:
+    element i lies at `positions[i]`, and place j holds element `order[j]`.
+    """
+
+    encoding: Encoding
+    has_zeros: bool = False
+    tables: tuple[str, ...] = ()
+    shuffled_axis: int | None = None  # -1 or -2
+
+    @property
+    def title(self) -> str:
+        return "pt.Quantized"
+
+    @property
+    def is_quantized(self) -> bool:
+        return True
+
+    @property
+    def users_code(self) -> Callable[..., object] | None:
+        return self.encoding.decode
+
+    def describe(self, layouts: Mapping[str, ArrayLayout]) -> ArrayLayout:
+        return tagged_like(self.encoding.shape_of(layouts["codes"].shape), F32, layouts["codes"])
+
+    def _stored_type(self) -> DType:
+        return U8 if self.encoding.packed_axis else self.encoding.code_dtype
+
+    def as_stored(self, part: str, layout: ArrayLayout) -> ArrayLayout:
+        return layout._replace(dtype=self._stored_type()) if part == "codes" else layout
+
+    def make_view(self, name: str, views: Mapping[str, lang.TensorView]) -> lang.TensorView:
+        zeros = views["zeros"] if self.has_zeros else None
+        tables = {table: views[table] for table in self.tables}
+        view = quantized_view(name, self.encoding, views["codes"], views["scales"], zeros, tables)
+        if self.shuffled_axis is None:
+            return view
+        return gathered_along(view, views["positions"], self.shuffled_axis % len(view.shape), views["order"])
+
+    def list_limits(self, name: str, views: Mapping[str, lang.TensorView]) -> Iterable[Limit]:
+        shape = self.encoding.shape_of(views["codes"].shape)
+        blocks = (*shape[:-2], *(lang.ceil_div(length, size) for length, size in zip(shape[-2:], self.encoding.block)))
+        for part in ("scales", "zeros") if self.has_zeros else ("scales",):
+            for needed, length in zip(blocks, views[part].shape):
+                yield Limit(needed - length, 0, f"{name}.{part} is {{}} too short for its codes; set its lengths too.")
+
+    # ---- Its meaning ----
+
+    def codes_of(self, stored: np.ndarray) -> np.ndarray:
+        """One for each element, in their own dtype. A reference gets bytes as float64."""
+        encoding = self.encoding
+        if encoding.packed_axis is None:
+            is_bytes = encoding.is_stored_as_bytes
+            return stored.astype(U8).view(encoding.code_dtype) if is_bytes else stored.astype(encoding.code_dtype)
+        packed = np.moveaxis(stored.astype(U8), encoding.packed_axis, -1)
+        nibbles = np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], 2 * packed.shape[-1])
+        if encoding.is_interleaved:
+            nibbles = nibbles[..., stored_position(np.arange(nibbles.shape[-1]))]
+        return np.moveaxis(nibbles, -1, encoding.packed_axis).view(encoding.code_dtype)
+
+    def _for_each_element(self, per_block: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        rows, columns = (np.arange(length) // size for length, size in zip(shape[-2:], self.encoding.block))
+        return per_block.astype(np.float64)[..., rows, :][..., columns]
+
+    def compute(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        encoding, codes = self.encoding, self.codes_of(values["codes"])
+        decoded = dtypes.convert(codes, F32)
+        if encoding.decode is not None:
+            tables = {name: ArrayView(values[name], values[name].dtype) for name in self.tables}
+            decoded = encoding.decoded(typed(decoded, encoding.code_dtype), tables)
+        matrix = np.broadcast_to(np.asarray(decoded, np.float64), codes.shape) - encoding.zero
+        if self.has_zeros:
+            matrix -= self._for_each_element(values["zeros"], codes.shape)
+        matrix *= self._for_each_element(values["scales"], codes.shape)
+        if self.shuffled_axis is not None:
+            matrix = matrix.take(values["positions"].astype(np.int64), self.shuffled_axis)
+        return matrix

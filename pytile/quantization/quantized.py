@@ -1,0 +1,218 @@
+"""`pt.Quantized`: a matrix as codes, and a scale for each block."""
+
+import copy
+import inspect
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, Self, cast
+
+import attrs
+
+from pytile import lang
+from pytile.core import dtypes
+from pytile.core.checks import is_int, plain
+from pytile.core.dtypes import E2M1, FLOAT8, I4, I8, U4, U8, DType, DTypeLike
+from pytile.core.errors import SpecError
+from pytile.kernel.wrappers import Wrapper, outline_of
+from pytile.quantization.encoding import WHOLE_AXIS, Encoding
+from pytile.quantization.form import QuantizedForm
+from pytile.runtime.arrays import ArrayLayout, TensorSpec
+
+CODE_TYPES = (I4, U4, E2M1, I8, U8, *FLOAT8)
+_OWN_PARTS = ("codes", "scales", "zeros", "positions", "order", "rows", "array")
+_LONGEST_USUAL_BLOCK = 256
+
+
+class _Transposable(Protocol):
+    def swapaxes(self, first: int, second: int, /) -> object: ...
+
+
+def _transposed(array: object) -> object:
+    if isinstance(array, TensorSpec):
+        shape, strides, dtype, _ = ArrayLayout.of(array)
+        return TensorSpec((*shape[:-2], shape[-1], shape[-2]), dtype, (*strides[:-2], strides[-1], strides[-2]))
+    return cast(_Transposable, array).swapaxes(-1, -2)
+
+
+def checked_block(who: str, block: object) -> tuple[int, int]:
+    lengths = plain(block)
+    if not isinstance(lengths, tuple) or len(lengths) != 2 or not all(is_int(n) and n > 0 for n in lengths):
+        raise SpecError(
+            f"{who} has block={block!r}; give the rows and columns that share a scale, such as (128, 1) for groups of "
+            "128 along the K of a [K, N] weight."
+        )
+    return lengths[0], lengths[1]
+
+
+def _code_type(stored: DType, given: DTypeLike | None) -> DType:
+    dtype = stored if given is None else dtypes.as_dtype(given, "Quantized: code_dtype")
+    if dtype not in CODE_TYPES:
+        raise SpecError(
+            f"Quantized: the codes are {dtype}, but they must be one of {dtypes.names(CODE_TYPES)}. For a checkpoint's "
+            "words of int32, use Quantized.from_gptq, from_awq or from_compressed_tensors."
+        )
+    if stored not in (dtype, U8):
+        raise SpecError(f"Quantized: codes is {stored}, and code_dtype is {dtype}; view the array as uint8.")
+    return dtype
+
+
+def _check_blocks(name: str, layout: ArrayLayout, shape: Sequence[int], block: tuple[int, int]) -> None:
+    wanted = (*shape[:-2], *(-(-length // size) for length, size in zip(shape[-2:], block)))
+    if layout.shape == wanted:
+        return
+    if layout.shape == (*wanted[:-2], wanted[-1], wanted[-2]):
+        advice = f"It seems to be transposed; pass {name}.mT"
+    else:
+        advice = "Pass one of that shape, or correct `block`, which follows the matrix's own axes"
+    raise SpecError(
+        f"Quantized: {name} has the shape {layout.shape}, but a matrix of {tuple(shape)} in blocks of {block} needs "
+        f"{wanted}. {advice}."
+    )
+
+
+def _kernels_block(block: tuple[int, int], shape: Sequence[int]) -> tuple[int, int]:
+    """A block that was made to cover its axis is given one length for all."""
+    rows, columns = (
+        WHOLE_AXIS if (size > _LONGEST_USUAL_BLOCK or size % 32) and size > 1 and size >= length else size
+        for size, length in zip(block, shape[-2:])
+    )
+    return rows, columns
+
+
+def _own_decode(kind: type["Quantized"], tables: Mapping[str, object]) -> Callable[..., object] | None:
+    """None where it is the base's."""
+    if not isinstance(inspect.getattr_static(kind, "decode"), staticmethod | classmethod):
+        raise SpecError(
+            f"{kind.__name__}.decode takes `self`, but one kernel serves all the matrices of a format; make it a "
+            "@staticmethod, and pass the arrays that it reads as `tables`."
+        )
+    try:
+        inspect.signature(kind.decode).bind(None, **tables)
+    except TypeError as error:
+        raise SpecError(
+            f"{kind.__name__}.decode cannot take the codes and the tables {list(tables)}: {error}."
+        ) from None
+    return None if kind.decode is Quantized.decode else kind.decode
+
+
+class Quantized(Wrapper):
+    """The matrix `(codes - zeros) * scales`, with a scale and a zero for each `block` of its last two axes.
+
+    For a 4-bit `code_dtype`, `codes` is uint8 and holds two along `packed_axis`, low bits first; otherwise it has the
+    matrix's shape. `zeros` may be one number for all. The last block along an axis may be cut short. Either operand of
+    a `Gemm` or a `GroupedGemm` may be one. See docs/quantization.md.
+
+    For a format of your own, subclass it and write `decode`. `tables` are further arrays for that, by name.
+    """
+
+    form: QuantizedForm
+
+    def __init__(
+        self,
+        codes: object,
+        scales: object,
+        zeros: object = None,
+        *,
+        block: tuple[int, int],
+        code_dtype: DTypeLike | None = None,
+        packed_axis: int = -1,
+        tables: Mapping[str, object] | None = None,
+    ) -> None:
+        # 1. The codes.
+        stored = outline_of("Quantized: codes", codes)
+        rank = len(stored.shape)
+        if rank < 2:
+            raise SpecError(f"Quantized: codes has the shape {stored.shape}; pass a matrix, or a stack of them.")
+        dtype = _code_type(stored.dtype, code_dtype)
+        if not is_int(packed_axis) or packed_axis not in (-1, -2, rank - 1, rank - 2):
+            raise SpecError(f"Quantized has packed_axis={packed_axis!r}, but it must be one of the last two axes.")
+        is_packed = dtypes.bit_count(dtype) == 4 and stored.dtype == U8
+        if not is_packed and packed_axis not in (-1, rank - 1):
+            raise SpecError(
+                f"Quantized has packed_axis={packed_axis}, but its {dtype} codes are not packed; leave it out."
+            )
+        self.block = checked_block("Quantized", block)
+        tables = dict(tables or {})
+        encoding = Encoding(
+            code_dtype=dtype,
+            block=self.block,
+            packed_axis=packed_axis % rank - rank if is_packed else None,
+            is_stored_as_bytes=not is_packed and stored.dtype != dtype,
+            zero=float(zeros) if isinstance(zeros, numbers.Real) else 0,
+            decode=_own_decode(type(self), tables),
+        )
+        self.shape = encoding.shape_of(stored.shape)
+
+        # 2. The other arrays.
+        self.arrays = {"codes": codes, "scales": scales}
+        if zeros is not None and not isinstance(zeros, numbers.Real):
+            self.arrays["zeros"] = zeros
+        for name in list(self.arrays)[1:]:
+            layout = outline_of(f"Quantized: {name}", self.arrays[name])
+            if not dtypes.is_float(layout.dtype) and (name == "scales" or layout.dtype not in dtypes.INTEGERS):
+                raise SpecError(
+                    f"Quantized: {name} is {layout.dtype}; pass floats. Exponents in bytes are float8_e8m0fnu, so view "
+                    "them as that."
+                )
+            _check_blocks(name, layout, self.shape, self.block)
+        for name, table in tables.items():
+            if name in _OWN_PARTS or not name.isidentifier():
+                raise SpecError(f"Quantized has a table named {name!r}; call it something else, such as 'table'.")
+            dtypes.element_type(outline_of(f"Quantized: {name}", table).dtype, f"Quantized: the dtype of {name}")
+        encoding = attrs.evolve(encoding, block=_kernels_block(self.block, self.shape))
+        self.form = QuantizedForm(encoding=encoding, has_zeros="zeros" in self.arrays, tables=tuple(tables))
+        self.arrays |= tables
+
+    @staticmethod
+    def decode(codes: lang.Tile) -> lang.Tile:
+        """The value of each code, from which the zero is subtracted. It is written in `lang`, element by element.
+
+        Integer codes come as int32 and the others as float32. Each of the `tables` comes as a keyword: a view, which
+        `table[codes]` reads. In a product, the result is rounded to the dtype of the other operand.
+        """
+        return codes
+
+    @property
+    def codes(self) -> object:
+        """As they are stored. After `spec.prepare`, or with a shuffled `g_idx`, that is in an order of pytile's own."""
+        return self.arrays["codes"]
+
+    @property
+    def scales(self) -> object:
+        return self.arrays["scales"]
+
+    @property
+    def zeros(self) -> object:
+        """An array, a number or None."""
+        return self.arrays.get("zeros", self.form.encoding.zero or None)
+
+    @property
+    def code_dtype(self) -> DType:
+        return self.form.encoding.code_dtype
+
+    @property
+    def packed_axis(self) -> int | None:
+        """-1 or -2, or None if each code has an element of its own."""
+        return self.form.encoding.packed_axis
+
+    @property
+    def mT(self) -> Self:
+        """With the last two axes exchanged. Nothing is copied."""
+        shuffled = self.form.shuffled_axis
+        encoding, axis = self.form.encoding.transposed(), None if shuffled is None else -3 - shuffled
+        matrices = {name: _transposed(self.arrays[name]) for name in _OWN_PARTS[:3] if name in self.arrays}
+        turned = with_storage(self, attrs.evolve(self.form, encoding=encoding, shuffled_axis=axis), matrices)
+        turned.block = self.block[1], self.block[0]
+        turned.shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        return cast(Self, turned)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape}, code_dtype={self.code_dtype}, block={self.block})"
+
+
+def with_storage(matrix: Quantized, form: QuantizedForm, arrays: Mapping[str, object]) -> Quantized:
+    """The same class, in another form, with some arrays replaced or added."""
+    changed = copy.copy(matrix)
+    changed.form = form
+    changed.arrays = {**matrix.arrays, **arrays}
+    return changed
