@@ -39,6 +39,7 @@ from pytile.gemm.partitioners import (
     TilePartitioner,
 )
 from pytile.gemm.pipelines.base import GemmPipeline
+from pytile.gemm.pipelines.mixed_input import GemmPipelineMixedInput
 from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
 from pytile.gemm.pipelines.single_role import (
     GemmPipelineAsync,
@@ -50,6 +51,7 @@ from pytile.gemm.pipelines.single_role import (
 from pytile.gemm.pipelines.skinny import GemmPipelineSkinny
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
+from pytile.gemm.quantization import GemmQuantization
 from pytile.gemm.realigner import Realigner
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.work import GemmWork, WorkItem
@@ -101,11 +103,13 @@ __all__ = [
     "GemmPipelineCompV3",
     "GemmPipelineCompV4",
     "GemmPipelineMem",
+    "GemmPipelineMixedInput",
     "GemmPipelineMultistage",
     "GemmPipelineSkinny",
     "GemmPipelineV1",
     "GemmPipelineWarpSpecialized",
     "GemmProblem",
+    "GemmQuantization",
     "GemmSizes",
     "GemmSpatiallyLocalTilePartitioner",
     "GemmTile1DPartitioner",

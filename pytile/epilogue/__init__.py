@@ -1,7 +1,8 @@
 """Epilogue ops. `a >> b` chains them, and the chain takes a GEMM's accumulator to memory."""
 
-from pytile.epilogue.chainer import EpilogueChainer, EpilogueOp
+from pytile.epilogue.chainer import EpilogueChainer, EpilogueOp, NarrowingOp
 from pytile.epilogue.context import EpilogueContext
+from pytile.epilogue.gated import GatedEpilogue, GatedOp
 from pytile.epilogue.keywords import Keyword, function_keywords
 from pytile.epilogue.ops import (
     CastAndStoreToLdsOp,
@@ -25,9 +26,12 @@ __all__ = [
     "EpilogueChainer",
     "EpilogueContext",
     "EpilogueOp",
+    "GatedEpilogue",
+    "GatedOp",
     "Keyword",
     "LoadFromLdsOp",
     "MoveWindowsOp",
+    "NarrowingOp",
     "ReduceOp",
     "ScaleRowColOp",
     "ScaleScalarOp",

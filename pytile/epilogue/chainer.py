@@ -1,13 +1,16 @@
 """Epilogue ops, and the chains that `>>` makes of them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
 import attrs
 import numpy as np
 
+from pytile import lang
 from pytile.core.checks import is_int
 from pytile.core.dtypes import ELEMENT_TYPES
 from pytile.core.errors import SpecError
+from pytile.epilogue.columns import Narrowing
 from pytile.epilogue.context import EpilogueContext
 from pytile.epilogue.keywords import Keyword, check_keyword, joined
 from pytile.epilogue.slices import SliceShape
@@ -19,12 +22,21 @@ class EpilogueOp:
     The names in `inputs` (arrays that broadcast against the result, or numbers), `scalars` (numbers, or arrays of one
     element) and `outputs` (arrays of the result's shape) become keywords of the call. `updates` are outputs whose old
     contents count, and may include "out".
+
+    Set `is_value_op = True` if the op works on `ctx.tile` however threads hold it, and leaves the result's window and
+    the two LDS windows alone. A chain may then end with it, and the target picks the way to memory.
     """
 
     inputs: Sequence[str] = ()
     scalars: Sequence[str] = ()
     outputs: Sequence[str] = ()
     updates: Sequence[str] = ()
+    is_value_op: ClassVar[bool] = False
+
+    @property
+    def chain_label(self) -> str:
+        """Its name in errors, in the source and among the simulator's snapshots."""
+        return type(self).__name__
 
     def declare_keywords(self) -> Sequence[Keyword]:
         """The arguments that the op asks the call for. Override it for those that the four lists cannot describe."""
@@ -49,6 +61,34 @@ class EpilogueOp:
         return EpilogueChainer([self]) >> other
 
 
+class NarrowingOp(EpilogueOp):
+    """Makes each column of the result from `parts` columns of sums. Subclass it, and write `combine`.
+
+    With the `pairing` "halves", column j of a result of N comes from the columns j, N + j and so on; with "interleaved"
+    it comes from `parts * j` and its neighbours. The ops before it, and their arrays, have the width of the sums.
+    """
+
+    parts: int = 2
+    pairing: str = "halves"
+    is_value_op = True
+
+    def combine(self, ctx: EpilogueContext, parts: Sequence[lang.Tile]) -> lang.Tile:
+        """The new value, from tiles that are laid out as `ctx.tile`, and have the result's coordinates."""
+        raise SpecError(f"{type(self).__name__} has no combine(self, ctx, parts); write one, which returns the value.")
+
+    def declare_lds(self, shape: SliceShape) -> Mapping[str, int]:
+        if self.pairing == "halves" or self.parts == 2:  # which Hopper's threads hold together
+            return {}
+        rows, columns = shape.lengths
+        return {"interleaved parts": rows * columns * self.parts * 4}
+
+    def __call__(self, ctx: EpilogueContext) -> None:
+        value = self.combine(ctx, ctx.parts)
+        if value is None:
+            raise SpecError(f"{type(self).__name__}.combine returned None; it must return the new value.")
+        ctx.tile = value
+
+
 def keywords_of(op: EpilogueOp, label: str) -> Sequence[Keyword]:
     """What the op declares, checked."""
     declared = op.declare_keywords()
@@ -59,10 +99,10 @@ def keywords_of(op: EpilogueOp, label: str) -> Sequence[Keyword]:
     return declared
 
 
-def _inherits_its_lds(op: EpilogueOp) -> bool:
-    """Whether the op's `__call__` is newer than its `declare_lds`, which then speaks only for the base's."""
+def _is_inherited(op: EpilogueOp, declaration: str) -> bool:
+    """Whether the op's `__call__` is newer than a declaration, which then speaks only for the base's."""
     for kind in type(op).__mro__:
-        if "declare_lds" in vars(kind):
+        if declaration in vars(kind):
             return False
         if "__call__" in vars(kind):
             return True
@@ -74,7 +114,7 @@ def lds_of(op: EpilogueOp, label: str, shape: SliceShape) -> Mapping[str, int]:
     declared = op.declare_lds(shape)
     if not isinstance(declared, Mapping) or not all(is_int(size) and size >= 0 for size in declared.values()):
         raise SpecError(f"{label} declares the LDS {declared!r}; return the bytes by name, as in {{'table': 4096}}.")
-    if _inherits_its_lds(op):
+    if _is_inherited(op, "declare_lds"):
         return {**EpilogueOp.declare_lds(op, shape), **declared}
     return declared
 
@@ -106,11 +146,24 @@ class EpilogueChainer:
                 found[keyword.name] = joined(found[keyword.name], keyword) if keyword.name in found else keyword
         return found
 
+    @property
+    def value_ops(self) -> tuple[EpilogueOp, ...]:
+        """Those that set `is_value_op`, other than by inheriting it from a base whose `__call__` they replace."""
+        return tuple(op for op in self.ops if op.is_value_op is True and not _is_inherited(op, "is_value_op"))
+
+    def with_sink(self, sink: "EpilogueChainer") -> "EpilogueChainer":
+        """Followed by `sink` if it leaves that open: it ends with a value op, and no op asks for the result."""
+        is_open = self.value_ops and self.value_ops[-1] is self.ops[-1] and "out" not in self.keywords()
+        return self >> sink if is_open else self
+
     def lds_bytes(self, shape: SliceShape) -> int:
         """The LDS that its ops declare, for one team of warps that runs it on slices of this shape."""
         buffers: dict[str, int] = {}
-        for label, op in zip(labels(self), self.ops):
-            for name, size in lds_of(op, label, shape).items():
+        wide_count, narrowing = len(before_narrowing(self).ops), narrowing_of(self)
+        rows, columns = shape.lengths
+        wide = shape if narrowing.is_in_halves else attrs.evolve(shape, lengths=(rows, columns * narrowing.parts))
+        for at, (label, op) in enumerate(zip(labels(self), self.ops)):
+            for name, size in lds_of(op, label, wide if at < wide_count else shape).items():
                 buffers[name] = max(size, buffers.get(name, 0))
         return sum(buffers.values())
 
@@ -123,5 +176,27 @@ class EpilogueChainer:
 
 def labels(chain: EpilogueChainer) -> list[str]:
     """A name for each op: its class, numbered from the second of a class on."""
-    kinds = [type(op).__name__ for op in chain.ops]
+    kinds = [op.chain_label for op in chain.ops]
     return [f"{kind} {kinds[:at].count(kind) + 1}" if kind in kinds[:at] else kind for at, kind in enumerate(kinds)]
+
+
+def narrowing_of(chain: EpilogueChainer) -> Narrowing:
+    """That of its one `NarrowingOp`, checked."""
+    found = [op for op in chain.ops if isinstance(op, NarrowingOp)]
+    if not found:
+        return Narrowing()
+    op, *others = found
+    if others:
+        raise SpecError(f"the epilogue {' >> '.join(labels(chain))} narrows twice; write one op with more `parts`.")
+    if not is_int(op.parts) or op.parts < 2 or op.pairing not in ("halves", "interleaved"):
+        raise SpecError(
+            f"{op.chain_label} has parts={op.parts!r} and pairing={op.pairing!r}; give an int of 2 or more, and "
+            "'halves' or 'interleaved'."
+        )
+    return Narrowing(int(op.parts), op.pairing)
+
+
+def before_narrowing(chain: EpilogueChainer) -> EpilogueChainer:
+    """The ops that work on the width of the sums; none unless the chain narrows."""
+    count = next((at for at, op in enumerate(chain.ops) if isinstance(op, NarrowingOp)), 0)
+    return EpilogueChainer(chain.ops[:count])

@@ -1,7 +1,7 @@
 """What an epilogue op works with."""
 
 import contextlib
-import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
@@ -10,10 +10,9 @@ import numpy as np
 
 from pytile import lang
 from pytile.core import dtypes
-from pytile.core.dtypes import F32, DType, DTypeLike
-from pytile.core.errors import SpecError
-from pytile.core.origin import definition_of, refuse
-from pytile.epilogue.keywords import Keyword, items_of
+from pytile.core.dtypes import DType, DTypeLike
+from pytile.core.origin import refuse
+from pytile.epilogue.keywords import Keyword, call_with_keywords, widened
 from pytile.epilogue.reductions import REDUCED_BY, Reduction
 from pytile.epilogue.slices import contiguous_in_result, default_lds_dtype, padded_layout, storing_distribution
 from pytile.epilogue.whole import SliceOfResult, standing_for_the_whole
@@ -38,6 +37,7 @@ class Run:
     lds_is_idle: bool = False
     is_only_tile: bool = False
     lds_taken: dict[str, list[LdsBuffer]] = attrs.Factory(dict)  # by the op's label
+    turns: Counter[str] = attrs.Factory(Counter)
     # What the ops have done with the current slice.
     lds_windows: list[lang.TileWindow] = attrs.Factory(list)
     reduced_into: list[str] = attrs.Factory(list)
@@ -49,6 +49,7 @@ class EpilogueContext:
 
     `working_tile` starts as the slice, in the accumulator's distribution. `out_tile` is None until an op has loaded
     it from LDS. `out_window` and `aux_windows` (by name) must be moved from slice to slice by an op.
+    `parts` has the slice's sums for a `NarrowingOp`.
     """
 
     working_tile: lang.Tile
@@ -61,13 +62,14 @@ class EpilogueContext:
         self.curve = curve
         self.access = 0
         self.out_tile: lang.Tile | None = None
+        self.parts: Sequence[lang.Tile] = ()
         self._run = run
         self._default_lds_dtype = default_lds_dtype(out_window.dtype, run.accumulator_dtype)
         self._lds_dtype = self._default_lds_dtype
         self._is_left_in_lds = False
-        self._reader: lang.TileDistribution | None = None
-        self._slice_buffers: dict[DType, lang.TensorView] = {}
-        self._reference_buffers: dict[DType, ArrayWindow] = {}
+        self._readers: dict[tuple[int, ...], lang.TileDistribution] = {}  # by the slice's lengths
+        self._slice_buffers: dict[tuple[DType, tuple[int, ...]], lang.TensorView] = {}
+        self._reference_buffers: dict[tuple[DType, tuple[int, ...]], ArrayWindow] = {}
         self._named_buffers: dict[str, tuple[object, lang.TensorView]] = {}
 
     # ---- Where the slice is ----
@@ -100,6 +102,11 @@ class EpilogueContext:
     def valid(self) -> lang.Tile:
         """Which elements of `tile` lie inside the result. The others hold padding."""
         return lang.tile_mask(self._looked_at(), self._distribution)
+
+    def take_turn(self, name: str) -> int:
+        """How often any op has asked by this name for this accumulator, for ops that share a ring of buffers."""
+        self._run.turns[name] += 1
+        return self._run.turns[name] - 1
 
     def _looked_at(self) -> lang.TileWindow:
         """The result's window, noting that it was used where it stands."""
@@ -157,10 +164,7 @@ class EpilogueContext:
         if name not in self.aux_windows:
             refuse(f"the op reads {name!r}{self._why_absent(name, '`inputs` or `scalars`')}")
         window = self.aux_windows[name]
-        value = lang.load_tile(window, distribution=self._distribution)
-        if window.dtype == dtypes.BOOL:
-            return value != 0
-        return lang.cast_tile(value, F32 if dtypes.is_float(window.dtype) else dtypes.arithmetic_type(window.dtype))
+        return widened(lang.load_tile(window, distribution=self._distribution), window.dtype)
 
     def _why_absent(self, name: str, lists: str) -> str:
         """The end of a sentence about a name that has no window. `lists` are where an op would declare it."""
@@ -176,43 +180,25 @@ class EpilogueContext:
             return f", which is declared as a list; name an item, as in '{argument}[0]'."
         return f", which this call does not give; pass it, or ask `{str(name)!r} in ctx` first."
 
-    def apply(self, function: Callable[..., object]) -> lang.Tile:
+    def apply(self, function: Callable[..., object], *values: lang.Tile) -> lang.Tile:
         """`function(tile, ...)`, as an epilogue's function: its further parameters are read by name.
 
-        Declare them with `ep.function_keywords`. The result is laid out as `tile`, which stays as it is.
+        Declare them with `ep.function_keywords`. `values` take the place of `tile`. The result is laid out as `tile`,
+        which stays as it is.
         """
         with self._standing_for_the_whole():
-            result = self._call(function)
-        if result is None or isinstance(result, tuple | list | str):
-            raise SpecError(
-                f"{definition_of(function)}: the epilogue's function returned {result!r}; it must return the one new "
-                "value."
-            )
+            result = call_with_keywords(function, [*map(self._widened, values or [self.tile])], self, self.read)
         return self._spread(cast("Value", result))  # which refuses anything else
+
+    def _widened(self, value: lang.Tile) -> lang.Tile:
+        dtype = type_in_reference(value) if self.is_reference else value.dtype
+        return lang.cast_tile(value, dtypes.arithmetic_type(dtype))
 
     def _standing_for_the_whole(self) -> contextlib.AbstractContextManager[None]:
         distribution = self._distribution
         if distribution is None:
             return contextlib.nullcontext()
         return standing_for_the_whole(SliceOfResult(self.out_window, distribution, self.access, lambda: self.valid))
-
-    def _call(self, function: Callable[..., object]) -> object:
-        value = self.tile
-        dtype = type_in_reference(value) if self.is_reference else value.dtype
-        args: list[object] = [lang.cast_tile(value, dtypes.arithmetic_type(dtype))]
-        kwargs = {}
-        for parameter in list(inspect.signature(function).parameters.values())[1:]:
-            name = parameter.name
-            if parameter.kind == parameter.VAR_POSITIONAL:
-                args += [self.read(item) for item in items_of(name, self)]
-            elif name not in self and parameter.default is not parameter.empty:
-                if parameter.kind != parameter.KEYWORD_ONLY:
-                    args.append(parameter.default)
-            elif parameter.kind == parameter.KEYWORD_ONLY:
-                kwargs[name] = self.read(name)
-            else:
-                args.append(self.read(name))
-        return function(*args, **kwargs)
 
     # ---- Ways out, beside a plain store to a window ----
 
@@ -271,17 +257,18 @@ class EpilogueContext:
 
     def _lds_window(self) -> lang.TileWindow:
         out, dtype = self.out_window, self._lds_dtype
+        key = dtype, out.lengths
         self._run.lds_is_idle = False
         if self.is_reference:
-            whole = self._reference_buffers.setdefault(dtype, ArrayWindow(np.full(out.lengths, np.nan), dtype))
+            whole = self._reference_buffers.setdefault(key, ArrayWindow(np.full(out.lengths, np.nan), dtype))
             self._run.lds_windows.append(cast("lang.TileWindow", whole))
             return self._run.lds_windows[-1]
-        if dtype not in self._slice_buffers:
+        if key not in self._slice_buffers:
             layout = padded_layout(out.lengths, dtype, contiguous_in_result(out.view))
-            self._slice_buffers[dtype] = lang.allocate_lds(layout, dtype, "c")
-        if self._reader is None:
-            self._reader = storing_distribution(out)
-        window = lang.make_tile_window(self._slice_buffers[dtype], out.lengths, None, self._reader)
+            self._slice_buffers[key] = lang.allocate_lds(layout, dtype, "c")
+        if out.lengths not in self._readers:
+            self._readers[out.lengths] = storing_distribution(out)
+        window = lang.make_tile_window(self._slice_buffers[key], out.lengths, None, self._readers[out.lengths])
         self._run.lds_windows.append(window)
         return window
 
@@ -309,9 +296,11 @@ class EpilogueContext:
         return view
 
 
-def start_slice(ctx: EpilogueContext, access: int, tile: lang.Tile) -> None:
+def start_slice(ctx: EpilogueContext, access: int, *values: lang.Tile) -> None:
+    """Several values are the parts for a narrowing op."""
     ctx.access = access
-    ctx.working_tile = tile
+    ctx.working_tile = values[0]
+    ctx.parts = values if len(values) > 1 else ()
     ctx.out_tile = None
     ctx.lds_dtype = None
     ctx._is_left_in_lds = False

@@ -1,13 +1,17 @@
 """The arguments that epilogue ops ask a call for."""
 
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
+from pytile import lang
+from pytile.core import dtypes
 from pytile.core.checks import is_int
 from pytile.core.errors import SpecError
+from pytile.core.origin import definition_of
 from pytile.kernel.names import ListItem
 
+_IS_MACHINERY = True
 _USES = ("input", "inputs", "scalar", "row", "column", "output", "update")
 
 
@@ -62,8 +66,8 @@ def items_of(list_name: str, given: Container[str]) -> list[ListItem]:
     return items
 
 
-def function_keywords(function: Callable[..., object], owner: str) -> list[Keyword]:
-    """A function's parameters after the first, which takes the value: an "input" each, and "inputs" for `*ds`.
+def function_keywords(function: Callable[..., object], owner: str, values: int = 1) -> list[Keyword]:
+    """A function's parameters after those that take the `values`: an "input" each, and "inputs" for `*ds`.
 
     `owner` is the name by which errors call whatever was given the function.
     """
@@ -74,13 +78,48 @@ def function_keywords(function: Callable[..., object], owner: str) -> list[Keywo
             f"{owner} got {function!r}; pass a Python function, such as lambda c, bias: c + bias."
         ) from None
     kinds = [parameter.kind for parameter in signature.parameters.values()]
-    if not kinds or kinds[0] > inspect.Parameter.POSITIONAL_OR_KEYWORD or inspect.Parameter.VAR_KEYWORD in kinds:
+    takes_values = len(kinds) >= values and kinds[values - 1] <= inspect.Parameter.POSITIONAL_OR_KEYWORD
+    if not takes_values or inspect.Parameter.VAR_KEYWORD in kinds:
+        first, example = "the value", "c, bias: c + bias"
+        if values > 1:
+            first, example = f"its {values} values", "gate, up: lang.silu(gate) * up"
         raise SpecError(
-            f"{owner} got a function with the parameters {signature}; it must take the value first, "
-            "then named inputs or *ds, as in lambda c, bias: c + bias."
+            f"{owner} got a function with the parameters {signature}; it must take {first} first, "
+            f"then named inputs or *ds, as in lambda {example}."
         )
     keywords = []
-    for parameter in list(signature.parameters.values())[1:]:
+    for parameter in list(signature.parameters.values())[values:]:
         use = "inputs" if parameter.kind == parameter.VAR_POSITIONAL else "input"
         keywords.append(Keyword(parameter.name, use, optional=parameter.default is not parameter.empty))
     return keywords
+
+
+def call_with_keywords(
+    function: Callable[..., object], values: Sequence[object], given: Container[str], read: Callable[[str], object]
+) -> object:
+    """`function(*values, ...)`, whose further parameters are read by name. Refuses a result that is no one value."""
+    args, kwargs = list(values), {}
+    for parameter in list(inspect.signature(function).parameters.values())[len(values) :]:
+        name = parameter.name
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            args += [read(item) for item in items_of(name, given)]
+        elif name not in given and parameter.default is not parameter.empty:
+            if parameter.kind != parameter.KEYWORD_ONLY:
+                args.append(parameter.default)
+        elif parameter.kind == parameter.KEYWORD_ONLY:
+            kwargs[name] = read(name)
+        else:
+            args.append(read(name))
+    result = function(*args, **kwargs)
+    if result is None or isinstance(result, tuple | list | str):
+        raise SpecError(
+            f"{definition_of(function)}: the function returned {result!r}; it must return the one new value."
+        )
+    return result
+
+
+def widened(value: lang.Tile, stored: lang.DType) -> lang.Tile:
+    """An array's elements as a function gets them."""
+    if stored == dtypes.BOOL:
+        return value != 0
+    return lang.cast_tile(value, dtypes.F32 if dtypes.is_float(stored) else dtypes.arithmetic_type(stored))

@@ -10,7 +10,7 @@ from pytile.epilogue.chainer import EpilogueChainer, EpilogueOp
 from pytile.epilogue.context import EpilogueContext
 from pytile.epilogue.keywords import Keyword, function_keywords
 from pytile.epilogue.slices import SliceShape
-from pytile.fields import one_of, rule, spec_repr
+from pytile.fields import flag, one_of, rule, spec_repr
 
 Function = Callable[..., object]
 is_name = rule(lambda value: isinstance(value, str) and value != "", "the name of a keyword, as a string")
@@ -21,6 +21,8 @@ class ScaleScalarOp(EpilogueOp):
     """Multiplies by each named scalar in turn."""
 
     names: tuple[str, ...]
+
+    is_value_op = True
 
     def __init__(self, *names: str) -> None:
         if not names or not all(isinstance(name, str) for name in names):
@@ -50,6 +52,8 @@ class ScaleRowColOp(EpilogueOp):
 
     row: str = attrs.field(validator=is_name)
     col: str = attrs.field(validator=is_name)
+
+    is_value_op = True
 
     def declare_keywords(self) -> list[Keyword]:
         return [Keyword(self.row, "row"), Keyword(self.col, "column")]
@@ -107,6 +111,7 @@ class ElementwiseOp(EpilogueOp):
 
     fn: Function
 
+    is_value_op = True
     __repr__ = spec_repr
 
     def __attrs_post_init__(self) -> None:
@@ -124,10 +129,14 @@ class ElementwiseOp(EpilogueOp):
 
 @attrs.frozen(repr=False)
 class StoreOp(EpilogueOp):
-    """Writes the slice to the result, or to the further output `to`: "set", "add", "atomic_add" or "atomic_max"."""
+    """Writes the slice to the result, or to the further output `to`: "set", "add", "atomic_add" or "atomic_max".
+
+    Where TMA can write it, Hopper's pipeline has that do so, unless `by_threads`.
+    """
 
     op: str = attrs.field(default="set", validator=one_of("set", "add", "atomic_add", "atomic_max"))
     to: str | None = attrs.field(default=None, validator=is_name)
+    by_threads: bool = attrs.field(default=False, validator=flag, kw_only=True)
 
     __repr__ = spec_repr
 
@@ -167,5 +176,5 @@ def CShuffleEpilogue(fn: Function | None = None) -> EpilogueChainer:
 
 
 def Default2DEpilogue(fn: Function | None = None) -> EpilogueChainer:
-    """ck_tile's: `fn` on the accumulator, then a store in the accumulator's own distribution, with no LDS."""
+    """ck_tile's: `fn` on the accumulator, then a store in the accumulator's own distribution."""
     return EpilogueChainer([*_elementwise_ops(fn), StoreOp(), MoveWindowsOp()])

@@ -31,6 +31,7 @@ class ReduceOp(EpilogueOp):
         default=None, converter=plain, validator=rule(_is_axes, "an int or ints")
     )
 
+    is_value_op = True
     __repr__ = spec_repr
 
     def __attrs_post_init__(self) -> None:

@@ -1,7 +1,6 @@
-"""Runs a chain over an accumulator, and refuses one that cannot work."""
+"""Runs a chain over an accumulator, slice by slice, and in a reference over whole arrays."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import cast
@@ -13,43 +12,23 @@ from pytile import lang
 from pytile.core.checks import plain
 from pytile.core.dtypes import DType
 from pytile.core.errors import SpecError
-from pytile.core.index import Index, same
-from pytile.epilogue.chainer import EpilogueChainer, EpilogueOp, labels, lds_of
+from pytile.core.index import Index
+from pytile.epilogue.arguments import ChainArguments
+from pytile.epilogue.chainer import EpilogueChainer, before_narrowing, labels, lds_of, narrowing_of
+from pytile.epilogue.columns import interleaved_parts
 from pytile.epilogue.context import EpilogueContext, Run, start_slice
-from pytile.epilogue.keywords import items_of
-from pytile.epilogue.reductions import Reduction
-from pytile.epilogue.returns import call_op, current_value
+from pytile.epilogue.returns import call_op
+from pytile.epilogue.slice_trace import SliceTrace, Windows
 from pytile.epilogue.slices import SliceShape, contiguous_in_result, default_lengths, is_slice_lengths
-from pytile.ir.values import LdsBuffer, Scalar
-from pytile.lang.control import part
+from pytile.ir.values import LdsBuffer
 from pytile.lang.trace import kernel
 from pytile.lang.typed_arrays import typed
 from pytile.lang.view import tensor_of
-from pytile.lang.window import ArrayWindow, history_of, probe
+from pytile.lang.window import ArrayWindow
 from pytile.layout.curve import SpaceFillingCurve
-from pytile.layout.distribution import digits_of
 
-_WRITES = ("store", "update")
-Windows = Mapping[str, lang.TileWindow]
 # For a slice's number, the windows that stand in for some of the inputs while it is worked on.
 Feed = Callable[[int], contextlib.AbstractContextManager[Windows]]
-
-
-@attrs.frozen
-class ChainArguments:
-    """Views are [batch, row, column], like the result."""
-
-    out: lang.TensorView
-    arrays: Mapping[str, lang.TensorView]
-    numbers: Mapping[str, Scalar]
-    # Filled while tracing: inputs that are read after an output was stored, and so may not be that output.
-    read_late: set[tuple[str, str]]
-    reductions: Mapping[str, Reduction] = attrs.Factory(dict)
-
-    @property
-    def inputs(self) -> dict[str, lang.TensorView]:
-        """The arrays that are only read."""
-        return {name: view for name, view in self.arrays.items() if tensor_of(view).role == "input"}
 
 
 @attrs.frozen
@@ -68,31 +47,6 @@ class Handover:
             raise SpecError(f"feed={self.feed!r}, but it must be a function of a slice's number; see GemmWork.finish.")
 
 
-def _uses(window: lang.TileWindow) -> list[str]:
-    return [use.kind for use in history_of(window)]
-
-
-def _declared_arrays(op: EpilogueOp, ctx: EpilogueContext) -> list[str]:
-    names: list[str] = []
-    for keyword in op.declare_keywords():
-        names += items_of(keyword.name, ctx) if keyword.use == "inputs" else [keyword.name]
-    return [name for name in names if name in ctx.aux_windows]
-
-
-def _wait_for_other_holders(tile: lang.Tile) -> None:
-    """An input may be the result itself, so threads that hold copies all have to read it before the first writes."""
-    assert tile.distribution
-    warp, lane, _ = digits_of(tile.distribution)
-    if any(digit.axis is None for digit in warp):
-        lang.block_sync_lds()
-    elif any(digit.axis is None for digit in lane):
-        lang.warp_sync()
-
-
-def _broken(chain: EpilogueChainer, reason: str) -> SpecError:
-    return SpecError(f"the epilogue {' >> '.join(labels(chain))} {reason}")
-
-
 def _check_feed(fed: object, arguments: ChainArguments, lengths: tuple[int, int]) -> None:
     if not isinstance(fed, Mapping):
         raise SpecError(f"the feed gave {fed!r}; it must give a dict of windows, by the names of the inputs.")
@@ -102,88 +56,6 @@ def _check_feed(fed: object, arguments: ChainArguments, lengths: tuple[int, int]
         dtype = arguments.arrays[name].dtype
         if not isinstance(window, lang.TileWindow) or (window.lengths, window.dtype) != (lengths, dtype):
             raise SpecError(f"the feed gave {window!r} for {name}; give a window of {dtype}, of the lengths {lengths}.")
-
-
-class _Slice:
-    """Runs the ops on one slice, and checks what they did with the windows that they have to move."""
-
-    def __init__(
-        self, chain: EpilogueChainer, arguments: ChainArguments, ctx: EpilogueContext, run: Run, windows: Windows
-    ) -> None:
-        self._chain = chain
-        self._arguments = arguments
-        self._ctx = ctx
-        self._run = run
-        self._windows = windows
-
-    def trace(self, place: lang.TileWindow, corner: Sequence[Index]) -> None:
-        """`place` is a window that stands where the slice belongs, at `corner`, whatever the ops do with theirs."""
-        ctx = self._ctx
-        probe("accumulator", ctx.tile, place)
-        for label, op in zip(labels(self._chain), self._chain.ops):
-            self._note_late_reads(op)
-            with part(label):
-                earlier_buffers = len(kernel().lds_live)
-                call_op(op, ctx, self._run)
-                self._run.lds_taken.setdefault(label, []).extend(kernel().lds_live[earlier_buffers:])
-                value = current_value(ctx)
-                if not isinstance(value, lang.Tile) or value.shape != place.lengths:
-                    reason = f"is left with {value!r} by {label}, not a tile of the slice's shape {place.lengths}."
-                    raise _broken(self._chain, reason)
-                probe(label, value, place)
-                if any(name in self._arguments.inputs for name in _declared_arrays(op, ctx)):
-                    _wait_for_other_holders(value)
-            self._check_op(label, corner)
-        self._check_stores()
-        self._check_reductions()
-        for window in self._windows.values():
-            history_of(window).clear()
-
-    def _note_late_reads(self, op: EpilogueOp) -> None:
-        stored = [name for name, window in self._windows.items() if any(use in _WRITES for use in _uses(window))]
-        self._arguments.read_late.update(itertools.product(_declared_arrays(op, self._ctx), stored))
-
-    def _check_op(self, label: str, corner: Sequence[Index]) -> None:
-        chain = self._chain
-        for uses in map(_uses, self._windows.values()):
-            if "move" in uses and uses[-1] != "move":
-                raise _broken(chain, f"uses a window in {label} after moving it; put ep.MoveWindowsOp() last.")
-        for name, window in self._windows.items():
-            if any(use.kind != "move" and not all(map(same, use.origin, corner)) for use in history_of(window)):
-                raise _broken(
-                    chain,
-                    f"has not moved the window of {name} to slice {self._ctx.access}; end it with one "
-                    "ep.MoveWindowsOp().",
-                )
-        lds_uses = [use for window in self._run.lds_windows for use in _uses(window)]
-        if lds_uses and lds_uses[0] == "load":
-            raise _broken(
-                chain, f"reads LDS in {label} before anything is there; put ep.CastAndStoreToLdsOp() before it."
-            )
-
-    def _check_stores(self) -> None:
-        chain = self._chain
-        for name, window in self._windows.items():
-            role = tensor_of(window.view).role
-            writes = [use for use in _uses(window) if use in _WRITES]
-            if role != "input" and not writes and (name == "out" or role == "output"):
-                store = "ep.StoreOp()" if name == "out" else f"ep.StoreOp(to={name!r})"
-                raise _broken(chain, f"never stores to {name}; add {store} before ep.MoveWindowsOp().")
-            if role == "output" and writes[0] == "update":
-                raise _broken(chain, f"updates {name} before storing to it; declare `updates = ({name!r},)` in the op.")
-            if writes.count("store") > 1:
-                raise _broken(chain, f"stores to {name} twice; drop one store, or send it elsewhere with to=.")
-            if name == "out" and "move" not in _uses(window):
-                raise _broken(chain, "never moves its windows to the next slice; end it with ep.MoveWindowsOp().")
-
-    def _check_reductions(self) -> None:
-        for name, reduction in self._run.reductions.items():
-            count = self._run.reduced_into.count(name)
-            if count != 1 and not reduction.is_atomic:
-                raise _broken(
-                    self._chain,
-                    f"reduces slice {self._ctx.access} into {name} {count} times; call ctx.reduce_into once for each.",
-                )
 
 
 def _undeclared_lds(chain: EpilogueChainer, shape: SliceShape, taken: Mapping[str, list[LdsBuffer]]) -> list[str]:
@@ -202,6 +74,56 @@ def _undeclared_lds(chain: EpilogueChainer, shape: SliceShape, taken: Mapping[st
     return sentences
 
 
+class _Sums:
+    """An accumulator, from which the value for each slice of the result is taken."""
+
+    def __init__(self, chain: EpilogueChainer, arguments: ChainArguments, accumulator: lang.Tile) -> None:
+        self._chain = chain
+        self._arguments = arguments
+        self.parts = arguments.narrowing.parts
+        rows, columns = accumulator.shape
+        if columns % self.parts:
+            raise SpecError(f"the epilogue makes a column from {self.parts}, and the accumulator has {columns}.")
+        self.shape = rows, columns // self.parts
+        self._boxes = lang.split(accumulator, self.parts, 1) if arguments.narrowing.is_in_halves else [accumulator]
+        self._spread = self.parts // len(self._boxes)  # the columns of a box for each of the result
+
+    def default_lengths(self) -> tuple[int, int]:
+        distribution = self._boxes[0].distribution
+        assert distribution is not None
+        rows, columns = default_lengths(distribution, contiguous_in_result(self._arguments.out))
+        return rows, self.shape[1] if columns % self._spread else columns // self._spread
+
+    def _enter_box(self, ctx: EpilogueContext, number: int, corner: Sequence[Index], lengths: tuple[int, int]) -> None:
+        """Gives the context windows with the width of the sums. The result's only tells coordinates and the mask."""
+        batch, top, left = corner
+        batches, rows, columns = self._arguments.out.shape
+        origin = (batch, top, number * columns + left * self._spread)
+        unstored = lang.make_naive_tensor_descriptor((batches, rows, columns * self.parts), (0, 0, 1))
+        ctx.out_window = lang.make_tile_window(self._arguments.out.with_descriptor(unstored), lengths, origin)
+        ctx.aux_windows = {}
+        for name, view in self._arguments.wide.items():
+            is_apart = len(self._boxes) > 1 and tensor_of(view).role != "input"
+            own = (batch * self.parts + number, top, left) if is_apart else origin
+            ctx.aux_windows[name] = lang.make_tile_window(view, lengths, own)
+
+    def take(self, ctx: EpilogueContext, run: Run, access: int, corner: Sequence[Index]) -> list[lang.Tile]:
+        """The parts of a slice, after the ops that come before a narrowing one."""
+        out, (top, left) = ctx.out_window, ctx.curve.index(access)
+        lengths = out.lengths[0], out.lengths[1] * self._spread
+        values = []
+        for number, box in enumerate(self._boxes):
+            value = lang.slice_tile(box, (top, left * self._spread), lengths)
+            if before_narrowing(self._chain).ops:
+                self._enter_box(ctx, number, corner, lengths)
+                start_slice(ctx, access, value)
+                SliceTrace(self._chain, self._arguments, ctx, run, ctx.aux_windows).trace_before_narrowing()
+                value = ctx.tile
+            values.append(value)
+        ctx.out_window = out
+        return values if self._spread == 1 else interleaved_parts(values[0], self.parts)
+
+
 def run_chain(
     chain: EpilogueChainer,
     arguments: ChainArguments,
@@ -209,11 +131,13 @@ def run_chain(
     origin: Sequence[Index],
     handover: Handover,
 ) -> None:
-    """`origin` is the accumulator's place in the result."""
+    """`origin` is the accumulator's place among the sums, and a slice's lengths are those in the result."""
     if not isinstance(accumulator, lang.Tile) or accumulator.distribution is None or len(accumulator.shape) != 2:
         raise SpecError(f"the epilogue was given {accumulator!r}; pass the accumulator, a tile with two axes.")
-    lengths = handover.slice_lengths or default_lengths(accumulator.distribution, contiguous_in_result(arguments.out))
-    curve = SpaceFillingCurve(accumulator.shape, (0, 1), lengths)
+    sums = _Sums(chain, arguments, accumulator)
+    batch, top, left = origin = (*origin[:2], origin[2] // sums.parts)
+    lengths = handover.slice_lengths or sums.default_lengths()
+    curve = SpaceFillingCurve(sums.shape, (0, 1), lengths)
     aux = {name: lang.make_tile_window(view, lengths, origin) for name, view in arguments.arrays.items()}
     out = lang.make_tile_window(arguments.out, lengths, origin)
     run = Run(
@@ -226,7 +150,6 @@ def run_chain(
     )
     pipeline_keeps_lds = bool(kernel().lds_live)  # only then do the ops' declarations matter
     ctx = EpilogueContext(out, aux, curve, run)
-    batch, top, left = origin
     for access in range(curve.num_access):
         start = curve.index(access)
         corner = (batch, top + start[0], left + start[1])
@@ -234,10 +157,11 @@ def run_chain(
         lang.comment(f"Slice {access}, at {start} in the tile.")
         with handover.feed(access) if handover.feed else contextlib.nullcontext({}) as fed:
             _check_feed(fed, arguments, lengths)
+            values = sums.take(ctx, run, access, corner)
             ctx.aux_windows = {**aux, **fed}
-            start_slice(ctx, access, lang.slice_tile(accumulator, start, lengths))
+            start_slice(ctx, access, *values)
             moving = {"out": out} | {name: window for name, window in aux.items() if name not in fed}
-            _Slice(chain, arguments, ctx, run, moving).trace(place, corner)
+            SliceTrace(chain, arguments, ctx, run, moving).trace(place, corner)
     if pipeline_keeps_lds and kernel().lds_top > lang.target().lds_bytes:
         shape = SliceShape(lengths, lang.num_warps(), out.dtype, accumulator.dtype)
         kernel().lds_advice += _undeclared_lds(chain, shape, run.lds_taken)
@@ -257,5 +181,16 @@ def evaluate_chain(
     run = Run(numbers, accumulator, chain.keywords)
     ctx = EpilogueContext(out, aux, SpaceFillingCurve((1, 1), (0, 1), (1, 1)), run)
     start_slice(ctx, 0, cast("lang.Tile", typed(product, accumulator, as_float64=True)))
-    for op in chain.ops:
+    wide_ops, narrowing = before_narrowing(chain).ops, narrowing_of(chain)
+    if narrowing.parts > 1:
+        ctx.out_window = cast("lang.TileWindow", ArrayWindow(np.full(product.shape, np.nan), out.dtype))
+        for op in wide_ops:
+            call_op(op, ctx, run)
+        sums = cast("np.ndarray", ctx.tile)
+        parts = [sums[..., at :: narrowing.parts] for at in range(narrowing.parts)]
+        if narrowing.is_in_halves:
+            parts = np.split(sums, narrowing.parts, -1)
+        ctx.out_window = out
+        start_slice(ctx, 0, *cast("list[lang.Tile]", [part.copy() for part in parts]))
+    for op in chain.ops[len(wide_ops) :]:
         call_op(op, ctx, run)

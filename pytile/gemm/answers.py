@@ -198,6 +198,15 @@ def default_epilogue(
     return answer
 
 
+def choose_sink(
+    pipeline: GemmPipeline, chain: ep.EpilogueChainer, shape: TileGemmShape, problem: GemmProblem
+) -> ep.EpilogueChainer:
+    answer = _ask(pipeline, "choose_sink", chain, shape, problem)
+    if not isinstance(answer, ep.EpilogueChainer):
+        _refuse(pipeline, "choose_sink", answer, "it must give a chain, such as chain.with_sink(ep.CShuffleEpilogue())")
+    return answer
+
+
 def pad_problem(
     pipeline: GemmPipeline, problem: GemmProblem, shape: TileGemmShape, traits: TileGemmTraits, is_fused: bool
 ) -> GemmProblem:

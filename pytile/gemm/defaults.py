@@ -27,6 +27,7 @@ from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner, GemmTile
 from pytile.gemm.pipelines.builtin import is_built_in
 from pytile.gemm.pipelines.traffic import FITTED, Fitted
 from pytile.gemm.problem import GemmProblem, groups_of
+from pytile.gemm.quantization import GemmQuantization, encoding_of
 from pytile.gemm.realign import is_scattered
 from pytile.gemm.result_runs import LONG_RUN, RUN_BUCKET, ResultRun, following_bucket, run_bucket
 from pytile.gemm.rounding import Rounding
@@ -34,7 +35,7 @@ from pytile.gemm.schedule import why_unschedulable
 from pytile.gemm.splitting import why_unsplittable
 from pytile.gemm.ways import Realignable, liberties_of
 from pytile.kernel.operator import Bucket
-from pytile.lang.view import start_of, tensor_of
+from pytile.lang.view import source_of, start_of, tensor_of
 from pytile.layout.descriptor import memory_axes_of
 from pytile.targets import Target
 
@@ -59,13 +60,22 @@ def _described(view: lang.TensorView) -> Hashable:
     """Equal for views that differ only in which objects their variables are."""
     indices = [start_of(view), *view.shape, *(index for axis in memory_axes_of(view.descriptor) for index in axis)]
     ranges = {(each.name, each.lo, each.hi, each.multiple) for index in indices for each in variables(index)}
-    return repr(tensor_of(view)), repr(view.descriptor), repr(start_of(view)), frozenset(ranges)
+    source = source_of(view)
+    derivation = source and (source.nature, source.is_computed)
+    return repr(tensor_of(view)), repr(view.descriptor), repr(start_of(view)), frozenset(ranges), derivation
+
+
+def _described_side(side: GemmQuantization | None) -> Hashable:
+    if side is None:
+        return None
+    return side.block, encoding_of(side), side.zeros_dtype, side.codes and _described(side.codes)
 
 
 def _described_problem(problem: GemmProblem) -> Hashable:
     groups = groups_of(problem)
-    views = [problem.a, problem.b, problem.out, *problem.arrays.values()]
-    return *map(_described, views), problem.precision, repr(problem.sizes), repr(groups.each if groups else None)
+    views = [problem.a, problem.b, problem.out, *problem.arrays.values(), *problem.wide_arrays.values()]
+    parts = *map(_described_side, problem.quantization), problem.column_parts, problem.is_in_halves
+    return *map(_described, views), parts, problem.precision, repr(problem.sizes), repr(groups.each if groups else None)
 
 
 def _shared_chooser(given: Given, realignable: Realignable, target: Target) -> GemmChooser:

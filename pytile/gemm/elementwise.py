@@ -14,6 +14,7 @@ ELEMENTWISE_OPS = (
     ep.CastAndStoreToLdsOp,
     ep.LoadFromLdsOp,
     ep.ElementwiseOp,
+    ep.GatedOp,
     ep.StoreOp,
     ep.MoveWindowsOp,
 )
@@ -24,9 +25,10 @@ def is_elementwise(chain: ep.EpilogueChainer, problem: GemmProblem, target: Targ
     """Only a trace shows what a function does, so this traces one slice, and throws that away."""
     if any(type(op) not in ELEMENTWISE_OPS for op in chain.ops):
         return False
+    shape = _SLICE[0], _SLICE[1] * problem.column_parts
     try:
         with ProgramTrace(target, frozenset()).launch("trial", [1], 1):
-            problem.run_epilogue(chain, lang.make_tile(_SLICE, lang.arithmetic_type(problem.a.dtype), 0), (0, 0, 0))
+            problem.run_epilogue(chain, lang.make_tile(shape, lang.arithmetic_type(problem.a.dtype), 0), (0, 0, 0))
             return not kernel().has_looked_around
     except SpecError:  # the real trace reports it, unless it was only about this slice
         return False

@@ -20,7 +20,7 @@ from pytile.gemm.pipelines import traffic
 from pytile.gemm.pipelines.skinny import GemmPipelineSkinny, fit_skinny, skinny_blocks
 from pytile.gemm.pipelines.small_tiles import fit_small_tiles, small_tile_blocks
 from pytile.gemm.pipelines.traffic import Fitted
-from pytile.gemm.problem import GemmProblem, arguments_of
+from pytile.gemm.problem import GemmProblem, arguments_of, is_plain
 from pytile.gemm.rounding import Rounding
 from pytile.gemm.settled import GemmFields
 from pytile.gemm.shape import TileGemmTraits
@@ -54,13 +54,15 @@ def _takes_any_slices(spec: GemmFields, problem: GemmProblem, target: Target) ->
         return spec.epilogue is None or is_elementwise(ep.Default2DEpilogue(spec.epilogue), problem, target)
     ops = [ep.ElementwiseOp(op.fn or abs) if type(op) is ep.ReduceOp else op for op in spec.epilogue.ops]
     without_reductions = attrs.evolve(problem, e=attrs.evolve(arguments_of(problem), reductions={}))
-    return is_elementwise(ep.EpilogueChainer(ops), without_reductions, target)
+    return is_elementwise(ep.EpilogueChainer(ops).with_sink(ep.Default2DEpilogue()), without_reductions, target)
 
 
 def may_be_fitted(spec: GemmFields, problems: Sequence[GemmProblem], target: Target) -> bool:
     """Whether the spec leaves the whole tiling open, for one product of strided matrices."""
     problem, *others = problems
     if others or problem.is_grouped or None in map(lang.strided_axes, (problem.a, problem.b, problem.out)):
+        return False
+    if not is_plain(problem):
         return False
     is_open = spec.shape is None and spec.partitioner is None and spec.split_k in (None, 1)
     if not is_open or not agrees(TRAITS, spec.traits and attrs.evolve(spec.traits, realign=None)):

@@ -8,7 +8,7 @@ Where the batches share A instead, they fold into N.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import attrs
@@ -39,8 +39,8 @@ def _may_continue(batch_stride: Index, stride: Index) -> bool:
     return True
 
 
-def _folded(symbols: Symbols, shared: str, axis: str, positions: Mapping[str, int]) -> Fold | None:
-    """`positions` says where the axis is in each view but the `shared` one."""
+def _folded(symbols: Symbols, shared: Collection[str], axis: str, positions: Mapping[str, int]) -> Fold | None:
+    """`positions` says where the axis is in each view but the `shared` ones."""
     axes = {name: memory_axes_of(view.descriptor) for name, view in symbols.views.items()}
     before = axes["out"][positions["out"]].length
     length = before
@@ -48,7 +48,8 @@ def _folded(symbols: Symbols, shared: str, axis: str, positions: Mapping[str, in
     counts = []
     for batch in reversed(range(len(axes["out"]) - 2)):
         strides = {name: (axes[name][batch].stride, axes[name][at].stride) for name, at in positions.items()}
-        if not same(axes[shared][batch].stride, 0) or not all(_may_continue(*pair) for pair in strides.values()):
+        is_shared = all(same(axes[name][batch].stride, 0) for name in shared)
+        if not is_shared or not all(_may_continue(*pair) for pair in strides.values()):
             break
 
         # 1. Whether this batch axis folds, as those inside it have. Lone rows take the batch's stride for their own.
@@ -69,7 +70,7 @@ def _folded(symbols: Symbols, shared: str, axis: str, positions: Mapping[str, in
         length = lang.minimum(length * counts[-1], MAX_SIZE)
         for name, own in axes.items():
             own[batch] = own[batch]._replace(length=lang.where(folds, 1, count))
-            if name != shared:
+            if name not in shared:
                 own[positions[name]] = StridedAxis(length, steps[name])
     if not counts:
         return None
@@ -87,12 +88,15 @@ def may_fold(spec: GemmFields) -> bool:
     return not (has_own_pipeline or has_own_partitioner(spec) or isinstance(spec.partitioner, GemmTile2DPartitioner))
 
 
-def fold_batches(symbols: Symbols, a: str, b: str) -> Fold | None:
-    """The operands' views are [..., m, k] and [..., n, k], and the others [..., m, n]. None if no call can fold."""
+def fold_batches(symbols: Symbols, a: Collection[str], b: Collection[str], keeps_columns: bool) -> Fold | None:
+    """The views named in `a` are [..., m, k], those in `b` [..., n, k], and the others [..., m, n].
+
+    None if no call can fold.
+    """
     batch = symbols.views["out"].shape[:-2]
     for view in symbols.views.values():
         if len(view.shape) != len(batch) + 2 or not all(map(same, view.shape, batch)):
             return None
-    into_m = {name: -2 for name in symbols.views if name != b}
-    into_n = {name: -2 if name == b else -1 for name in symbols.views if name != a}
-    return _folded(symbols, b, "m", into_m) or _folded(symbols, a, "n", into_n)
+    into_m = {name: -2 for name in symbols.views if name not in b}
+    into_n = {name: -2 if name in b else -1 for name in symbols.views if name not in a}
+    return _folded(symbols, b, "m", into_m) or (None if keeps_columns else _folded(symbols, a, "n", into_n))

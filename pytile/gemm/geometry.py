@@ -26,7 +26,8 @@ class GemmGeometry:
     have further axes of length 1, at the positions `hidden_axes`.
 
     The rest are axes of the caller's result: those along which the epilogue's "row" and "column" arrays run, and the
-    one along which any other 1-D array does.
+    one along which any other 1-D array does. `group_ends` names the operand that has the groups' ends, if there is
+    one; the epilogue then takes `PerGroup` arrays.
     """
 
     sizes: Mapping[str, int]
@@ -39,6 +40,7 @@ class GemmGeometry:
     column_axes: Sequence[int] = (-1,)
     vector_axis: int = -1
     constants: Hashable = ()
+    group_ends: str | None = None
 
 
 def seen_shape(geometry: GemmGeometry) -> tuple[int, ...]:
@@ -66,15 +68,21 @@ def checked_geometry(who: str, geometry: object, operand_names: Sequence[str]) -
     return geometry
 
 
-def operand_layouts(given: Arguments, names: Sequence[str]) -> tuple[ArrayLayout, ArrayLayout]:
-    first, second = (given.array(name, any_dtype=True) for name in names)
+def operand_type(given: Arguments, names: Sequence[str]) -> DType:
+    """That of the operands which are not quantized, or else bfloat16."""
+    plain = [given.array(name, any_dtype=True, wrapped=True).dtype for name in names if not given.is_quantized(name)]
+    return plain[0] if plain else BF16
+
+
+def operand_layouts(given: Arguments, names: Sequence[str], takes_wrappers: bool) -> tuple[ArrayLayout, ArrayLayout]:
+    first, second = (given.array(name, any_dtype=True, wrapped=takes_wrappers) for name in names)
     for name, layout in zip(names, (first, second)):
         if layout.dtype not in OPERAND_TYPES:
             raise SpecError(
                 f"{name} has the dtype {layout.dtype}, and operands are {dtypes.names(OPERAND_TYPES)}. Nothing is "
                 f"cast for you; convert it, as in {name}.astype('float32')."
             )
-    if first.dtype != second.dtype:
+    if first.dtype != second.dtype and not any(map(given.is_quantized, names)):
         one, other = names
         raise SpecError(
             f"{one} is {first.dtype} and {other} is {second.dtype}; convert one, as in {other}.astype({one}.dtype)."
@@ -92,8 +100,9 @@ def as_result_type(value: object) -> DType | None:
     return dtype
 
 
-def _natural_result_type(operands: DType) -> DType:
-    if operands in FLOAT8:
+def natural_result_type(given: Arguments, names: Sequence[str]) -> DType:
+    operands = operand_type(given, names)
+    if operands in FLOAT8 or (operands == I8 and any(map(given.is_quantized, names))):
         return BF16
     return I32 if operands == I8 else operands
 
@@ -106,10 +115,10 @@ def _like_result(geometry: GemmGeometry, layout: ArrayLayout, strides: Sequence[
 
 
 def bind_result(
-    geometry: GemmGeometry, given: Arguments, operands: DType, out_dtype: DType | None, is_updated: bool
+    geometry: GemmGeometry, given: Arguments, natural: DType, out_dtype: DType | None, is_updated: bool, wrapped: bool
 ) -> View:
     if "out" in given:
-        out = given.output("out", geometry.result_shape)
+        out = given.output("out", geometry.result_shape, wrapped=wrapped)
         if out.dtype != (out_dtype or as_result_type(out.dtype)):
             raise SpecError(
                 f"out is {out.dtype}, but out_dtype is {out_dtype}; make them agree, or leave out_dtype out."
@@ -117,7 +126,7 @@ def bind_result(
     elif is_updated:
         raise SpecError("the epilogue adds to the result's old contents, so there must be some; pass out=.")
     else:
-        dtype = out_dtype or _natural_result_type(operands)
+        dtype = out_dtype or natural
         out = ArrayLayout.of(TensorSpec(geometry.result_shape, dtype, geometry.result_strides))
     return _like_result(geometry, out, out.used_strides, "update" if is_updated else "output")
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -52,24 +52,32 @@ class _StartVariable:
 class RowRanges:
     """Group g has the rows of A and of the result up to `ends[g]`, and B's batch g. Rows past the last have no K."""
 
-    def __init__(self, problem: GemmProblem, ends: lang.TensorView) -> None:
+    def __init__(self, problem: GemmProblem, ends: lang.TensorView, per_group: Collection[str]) -> None:
+        """`per_group` names the epilogue's arrays whose batch is the group."""
         _, self._rows, self._n, self._k = problem.sizes
         self._ends = ends
         self._count = ends.shape[0]
         self._end = Var("group_end", 0, INT32_MAX)
+        self._group = Var("group", 0, INT32_MAX) if per_group else None
         self.each = [(None, self._n, self._k)]
         groups = lang.maximum(self._count, 1)
         self.typical = (groups, lang.ceil_div(self._rows, groups), self._n, self._k)
 
-        def own(view: lang.TensorView) -> lang.TensorView:
-            return cut_short(view, (1, self._end, self._n))
+        def own(name: str, view: lang.TensorView) -> lang.TensorView:
+            batch, _, columns = view.shape
+            if self._group is None or name not in per_group:
+                return cut_short(view, (batch, self._end, columns))
+            [(_, stride)], *_ = lang.strided_axes(view) or []
+            from_its_own = attrs.evolve(view, start=self._group * stride)
+            return cut_short(from_its_own, (batch - self._group, self._end, columns))
 
         whole = arguments_of(problem)
         result = attrs.evolve(
             whole,
-            out=own(whole.out),
-            arrays={name: own(view) for name, view in whole.arrays.items()},
-            reductions={name: Reduction(name, own(each.view), None) for name, each in whole.reductions.items()},
+            out=own("out", whole.out),
+            arrays={name: own(name, view) for name, view in whole.arrays.items()},
+            wide={name: own(name, view) for name, view in whole.wide.items()},
+            reductions={name: Reduction(name, own(name, each.view), None) for name, each in whole.reductions.items()},
         )
         self.problem = attrs.evolve(problem, e=result, groups=self)
 
@@ -118,6 +126,8 @@ class RowRanges:
             group, first_tile, top = found.get()
             end = lang.maximum(found_end.get(), 0)
             emit(ops.Let, self._end, end)
+            if self._group is not None:
+                emit(ops.Let, self._group, group)
             m_tiles = lang.let("m_tiles", lang.maximum(lang.ceil_div(end - top, height), 1))
             number = lang.let("tile", lang.maximum(tile - first_tile, 0))
             k = lang.where(group < self._count, self._k, 0)

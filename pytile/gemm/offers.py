@@ -13,6 +13,7 @@ from pytile.gemm import answers
 from pytile.gemm.case import GemmCase
 from pytile.gemm.partitioners import GemmTile2DPartitioner, StreamKTilePartitioner
 from pytile.gemm.pipelines.base import GemmPipeline
+from pytile.gemm.pipelines.mixed_input import GemmPipelineMixedInput
 from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
 from pytile.gemm.pipelines.single_role import GemmPipelineCompV3
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
@@ -28,6 +29,7 @@ from pytile.targets import Target, instructions
 
 # What an open `pipeline` ranges over. The first that has a candidate is taken.
 OPEN_PIPELINES = (GemmPipelineWarpSpecialized(), GemmPipelineMultistage(), GemmPipelineCompV3())
+FOR_QUANTIZED_WEIGHTS = GemmPipelineMixedInput()  # which is asked before those
 
 _ALL_PADS = TileGemmTraits(pad_m=True, pad_n=True, pad_k=True)
 _PLAIN_TRAITS = TileGemmTraits(transpose_c=False, persistent=False, blocks_per_cu=1)
@@ -146,6 +148,13 @@ def _slowdown(shape: TileGemmShape, pipeline: GemmPipeline, case: GemmCase) -> i
     return slowdown
 
 
+def _why_columns_do_not_pair(shape: TileGemmShape, case: GemmCase) -> list[str]:
+    n, parts = shape.block_tile[1], case.problem.column_parts
+    if n % parts == 0:
+        return []
+    return [f"the epilogue makes one column from {parts}, so the block tile's N of {n} must be a multiple of that."]
+
+
 def _offers_of(lister: GemmPipeline, case: GemmCase, given: Given, way: Way) -> list[Offer]:
     """Raises why, if there are none."""
     split_k = given.split_k or (None if sums_over_k(lister) else 1)
@@ -161,7 +170,7 @@ def _offers_of(lister: GemmPipeline, case: GemmCase, given: Given, way: Way) -> 
         if blocks not in cases:
             cases[blocks] = attrs.evolve(case, traits=attrs.evolve(case.traits, blocks_per_cu=blocks))
         own = cases[blocks]
-        if reasons := answers.list_refusals(pipeline, shape, own):
+        if reasons := _why_columns_do_not_pair(shape, own) or answers.list_refusals(pipeline, shape, own):
             refused.append((shape, reasons))
         else:
             offers.append(Offer(shape, pipeline, own, way, split_k, _slowdown(shape, pipeline, own), blocks))
@@ -215,6 +224,8 @@ class _Lister:
         self._largest = largest
         self._target = target
         self._pipelines = list(OPEN_PIPELINES if given.pipeline is None else [given.pipeline])
+        if given.pipeline is None and problems[largest].quantization[1]:
+            self._pipelines.insert(0, FOR_QUANTIZED_WEIGHTS)
         self.refusal: SpecError | None = None  # the last pipeline's
 
     def _offers(

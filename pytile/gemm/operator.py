@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import ClassVar, Self
 
 import attrs
@@ -10,9 +10,10 @@ import numpy as np
 
 from pytile import epilogue as ep
 from pytile.core.checks import at_least, instance_of, one_of, plain, rule
-from pytile.core.dtypes import F16, F32, FLOAT8, PRECISIONS, DType
+from pytile.core.dtypes import F32, PRECISIONS, DType
 from pytile.core.errors import SpecError
-from pytile.epilogue.chainer import keywords_of
+from pytile.epilogue.chainer import keywords_of, narrowing_of
+from pytile.gemm.binding import RESULT_COLUMNS, BoundKeywords, keywords_by_width, narrowed
 from pytile.gemm.copy_hints import FOLLOWING_HINT, Hints, Typical, hint_buckets, hints_in, is_hints
 from pytile.gemm.defaults import Defaults
 from pytile.gemm.elementwise import is_elementwise
@@ -23,11 +24,16 @@ from pytile.gemm.geometry import (
     bind_array,
     bind_result,
     checked_geometry,
+    natural_result_type,
     operand_layouts,
+    operand_type,
 )
-from pytile.gemm.matrices import GemmMatrices, batched, checked_matrices, note_late_items, problems_of
+from pytile.gemm.matrices import GemmMatrices, batched, checked_matrices, note_late_items, problems_of, views_for
 from pytile.gemm.naming import field_words
 from pytile.gemm.offers import pads_of
+from pytile.gemm.operand_functions import OperandFunction, evaluate_function
+from pytile.gemm.operand_types import require_arithmetic, require_dtypes
+from pytile.gemm.operands import make_operands, quantized_source_of
 from pytile.gemm.partitioners import StreamKTilePartitioner, TilePartitioner
 from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.pipelines.skinny import GemmPipelineSkinny
@@ -39,7 +45,7 @@ from pytile.gemm.refinements import refinements
 from pytile.gemm.result_runs import RUN_BUCKET
 from pytile.gemm.settled import Epilogue
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
-from pytile.gemm.splitting import sums_over_k
+from pytile.gemm.splitting import applies_scales, sums_over_k
 from pytile.gemm.universal import require_promises, trace_gemm
 from pytile.gemm.ways import Realignable, liberties_of, reads_by_tma
 from pytile.kernel.arguments import Arguments
@@ -101,23 +107,32 @@ class GemmOperator(Operator):
     tuned_fields = _GEMM_FIELDS
     own_keyword_names: ClassVar[Sequence[str]] = ()  # further arguments, which `describe_geometry` reads
     realigns_by_default: ClassVar[bool] = False  # whether an open `realign` may make copies
+    # Whether its matrices are the last two axes of its views. It then takes `Quantized` and `Gathered` arrays, ops that
+    # narrow the result, and `operand_functions`.
+    has_plain_matrices: ClassVar[bool] = False
 
     def __attrs_post_init__(self) -> None:
         who = type(self).__name__
         if isinstance(self.operand_names, str) or len(self.operand_names) != 2:
             raise SpecError(f"{who} has operand_names={self.operand_names!r}; name two, as in ('a', 'b').")
         chain = self.make_epilogue_chain()
-        for op in chain.ops:
-            for keyword in keywords_of(op, type(op).__name__):
-                name = keyword.name
-                is_result = name == "out" and keyword.use in ("output", "update")
-                is_taken = is_reserved(name) or name in self.operand_names or name in self.own_keyword_names
-                if is_taken and not is_result:
-                    raise SpecError(
-                        f"the epilogue uses the name {name!r}, which {who} reserves; rename it, say to "
-                        f"'my_{name}_value'."
-                    )
+        asked = [("the epilogue", keyword) for op in chain.ops for keyword in keywords_of(op, type(op).__name__)]
+        asked += [(self._function_field(side), keyword) for side in (0, 1) for keyword in self._function_keywords(side)]
+        for asker, keyword in asked:
+            name = keyword.name
+            is_result = name == "out" and keyword.use in ("output", "update")
+            is_taken = is_reserved(name) or name in self.operand_names or name in self.own_keyword_names
+            if is_taken and not is_result:
+                raise SpecError(
+                    f"{asker} uses the name {name!r}, which {who} reserves; rename it, say to 'my_{name}_value'."
+                )
         chain.keywords()  # which refuses a name that two ops use in different ways
+        keywords_by_width(chain)
+        if not self.has_plain_matrices and (narrowing_of(chain).parts > 1 or any(self.operand_functions)):
+            raise SpecError(
+                f"{who}'s matrices merge axes of its arrays, so it takes no op that narrows the result, and no function "
+                "of an operand; use Gemm or GroupedGemm."
+            )
 
     exports_other_sizes = True  # the one kernel states its own limits
 
@@ -156,11 +171,18 @@ class GemmOperator(Operator):
         """
         return symbols
 
+    @property
+    def operand_functions(self) -> tuple[Callable[..., object] | None, Callable[..., object] | None]:
+        """For each operand, a function of its elements, as `Gemm`'s `a_elementwise` and `b_elementwise` are."""
+        return None, None
+
     # ---- What an operator with a kernel of its own can use ----
 
     def make_epilogue_chain(self) -> ep.EpilogueChainer:
         """A chain with the epilogue's meaning and keywords, though the field may be a function or None."""
-        return self.epilogue if isinstance(self.epilogue, ep.EpilogueChainer) else ep.Default2DEpilogue(self.epilogue)
+        if isinstance(self.epilogue, ep.EpilogueChainer):
+            return self.epilogue.with_sink(ep.Default2DEpilogue())
+        return ep.Default2DEpilogue(self.epilogue)
 
     def make_problems(
         self, symbols: Symbols, program: ProgramTrace | None = None, matrices: Sequence[GemmMatrices] | None = None
@@ -185,12 +207,36 @@ class GemmOperator(Operator):
         return cycles / context.target.card.clock
 
     def _checked_matrices(self, symbols: Symbols) -> list[GemmMatrices]:
-        return checked_matrices(type(self).__name__, self.view_matrices(symbols.views, symbols.constants))
+        listed = checked_matrices(type(self).__name__, self.view_matrices(symbols.views, symbols.constants))
+        return [self._with_operands(matrices, symbols) for matrices in listed] if self.has_plain_matrices else listed
+
+    def _function_field(self, side: int) -> str:
+        return f"{self.operand_names[side]}_elementwise"
+
+    def _function_keywords(self, side: int) -> list[ep.Keyword]:
+        function = self.operand_functions[side]
+        return [] if function is None else ep.function_keywords(function, self._function_field(side))
+
+    def _function_arrays(self, side: int, names: Iterable[str]) -> list[str]:
+        asked = [keyword.name for keyword in self._function_keywords(side)]
+        return [name for name in names if argument_of(name) in asked]
+
+    def _with_operands(self, matrices: GemmMatrices, symbols: Symbols) -> GemmMatrices:
+        views, functions = views_for(matrices, symbols), []
+        for side, function in enumerate(self.operand_functions):
+            arrays = {name: batched(views[name]) for name in self._function_arrays(side, views)}
+            functions.append(
+                function and OperandFunction(self._function_field(side), function, arrays, symbols.scalars)
+            )
+        a, b, quantization = make_operands(
+            matrices.a, matrices.b, functions, applies_scales(self.pipeline), shifts_k=matrices.k_ends is not None
+        )
+        return attrs.evolve(matrices, a=a, b=b, quantization=quantization)
 
     def _problems_of(
         self, matrices: Sequence[GemmMatrices], symbols: Symbols, program: ProgramTrace | None
     ) -> list[GemmProblem]:
-        problems = problems_of(type(self).__name__, matrices, symbols, self.make_epilogue_chain().keywords(), program)
+        problems = problems_of(type(self).__name__, matrices, symbols, self.make_epilogue_chain(), program)
         if self.precision == "tf32":
             return [attrs.evolve(problem, precision="tf32") for problem in problems]
         return problems
@@ -220,46 +266,55 @@ class GemmOperator(Operator):
         return self._bind_with_geometry(given)[0]
 
     def _bind_with_geometry(self, given: Arguments) -> tuple[Binding, GemmGeometry]:
+        """The geometry is that of the sums, and has the arrays of the operands' functions among its operands."""
         # 1. The names.
-        keywords = self.make_epilogue_chain().keywords()
+        chain = self.make_epilogue_chain()
+        wide_keywords, keywords = keywords_by_width(chain)
         of_result = keywords.pop("out", None)
-        required = [name for name, keyword in keywords.items() if not keyword.optional]
-        optional = [name for name, keyword in keywords.items() if keyword.optional]
+        asked = [*self._function_keywords(0), *self._function_keywords(1), *wide_keywords.values(), *keywords.values()]
+        required = dict.fromkeys(keyword.name for keyword in asked if not keyword.optional)
+        optional = [keyword.name for keyword in asked if keyword.optional]
         given.check_names([*self.operand_names, *required], ["out", *self.own_keyword_names, *optional])
 
         # 2. The operands and the result.
-        first, second = operand_layouts(given, self.operand_names)
-        if self.precision == "tf32" and first.dtype != F32:
+        first, second = operand_layouts(given, self.operand_names, self.has_plain_matrices)
+        dtype = operand_type(given, self.operand_names)
+        if self.precision == "tf32" and dtype != F32:
             raise SpecError(
-                f"precision='tf32' is for float32 operands, and {self.operand_names[0]} is {first.dtype}; leave it out."
+                f"precision='tf32' is for float32 operands, and {self.operand_names[0]} is {dtype}; leave it out."
             )
-        described = self.describe_geometry(first, second, given)
-        geometry = checked_geometry(type(self).__name__, described, self.operand_names)
+        sums = checked_geometry(type(self).__name__, self.describe_geometry(first, second, given), self.operand_names)
+        geometry = narrowed(sums, chain)
         is_updated = of_result is not None and of_result.use == "update"
-        out = bind_result(geometry, given, first.dtype, self.out_dtype, is_updated)
+        natural = natural_result_type(given, self.operand_names)
+        out = bind_result(geometry, given, natural, self.out_dtype, is_updated, self.has_plain_matrices)
 
-        # 3. The epilogue's arrays and numbers.
-        arrays, scalars = {}, []
-        for keyword in keywords.values():
-            for name in _names_given(keyword, given):
-                if given.is_number(name) and keyword.use not in ("output", "update"):
-                    scalars.append(name)
-                else:
-                    arrays[name] = self.bind_epilogue_array(geometry, keyword, name, given.array(name))
+        # 3. The arrays and numbers of the operands' functions, and of the epilogue.
+        bound = BoundKeywords(given, self.has_plain_matrices)
+        for side, operand in enumerate((first, second)):
+            see = functools.partial(self._view_like_operand, side, (first, second), given)
+            bound.bind_for_operand(self._function_keywords(side), operand, see)
+        sums = attrs.evolve(sums, operands={**sums.operands, **bound.views})
+        bound.bind_for_epilogue(wide_keywords, sums, self.bind_epilogue_array)
+        in_place = bound.list_in_place(bound.bind_for_epilogue(keywords, geometry, self.bind_epilogue_array), keywords)
+        views = {**geometry.operands, "out": out, **bound.views}
+        binding = Binding(geometry.sizes, views, {"out": out.layout}, bound.scalars, geometry.constants, in_place)
+        if RESULT_COLUMNS in geometry.sizes:  # where a gate's second half starts, in B
+            binding = attrs.evolve(binding, divisors={RESULT_COLUMNS: 16})
+        return binding, sums
 
-        # 4. Any input may be one of the outputs that have the result's shape.
-        inputs = [name for name, view in arrays.items() if view.role == "input"]
-        outputs = [name for name in arrays if name not in inputs and not keywords[name].reduces]
-        in_place = list(itertools.product(inputs, ["out", *outputs]))
-        views = {**geometry.operands, "out": out, **arrays}
-        return Binding(geometry.sizes, views, {"out": out.layout}, scalars, geometry.constants, in_place), geometry
+    def _view_like_operand(
+        self, side: int, operands: tuple[ArrayLayout, ArrayLayout], given: Arguments, layout: ArrayLayout
+    ) -> View:
+        first, second = (operands[0], layout) if side else (layout, operands[1])
+        return self.describe_geometry(first, second, given).operands[self.operand_names[side]]
 
     # ---- Choosing open fields ----
 
     def size_buckets(self, symbols: Symbols, target: Target) -> Mapping[str, Bucket]:
-        for name, view in symbols.views.items():
-            if argument_of(name) in self.operand_names or view.dtype in FLOAT8:
-                _require_dtype(name, view.dtype, target)
+        require_dtypes(symbols.views, self.operand_names, target)
+        if any(map(quantized_source_of, symbols.views.values())):
+            require_arithmetic(self.make_problems(symbols)[0].a.dtype, target)
         defaults = self._defaults(symbols, target, {})
         names = dict(zip(("a", "b", "out"), (*self.operand_names, "out")))
         copied = [symbols.views[names[role]] for role in defaults.list_copied() if names[role] in symbols.views]
@@ -267,10 +322,11 @@ class GemmOperator(Operator):
 
     def _fold(self, symbols: Symbols, target: Target) -> Fold | None:
         """Where the batches can be folded, and none of the user's code would notice."""
-        has_plain_matrices = type(self).view_matrices is GemmOperator.view_matrices
-        if not has_plain_matrices or type(self).realign_arrays is not GemmOperator.realign_arrays or not may_fold(self):
+        has_batches = type(self).view_matrices is GemmOperator.view_matrices
+        if not has_batches or type(self).realign_arrays is not GemmOperator.realign_arrays or not may_fold(self):
             return None
-        fold = fold_batches(symbols, *self.operand_names)
+        a, b = ([self.operand_names[side], *self._function_arrays(side, symbols.views)] for side in (0, 1))
+        fold = fold_batches(symbols, a, b, keeps_columns=narrowing_of(self.make_epilogue_chain()).parts > 1)
         return fold if fold and self.has_elementwise_epilogue(symbols, target) else None
 
     def _defaults(self, symbols: Symbols, target: Target, sizes: Mapping[str, int]) -> Defaults:
@@ -340,30 +396,17 @@ class GemmOperator(Operator):
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: Arguments) -> Reference:
         binding, geometry = self._bind_with_geometry(given)
+        values = dict(values)
+        for side, (name, function) in enumerate(zip(self.operand_names, self.operand_functions)):
+            if function is not None:
+                asked = self._function_arrays(side, [*binding.views, *binding.scalars])
+                values[name] = evaluate_function(function, name, asked, values, binding)
         product = np.asarray(self.compute_product(values, geometry))
         if product.shape != geometry.result_shape:
             raise SpecError(
                 f"{type(self).__name__}.compute_product gives the shape {product.shape}, but describe_geometry gives "
                 f"{geometry.result_shape}; make them agree."
             )
-        operands = binding.views[self.operand_names[0]].layout.dtype
-        return after_epilogue(self.make_epilogue_chain(), product, operands, geometry, binding, values)
-
-
-def _names_given(keyword: ep.Keyword, given: Arguments) -> Sequence[str]:
-    """The call's arrays and numbers for one keyword."""
-    if keyword.name not in given:
-        return []
-    if keyword.use != "inputs":
-        return [keyword.name]
-    if not given.is_list(keyword.name):
-        raise SpecError(f"the epilogue takes *{keyword.name}, so pass a list, as in {keyword.name}=[d0, d1].")
-    return given.items_of(keyword.name)
-
-
-def _require_dtype(name: str, dtype: DType, target: Target) -> None:
-    if dtype not in target.operand_dtypes:
-        others = [other for other in target.operand_dtypes if other in FLOAT8] or [F16]
-        raise SpecError(
-            f"{name} is {dtype}, which {target} lacks; convert its values to {' or '.join(map(str, others))}."
-        )
+        is_quantized = any(map(given.is_quantized, self.operand_names))
+        operands = F32 if is_quantized else binding.views[self.operand_names[0]].layout.dtype
+        return after_epilogue(self.make_epilogue_chain(), product, operands, geometry, binding, given, values)

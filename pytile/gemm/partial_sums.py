@@ -27,6 +27,7 @@ class PartialSums:
         self._problem = problem
         self._schedule = schedule
         self._tile = tile[:2]
+        self._columns = tile[1] // problem.column_parts  # of the result, in a tile
         lengths = (schedule.cluster, schedule.slots, *self._tile)
         self._sums = program.workspace("partial_sums", lang.arithmetic_type(problem.a.dtype), lengths)
 
@@ -34,7 +35,9 @@ class PartialSums:
         """Up to slot `end`, and without what hangs over the result's edges."""
         _, m, n = self._problem.out.shape
         rows = m - origin[1]
-        columns = lang.ceil_div(n - origin[2], _VECTOR) * _VECTOR
+        columns = lang.ceil_div(n * self._problem.column_parts - origin[2], _VECTOR) * _VECTOR
+        if self._problem.is_in_halves:  # each part has an edge of its own
+            columns = self._tile[1]
         return cut_short(self._sums, (self._schedule.cluster, end, rows, columns)).in_bounds(0)
 
     def store(self, origin: tuple[Index, ...], slot: Index, accumulator: lang.Tile) -> None:
@@ -43,12 +46,12 @@ class PartialSums:
         lang.store_tile(window, accumulator)
 
     def _piece(self) -> tuple[int, int]:
-        """What one block sums. With many parts it is small, so that enough blocks run to hide the loads' latency."""
+        """What one block makes of the result. With many parts it is small, so that enough blocks run to hide the loads' latency."""
         for reduction in arguments_of(self._problem).reductions.values():
             if reduction.slice_lengths:  # its workspace has a place for each of the main launch's slices
                 rows, columns = reduction.slice_lengths
                 return rows, columns
-        return math.gcd(self._tile[0], 16 if self._schedule.usual_parts < 8 else 4), math.gcd(self._tile[1], 64)
+        return math.gcd(self._tile[0], 16 if self._schedule.usual_parts < 8 else 4), math.gcd(self._columns, 64)
 
     def _total(
         self, sums: lang.TensorView, corner: tuple[Index, Index, Index, Index], distribution: lang.TileDistribution
@@ -72,8 +75,10 @@ class PartialSums:
         piece = self._piece()
         lanes = self._program.target.warp_size
         warps = _summing_warps(piece, lanes)
-        distribution = lang.make_raked_distribution(piece, warps, lanes, _VECTOR, "block_raked")
-        down, across = self._tile[0] // piece[0], self._tile[1] // piece[1]
+        parts = self._problem.column_parts
+        boxes, spread = (parts, 1) if self._problem.is_in_halves else (1, parts)  # see epilogue/columns.py
+        distribution = lang.make_raked_distribution((piece[0], piece[1] * spread), warps, lanes, _VECTOR, "block_raked")
+        down, across = self._tile[0] // piece[0], self._columns // piece[1]
         blocks = schedule.cluster * down * across
         with self._program.launch(name, schedule.grid_of(schedule.split_tiles * blocks), warps, auxiliary=True):
             number, own = divmod(schedule.block_number(), blocks)
@@ -85,7 +90,9 @@ class PartialSums:
                 batch, m0, n0 = split.place(rank).origin
                 first = lang.let("first_slot", split.first)
                 sums = self._view((batch, m0, n0), lang.let("end_slot", first + split.parts))
-                with lang.when((top < sums.shape[2]) & (left < sums.shape[3])):
-                    total = self._total(sums, (rank, first, top, left), distribution)
-                    origin = (batch, m0 + top, n0 + left)
+                with lang.when((top < sums.shape[2]) & (n0 // parts + left < self._problem.out.shape[2])):
+                    lefts = [box * self._columns + left * spread for box in range(boxes)]
+                    totals = [self._total(sums, (rank, first, top, own), distribution) for own in lefts]
+                    total = lang.join(totals, 1) if boxes > 1 else totals[0]
+                    origin = (batch, m0 + top, n0 + left * parts)
                     self._problem.run_epilogue(chain, total, origin, slice_lengths=piece, lds_is_idle=True)

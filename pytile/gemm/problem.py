@@ -1,5 +1,6 @@
 """What every operator comes down to."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
@@ -9,8 +10,12 @@ from pytile import epilogue as ep
 from pytile import lang
 from pytile.core.errors import SpecError
 from pytile.core.index import Index
-from pytile.epilogue.runner import ChainArguments, Handover, run_chain
+from pytile.epilogue.arguments import ChainArguments
+from pytile.epilogue.columns import in_tile_order
+from pytile.epilogue.runner import Handover, run_chain
+from pytile.gemm.quantization import Sides, with_views_seen
 from pytile.gemm.regions import Groups, Sizes
+from pytile.lang.view import source_of
 from pytile.layout.runs import run_length, with_padded_runs
 
 Axis = Literal["m", "n", "k"]
@@ -18,13 +23,18 @@ Axis = Literal["m", "n", "k"]
 
 @attrs.frozen
 class GemmProblem:
-    """`out[g, m, n] = epilogue(sum over k of a[g, m, k] * b[g, n, k])`, as views. Operators make these."""
+    """`out[g, m, n] = epilogue(sum over k of a[g, m, k] * b[g, n, k])`, as views. Operators make these.
+
+    An operand's view may be gathered or computed. For a pipeline that `applies_scales`, `quantization` has the side
+    inputs of A and of B, and the product of each block along K has to be multiplied by their scales.
+    """
 
     a: lang.TensorView
     b: lang.TensorView
     _e: ChainArguments
     _groups: Groups | None = None
     precision: str = attrs.field(default="exact", kw_only=True)  # the operator's, to pass on to `lang.BlockGemm`
+    quantization: Sides = attrs.field(default=(None, None), kw_only=True)
 
     @property
     def out(self) -> lang.TensorView:
@@ -42,6 +52,30 @@ class GemmProblem:
         return self._e.inputs
 
     @property
+    def wide_arrays(self) -> Mapping[str, lang.TensorView]:
+        """Those of the ops before a `NarrowingOp`, which are not among `arrays`."""
+        return dict(self._e.wide)
+
+    @property
+    def column_parts(self) -> int:
+        """The columns of sums for each of the result: 2 under a gate. Tiles and `sizes` count those of the sums."""
+        return self._e.narrowing.parts
+
+    @property
+    def is_in_halves(self) -> bool:
+        """Whether each tile takes its columns from `column_parts` places in B. An item's windows see to that."""
+        return self._e.narrowing.is_in_halves
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether an operand has `quantization`."""
+        return any(self.quantization)
+
+    def scale_depth(self, depth: int) -> int:
+        """The K, within a tile of this depth, for which both operands' scales are sure to stay the same."""
+        return math.gcd(depth, *(side.block[1] for side in self.quantization if side))
+
+    @property
     def is_grouped(self) -> bool:
         """Whether it is several GEMMs of different sizes. The views then hold for the current work item alone."""
         return self._groups is not None
@@ -49,8 +83,11 @@ class GemmProblem:
     @property
     def sizes(self) -> Sizes:
         """The batch, M, N and K; of groups, typical ones."""
-        batch, m, n, k = self._groups.typical if self._groups else (*self.out.shape, self.a.shape[2])
-        return batch, m, n, k
+        if self._groups:
+            batch, m, n, k = self._groups.typical
+            return batch, m, n, k
+        batch, m, columns = self.out.shape
+        return batch, m, columns * self.column_parts, self.a.shape[2]
 
     def _views_along(self, axis: Axis) -> dict[str, tuple[lang.TensorView, int]]:
         """The two views that have the axis, and its place in each."""
@@ -79,6 +116,17 @@ class GemmProblem:
                 return self
             views[name] = view.with_descriptor(descriptor)
         return attrs.evolve(self, a=views["a"], b=views["b"], e=attrs.evolve(self._e, out=views["out"]))
+
+    def in_tile_order(self, tile_columns: int) -> "GemmProblem":
+        """As a pipeline gets it. Under a gate in halves, B's rows are seen so that each tile has both of its parts."""
+        if not self.is_in_halves:
+            return self
+
+        def see(view: lang.TensorView) -> lang.TensorView:
+            return in_tile_order(view, self.column_parts, self.out.shape[2], tile_columns)
+
+        of_a, of_b = self.quantization
+        return attrs.evolve(self, b=see(self.b), quantization=(of_a, of_b and with_views_seen(of_b, see)))
 
     def run_epilogue(
         self,
@@ -116,3 +164,9 @@ def with_results_seen(problem: GemmProblem, see: Callable[[lang.TensorView], lan
     """With another view of the result, and of each of the epilogue's arrays."""
     arrays = {name: see(view) for name, view in problem.arrays.items()}
     return attrs.evolve(problem, e=attrs.evolve(problem._e, out=see(problem.out), arrays=arrays))
+
+
+def is_plain(problem: GemmProblem) -> bool:
+    """Whether its operands and its result lie in memory as they are multiplied, column for column."""
+    is_derived = any(source_of(view) for view in (problem.a, problem.b, problem.out))
+    return not (is_derived or problem.is_scaled or problem.column_parts > 1)

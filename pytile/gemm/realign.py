@@ -11,10 +11,12 @@ import attrs
 
 from pytile import lang
 from pytile.core.index import Index, multiple_of, same
-from pytile.gemm.matrices import GemmMatrices
+from pytile.gemm.matrices import GemmMatrices, quantization_of
+from pytile.gemm.operands import quantized_source_of
 from pytile.gemm.pipelines.warp_specialized_kernel import lds_axis, why_gathered
 from pytile.gemm.pipelines.warp_specialized_turning import must_be_turned
 from pytile.gemm.problem import GemmProblem, arguments_of
+from pytile.gemm.quantization import Sides
 from pytile.gemm.realigner import Realigner, clear_before, copy_after, copy_before, typical_of, workspace_for
 from pytile.gemm.result_runs import ResultRun
 from pytile.lang.view import as_input, repeats_along, simplified
@@ -204,11 +206,34 @@ def _in_results_order(
     return _as_matrices(operand, own), _as_matrices(out, results)
 
 
+def _is_read_as_codes(view: lang.TensorView, sides: Sides, side: int, realigner: Realigner) -> bool:
+    """Whether a quantized operand is never copied, which would take several times its own bytes.
+
+    Only TMA gains enough by a copy, and not where `GemmPipelineMixedInput` has it bring the codes.
+    """
+    if quantized_source_of(view) is None:
+        return False
+    of_a, of_b = sides
+    codes = of_b.codes if of_b and not of_a and side == 1 and view.dtype.itemsize == 2 else None
+    return not realigner.uses_tma or (codes is not None and realigner.is_aligned(codes))
+
+
+def _operands(
+    views: Sequence[lang.TensorView], sides: Sides, realigner: Realigner, is_beside_taps: bool, keeps_sizes: bool
+) -> list[lang.TensorView]:
+    return [
+        view
+        if _is_read_as_codes(view, sides, side, realigner)
+        else _operand(view, realigner, is_beside_taps, keeps_sizes)
+        for side, view in enumerate(views)
+    ]
+
+
 def groups_on_copies(matrices: GemmMatrices, realigner: Realigner) -> GemmMatrices:
     """Groups by `row_ends` get their copies before they become a problem. Those in lists get none."""
     if matrices.row_ends is None:
         return matrices
-    a, b = (_operand(view, realigner, is_beside_taps=False, keeps_sizes=True) for view in (matrices.a, matrices.b))
+    a, b = _operands([matrices.a, matrices.b], quantization_of(matrices), realigner, False, keeps_sizes=True)
     return attrs.evolve(matrices, a=a, b=b)
 
 
@@ -230,5 +255,5 @@ def problem_on_copies(problem: GemmProblem, realigner: Realigner) -> GemmProblem
             operands[run.axis], out = operand, reordered
 
     arguments = attrs.evolve(arguments_of(problem), out=out if is_followed else _result(out, realigner))
-    a, b = (_operand(view, realigner, is_beside_taps, keeps_sizes) for view in operands.values())
+    a, b = _operands([*operands.values()], problem.quantization, realigner, is_beside_taps, keeps_sizes)
     return attrs.evolve(problem, a=a, b=b, e=arguments)

@@ -19,6 +19,7 @@ class Region(NamedTuple):
     batch: Index = 0
     top: Index = 0
     b_batch: Index | None = None  # where it is not `batch`
+    k_start: Index | None = None  # of a group along K, which is then the batch of both operands
 
 
 class Regions(Protocol):

@@ -41,8 +41,9 @@ class Place(NamedTuple):
     """A block's tile."""
 
     origin: tuple[Index, Index, Index]  # in the result
-    b_batch: Index
+    operand_batches: tuple[Index, Index]
     steps: Index  # of all its K
+    first_k: Index = 0
 
 
 class Assignment(NamedTuple):
@@ -127,7 +128,10 @@ class Schedule:
             n0 = lang.let("n0", lang.maximum(column, 0) * self._tile[1])
             steps = lang.let("steps", lang.ceil_div(region.k, self._tile[2]))
             batch = region.batch * self.batches
-            return Place((batch, m0, n0), batch if region.b_batch is None else region.b_batch, steps)
+            if region.k_start is not None:  # see depth_ranges.py
+                first_k = lang.let("first_k", region.k - steps * self._tile[2])
+                return Place((batch, m0, n0), (region.k_start, region.k_start), steps, first_k)
+            return Place((batch, m0, n0), (batch, batch if region.b_batch is None else region.b_batch), steps)
 
         return lang.let("tiles", count), place
 
@@ -201,7 +205,8 @@ class Grid2D(Schedule):
         stack = z // self._splits
         batch = stack * self.batches
         steps = lang.let("steps", lang.ceil_div(self._k, self._tile[2]))
-        place = Place((batch, lang.let("m0", x * self._tile[0]), lang.let("n0", y * self._tile[1])), batch, steps)
+        origin = (batch, lang.let("m0", x * self._tile[0]), lang.let("n0", y * self._tile[1]))
+        place = Place(origin, (batch, batch), steps)
         tile = self._batches.tile_number(stack, y * self._m_tiles + x // self.cluster, self._m_tiles * self._n_tiles)
         yield self._assignment(0, place, tile, z % self._splits)
 
@@ -307,8 +312,9 @@ def why_unschedulable(spec: ScheduleFields, problem: GemmProblem) -> list[str]:
 
 def make_schedule(dealing: Dealing, problem: GemmProblem, compute_units: Index) -> Schedule:
     is_split = dealing.split_k > 1 or isinstance(dealing.partitioner, StreamKTilePartitioner)
-    if dealing.batches > 1 and (is_split or problem.is_grouped):
-        what = "split_k and Stream-K need" if is_split else "groups need"
+    if dealing.batches > 1 and (is_split or problem.is_grouped or problem.column_parts > 1):
+        what = "groups need" if problem.is_grouped else "an op that narrows the result needs"
+        what = "split_k and Stream-K need" if is_split else what
         raise SpecError(f"the pipeline takes {dealing.batches} batches to a block, but {what} one; make it take one.")
     if isinstance(dealing.partitioner, GemmTile2DPartitioner):
         return Grid2D(dealing, problem, compute_units)

@@ -1,4 +1,4 @@
-"""Whether K may be split, which adds up the results of a pipeline's runs over parts of it."""
+"""What a pipeline promises: that K may be split, which adds up runs over parts of it, and that it applies scales."""
 
 from pytile.gemm import answers
 from pytile.gemm.partitioners import StreamKTilePartitioner, TilePartitioner
@@ -18,21 +18,29 @@ _ADVICE = {
 }
 
 
+def _replaces_the_kernel_of_its_promiser(pipeline: GemmPipeline, promise: str) -> bool:
+    if promise in getattr(pipeline, "__dict__", ()):
+        return False
+    classes = type(pipeline).__mro__
+    promiser = next(kind for kind in classes if promise in vars(kind))
+    added = [name for kind in classes if kind not in promiser.__mro__ for name in vars(kind) if name not in _ADVICE]
+    # Of the special names, which every class has some of, only `__call__` takes part in the main loop.
+    return any(hasattr(promiser, name) and (name == "__call__" or not name.startswith("__")) for name in added)
+
+
 def sums_over_k(pipeline: GemmPipeline | None) -> bool | None:
     """What the pipeline promises. A subclass that replaces a part of its base's kernel does not inherit a True."""
     if pipeline is None:
         return True
     promise = answers.promise_to_sum(pipeline)
-    if not promise:
-        return promise
-    if "sums_over_k" in getattr(pipeline, "__dict__", ()):
+    return None if promise and _replaces_the_kernel_of_its_promiser(pipeline, "sums_over_k") else promise
+
+
+def applies_scales(pipeline: GemmPipeline | None) -> bool:
+    """Likewise."""
+    if pipeline is None:
         return True
-    classes = type(pipeline).__mro__
-    promiser = next(kind for kind in classes if "sums_over_k" in vars(kind))
-    added = [name for kind in classes if kind not in promiser.__mro__ for name in vars(kind) if name not in _ADVICE]
-    # Of the special names, which every class has some of, only `__call__` takes part in the main loop.
-    replaced = [name for name in added if hasattr(promiser, name) and (name == "__call__" or not name.startswith("__"))]
-    return None if replaced else True
+    return pipeline.applies_scales is True and not _replaces_the_kernel_of_its_promiser(pipeline, "applies_scales")
 
 
 def why_unsplittable(

@@ -18,7 +18,7 @@ from pytile.gemm.work import GemmWork, is_finished
 from pytile.ir.program import Limit
 from pytile.kernel.binding import size_limit
 from pytile.lang.trace import ProgramTrace, add_limits, let_overlap
-from pytile.lang.view import in_epilogue, is_input, repeats_along
+from pytile.lang.view import in_epilogue, is_input, repeats_along, start_of
 
 
 def _promises(gemm: SettledGemm, problem: GemmProblem) -> Iterator[Limit]:
@@ -46,7 +46,8 @@ def _unmasked(
     view: lang.TensorView, has_whole_batches: bool, has_whole_rows: bool, has_whole_columns: bool
 ) -> lang.TensorView:
     """An axis that is whole tiles needs no mask, and rows that repeat do no harm."""
-    axes = [0] if has_whole_batches else []
+    is_of_a_group = not same(start_of(view), 0)  # the rows after the last group have none
+    axes = [0] if has_whole_batches and not is_of_a_group else []
     if has_whole_rows or (is_input(view) and repeats_along(view)[1] == {True}):
         axes.append(1)
     if has_whole_columns:
@@ -67,15 +68,15 @@ def _without_needless_masks(gemm: SettledGemm, problem: GemmProblem) -> GemmProb
 
 
 def _main_chain(gemm: SettledGemm, problem: GemmProblem) -> ep.EpilogueChainer:
-    if isinstance(gemm.epilogue, ep.EpilogueChainer):
-        return gemm.epilogue
-    return answers.default_epilogue(gemm.pipeline, gemm.epilogue, gemm.shape, problem)
+    if not isinstance(gemm.epilogue, ep.EpilogueChainer):
+        return answers.default_epilogue(gemm.pipeline, gemm.epilogue, gemm.shape, problem)
+    return answers.choose_sink(gemm.pipeline, gemm.epilogue, gemm.shape, problem)
 
 
 def _summing_chain(gemm: SettledGemm, problem: GemmProblem) -> ep.EpilogueChainer:
     """For the launch that adds partial sums. Its threads hold runs along N, so only a result along M needs LDS."""
     if isinstance(gemm.epilogue, ep.EpilogueChainer):
-        return gemm.epilogue
+        return gemm.epilogue.with_sink(ep.Default2DEpilogue())
     if lang.contiguous_axis(problem.out) == 0:
         return GemmPipeline().default_epilogue(gemm.epilogue, gemm.shape, problem)
     return ep.Default2DEpilogue(gemm.epilogue)
@@ -109,7 +110,7 @@ def trace_gemm(
     add_limits(program, schedule.limits)
 
     # 1. The main launch.
-    problem = _without_needless_masks(gemm, problem)
+    problem = _without_needless_masks(gemm, problem.in_tile_order(gemm.shape.block_tile[1]))
     sums = None if schedule.slots is None else PartialSums(program, problem, schedule, gemm.shape.block_tile)
     work = GemmWork(problem, gemm.shape, gemm.traits, schedule, _main_chain(gemm, problem), sums)
     warps = answers.launch_warps(gemm.pipeline, gemm.shape)

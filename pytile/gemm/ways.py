@@ -19,6 +19,7 @@ from pytile.gemm.partitioners import (
 )
 from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.pipelines.builtin import is_built_in
+from pytile.gemm.pipelines.mixed_input import GemmPipelineMixedInput
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.realign import is_scattered, load_bytes, run_bytes
@@ -65,7 +66,8 @@ def _stores_everything(epilogue: Epilogue) -> bool:
 
 def reads_by_tma(pipeline: GemmPipeline | None, target: Target) -> bool:
     """A user's pipeline may, wherever there is TMA."""
-    return target.has("tma") and (isinstance(pipeline, GemmPipelineWarpSpecialized) or not is_built_in(pipeline))
+    is_hoppers = isinstance(pipeline, GemmPipelineWarpSpecialized | GemmPipelineMixedInput)
+    return target.has("tma") and (is_hoppers or not is_built_in(pipeline))
 
 
 class Way(NamedTuple):

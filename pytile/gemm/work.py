@@ -36,16 +36,19 @@ class WorkItem:
 
     def a_window(self, step: Index) -> lang.TileWindow:
         """The [m, k] tile of A for a step."""
-        return self._window(self._work.a, self.origin[0], 0, step)
+        return self.window_on(self._work.a, 0, step)
 
     def b_window(self, step: Index) -> lang.TileWindow:
         """The [n, k] tile of B for a step."""
-        return self._window(self._work.b, self._assignment.place.b_batch, 1, step)
+        return self.window_on(self._work.b, 1, step)
 
-    def _window(self, view: lang.TensorView, batch: Index, side: int, step: Index) -> lang.TileWindow:
-        tile = self._work.shape.block_tile
-        origin = (batch, self.origin[1 + side], (self._assignment.first_step + step) * tile[2])
-        return lang.make_tile_window(view, (tile[side], tile[2]), origin)
+    def window_on(self, view: lang.TensorView, side: int, step: Index, columns: int | None = None) -> lang.TileWindow:
+        """The same for a view that has the rows of A (`side` 0) or of B (1), and `columns` for each step."""
+        tile, place = self._work.shape.block_tile, self._assignment.place
+        columns = columns or tile[2]
+        left = place.first_k + (self._assignment.first_step + step) * columns
+        origin = (marked(place.operand_batches[side]), self.origin[1 + side], left)
+        return lang.make_tile_window(view, (tile[side], columns), origin)
 
 
 class GemmWork:
@@ -104,7 +107,7 @@ class GemmWork:
         entered for a partial sum. `lds_is_idle` promises that no thread can still be using the LDS that the epilogue
         takes, which saves a barrier.
 
-        The accumulator is [m, n], or [batch, m, n] where a block takes several batches; those have no feed.
+        Under a `NarrowingOp`, slices count the result's columns. The accumulator is [m, n], or [batch, m, n] where a block takes several batches; those have no feed.
         """
         self._is_finished = True
         handover = Handover(slice_lengths, feed, lds_is_idle, is_only_tile=not self.has_many_items)

@@ -15,7 +15,7 @@ from pytile.kernel.binding import Binding, writes_nothing, written_by
 from pytile.kernel.checks import check_form, check_sizes, usable_bytes
 from pytile.kernel.operator import OperatorBase, bound_by
 from pytile.kernel.overlaps import check_overlaps, in_place_pairs
-from pytile.kernel.parts import check_wrapped_values
+from pytile.kernel.parts import checked_stand_ins
 from pytile.kernel.passed import Passed, PassedArray, passed_array
 from pytile.kernel.traced import TracedKernel
 from pytile.kernel.workspace import refusing_no_room, require_room, spelt_size
@@ -107,8 +107,7 @@ class Call:
             return
         if self.passed.place is None:
             arrays = {name: array_at(each.layout, each.location.address) for name, each in self.passed.arrays.items()}
-            check_wrapped_values(self.binding, arrays)
-            self.kernel.spec.check_values(arrays)
+            self.kernel.spec.check_values(arrays | checked_stand_ins(self.binding, self.passed.arguments, arrays))
         if self.workspace_bytes and not self.is_empty:
             with contextlib.suppress(DeviceError):  # that there is no GPU is no reason against the arguments
                 require_room(self.workspace_bytes, self.device if mode == "gpu" else None)

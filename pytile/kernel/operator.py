@@ -86,7 +86,10 @@ class OperatorBase:
         raise self._lacks("bind_arguments(self, given)")
 
     def check_values(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Refuses arrays by their contents. It is called only for host arrays, since a launch never synchronises."""
+        """Refuses arrays by their contents. It is called only for host arrays, since a launch never synchronises.
+
+        A `Quantized` or a `Gathered` comes as zeros of its shape.
+        """
 
     # ---- Choosing open fields ----
 

@@ -80,9 +80,15 @@ def limits_of(wrapped: WrappedView, view: TensorView, stored: Mapping[str, Tenso
     yield from wrapped.form.list_limits(wrapped.name, parts)
 
 
-def check_wrapped_values(binding: Binding, arrays: Mapping[str, np.ndarray]) -> None:
+def checked_stand_ins(binding: Binding, given: Arguments, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Checks the wrappers' host arrays. Gives for each wrapper an array of zeros that has its shape, and no memory."""
+    stand_ins = {}
     for wrapped in wrapped_in(binding):
-        wrapped.form.check_values(wrapped.name, parts_of(wrapped.name, arrays), wrapped.role != "input")
+        name, form = wrapped.name, wrapped.form
+        form.check_values(name, parts_of(name, arrays), wrapped.role != "input")
+        layout = form.describe(wrappers_in(given)[name].layouts)
+        stand_ins[name] = np.broadcast_to(np.zeros((), layout.dtype), layout.shape)
+    return stand_ins
 
 
 def wrapped_values(binding: Binding, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

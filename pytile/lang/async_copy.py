@@ -10,6 +10,8 @@ from pytile.ir import ops
 from pytile.ir.passes.vectorize import widest
 from pytile.ir.values import Access, counted, slot_variable
 from pytile.lang.control import thread_id
+from pytile.lang.slicing import only_slots
+from pytile.lang.sources import Elements, past_indirections
 from pytile.lang.trace import emit, kernel, require
 from pytile.lang.view import access_at, is_global, memory_of, start_of
 from pytile.lang.window import TileWindow, chosen_distribution, shifted, window_access
@@ -45,8 +47,11 @@ def _in_lds_order(destination: TileWindow, source: TileWindow, order: str, nbyte
 
     element = unflattened(destination.view.descriptor.offset(*unflattened(position)))
     store = Access(memory_of(destination.view), start_of(destination.view) + position, position < size, count)
-    load = access_at(source.view, shifted(source.origin, element), count, position < size)
-    return store, load
+    threads_of_block = only_slots(chosen_distribution(source, None), count)
+    view, own = past_indirections(
+        source.view, Elements(shifted(source.origin, element), position < size, threads_of_block)
+    )
+    return store, access_at(view, own.coordinates, count, own.wanted)
 
 
 def async_load_tile(destination: TileWindow, source: TileWindow, distribution: TileDistribution | None = None) -> None:

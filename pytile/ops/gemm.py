@@ -1,11 +1,13 @@
 """Matrix multiplication."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import attrs
 import numpy as np
 
 import pytile as pt
+
+Function = Callable[..., object]
 
 
 def _refusal(first: pt.ArrayLayout, second: pt.ArrayLayout, reason: str) -> pt.SpecError:
@@ -76,10 +78,29 @@ def matmul_geometry(first: pt.ArrayLayout, second: pt.ArrayLayout) -> pt.GemmGeo
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class Gemm(pt.GemmOperator):
-    """`gemm(a, b)` is `numpy.matmul`, batch axes and their broadcasting included, and then the epilogue."""
+class Matmul(pt.GemmOperator):
+    """What `Gemm` and `GroupedGemm` share."""
+
+    a_elementwise: Function | None = None
+    b_elementwise: Function | None = None
 
     operand_names = ("a", "b")
+    has_plain_matrices = True
+
+    @property
+    def operand_functions(self) -> tuple[Function | None, Function | None]:
+        return self.a_elementwise, self.b_elementwise
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class Gemm(Matmul):
+    """`gemm(a, b)` is `numpy.matmul`, batch axes and their broadcasting included, and then the epilogue.
+
+    Either operand may be a `pt.Quantized` or a `pt.Gathered`. `a_elementwise` and `b_elementwise` are functions of
+    each element of an operand, whose results are rounded to its dtype. Their further parameters become keywords of the
+    call: numbers, or arrays that broadcast against that operand.
+    """
+
     kernel_name = "gemm"
     realigns_by_default = True
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import pytile as pt
 from pytile import lang
-from pytile.ops.gemm import matmul_geometry
+from pytile.ops.gemm import Matmul, matmul_geometry
 
 T = TypeVar("T")
 
@@ -34,9 +34,9 @@ def _of_group(named: Mapping[str, T], group: int) -> dict[str, T]:
     }
 
 
-def _unaligned_along_rows(view: pt.View) -> pt.View:
-    """A group may start on any row."""
-    if view.axes[0] != "m" or view.strides[0] != 1:
+def _unaligned_along(axis: str, view: pt.View) -> pt.View:
+    """A group may start anywhere along it."""
+    if (axis, 1) not in zip(view.axes, view.strides):
         return view
     return attrs.evolve(view, layout=view.layout._replace(alignment=view.layout.dtype.itemsize))
 
@@ -74,14 +74,14 @@ def _joined(parts: Sequence[pt.Binding]) -> pt.Binding:
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class GroupedGemm(pt.GemmOperator):
+class GroupedGemm(Matmul):
     """`grouped(a_list, b_list)` returns a list of products; `out` and the epilogue's arrays are lists too.
 
     `grouped(a, b, offsets=)` takes `a[T, K]`, `b[E, K, N]` and the end row of each of the E groups, as int32. These
-    are read on the device. Rows after the last group get the epilogue of zeros.
+    are read on the device. Rows after the last group get the epilogue of zeros. With `a[M, T]` and `b[T, N]`, the
+    groups lie along K, and the result is `[E, M, N]`. Either way, the epilogue takes `pt.PerGroup` arrays.
     """
 
-    operand_names = ("a", "b")
     kernel_name = "grouped_gemm"
     own_keyword_names = ("offsets",)
 
@@ -95,25 +95,33 @@ class GroupedGemm(pt.GemmOperator):
                 raise pt.SpecError(f"a has the shape {first.shape} and b has {second.shape}; each must be a matrix.")
             return matmul_geometry(first, second)
         ends = given.array("offsets")
-        if ranks != (2, 3) or ends.shape != second.shape[:1]:
+        if ranks[0] != 2 or len(ends.shape) != 1 or second.shape[:-2] not in ((), ends.shape) or ranks[1] < 2:
             raise pt.SpecError(
                 f"a has the shape {first.shape} and b has {second.shape}, with offsets of {ends.shape}; they must be "
-                "[T, K], [E, K, N] and [E]."
+                "[T, K], [E, K, N] and [E]; or for groups along K, [M, T], [T, N] and [E]."
             )
         if ends.dtype != np.int32:
             raise pt.SpecError(f"offsets has the dtype {ends.dtype}; convert it to int32.")
-        geometry = matmul_geometry(first, second._replace(shape=second.shape[1:], strides=second.strides[1:]))
-        operands = {
-            "a": geometry.operands["a"],
-            "b": pt.View(second, ("groups", "n", "k"), (second.used_strides[0], *geometry.operands["b"].strides)),
-            "offsets": pt.View(ends, ("groups",)),
-        }
-        return attrs.evolve(geometry, sizes={**geometry.sizes, "groups": ends.shape[0]}, operands=operands)
+        one = matmul_geometry(first, second._replace(shape=second.shape[-2:], strides=second.strides[-2:]))
+        operands = {**one.operands, "offsets": pt.View(ends, ("groups",))}
+        geometry = attrs.evolve(one, sizes={**one.sizes, "groups": ends.shape[0]}, group_ends="offsets")
+        if ranks[1] == 3:
+            operands["b"] = pt.View(second, ("groups", "n", "k"), (second.used_strides[0], *one.operands["b"].strides))
+            return attrs.evolve(geometry, operands=operands)
+        return attrs.evolve(
+            geometry,
+            operands=operands,
+            result_shape=(*ends.shape, *one.result_shape),
+            result_axes=("groups", *one.result_axes),
+            row_axes=(1,),
+            column_axes=(2,),
+        )
 
     def bind_arguments(self, given: pt.Arguments) -> pt.Binding:
         if "offsets" in given:
             binding = super().bind_arguments(given)
-            views = {name: _unaligned_along_rows(view) for name, view in binding.views.items()}
+            axis = "m" if len(binding.views["b"].axes) == 3 else "k"
+            views = {name: _unaligned_along(axis, view) for name, view in binding.views.items()}
             return attrs.evolve(binding, views=views)
         if "a" not in given or not given.is_list("a"):
             raise pt.SpecError("GroupedGemm takes two lists of matrices, or a[T, K] and b[E, K, N] with offsets=.")
@@ -142,12 +150,12 @@ class GroupedGemm(pt.GemmOperator):
     def check_values(self, arrays: Mapping[str, np.ndarray]) -> None:
         if "offsets" not in arrays:
             return
-        ends, rows = arrays["offsets"], len(arrays["a"])
+        ends, rows = arrays["offsets"], arrays["a"].shape[0 if arrays["b"].ndim == 3 else 1]
         falls = np.flatnonzero(np.diff(ends.astype(np.int64), prepend=0, append=rows) < 0)
         if len(falls):
-            at = min(int(falls[0]), len(ends) - 1)
+            at, unit = min(int(falls[0]), len(ends) - 1), "rows" if arrays["b"].ndim == 3 else "columns"
             raise pt.SpecError(
-                f"offsets[{at}] is {ends[at]}, but end rows must rise from 0 to at most a's {rows} rows."
+                f"offsets[{at}] is {ends[at]}, but end rows must rise from 0 to at most a's {rows} {unit}."
             )
 
     # ---- The kernel. A list of no groups has no views, and no GEMM. ----
@@ -155,7 +163,10 @@ class GroupedGemm(pt.GemmOperator):
     def view_matrices(self, views: Mapping[str, lang.TensorView], constants: Hashable) -> Iterable[pt.GemmMatrices]:
         if "offsets" in views:
             [matrices] = super().view_matrices(views, constants)
-            yield attrs.evolve(matrices, row_ends=views["offsets"])
+            if len(views["b"].shape) == 3:
+                yield attrs.evolve(matrices, row_ends=views["offsets"])
+            else:
+                yield attrs.evolve(matrices, k_ends=views["offsets"])
             return
         assert isinstance(constants, int)
         for group in range(constants):
@@ -188,7 +199,10 @@ class GroupedGemm(pt.GemmOperator):
         start = 0
         for group, offset in enumerate(values["offsets"]):
             end = max(start, int(offset))
-            result[start:end] = a[start:end] @ b[group]
+            if b.ndim == 3:
+                result[start:end] = a[start:end] @ b[group]
+            else:
+                result[group] = a[:, start:end] @ b[start:end]
             start = end
         return result
 

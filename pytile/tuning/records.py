@@ -14,6 +14,7 @@ import pytile
 from pytile.core.errors import SpecError
 from pytile.kernel.arguments import NUMBER, Arguments, Constant, described_in
 from pytile.kernel.spec import KernelSpec
+from pytile.kernel.wrappers import Wrapped
 from pytile.runtime.arrays import ArrayLayout
 from pytile.runtime.device import Device
 from pytile.tuning.released_names import names_used_by
@@ -54,6 +55,8 @@ def _plain(value: object) -> Json:
     if isinstance(value, ArrayLayout):
         strides = [stride if length > 1 else 0 for length, stride in zip(value.shape, value.strides)]
         return {"dtype": value.dtype.name, "shape": [*value.shape], "strides": [*strides], "alignment": value.alignment}
+    if isinstance(value, Wrapped):
+        return {"form": _plain(value.form), **{f"array {part}": _plain(each) for part, each in value.layouts.items()}}
     if isinstance(value, Constant):
         return _plain(value.value)
     if isinstance(value, list | tuple):

@@ -1,7 +1,7 @@
 """What every pipeline offers the universal kernel, the defaults and the tuner."""
 
 from collections.abc import Callable, Iterable
-from typing import Self
+from typing import ClassVar, Self, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,11 +24,16 @@ class GemmPipeline:
     Set `sums_over_k = True` if the accumulators of two runs of K steps add up to that of both, so that K may be split
     by default; or `False` if they do not, so that `split_k` and Stream-K are refused.
 
+    `lang.load_tile` on an item's windows gives any operand's elements, be it gathered, quantized or passed through a
+    function. Quantized ones come scaled, and rounded to `work.a.dtype`, unless the pipeline sets `applies_scales = True`
+    and takes them from `work.problem.quantization` itself.
+
     The other methods steer the choice of the spec's open fields. As they stand, they suit a pipeline in which every
     warp copies through one LDS buffer and multiplies with `lang.BlockGemm`.
     """
 
     sums_over_k: bool | None = None
+    applies_scales: ClassVar[bool] = False
 
     # ---- The kernel ----
 
@@ -61,6 +66,19 @@ class GemmPipeline:
         """The fastest chain in which the function sees the accumulator, and the result is rounded once."""
         return through_lds(function, problem)
 
+    def choose_sink(self, chain: ep.EpilogueChainer, shape: TileGemmShape, problem: GemmProblem) -> ep.EpilogueChainer:
+        """The chain to run for one that the spec gives: it has the same values, and may store them in another way."""
+        return chain.with_sink(self.default_epilogue(None, shape, problem))
+
+    @final
+    def make_chain(
+        self, epilogue: ep.EpilogueChainer | EpilogueFunction | None, shape: TileGemmShape, problem: GemmProblem
+    ) -> ep.EpilogueChainer:
+        """The chain that `work.finish` will run for a spec's epilogue, by one of the two methods above."""
+        if isinstance(epilogue, ep.EpilogueChainer):
+            return self.choose_sink(epilogue, shape, problem)
+        return self.default_epilogue(epilogue, shape, problem)
+
     # ---- Candidates ----
 
     def choose_traits(self) -> TileGemmTraits:
@@ -72,12 +90,14 @@ class GemmPipeline:
 
         Those that disagree with a field that the spec gives are dropped. Of two that cost the same, the first wins.
         """
-        shapes = single_role_cost.list_shapes(case.shape, case.dtype, case.target, case.precision)
+        scale_depth = case.problem.scale_depth(0)  # which is 0 where there are no scales
+        shapes = single_role_cost.list_shapes(case.shape, case.dtype, case.target, case.precision, scale_depth)
         return [(shape, self) for shape in shapes]
 
     def list_refusals(self, shape: TileGemmShape, case: GemmCase) -> list[str]:
         """Why it cannot run this shape, in sentences for a `SpecError`; empty if it can."""
-        return _why_no_instruction(shape, case) + _why_too_many_accumulators(shape, case)
+        reasons = _why_no_instruction(shape, case) + _why_too_many_accumulators(shape, case)
+        return reasons + why_scales_change_too_soon(shape, case)
 
     # ---- Resources and cost ----
 
@@ -141,6 +161,16 @@ def _why_no_instruction(shape: TileGemmShape, case: GemmCase) -> list[str]:
     ]
 
 
+def why_scales_change_too_soon(shape: TileGemmShape, case: GemmCase) -> list[str]:
+    assert shape.warp_tile is not None
+    depth = case.problem.scale_depth(shape.block_tile[2])
+    if depth % shape.warp_tile[2] == 0:
+        return []
+    return [
+        f"a scale serves only {depth} of K at a time, so warp_tile={shape.warp_tile} must have a K that divides that."
+    ]
+
+
 def _why_too_many_accumulators(shape: TileGemmShape, case: GemmCase) -> list[str]:
     needed = single_role_cost.accumulator_registers(shape, case.target)
     allowed = single_role_cost.allowed_registers(shape, case)
@@ -159,7 +189,7 @@ def _why_too_many_accumulators(shape: TileGemmShape, case: GemmCase) -> list[str
 def through_lds(function: EpilogueFunction | None, problem: GemmProblem) -> ep.EpilogueChainer:
     elementwise = [] if function is None else [ep.ElementwiseOp(function)]
     tail = [ep.StoreOp(), ep.MoveWindowsOp()]
-    if problem.arrays:  # crossing LDS unrounded lets the inputs be loaded in wide vectors too
+    if problem.arrays and function is not None:  # crossing LDS unrounded lets the inputs be loaded in wide vectors too
         cast = ep.CastAndStoreToLdsOp(lang.arithmetic_type(problem.a.dtype))
         return ep.EpilogueChainer([cast, ep.LoadFromLdsOp(), *elementwise, *tail])
     return ep.EpilogueChainer([*elementwise, ep.CastAndStoreToLdsOp(problem.out.dtype), ep.LoadFromLdsOp(), *tail])

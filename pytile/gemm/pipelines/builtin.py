@@ -1,5 +1,6 @@
 """Tells the package's own pipelines from those of users."""
 
+from pytile.gemm.pipelines.mixed_input import GemmPipelineMixedInput
 from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
 from pytile.gemm.pipelines.single_role import (
     GemmPipelineAsync,
@@ -16,6 +17,7 @@ _BUILT_IN = (
     GemmPipelineCompV3,
     GemmPipelineCompV4,
     GemmPipelineMem,
+    GemmPipelineMixedInput,
     GemmPipelineMultistage,
     GemmPipelineSkinny,
     GemmPipelineV1,

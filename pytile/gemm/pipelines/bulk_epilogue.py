@@ -1,6 +1,7 @@
 """Hopper's fast way out, by TMA: a producer prefetches the epilogue's inputs, and each warp stores its own rows."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 
@@ -10,24 +11,35 @@ from pytile import epilogue as ep
 from pytile import lang
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape
-from pytile.gemm.work import WorkItem
+from pytile.gemm.work import GemmWork, WorkItem
 
 WARP_ROWS = 16
 BOX_COLUMNS = 64
+_NARROW_COLUMNS = 16
 SLOTS = 2  # four are no faster
 MOST_PREFETCHED_BYTES = 32 * 1024  # in a slot
 
 
-def slice_of(shape: TileGemmShape, chain: ep.EpilogueChainer | None = None) -> tuple[int, int]:
-    columns = shape.block_tile[1]
+def slice_of(shape: TileGemmShape, problem: GemmProblem, chain: ep.EpilogueChainer | None = None) -> tuple[int, int]:
+    columns = shape.block_tile[1] // problem.column_parts
     ops = chain.ops if chain else ()
     takes_whole_rows = any(isinstance(op, BulkStoreOp) and op.takes_whole_rows for op in ops)
-    return WARP_ROWS * shape.num_warps, columns if takes_whole_rows else math.gcd(BOX_COLUMNS, columns)
+    crosses_lds = problem.column_parts > 2 and not problem.is_in_halves  # with all its parts, as fp32
+    widest = _NARROW_COLUMNS if crosses_lds else BOX_COLUMNS
+    return WARP_ROWS * shape.num_warps, columns if takes_whole_rows else math.gcd(widest, columns)
 
 
 def _panels(box: tuple[int, int], view: lang.TensorView) -> lang.TensorDescriptor:
     """The layout in which TMA copies a box of the view."""
     return lang.make_panel_lds_descriptor(box, view.dtype.itemsize, lang.contiguous_axis(view) or 0)
+
+
+@functools.lru_cache(maxsize=64)
+def _lies_in_boxes(held: lang.TileDistribution) -> bool:
+    """Whether each warp holds its own 16 rows, and each element once, as wgmma leaves them."""
+    rows = held.table()[..., 0]
+    is_held_once = rows.size == math.prod(held.lengths)
+    return is_held_once and all((rows[warp] // WARP_ROWS == warp).all() for warp in range(held.warps))
 
 
 @attrs.frozen
@@ -36,37 +48,61 @@ class BulkStoreOp(ep.EpilogueOp):
 
     With `takes_whole_rows` a slice is as wide as the tile, and is cut into wide boxes whether or not they divide it.
     TMA knows no group's end. So with `is_grouped`, a warp whose rows pass that end stores them from its registers.
+    `stands_for` is the store of the user's chain that it replaces, and `box_dtype` that of its array. Where the chain
+    `has_others`, they take the boxes in turn.
     """
 
     buffers: int
     takes_whole_rows: bool = False
     is_grouped: bool = False
+    stands_for: ep.StoreOp | None = None
+    box_dtype: lang.DType | None = None
+    has_others: bool = False
+
+    @property
+    def chain_label(self) -> str:
+        return self.stands_for.chain_label if self.stands_for else super().chain_label
+
+    @property
+    def _name(self) -> str:
+        return (self.stands_for and self.stands_for.to) or "out"
+
+    def declare_keywords(self) -> list[ep.Keyword]:
+        return self.stands_for.declare_keywords() if self.stands_for else []
 
     def declare_lds(self, shape: ep.SliceShape) -> dict[str, int]:
         rows, columns = shape.lengths
-        return {"boxes": self.buffers * rows * min(BOX_COLUMNS, columns) * shape.out_dtype.itemsize}
+        dtype, width = self.box_dtype or shape.out_dtype, min(BOX_COLUMNS, columns)
+        return {f"boxes of {width} {dtype}": self.buffers * rows * width * dtype.itemsize}
 
     def __call__(self, ctx: ep.EpilogueContext) -> None:
-        rows, columns = ctx.out_window.lengths
+        window = ctx.out_window if self._name == "out" else ctx.aux_windows[self._name]
+        assert ctx.tile.distribution is not None
+        if not _lies_in_boxes(ctx.tile.distribution):  # an op has moved the elements
+            lang.store_tile(window, ctx.tile)
+            return
+        rows, columns = window.lengths
         lefts = range(0, columns, BOX_COLUMNS)
-        count = ctx.num_access * len(lefts)
-        for number, left in enumerate(lefts, ctx.access * len(lefts)):
+        count = None if self.has_others else ctx.num_access * len(lefts)
+        for left in lefts:
             lengths = (rows, min(BOX_COLUMNS, columns - left))
             part = ctx.tile if len(lefts) == 1 else lang.slice_tile(ctx.tile, (0, left), lengths)
-            self._store(ctx, ctx.out_window.at((0, left), lengths), part, number, count)
-        ctx.note_store()
+            self._store(ctx, window.at((0, left), lengths), part, min(BOX_COLUMNS, columns), count)
+        ctx.note_store(self._name)
 
-    def _store(self, ctx: ep.EpilogueContext, out: lang.TileWindow, part: lang.Tile, number: int, count: int) -> None:
-        """One of the tile's `count` parts, of which each warp has a box."""
-        warps = lang.num_warps()
-        box, widest = (WARP_ROWS, out.lengths[1]), (WARP_ROWS, min(BOX_COLUMNS, ctx.out_window.lengths[1]))
-        boxes = ctx.allocate_lds(_panels(widest, out.view), out.dtype, "e", warps * self.buffers)
+    def _store(
+        self, ctx: ep.EpilogueContext, out: lang.TileWindow, part: lang.Tile, widest: int, count: int | None
+    ) -> None:
+        """One of the tile's parts, of which each warp has a box. `count` is their number, if that is known."""
+        warps, number = lang.num_warps(), ctx.take_turn("bulk store")
+        box, name = (WARP_ROWS, out.lengths[1]), f"e_{widest}_{out.dtype}" if self.has_others else "e"
+        boxes = ctx.allocate_lds(_panels((WARP_ROWS, widest), out.view), out.dtype, name, warps * self.buffers)
         stage = boxes.stage(number % self.buffers * warps + lang.warp_id())
         own = lang.make_tile_window(stage.with_descriptor(_panels(box, out.view)), box)
         rounded = lang.cast_tile(part, out.dtype)
         if number >= self.buffers or not ctx.is_only_tile:
             # A tile's first part follows the last one's last, which had this box unless the boxes went round evenly.
-            was_used_last = number == 0 and count % self.buffers != 0
+            was_used_last = number == 0 and (count is None or count % self.buffers != 0)
             with lang.when(lang.lane_id() == 0):
                 lang.wait_group("bulk", 0 if was_used_last else self.buffers - 1)
             lang.warp_sync()
@@ -78,7 +114,7 @@ class BulkStoreOp(ep.EpilogueOp):
         with lang.when(lang.lane_id() == 0):
             with lang.when(rows_left >= WARP_ROWS) if self.is_grouped else contextlib.nullcontext():
                 lang.bulk_store(own_rows, own)
-            if count > self.buffers or not ctx.is_only_tile or number + 1 == count:
+            if count is None or count > self.buffers or not ctx.is_only_tile or number + 1 == count:
                 lang.commit_group("bulk")
         if self.is_grouped:
             with lang.when((rows_left > 0) & (rows_left < WARP_ROWS)):
@@ -136,11 +172,13 @@ def prefetchable(problem: GemmProblem, lengths: tuple[int, int]) -> dict[str, Pr
 class InputRing:
     """The slices of the epilogue's inputs, in the order in which the consumers take them."""
 
-    def __init__(self, inputs: dict[str, Prefetched], shape: TileGemmShape, has_many_items: bool) -> None:
+    def __init__(self, inputs: dict[str, Prefetched], work: GemmWork) -> None:
+        shape = work.shape
         self._inputs = inputs
-        self._has_many_items = has_many_items
-        self._lengths = slice_of(shape)
-        self._across = shape.block_tile[1] // self._lengths[1]
+        self._has_many_items = work.has_many_items
+        self._parts = work.problem.column_parts
+        self._lengths = slice_of(shape, work.problem)
+        self._across = shape.block_tile[1] // self._parts // self._lengths[1]
         self._count = shape.block_tile[0] // self._lengths[0] * self._across
         self._lds = {}
         # The largest first, which loses the least to alignment.
@@ -158,7 +196,7 @@ class InputRing:
             column = lang.where(row % 2 == 0, forwards, self._across - 1 - forwards)
             slot = self._ring.acquire(use) if reuses_slots else use
             full = self._ring.commit(use, sum(wanted.nbytes for wanted in self._inputs.values()))
-            origin = (batch, top + row * height, left + column * width)
+            origin = (batch, top + row * height, left // self._parts + column * width)
             for name, wanted in self._inputs.items():
                 source = lang.make_tile_window(wanted.view, wanted.box, origin)
                 destination = lang.make_tile_window(self._lds[name].stage(slot), wanted.box)

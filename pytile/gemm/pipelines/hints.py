@@ -1,6 +1,7 @@
 """ck_tile's advice to AMD's scheduler: spread a step's memory instructions evenly among its MFMAs."""
 
 from pytile import lang
+from pytile.gemm.pipelines.staging import Product
 
 MFMA, GLOBAL_READ, LDS_READ, LDS_WRITE = 0x008, 0x020, 0x100, 0x200
 
@@ -11,12 +12,12 @@ def _vectors(tiles: list[lang.Tile]) -> int:
 
 
 def interleave(
-    gemm: lang.BlockGemm, fetched: list[lang.Tile], fragments: list[lang.Tile], reads_first: bool = False
+    gemm: Product, fetched: list[lang.FetchedTile], fragments: list[lang.Tile], reads_first: bool = False
 ) -> None:
     """Ends a step that wrote `fetched` to LDS, loaded it anew, multiplied, and read `fragments`."""
     if gemm.instruction_family != "mfma":
         return
-    loads, reads = _vectors(fetched), _vectors(fragments)
+    loads, reads = _vectors([tile for each in fetched for tile in each.tiles]), _vectors(fragments)
     # An MFMA of 32 x 32 hides two 16-byte LDS reads, and one of 16 x 16 hides one.
     rate = 2 if gemm.instruction_shape[0] == 32 else 1
     reading = [((LDS_READ, min(rate, reads - done)), (MFMA, 1)) for done in range(0, reads, rate)]

@@ -15,7 +15,7 @@ from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines import multistage_cost as cost
 from pytile.gemm.pipelines.base import EpilogueFunction
 from pytile.gemm.pipelines.single_role import Refinement, SingleRolePipeline, neighbouring_stages, reclaim_lds
-from pytile.gemm.pipelines.staging import Operand, assign, block_gemm
+from pytile.gemm.pipelines.staging import Operand, Product, Scales, assign, block_gemm, list_scales
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.work import GemmWork, WorkItem
@@ -28,13 +28,13 @@ class _Feed:
         self._item = item
         self._stages = stages
         self._is_masked = bool(work.traits.pad_k)
-        self._operands: list[Operand] = []
+        self._operands: list[Operand | Scales] = []
         self._direct: list[Operand] = []
         self._parked: dict[Operand, lang.TensorView] = {}
-        self._fetched: dict[Operand, lang.Tile] = {}
+        self._fetched: dict[Operand | Scales, lang.FetchedTile] = {}
         for side, view in enumerate((work.a, work.b)):
             way = cost.way_of(view, lang.target(), work.problem.precision)
-            operand = Operand(work, side, stages, is_direct=way == "direct")
+            operand = Operand(work, item, side, stages, is_direct=way == "direct")
             self._operands.append(operand)
             held = operand.distribution
             if way == "direct":
@@ -43,7 +43,10 @@ class _Feed:
             elif way == "parked" and held.warps * held.lanes * held.slots == math.prod(held.lengths):
                 self._parked[operand] = lang.allocate_lds(operand.lengths, view.dtype, "parked", stages - 1)
             else:
-                self._fetched[operand] = operand.load(item, 0)
+                self._fetched[operand] = operand.load(0)
+        for scales in list_scales(work, item, stages):
+            self._operands.append(scales)
+            self._fetched[scales] = scales.load(0)
         self._has_copies = bool(self._direct or self._parked)
 
     def _within_k(self, step: lang.Index) -> lang.Index:
@@ -61,9 +64,9 @@ class _Feed:
             return
         source_step = self._within_k(step)
         for operand in self._direct:
-            operand.copy(self._item, source_step, step % self._stages)
+            operand.copy(source_step, step % self._stages)
         for operand in self._parked:
-            source = operand.window(self._item, source_step)
+            source = operand.window(source_step)
             lang.async_load_tile(self._parking(operand, step), source, operand.distribution)
         lang.commit_group("copy")
 
@@ -73,17 +76,17 @@ class _Feed:
         The next loads start before the barrier, since the compiler would otherwise put them off until they are needed.
         """
         for operand, tile in self._fetched.items():
-            operand.write(tile, stage)
+            operand.write(tile.finish(), stage)
         for operand, tile in self._fetched.items():
-            tile.assign(operand.load(self._item, self._within_k(step + 1)))
+            tile.assign(operand.load(self._within_k(step + 1)))
         if self._has_copies:
             lang.wait_group("copy", self._stages - 2)
         for operand in self._parked:
             operand.write(lang.load_tile(self._parking(operand, step)), stage)
         lang.block_sync_lds()
 
-    def read(self, gemm: lang.BlockGemm, stage: lang.Index, k: int) -> list[lang.Tile]:
-        return [operand.read(gemm, stage, k) for operand in self._operands]
+    def read(self, gemm: Product, stage: lang.Index, k: int) -> list[lang.Tile]:
+        return [tile for operand in self._operands for tile in operand.read(gemm, stage, k)]
 
     def drain(self) -> None:
         if self._has_copies:
@@ -101,10 +104,11 @@ class GemmPipelineMultistage(SingleRolePipeline):
     stages: int | None = attrs.field(default=None, converter=plain, validator=at_least(2))
 
     sums_over_k = True
+    applies_scales = True
 
     # ---- The kernel ----
 
-    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: Product, accumulator: lang.Tile) -> None:
         assert work.shape.warp_tile is not None
         stages = self.stages or 2
         depth = work.shape.warp_tile[2]

@@ -137,7 +137,7 @@ def way_of(view: lang.TensorView, target: Target, precision: str) -> Way:
     So vectors along K are "parked": copied to LDS as they are, and transposed by the thread that copied them. That
     takes no registers for long, as loading them "through registers" does.
     """
-    if target.vendor != "nvidia" or view.dtype != _FP32:
+    if target.vendor != "nvidia" or view.dtype != _FP32 or lang.is_computed(view):
         return "through registers"
     is_transposed = precision == "exact" and contiguous_in_memory(view) == 1
     return "parked" if is_transposed and _load_bytes(view) == 16 else "direct"

@@ -14,8 +14,9 @@ from pytile.fields import at_least, one_of, plain
 from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines.base import EpilogueFunction, GemmPipeline
 from pytile.gemm.pipelines.hints import interleave
+from pytile.gemm.pipelines.scales import scale_bytes
 from pytile.gemm.pipelines.single_role_cost import spare_registers, stage_bytes
-from pytile.gemm.pipelines.staging import Operands, assign, block_gemm
+from pytile.gemm.pipelines.staging import Operands, Product, assign, block_gemm
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.work import GemmWork, WorkItem
 
@@ -25,6 +26,9 @@ Refinement = tuple[TileGemmShape, GemmPipeline, TileGemmTraits]
 class SingleRolePipeline(GemmPipeline):
     """The epilogue reuses the main loop's LDS."""
 
+    def estimate_lds_bytes(self, shape: TileGemmShape, case: GemmCase) -> int:
+        return stage_bytes(shape, case.dtype) + scale_bytes(shape, case.problem)
+
     def __call__(self, work: GemmWork) -> None:
         gemm = block_gemm(work)
         for item in work.items():
@@ -33,7 +37,7 @@ class SingleRolePipeline(GemmPipeline):
                 self._main_loop(work, item, gemm, accumulator)
             work.finish(item, accumulator)
 
-    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: Product, accumulator: lang.Tile) -> None:
         raise NotImplementedError
 
     def list_refinements(self, shape: TileGemmShape, traits: TileGemmTraits) -> Iterator[Refinement]:
@@ -65,8 +69,9 @@ class GemmPipelineV1(SingleRolePipeline):
     """One tile in flight: G(0) W(0), then G(i+1) | R(i) X(i) | W(i+1) for each i but the last, which is | R X."""
 
     sums_over_k = True
+    applies_scales = True
 
-    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: Product, accumulator: lang.Tile) -> None:
         operands = Operands(work, item)
         fetched = operands.load(0)
         reclaim_lds(work)
@@ -92,6 +97,7 @@ class GemmPipelineMem(SingleRolePipeline):
     scheduler: str = attrs.field(default="intrawave", validator=one_of("intrawave", "interwave"))
 
     sums_over_k = True
+    applies_scales = True
 
     def _tiles_in_flight(self, shape: TileGemmShape, dtype: lang.DType) -> int:
         blocks = max(1, 4 // shape.num_warps)  # that share a compute unit's 32 KiB
@@ -124,7 +130,7 @@ class GemmPipelineMem(SingleRolePipeline):
             lang.schedule_hint("sched_barrier", [0])
             lang.schedule_hint("s_setprio", [0])
 
-    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: Product, accumulator: lang.Tile) -> None:
         operands = Operands(work, item)
         depth = self._tiles_in_flight(work.shape, work.a.dtype)
         fetched = [operands.load(0)]
@@ -152,8 +158,9 @@ class GemmPipelineCompV3(SingleRolePipeline):
     """
 
     sums_over_k = True
+    applies_scales = True
 
-    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: Product, accumulator: lang.Tile) -> None:
         operands = Operands(work, item)
         fetched = operands.load(0)
         reclaim_lds(work)
@@ -181,14 +188,15 @@ class GemmPipelineCompV4(SingleRolePipeline):
     """
 
     sums_over_k = True
+    applies_scales = True
 
     def estimate_lds_bytes(self, shape: TileGemmShape, case: GemmCase) -> int:
-        return 2 * stage_bytes(shape, case.dtype)
+        return 2 * super().estimate_lds_bytes(shape, case)
 
     def estimate_spare_registers(self, shape: TileGemmShape, case: GemmCase) -> float:
         return spare_registers(shape, case, fragment_sets=2)
 
-    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: Product, accumulator: lang.Tile) -> None:
         operands = Operands(work, item, stages=2)
         fetched = operands.load(0)
         reclaim_lds(work)
@@ -228,11 +236,17 @@ class GemmPipelineAsync(SingleRolePipeline):
     stages: int | None = attrs.field(default=None, converter=plain, validator=at_least(2))
 
     sums_over_k = True
+    applies_scales = True
 
     def list_refusals(self, shape: TileGemmShape, case: GemmCase) -> list[str]:
         reasons = super().list_refusals(shape, case)
         if not case.target.has("async_copy"):
             reasons.insert(0, f"GemmPipelineAsync copies straight to LDS, which {case.target} cannot.")
+        if case.problem.is_scaled or any(map(lang.is_computed, (case.problem.a, case.problem.b))):
+            reasons.append(
+                "GemmPipelineAsync copies straight to LDS, and a quantized operand, or one with a function, has to pass "
+                "through registers."
+            )
         return reasons
 
     def estimate_lds_bytes(self, shape: TileGemmShape, case: GemmCase) -> int:
@@ -256,7 +270,7 @@ class GemmPipelineAsync(SingleRolePipeline):
         for stages in neighbouring_stages(self.stages):
             yield shape, attrs.evolve(self, stages=stages), traits
 
-    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: lang.BlockGemm, accumulator: lang.Tile) -> None:
+    def _main_loop(self, work: GemmWork, item: WorkItem, gemm: Product, accumulator: lang.Tile) -> None:
         stages = self.stages or 2
         operands = Operands(work, item, stages, is_direct=True)
         reclaim_lds(work)

@@ -31,11 +31,13 @@ _CYCLES_OF_A_LOAD = 16
 _CYCLES_OF_A_STEP = 100
 _CYCLES_OF_A_TILE = 1000
 _RESULTS_OF_A_WARP_CYCLE = 4
+_PARTED_WARPS_FACTOR = 2  # to shun tiles in which a gate's two parts lie in different warps, and must cross LDS
 
 # Registers of a thread.
 _MOST_ACCUMULATORS = 128  # AMD's compiler moves no more between its two register files without spilling
 _MOST_REGISTERS = 320
 _REGISTERS_OF_AN_EPILOGUE_ARRAY = 24
+_REGISTERS_FOR_COMPUTING = 24  # an operand's elements
 _OTHER_REGISTERS = 56
 
 
@@ -45,7 +47,7 @@ def divides(tile: Triple, warps: Triple, warp_tile: Triple) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def list_shapes(
-    given: TileGemmShape | None, dtype: lang.DType, target: Target, precision: str
+    given: TileGemmShape | None, dtype: lang.DType, target: Target, precision: str, scale_depth: int = 0
 ) -> tuple[TileGemmShape, ...]:
     """Every usual block tile and arrangement of warps that agrees with `given`, with the first warp tile that fits."""
     is_cdna = target.warp_size == 64
@@ -60,6 +62,8 @@ def list_shapes(
     tiles = [given.block_tile] if given else usual_tiles
     arrangements = [given.block_warps] if given and given.block_warps else _ARRANGEMENTS
     warp_tiles = [given.warp_tile] if given and given.warp_tile else [*squares, *natives]
+    if scale_depth:  # those that lie within a block come first
+        warp_tiles.sort(key=lambda warp_tile: scale_depth % warp_tile[2] != 0)
     shapes = []
     for tile, warps in itertools.product(tiles, arrangements):
         fitting = [warp_tile for warp_tile in warp_tiles if divides(tile, warps, warp_tile)]
@@ -134,8 +138,11 @@ def spare_registers(shape: TileGemmShape, case: GemmCase, fragment_sets: int = 1
         addresses += rows * registers_of_a_row * loads_of_a_register * loads.address_registers
 
     # 3. The epilogue reuses those, and only the accumulator lives through both.
-    epilogue = _REGISTERS_OF_AN_EPILOGUE_ARRAY * len(case.problem.arrays)
+    epilogue = _REGISTERS_OF_AN_EPILOGUE_ARRAY * (len(case.problem.arrays) + len(case.problem.wide_arrays))
     accumulator = accumulator_registers(shape, case.target)
+    if case.problem.is_scaled:  # a block's sums, before they are scaled
+        accumulator *= 2
+    fetched += _REGISTERS_FOR_COMPUTING * sum(map(lang.is_computed, (case.problem.a, case.problem.b)))
     needed = accumulator + max(fragments + fetched + addresses, epilogue) + _OTHER_REGISTERS
     spare = min(allowed_registers(shape, case), _MOST_REGISTERS) - needed
     return min(spare, _MOST_ACCUMULATORS - accumulator) if accumulator > _MOST_ACCUMULATORS else spare
@@ -162,4 +169,7 @@ def cycles(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np
 
     # 3. Each wave of tiles takes all its steps, and then its epilogue.
     epilogue = m * n / (_RESULTS_OF_A_WARP_CYCLE * warps)
+    assert shape.warp_tile is not None
+    if case.problem.is_in_halves and n // case.problem.column_parts % (warps_n * shape.warp_tile[1]):
+        step *= _PARTED_WARPS_FACTOR
     return sizes.count_waves(shape) * (sizes.count_steps(shape) * step + epilogue + _CYCLES_OF_A_TILE)

@@ -107,6 +107,8 @@ class GemmPipelineSkinny(GemmPipeline):
             )
         if case.traits.transpose_c:
             reasons.append("GemmPipelineSkinny has no matrix instruction, so transpose_c=True is not offered.")
+        if self.batches_per_block > 1 and case.problem.column_parts > 1:
+            reasons.append(f"an op that narrows the result needs one batch to a block, and {self} takes several.")
         if self.batches_per_block > 1 and (case.problem.is_grouped or self.k_warps > 1):
             what = "groups need" if case.problem.is_grouped else f"k_warps={self.k_warps} needs"
             reasons.append(f"{what} one batch to a block, and {self} takes {self.batches_per_block}.")

@@ -1,16 +1,21 @@
 """An operand's way from global memory, through registers and LDS, to the matrix instruction."""
 
+from typing import TypeAlias, TypeVar
+
 from pytile import lang
 from pytile.gemm.pipelines.layouts import by_columns, contiguous_in_memory, copy_distribution
+from pytile.gemm.pipelines.scales import ScaledGemm, ScaleStages
 from pytile.gemm.work import GemmWork, WorkItem
 
 _IS_MACHINERY = True
+_Held = TypeVar("_Held", lang.Tile, lang.FetchedTile)
+Product: TypeAlias = lang.BlockGemm | ScaledGemm
 
 
 class Operand:
     """A or B. ck_tile's steps are `load` (G), `write` (W) and `read` (R); `copy` is G and W at once."""
 
-    def __init__(self, work: GemmWork, side: int, stages: int, is_direct: bool) -> None:
+    def __init__(self, work: GemmWork, item: WorkItem, side: int, stages: int, is_direct: bool) -> None:
         """`side` is 0 for A and 1 for B. A direct operand is copied straight to LDS."""
         view = (work.a, work.b)[side]
         target = lang.target()
@@ -38,75 +43,100 @@ class Operand:
             column_vectors = () if self._in_lds == in_memory else (16 // itemsize, 8 // itemsize)
             self.distribution, layout = lang.choose_lds_layout(self.distribution, reader, view.dtype, column_vectors)
         self.lds = lang.allocate_lds(layout, view.dtype, "ab"[side], stages)
+        self._item = item
+        self._view = lang.load_gathered_rows(item.window_on(view, side, 0), self.distribution)
 
-    def _fragments(self, gemm: lang.BlockGemm) -> lang.TileDistribution:
+    def _fragments(self, gemm: Product) -> lang.TileDistribution:
         return gemm.a_distribution if self.side == 0 else gemm.b_distribution
 
-    def window(self, item: WorkItem, step: lang.Index) -> lang.TileWindow:
-        return item.a_window(step) if self.side == 0 else item.b_window(step)
+    def window(self, step: lang.Index) -> lang.TileWindow:
+        return self._item.window_on(self._view, self.side, step)
 
     def lds_window(self, stage: lang.Index = 0) -> lang.TileWindow:
         return lang.make_tile_window(self.lds.stage(stage), self.lengths)
 
-    def load(self, item: WorkItem, step: lang.Index) -> lang.Tile:
-        tile: lang.Tile = lang.load_tile(self.window(item, step), distribution=self.distribution)
-        return tile
+    def load(self, step: lang.Index) -> lang.FetchedTile:
+        return lang.fetch_tile(self.window(step), self.distribution)
 
     def write(self, tile: lang.Tile, stage: lang.Index = 0) -> None:
         lang.store_tile_along(self.lds_window(stage), tile, self._in_lds)
 
-    def copy(self, item: WorkItem, step: lang.Index, stage: lang.Index) -> None:
+    def copy(self, step: lang.Index, stage: lang.Index) -> None:
         distribution = self.distribution if lang.target().vendor == "nvidia" else None
-        lang.async_load_tile(self.lds_window(stage), self.window(item, step), distribution)
+        lang.async_load_tile(self.lds_window(stage), self.window(step), distribution)
 
-    def read(self, gemm: lang.BlockGemm, stage: lang.Index = 0, k: int = 0) -> lang.Tile:
+    def read(self, gemm: Product, stage: lang.Index = 0, k: int = 0) -> list[lang.Tile]:
         distribution = self._fragments(gemm)
         window = self.lds_window(stage).at((0, k), distribution.lengths)
-        tile: lang.Tile = lang.load_tile(window, distribution=distribution)
-        return tile
+        return [lang.load_tile(window, distribution=distribution)]
 
 
-Pair = list[lang.Tile]
+class Scales:
+    """An operand's scales, which take the same steps beside it."""
+
+    def __init__(self, work: GemmWork, item: WorkItem, side: int, stages: int) -> None:
+        self._item = item
+        self._stages = ScaleStages(work, side, stages)
+
+    def load(self, step: lang.Index) -> lang.FetchedTile:
+        return self._stages.fetch(self._item, step)
+
+    def write(self, tile: lang.Tile, stage: lang.Index = 0) -> None:
+        self._stages.write(tile, stage)
+
+    def read(self, gemm: Product, stage: lang.Index = 0, k: int = 0) -> list[lang.Tile]:
+        """One for each block of K that the product takes."""
+        assert isinstance(gemm, ScaledGemm)
+        return [self._stages.read(gemm.c_distribution, stage, k + start) for start in gemm.block_starts]
+
+
+def list_scales(work: GemmWork, item: WorkItem, stages: int) -> list[Scales]:
+    return [Scales(work, item, side, stages) for side in (0, 1) if work.problem.quantization[side]]
 
 
 class Operands:
-    """Both operands together, for one work item."""
+    """Both operands together, and their scales, for one work item."""
 
     def __init__(self, work: GemmWork, item: WorkItem, stages: int = 1, is_direct: bool = False) -> None:
         self.item = item
-        self.parts = [Operand(work, side, stages, is_direct) for side in (0, 1)]
+        self._matrices = [Operand(work, item, side, stages, is_direct) for side in (0, 1)]
+        self._parts: list[Operand | Scales] = [*self._matrices, *list_scales(work, item, stages)]
 
     def _clamped(self, step: lang.Index) -> lang.Index:
         """A prefetch past the last tile fetches that one again, which keeps the loop free of branches and in bounds."""
         clamped: lang.Index = lang.let("prefetched", lang.minimum(step, lang.maximum(self.item.steps - 1, 0)))
         return clamped
 
-    def load(self, step: lang.Index) -> Pair:
+    def load(self, step: lang.Index) -> list[lang.FetchedTile]:
         step = self._clamped(step)
-        return [part.load(self.item, step) for part in self.parts]
+        return [part.load(step) for part in self._parts]
 
     def copy(self, step: lang.Index, stage: lang.Index) -> None:
         step = self._clamped(step)
-        for part in self.parts:
-            part.copy(self.item, step, stage)
+        for part in self._matrices:
+            part.copy(step, stage)
         lang.commit_group("copy")
 
-    def write(self, tiles: Pair, stage: lang.Index = 0) -> None:
-        for part, tile in zip(self.parts, tiles):
-            part.write(tile, stage)
+    def write(self, fetched: list[lang.FetchedTile], stage: lang.Index = 0) -> None:
+        for part, tile in zip(self._parts, fetched):
+            part.write(tile.finish(), stage)
 
-    def read(self, gemm: lang.BlockGemm, stage: lang.Index = 0, k: int = 0) -> Pair:
-        return [part.read(gemm, stage, k) for part in self.parts]
+    def read(self, gemm: Product, stage: lang.Index = 0, k: int = 0) -> list[lang.Tile]:
+        return [tile for part in self._parts for tile in part.read(gemm, stage, k)]
 
 
-def assign(tiles: Pair, values: Pair) -> None:
+def assign(tiles: list[_Held], values: list[_Held]) -> None:
     for tile, value in zip(tiles, values):
         tile.assign(value)
 
 
-def block_gemm(work: GemmWork, depth: int | None = None) -> lang.BlockGemm:
+def block_gemm(work: GemmWork, depth: int | None = None) -> Product:
     """The product of one block tile, or of `depth` of its K."""
-    shape = work.shape
-    tile = (*shape.block_tile[:2], depth or shape.block_tile[2])
-    transpose_c = bool(work.traits.transpose_c)
-    return lang.BlockGemm(tile, work.a.dtype, shape.block_warps, shape.warp_tile, transpose_c, work.problem.precision)
+    shape, problem = work.shape, work.problem
+    depth = depth or shape.block_tile[2]
+
+    def of_depth(k: int) -> lang.BlockGemm:
+        tile, transpose_c = (*shape.block_tile[:2], k), bool(work.traits.transpose_c)
+        return lang.BlockGemm(tile, work.a.dtype, shape.block_warps, shape.warp_tile, transpose_c, problem.precision)
+
+    return ScaledGemm(of_depth(depth), of_depth(problem.scale_depth(depth))) if problem.is_scaled else of_depth(depth)

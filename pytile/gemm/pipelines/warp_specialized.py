@@ -13,12 +13,19 @@ from pytile import lang
 from pytile.fields import at_least, flag, one_of, plain, spec_repr
 from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines import warp_specialized_cost as cost
-from pytile.gemm.pipelines.base import EpilogueFunction, GemmPipeline
+from pytile.gemm.pipelines.base import EpilogueFunction, GemmPipeline, through_lds, why_scales_change_too_soon
 from pytile.gemm.pipelines.bulk_epilogue import WARP_ROWS
+from pytile.gemm.pipelines.scales import registers_for_scales
 from pytile.gemm.pipelines.single_role import Refinement, neighbouring_stages
-from pytile.gemm.pipelines.single_role_cost import stage_bytes, warps_along
+from pytile.gemm.pipelines.single_role_cost import warps_along
 from pytile.gemm.pipelines.warp_specialized_constants import constants_for
-from pytile.gemm.pipelines.warp_specialized_epilogue import bulk_chain, epilogue_lds_bytes
+from pytile.gemm.pipelines.warp_specialized_epilogue import (
+    Room,
+    bulk_chain,
+    epilogue_lds_bytes,
+    whole_stage_bytes,
+    with_bulk_stores,
+)
 from pytile.gemm.pipelines.warp_specialized_kernel import (
     PRODUCER_WARPS,
     Settings,
@@ -64,6 +71,7 @@ _PLAIN_STORE_REGISTERS = 44  # more, where TMA cannot store the result
 _WGMMA_REGISTERS = 26  # that one instruction needs beside its own, before setmaxnreg counts
 _PRODUCER_REGISTERS = 24
 _SEARCHING_REGISTERS = 40  # for a tile's group
+_SCALING_REGISTERS = 48  # to bring scales; with a search, 8 more
 _GATHERING_REGISTERS = 72
 _GATHERED_CONSUMER_REGISTERS = 72  # beside its accumulators, where the producer could use the rest
 
@@ -88,13 +96,14 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     fast_accumulate: bool | None = attrs.field(default=None, validator=flag)
 
     sums_over_k = True
+    applies_scales = True
     __repr__ = spec_repr
 
     # ---- The kernel ----
 
     def __call__(self, work: GemmWork) -> None:
         assert self.stages is not None
-        lds_bytes = self.stages * stage_bytes(work.shape, work.a.dtype)
+        lds_bytes = self.stages * whole_stage_bytes(work.shape, work.problem)
         lds_bytes += epilogue_lds_bytes(work.epilogue, work.shape, work.problem, self._teams)
         holds_tiles = any(gathered(work.shape, work.a, work.b)) or any(map(must_be_turned, (work.a, work.b)))
         settings = Settings(
@@ -105,7 +114,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             stream_b=bool(self.stream_b),
             promotes=self._promotes(work.a.dtype),
             prefetches=lds_bytes <= lang.target().lds_bytes - _RESERVED_LDS_BYTES,
-            registers=self._registers(work.shape, holds_tiles, work.problem.is_grouped),
+            registers=self._registers(work.shape, holds_tiles, _producers_own_registers(work.problem)),
         )
         WarpSpecializedKernel(settings, work).trace()
 
@@ -124,8 +133,15 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def default_epilogue(
         self, function: EpilogueFunction | None, shape: TileGemmShape, problem: GemmProblem
     ) -> ep.EpilogueChainer:
-        chain = bulk_chain(function, shape, problem, self._teams, self.stages, _USUAL_LDS_BYTES)
-        return chain or super().default_epilogue(function, shape, problem)
+        return bulk_chain(function, shape, problem, self._room) or super().default_epilogue(function, shape, problem)
+
+    def choose_sink(self, chain: ep.EpilogueChainer, shape: TileGemmShape, problem: GemmProblem) -> ep.EpilogueChainer:
+        in_bulk = with_bulk_stores(chain.with_sink(ep.Default2DEpilogue()), shape, problem, self._room)
+        return in_bulk or chain.with_sink(through_lds(None, problem))
+
+    @property
+    def _room(self) -> Room:
+        return Room(_USUAL_LDS_BYTES, self._teams, self.stages)
 
     @property
     def _teams(self) -> int:
@@ -140,17 +156,16 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def _starting_registers(self, shape: TileGemmShape) -> int:
         return min(256, 512 // self._warpgroups(shape) // 8 * 8)
 
-    def _registers(self, shape: TileGemmShape, holds_tiles: bool, searches: bool = False) -> tuple[int, int]:
+    def _registers(self, shape: TileGemmShape, holds_tiles: bool, own: int = _PRODUCER_REGISTERS) -> tuple[int, int]:
         """A producer's and a consumer's, out of the block's. A producer `holds_tiles` to gather or turn them."""
         start = self._starting_registers(shape)
         consumers = self._warpgroups(shape) - 1
         shared = start * (consumers + 1)
-        least_for_producer = (
-            _GATHERING_REGISTERS if holds_tiles else _SEARCHING_REGISTERS if searches else _PRODUCER_REGISTERS
-        )
+        least_for_producer = _GATHERING_REGISTERS if holds_tiles else own
         consumer = min(256, (shared - least_for_producer) // consumers // 8 * 8)
         m, n, _ = shape.block_tile
-        if holds_tiles and shape.warp_tile is not None and shape.warp_tile[2] == 16:  # 16-bit, so with one accumulator
+        has_one_accumulator = shape.warp_tile is not None and shape.warp_tile[2] == 16 and own <= _SEARCHING_REGISTERS
+        if holds_tiles and has_one_accumulator:
             # The producer keeps each row's place in registers, so it gets what the consumers can spare.
             enough = lang.ceil_div(m * n // (32 * shape.num_warps) + _GATHERED_CONSUMER_REGISTERS, 8) * 8
             consumer = min(consumer, max(start, enough))
@@ -227,6 +242,21 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             reasons.append("wgmma's result already runs along N, so transpose_c=True is not offered.")
         if self.fast_accumulate and case.dtype not in _FLOAT8:
             reasons.append(f"fast_accumulate=True is for 8-bit floats, and the operands are {case.dtype}.")
+        parts = case.problem.column_parts
+        if n % (8 * parts):
+            reasons.append(
+                f"a thread must hold all {parts} parts of a column, so N = {n} must be a multiple of {8 * parts}."
+            )
+        if case.problem.is_scaled:
+            reasons += why_scales_change_too_soon(shape, case)
+            if self.fast_accumulate:
+                reasons.append(
+                    "each block's sums are scaled into a second accumulator, so fast_accumulate=True is not offered."
+                )
+            if turned_rows(shape, case):
+                reasons.append(
+                    "the producer brings scales, so it cannot turn a 32-bit operand too; make that contiguous along K."
+                )
         return reasons
 
     def _why_tma_refuses(self, shape: TileGemmShape, case: GemmCase) -> list[str]:
@@ -257,9 +287,16 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         threads = 32 * shape.num_warps
         copies = 2 if self._promotes(case.dtype) else 1
         needed = copies * (m * n // threads)
-        _, allowed = self._registers(shape, _producer_holds_tiles(shape, case))
+        elements, own = f"2 x {m} x {n}" if copies == 2 else f"{m} x {n}", _PRODUCER_REGISTERS
+        if case.problem.is_scaled:  # a band of rows at a time
+            band = WARP_ROWS * shape.num_warps
+            needed, elements, own = (
+                (m + band) * n // threads,
+                f"({m} + {band}) x {n}",
+                _producers_own_registers(case.problem),
+            )
+        _, allowed = self._registers(shape, _producer_holds_tiles(shape, case), own)
         if needed + _SPARE_REGISTERS > allowed:
-            elements = f"2 x {m} x {n}" if copies == 2 else f"{m} x {n}"
             return [
                 f"the accumulator needs {elements} / {threads} threads = {needed} registers in each thread, and a "
                 f"consumer has {allowed}, less {_SPARE_REGISTERS} for the rest."
@@ -286,7 +323,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     # ---- Resources and cost ----
 
     def estimate_lds_bytes(self, shape: TileGemmShape, case: GemmCase) -> int:
-        return (self.stages or 2) * stage_bytes(shape, case.dtype)
+        return (self.stages or 2) * whole_stage_bytes(shape, case.problem)
 
     def estimate_spare_registers(self, shape: TileGemmShape, case: GemmCase) -> float:
         m, n, _ = shape.block_tile
@@ -302,13 +339,14 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             epilogue = _GATHERED_CONSUMER_REGISTERS
         if case.problem.is_grouped and not gathers:
             epilogue += _SEARCHING_REGISTERS
-        _, allowed = self._registers(shape, _producer_holds_tiles(shape, case), case.problem.is_grouped)
+        if case.problem.is_scaled:  # the epilogue reuses these
+            epilogue = max(epilogue, n // 2 + registers_for_scales(shape, case.problem) + _SPARE_REGISTERS)
+        _, allowed = self._registers(shape, _producer_holds_tiles(shape, case), _producers_own_registers(case.problem))
         return allowed - accumulator - epilogue
 
     def estimate_cycles(self, shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
-        schedule = cost.Schedule(
-            self.cluster_size, bool(self.pingpong), self._promotes(case.dtype), self.stream_a, self.stream_b
-        )
+        promotes = self._promotes(case.dtype) or case.problem.is_scaled
+        schedule = cost.Schedule(self.cluster_size, bool(self.pingpong), promotes, self.stream_a, self.stream_b)
         return cost.cycles(shape, schedule, case, sizes, constants_for(case))
 
     # ---- Once a candidate has won ----
@@ -323,13 +361,10 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         # 1. The stages take the LDS that the epilogue leaves.
         epilogue_bytes = 0
         for problem in padded_problems(shape, case):
-            if isinstance(epilogue, ep.EpilogueChainer):
-                chain = epilogue
-            else:
-                chain = self.default_epilogue(epilogue, shape, problem)
+            chain = self.make_chain(epilogue, shape, problem)
             epilogue_bytes = max(epilogue_bytes, epilogue_lds_bytes(chain, shape, problem, self._teams))
         free_bytes = case.target.lds_bytes - _RESERVED_LDS_BYTES - epilogue_bytes
-        fitting_stages = free_bytes // stage_bytes(shape, case.dtype)
+        fitting_stages = free_bytes // whole_stage_bytes(shape, case.problem)
 
         # 2. An operand is streamed if it passes through only once. That is a hint to TMA, so not if it is gathered.
         a_is_worth_it, b_is_worth_it = worth_streaming(shape, self.cluster_size, case, sizes)
@@ -360,6 +395,12 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             yield attrs.evolve(shape, block_tile=(m, n, k // 2)), attrs.evolve(self, stages=None), traits
         for stages in neighbouring_stages(self.stages):
             yield shape, attrs.evolve(self, stages=stages), traits
+
+
+def _producers_own_registers(problem: GemmProblem) -> int:
+    if problem.is_scaled:
+        return _SCALING_REGISTERS + (8 if problem.is_grouped else 0)
+    return _SEARCHING_REGISTERS if problem.is_grouped else _PRODUCER_REGISTERS
 
 
 def _producer_holds_tiles(shape: TileGemmShape, case: GemmCase) -> bool:

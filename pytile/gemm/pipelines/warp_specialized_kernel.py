@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
 import attrs
 
 from pytile import lang
-from pytile.gemm.pipelines.bulk_epilogue import BulkStoreOp, InputRing, prefetchable, slice_of
+from pytile.gemm.pipelines.bulk_epilogue import WARP_ROWS, BulkStoreOp, InputRing, prefetchable, slice_of
 from pytile.gemm.pipelines.layouts import copy_distribution
+from pytile.gemm.pipelines.scales import ScaleStages, scaled
+from pytile.gemm.pipelines.side_inputs import bring_side_inputs, count_warps
 from pytile.gemm.pipelines.warp_specialized_taps import in_walking_order, taps_walked_first
 from pytile.gemm.pipelines.warp_specialized_turning import (
     TURNED_ROWS,
@@ -47,6 +50,8 @@ def why_gathered(view: lang.TensorView, lengths: tuple[int, int]) -> str | None:
 def is_copied_in_vectors(view: lang.TensorView) -> bool:
     """Whether the producer can gather it straight to LDS, 16 bytes at a time, and not through its registers."""
     axis = lds_axis(view)
+    if lang.is_computed(view):
+        return False
     return view.dtype.itemsize < 4 and lang.contiguous_axis(view) == axis and lang.vector_bytes(view, axis - 2) == 16
 
 
@@ -116,10 +121,21 @@ class _Operand:
     def stage(self, number: lang.Index) -> lang.TileWindow:
         return lang.make_tile_window(self._lds.stage(number), self.lengths)
 
+    @property
+    def _part(self) -> tuple[int, int]:
+        """Of a tile, which the producer's threads gather at a time."""
+        return math.gcd(self.lengths[0], 64), self.lengths[1]
+
+    def view_for_item(self, first: lang.TileWindow) -> lang.TensorView:
+        """With the numbers of gathered rows in registers, where they stay for all the item's steps."""
+        view = first.view
+        for top in range(0, self.lengths[0], self._part[0]) if self.is_async else ():
+            part = lang.make_tile_window(view, self._part, first.at((top, 0)).origin)
+            view = lang.load_gathered_rows(part, copy_distribution(self._part, view, lds_axis(view)))
+        return view
+
     def gather(self, stage: lang.Index, source: lang.TileWindow) -> None:
-        destination = self.stage(stage)
-        rows, k = self.lengths
-        part = (math.gcd(rows, 64), k)
+        destination, rows, part = self.stage(stage), self.lengths[0], self._part
         in_lds = lds_axis(source.view)
         distribution = copy_distribution(part, source.view, in_lds)
         if self.is_async:
@@ -159,17 +175,22 @@ class WarpSpecializedKernel:
         is_async = self.a.is_async or self.b.is_async
         self.lag = min(settings.stages - 2, _MOST_COPIES_IN_FLIGHT) if is_async else None
         self.uses_tma = not (self.a.is_gathered and self.b.is_gathered)
+        self.scales = [ScaleStages(work, side, settings.stages) for side in (0, 1) if work.problem.quantization[side]]
 
         # 2. The epilogue's inputs. A gathering producer has no warp to spare, and a partial sum would not take them.
         prefetches = settings.prefetches and not self.gathers and not work.has_partial_sums
-        inputs = prefetchable(work.problem, slice_of(work.shape)) if prefetches else {}
-        self.inputs = InputRing(inputs, work.shape, work.has_many_items) if inputs else None
+        inputs = prefetchable(work.problem, slice_of(work.shape, work.problem)) if prefetches else {}
+        self.inputs = InputRing(inputs, work) if inputs else None
 
         # 3. The barriers. A stage is full once each thread that gathers or turns has arrived, and the one that issues
-        # TMA for an operand that needs neither.
-        self.turning_warps = PRODUCER_WARPS - (2 if self.inputs else 1) if self.turned else 0
+        # TMA for an operand that needs neither, and the warp that brings scales.
+        spare_warps = PRODUCER_WARPS - (2 if self.inputs else 1)
+        self.turning_warps = spare_warps if self.turned else 0
+        self.scale_warps = count_warps(spare_warps, settings.stages) if self.scales and not self.gathers else 0
         writers = 32 * (PRODUCER_WARPS if self.gathers else self.turning_warps)
         if self.ready_on_landing:
+            writers += 1
+        if self.scale_warps:
             writers += 1
         self.ring = lang.Ring("ab", settings.stages, writers, warps, settings.cluster)
         self.landed = lang.Mbarriers("landed", settings.stages, 1) if self.turned else None
@@ -194,6 +215,8 @@ class WarpSpecializedKernel:
                 with lang.role("inputs", 1), lang.when(lang.lane_id() == 0):
                     for item in self.work.items():
                         self.inputs.produce(item)
+            if self.scale_warps:
+                bring_side_inputs(self.work, self.ring, self.scale_warps, self.scales)
             if self.landed:
                 with lang.role("turner", 1, copies=self.turning_warps) as warp:
                     self._turn_tiles(self.landed, warp)
@@ -207,9 +230,12 @@ class WarpSpecializedKernel:
         uses = lang.IndexVariable(0, "uses")
         for item in self.work.items():
             first = uses.get()
+            a_view, b_view = self.a.view_for_item(item.a_window(0)), self.b.view_for_item(item.b_window(0))
             for step in lang.range(item.steps):
-                a, b = (in_walking_order(window, taps) for window in (self._a_window(item, step), item.b_window(step)))
-                self._fill(first + step, {self.a: a, self.b: b})
+                windows = self._within_result(item.window_on(a_view, 0, step)), item.window_on(b_view, 1, step)
+                a, b = (in_walking_order(window, taps) for window in windows)
+                scales = [each.fetch(item, step) for each in self.scales] if self.gathers else []
+                self._fill(first + step, {self.a: a, self.b: b}, scales)
             uses.set(first + item.steps)
         if self.lag:
             lang.wait_group("copy")
@@ -223,16 +249,15 @@ class WarpSpecializedKernel:
             for step in lang.range(self.ring.stages):
                 self.ring.acquire(end + step)
 
-    def _a_window(self, item: WorkItem, step: lang.Index) -> lang.TileWindow:
+    def _within_result(self, window: lang.TileWindow) -> lang.TileWindow:
         """TMA is slow to bring zeros, so a cluster's block that lies wholly below the result reads the first rows."""
-        window = item.a_window(step)
-        if self.settings.cluster == 1:
+        if self.settings.cluster == 1 or self.a.is_gathered:
             return window
         batch, top, left = window.origin
         top = lang.where(top < window.view.shape[1], top, 0)
         return lang.make_tile_window(window.view, window.lengths, (batch, top, left))
 
-    def _fill(self, use: lang.Index, sources: dict[_Operand, lang.TileWindow]) -> None:
+    def _fill(self, use: lang.Index, sources: dict[_Operand, lang.TileWindow], scales: list[lang.FetchedTile]) -> None:
         stage = self.ring.acquire(use)
         if self.landed:
             self.landed.arrive(stage, sum(operand.nbytes for operand in self.turned))
@@ -252,6 +277,8 @@ class WarpSpecializedKernel:
             for operand, source in sources.items():
                 if operand.is_gathered:
                     operand.gather(stage, source)
+            for stages, fetched in zip(self.scales, scales):
+                stages.write(fetched.finish(), stage)
             if self.lag is not None:
                 lang.commit_group("copy")
                 lang.wait_group("copy", self.lag)
@@ -280,6 +307,8 @@ class WarpSpecializedKernel:
     def _consume(self, team: lang.Index) -> None:
         gemm = lang.WarpgroupGemm(self.work.shape.block_tile, self.work.a.dtype, self.work.problem.precision)
         multiply = self._multiply_and_promote if self.settings.promotes else self._multiply
+        if self.scales:
+            multiply = self._multiply_and_scale
         uses = lang.IndexVariable(0, "uses")
         for item in self.work.items():
             first = uses.get()
@@ -296,7 +325,7 @@ class WarpSpecializedKernel:
             self.work.finish(
                 item,
                 accumulator,
-                slice_lengths=slice_of(self.work.shape, self.work.epilogue),
+                slice_lengths=slice_of(self.work.shape, self.work.problem, self.work.epilogue),
                 feed=functools.partial(self.inputs.consume, item.round) if self.inputs else None,
                 # A turn starts only after every warp of the team has ended its last.
                 lds_is_idle=not self.work.has_many_items or self.finishing is not None,
@@ -331,3 +360,28 @@ class WarpSpecializedKernel:
                 self.ring.release(first + step)
                 accumulator += part
         return accumulator
+
+    def _multiply_and_scale(self, whole: lang.WarpgroupGemm, item: WorkItem, first: lang.Index) -> lang.Tile:
+        """Each block of K is summed from 0, a band of rows at a time, so that few registers hold unscaled sums."""
+        m, n, k = self.work.shape.block_tile
+        rows, depth = WARP_ROWS * lang.num_warps(), self.work.problem.scale_depth(k)
+        gemm = lang.WarpgroupGemm((rows, n, depth), whole.dtype, whole.precision)
+        bands = {top: gemm.zeros() for top in range(0, m, rows)}
+        parts = list(itertools.product(range(0, k, depth), bands))
+        with _turn(self.multiplying, item):
+            for step in lang.range(item.steps):
+                stage = self.ring.wait(first + step)
+                for left, top in parts:
+                    sums = _unset_accumulator(gemm)
+                    a, b = (
+                        self.a.stage(stage).at((top, left), (rows, depth)),
+                        self.b.stage(stage).at((0, left), (n, depth)),
+                    )
+                    gemm(sums, a, b, accumulate=False)
+                    scales = [each.read(gemm.c_distribution, stage, left, top) for each in self.scales]
+                    lang.wait_group("wgmma", 0, [sums])
+                    if (left, top) == parts[-1]:
+                        lang.warp_sync()
+                        self.ring.release(first + step)
+                    bands[top] += scaled(sums, scales)
+        return lang.join(list(bands.values()), 0)

@@ -90,8 +90,14 @@ def _all_padded(case: GemmCase, boxes: tuple[int, int]) -> list[Padded]:
     return [padded(problem, boxes, case.traits, case.is_fused) for problem in case.problems]
 
 
+@functools.lru_cache(maxsize=256)
+def _in_tile_order(case: GemmCase, boxes: tuple[int, int], tile_columns: int) -> list[GemmProblem]:
+    return [each.problem.in_tile_order(tile_columns) for each in _all_padded(case, boxes)]
+
+
 def padded_problems(shape: TileGemmShape, case: GemmCase) -> list[GemmProblem]:
-    return [each.problem for each in _all_padded(case, panel_and_depth(shape))]
+    """As the kernel gets them."""
+    return _in_tile_order(case, panel_and_depth(shape), shape.block_tile[1])
 
 
 def padding_of(case: GemmCase, boxes: tuple[int, int]) -> Padded:

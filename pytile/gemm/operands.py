@@ -1,0 +1,174 @@
+"""From the operands as they are passed to the views that a pipeline multiplies, and the side inputs beside them.
+
+A quantized operand's scales are kept apart wherever a matrix instruction lies within one block. `codes - zeros` is
+then exact in 16 bits, and each block's sum is scaled in fp32, so no weight is rounded and no scale can overflow.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from pytile import lang
+from pytile.core.dtypes import BF16, F16, F32, FLOAT8, DType
+from pytile.gemm.operand_functions import OperandFunction, applied_to
+from pytile.gemm.quantization import GemmQuantization, Sides
+from pytile.lang.sources import Indirection, gathered_along
+from pytile.lang.view import source_of, tensor_of
+from pytile.layout.descriptor import memory_axes_of
+from pytile.quantization.reading import Gives, QuantizedSource
+
+_INSTRUCTION_BYTES = 32  # along K, of the shallowest matrix instruction that every target has
+
+
+class Operands(NamedTuple):
+    a: lang.TensorView
+    b: lang.TensorView
+    quantization: Sides = (None, None)
+
+
+def quantized_source_of(view: lang.TensorView) -> QuantizedSource | None:
+    source = source_of(view)
+    if isinstance(source, Indirection):
+        return quantized_source_of(source.inner)
+    return source if isinstance(source, QuantizedSource) else None
+
+
+def _giving(view: lang.TensorView, gives: Gives, dtype: DType) -> lang.TensorView:
+    source = source_of(view)
+    if isinstance(source, Indirection):
+        source = attrs.evolve(source, inner=_giving(source.inner, gives, dtype))
+    else:
+        assert isinstance(source, QuantizedSource)
+        source = attrs.evolve(source, gives=gives, dtype=dtype)
+    return attrs.evolve(view, memory=attrs.evolve(tensor_of(view), dtype=dtype), source=source)
+
+
+def _own_axis(view: lang.TensorView, axis: int) -> int | None:
+    """The axis of a derived view's source that one of its own is, counted from the end; None if it is not just one."""
+    source, axes = source_of(view), lang.strided_axes(view)
+    if source is None or axes is None or len(axes[axis]) != 1 or not isinstance(tag := axes[axis][0].stride, int):
+        return None
+    return source.tags.index(tag) - len(source.tags) if tag else None
+
+
+def _gathered_axes(view: lang.TensorView) -> list[int]:
+    source = source_of(view)
+    return [source.axis - len(source.tags), *_gathered_axes(source.inner)] if isinstance(source, Indirection) else []
+
+
+def _block_of(view: lang.TensorView, source: QuantizedSource) -> tuple[int, int] | None:
+    """The rows and the K that are sure to share a scale; None if K is not a plain axis of the matrix."""
+    along_k = _own_axis(view, 2)
+    if along_k not in (-1, -2) or along_k in _gathered_axes(view):
+        return None
+    assert along_k is not None
+    across = -3 - along_k
+    has_plain_rows = _own_axis(view, 1) == across and across not in _gathered_axes(view)
+    return source.encoding.block[across] if has_plain_rows else 1, source.encoding.block[along_k]
+
+
+def _stored(view: lang.TensorView, source: QuantizedSource) -> lang.TensorView | None:
+    """The array of codes, with the view's axes; None if it is gathered, or packed along another axis than K."""
+    along_k, axes = _own_axis(view, 2), lang.strided_axes(view)
+    if source is not source_of(view) or axes is None or source.encoding.packed_axis not in (None, along_k):
+        return None
+    strides = {0: 0, **{tag: axis.stride for tag, axis in zip(source.tags, memory_axes_of(source.codes.descriptor))}}
+    lengths = [length for parts in axes for length, _ in parts]
+    if source.encoding.packed_axis is not None:
+        lengths[-1] //= 2
+    descriptor = lang.make_naive_tensor_descriptor(lengths, [strides[int(tag)] for parts in axes for _, tag in parts])
+    rows_start, last = len(axes[0]), len(lengths) - 1
+    return source.codes.with_descriptor(descriptor).merge(range(rows_start), range(rows_start, last), [last])
+
+
+def _bare_type(view: lang.TensorView) -> DType | None:
+    """That in which the operand lies in memory, if it could be multiplied as it is, but for scales."""
+    source = quantized_source_of(view)
+    if source is None:
+        return view.dtype
+    encoding = source.encoding
+    return None if source.zeros or encoding.zero or encoding.decode else encoding.code_dtype
+
+
+def _unshuffled(shuffled: lang.TensorView, other: lang.TensorView) -> tuple[lang.TensorView, lang.TensorView]:
+    """A matrix whose K is stored in another order is taken as it lies, and the other operand is gathered to match."""
+    source = source_of(shuffled)
+    if not isinstance(source, Indirection) or source.inverse is None:
+        return shuffled, other
+    if _own_axis(shuffled, 2) != source.axis - len(source.tags):
+        return shuffled, other
+    as_stored = attrs.evolve(shuffled, memory=tensor_of(source.inner), source=source_of(source.inner))
+    return as_stored, gathered_along(other, source.inverse, 2)
+
+
+def _sixteen_bits_or_more(views: Sequence[lang.TensorView]) -> DType:
+    plain = [view.dtype for view in views if quantized_source_of(view) is None]
+    return plain[0] if plain and plain[0] in (F16, BF16, F32) else BF16
+
+
+def _keeps_scales_apart(views: Sequence[lang.TensorView], dtype: DType) -> bool:
+    blocks = [_block_of(view, source) for view in views if (source := quantized_source_of(view))]
+    return all(block and block[1] * min(2, dtype.itemsize) % _INSTRUCTION_BYTES == 0 for block in blocks)
+
+
+def _apart(view: lang.TensorView, dtype: DType) -> tuple[lang.TensorView, GemmQuantization | None]:
+    source = quantized_source_of(view)
+    if source is None:
+        return applied_to(view, None, dtype), None
+    block, stored = _block_of(view, source), _stored(view, source)
+    assert block is not None
+    side = GemmQuantization(
+        block=block,
+        scales=_giving(view, "scales", F32),
+        zeros=source.zeros and _giving(view, "zeros", F32),
+        zeros_dtype=source.zeros.dtype if source.zeros else None,
+        codes=stored if stored and lang.contiguous_axis(stored) == 1 else None,
+        encoding=source.encoding,
+        tables=source.tables,
+    )
+    if _bare_type(view) != dtype:
+        return _giving(view, "unscaled", dtype), side
+    return stored or _codes_through_indirections(view, source), side
+
+
+def _codes_through_indirections(view: lang.TensorView, quantized: QuantizedSource) -> lang.TensorView:
+    """Gathered rows of codes are still plain elements, which asynchronous copies can bring."""
+    source = source_of(view)
+    if not isinstance(source, Indirection) or source_of(source.inner) is not quantized:
+        return _giving(view, "unscaled", quantized.codes.dtype)
+    gathered = gathered_along(quantized.codes, source.indices, source.axis)
+    return attrs.evolve(view, memory=tensor_of(gathered), source=source_of(gathered))
+
+
+def make_operands(
+    a: lang.TensorView,
+    b: lang.TensorView,
+    functions: Sequence[OperandFunction | None],
+    applies_scales: bool,
+    shifts_k: bool,
+) -> Operands:
+    """`applies_scales` is the pipeline's promise. With `shifts_k`, a tile may start anywhere along K."""
+    if not any(functions) and not any(map(quantized_source_of, (a, b))):
+        return Operands(a, b)
+
+    # 1. The functions see whole elements, scales included.
+    dtype = _sixteen_bits_or_more((a, b)) if any(map(quantized_source_of, (a, b))) else a.dtype
+    a, b = (applied_to(view, function, dtype) if function else view for view, function in zip((a, b), functions))
+    if not shifts_k:
+        b, a = _unshuffled(b, a)
+        a, b = _unshuffled(a, b)
+
+    # 2. A pipeline that knows nothing of scales gets them in the elements. So does one whose instructions would cross
+    # blocks, but in fp32, where that does no harm.
+    if not applies_scales:
+        return Operands(applied_to(a, None, dtype), applied_to(b, None, dtype))
+    if not _keeps_scales_apart((a, b), dtype) or (shifts_k and any(map(quantized_source_of, (a, b)))):
+        return Operands(applied_to(a, None, F32), applied_to(b, None, F32))
+
+    # 3. Two operands of one 8-bit float are multiplied as such.
+    bare = _bare_type(a)
+    if bare is not None and bare in FLOAT8 and bare == _bare_type(b) and _keeps_scales_apart((a, b), bare):
+        dtype = bare
+    (a, of_a), (b, of_b) = _apart(a, dtype), _apart(b, dtype)
+    return Operands(a, b, (of_a, of_b))

@@ -1,0 +1,165 @@
+"""Hopper's pipeline for quantized weights with 16-bit activations."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Self
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from pytile import epilogue as ep
+from pytile import lang
+from pytile.fields import at_least, flag, plain, spec_repr
+from pytile.gemm.case import GemmCase, GemmSizes
+from pytile.gemm.pipelines import mixed_input_cost as cost
+from pytile.gemm.pipelines.base import EpilogueFunction, GemmPipeline
+from pytile.gemm.pipelines.mixed_input_decode import RUN
+from pytile.gemm.pipelines.mixed_input_kernel import MixedInputKernel, slice_of
+from pytile.gemm.pipelines.scales import scale_bytes
+from pytile.gemm.pipelines.single_role import Refinement, neighbouring_stages
+from pytile.gemm.pipelines.warp_specialized_kernel import PRODUCER_WARPS, is_copied_in_vectors
+from pytile.gemm.pipelines.warp_specialized_l2 import tiles_down
+from pytile.gemm.problem import GemmProblem
+from pytile.gemm.shape import TileGemmShape, TileGemmTraits
+from pytile.gemm.work import GemmWork
+
+_TILE_ROWS = (8, 16, 32, 48, 64, 96, 128, 160)
+_TILE_COLUMNS = (128, 64, 192)
+_MOST_STAGES = 12
+_RESERVED_LDS_BYTES = 3072  # for barriers and alignment
+_BAND_ROWS = 16
+# A producer's and a consumer's registers, by the consumers' warps. With four, each thread has all that it can address.
+_REGISTERS = {4: None, 8: (56, 224), 12: (56, 152)}
+_OTHER_REGISTERS = 64  # of a consumer, beside its two sets of sums
+
+
+def _stage_bytes(shape: TileGemmShape, problem: GemmProblem) -> int:
+    (m, n, k), side = shape.block_tile, problem.quantization[1]
+    assert side is not None
+    return (2 * m + n // side.codes_per_byte) * k + scale_bytes(shape, problem) * (2 if side.zeros else 1)
+
+
+def _filled_in(shape: TileGemmShape) -> TileGemmShape:
+    """Even one that cannot run, so that `list_refusals` says why."""
+    m, n, k = shape.block_tile
+    warps = shape.block_warps or (1, n // (shape.warp_tile[1] if shape.warp_tile else math.gcd(n, 16)), 1)
+    return TileGemmShape((m, n, k), warps, shape.warp_tile or (m // warps[0], n // warps[1], math.gcd(k, 16)))
+
+
+def _why_operands_do_not_suit(case: GemmCase) -> list[str]:
+    name, (of_a, of_b) = "GemmPipelineMixedInput", case.problem.quantization
+    if not case.target.has("wgmma"):
+        return [f"{name} needs TMA and wgmma, which sm_90 has and {case.target} lacks."]
+    if of_a or not of_b or case.dtype.itemsize != 2 or of_b.block[1] % RUN:
+        return [f"{name} multiplies a 16-bit a by a pt.Quantized b, whose blocks are multiples of {RUN} along K."]
+    if case.problem.column_parts > 2:
+        return [f"{name} keeps two columns together in a thread, and the epilogue needs {case.problem.column_parts}."]
+    reasons = []
+    for problem in case.problems:
+        codes = (problem.quantization[1] or of_b).codes
+        if cause := lang.why_no_bulk_copy(codes, (8, 32)) if codes else "they do not lie along K":
+            reasons.append(f"{name} reads b's codes by TMA, but {cause}; pass spec.prepare(b).")
+        if lang.contiguous_axis(problem.a) != 1 or not is_copied_in_vectors(problem.a):
+            reasons.append(f"{name} copies a straight to LDS, so its rows must be contiguous and aligned to 16 bytes.")
+    return list(dict.fromkeys(reasons))
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class GemmPipelineMixedInput(GemmPipeline):
+    """For a `Quantized` B and a 16-bit A. TMA brings the codes, and the consumers convert them in their registers.
+
+    They compute the transpose, so `block_warps` is (1, 4 x i, 1), each warp has 16 of the tile's N, and its M may be
+    as small as 8. Four more warps produce. `stream_b` says that the codes pass through L2 only once.
+    """
+
+    stages: int | None = attrs.field(default=None, converter=plain, validator=at_least(2))
+    stream_b: bool | None = attrs.field(default=None, validator=flag)
+
+    sums_over_k = True
+    applies_scales = True
+    __repr__ = spec_repr
+
+    # ---- The kernel ----
+
+    def __call__(self, work: GemmWork) -> None:
+        assert self.stages is not None
+        MixedInputKernel(work, self.stages, bool(self.stream_b), _REGISTERS[work.shape.num_warps]).trace()
+
+    def launch_warps(self, shape: TileGemmShape) -> int:
+        return PRODUCER_WARPS + shape.num_warps
+
+    # ---- Candidates ----
+
+    def choose_traits(self) -> TileGemmTraits:
+        return TileGemmTraits(pad_m=True, pad_n=True, pad_k=True, persistent=True)
+
+    def list_candidates(self, case: GemmCase) -> list[tuple[TileGemmShape, Self]]:
+        side, given = case.problem.quantization[1], case.shape
+        if case.pipeline_is_open and _why_operands_do_not_suit(case):
+            return []
+        whole_rows = 128 * (side.codes_per_byte if side else 1)  # of 128 bytes, which memory gives fastest
+        tiles = [(m, n, whole_rows if m <= 64 else 128) for m, n in itertools.product(_TILE_ROWS, _TILE_COLUMNS)]
+        return [(_filled_in(shape), self) for shape in ([given] if given else map(TileGemmShape, tiles))]
+
+    def list_refusals(self, shape: TileGemmShape, case: GemmCase) -> list[str]:
+        if reasons := _why_operands_do_not_suit(case):
+            return reasons
+        m, n, k = shape.block_tile
+        if m % 8 or m > 256 or n not in _TILE_COLUMNS or k % 64:
+            return [
+                f"the block tile {shape.block_tile} must have an M that is a multiple of 8 up to 256, an N of 64, 128 or "
+                "192, and a K that is a multiple of 64."
+            ]
+        if (shape.block_warps, shape.warp_tile) != ((1, n // 16, 1), (m, 16, 16)):
+            reasons.append(f"each warp takes 16 of N, so give block_warps={(1, n // 16, 1)}, warp_tile={(m, 16, 16)}.")
+        elif self.estimate_spare_registers(shape, case) < -_OTHER_REGISTERS / 2:
+            reasons.append(f"the sums of M = {m} need {m} registers in each thread, more than {n // 16} warps have.")
+        if case.traits.transpose_c or case.traits.blocks_per_cu != 1:
+            reasons.append("GemmPipelineMixedInput offers neither transpose_c=True nor several blocks_per_cu.")
+        return reasons
+
+    # ---- Resources and cost ----
+
+    def estimate_lds_bytes(self, shape: TileGemmShape, case: GemmCase) -> int:
+        return (self.stages or 2) * _stage_bytes(shape, case.problem)
+
+    def estimate_spare_registers(self, shape: TileGemmShape, case: GemmCase) -> float:
+        _, allowed = _REGISTERS[shape.num_warps] or (0, 255)
+        return allowed - shape.block_tile[0] - _OTHER_REGISTERS
+
+    def estimate_cycles(self, shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
+        return cost.cycles(shape, case, sizes)
+
+    # ---- Once a candidate has won ----
+
+    def fill_open_fields(
+        self,
+        shape: TileGemmShape,
+        case: GemmCase,
+        sizes: GemmSizes,
+        epilogue: ep.EpilogueChainer | EpilogueFunction | None,
+    ) -> Self:
+        problem = case.problem
+        slices = ep.SliceShape(slice_of(shape, problem), shape.num_warps, problem.out.dtype, "float32")
+        chain_bytes = self.make_chain(epilogue, shape, problem).lds_bytes(slices)
+        fitting = (case.target.lds_bytes - _RESERVED_LDS_BYTES - chain_bytes) // _stage_bytes(shape, problem)
+        passes_once = bool((tiles_down(shape.block_tile[0], case, sizes) < 2).all())
+        return attrs.evolve(
+            self,
+            stages=self.stages or max(2, min(_MOST_STAGES, fitting)),
+            stream_b=passes_once if self.stream_b is None else self.stream_b,
+        )
+
+    def choose_band_rows(self, case: GemmCase, sizes: GemmSizes) -> int:
+        return _BAND_ROWS
+
+    def list_refinements(self, shape: TileGemmShape, traits: TileGemmTraits) -> Iterator[Refinement]:
+        yield shape, attrs.evolve(self, stream_b=not self.stream_b), traits
+        m, n, k = shape.block_tile
+        for depth in (k // 2, 2 * k):
+            if depth % 64 == 0:
+                yield attrs.evolve(shape, block_tile=(m, n, depth)), attrs.evolve(self, stages=None), traits
+        for stages in neighbouring_stages(self.stages):
+            yield shape, attrs.evolve(self, stages=stages), traits
