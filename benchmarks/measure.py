@@ -20,6 +20,7 @@ class Case:
     check: Callable[[torch.Tensor], bool]
     group: str = ""  # cases of one group also get a mean of their own
     beside: dict[str, Callable[[], object]] = dataclasses.field(default_factory=dict)  # shown, but not counted
+    check_peer: Callable[[torch.Tensor], bool] | None = None
 
 
 def within_tolerance(
@@ -29,6 +30,13 @@ def within_tolerance(
     tiny = torch.finfo(result.dtype).smallest_normal * torch.finfo(result.dtype).eps
     bound = UNIT_ROUNDOFF[result.dtype] * expected.abs() + slack * magnitude + tiny
     return result.shape == expected.shape and bool(((result.double() - expected).abs() <= bound).all())
+
+
+def roughly_equal(result: torch.Tensor, expected: torch.Tensor, axis: int = -1, tolerance: float = 2.0**-4) -> bool:
+    """Each vector along `axis` is off by at most that part of its length. The default is for peers. A NaN fails."""
+    if result.shape != expected.shape:
+        return False
+    return bool(((result - expected).norm(dim=axis) <= tolerance * expected.norm(dim=axis)).all())
 
 
 def _times(call: Callable[[], object], count: int, flush: torch.Tensor) -> list[float]:

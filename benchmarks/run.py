@@ -3,6 +3,7 @@
 Usage: python benchmarks/run.py [suite ...]
 
 A ratio is the peer's time over ours, so above 1 is a win: the median over the rounds, then their range.
+The suite int4 needs the package humming-kernels, and moe needs liger-kernel.
 """
 
 import statistics
@@ -11,30 +12,41 @@ from collections import defaultdict
 
 import everyday_suites
 import language_suite
+import model_suites
+import moe_suite
 import suites
 import torch
-from measure import interleaved
+from measure import Case, interleaved
 
-SUITES = suites.SUITES | everyday_suites.SUITES | language_suite.SUITES
+SUITES = suites.SUITES | everyday_suites.SUITES | language_suite.SUITES | model_suites.SUITES | moe_suite.SUITES
+
+
+def wrong_results(case: Case) -> list[str]:
+    wrong = [] if case.check(case.ours()) else ["pytile"]
+    if case.check_peer:
+        wrong += [key for key, peer in case.peers.items() if not case.check_peer(peer())]
+    return wrong
 
 
 def run_suite(name: str) -> bool:
     ratios, right = defaultdict(list), True
     print(f"\n{name}\n\n| Case | Ratio | Range | pytile, us | Others, us |\n|---|---|---|---|---|")
     for case in SUITES[name]():
-        if not case.check(case.ours()):
-            print(f"| {case.name} | WRONG RESULT | | | |")
+        if wrong := wrong_results(case):
+            print(f"| {case.name} | WRONG RESULT of {' and '.join(wrong)} | | | |", flush=True)
             right = False
             continue
         ours, *rest = interleaved([case.ours, *case.peers.values(), *case.beside.values()])
         times = dict(zip([*case.peers, *case.beside], rest))
         peer = min(case.peers, key=lambda key: statistics.median(times[key]))
-        by_round = [theirs / own for theirs, own in zip(times[peer], ours)]
-        ratio = statistics.median(by_round)
+        by_round = {key: [theirs / own for theirs, own in zip(seconds, ours)] for key, seconds in times.items()}
+        ratio = statistics.median(by_round[peer])
         for group in filter(None, ("all", case.group)):
             ratios[group].append(ratio)
+            for key in case.beside:
+                ratios[f"{group}, against {key}"].append(statistics.median(by_round[key]))
         others = ", ".join(f"{key} {statistics.median(seconds) * 1e6:.1f}" for key, seconds in times.items())
-        spread, own = f"{min(by_round):.2f}-{max(by_round):.2f}", statistics.median(ours) * 1e6
+        spread, own = f"{min(by_round[peer]):.2f}-{max(by_round[peer]):.2f}", statistics.median(ours) * 1e6
         print(f"| {case.name} | {ratio:.2f} | {spread} | {own:.1f} | {others} |", flush=True)
     for group, values in ratios.items():
         print(f"| Geometric mean, {group} | {statistics.geometric_mean(values):.3f} | | | |")

@@ -74,11 +74,13 @@ def _fused_formula(a, weight, bias, gate, residual):
     return F.gelu(F.linear(a, weight, bias), approximate="tanh") * gate + residual
 
 
+def fused_function(c, bias, gate, residual):
+    return lang.fast_gelu(c + bias) * gate + residual
+
+
 def fused_case(m: int, n: int, k: int, spec: ops.Gemm | None = None) -> Case:
     inputs = a, weight, bias, gate, residual = randn(m, k), randn(n, k), randn(n), randn(m, n), randn(m, n)
-    spec = (spec or ops.Gemm()).replace(
-        epilogue=lambda c, bias, gate, residual: lang.fast_gelu(c + bias) * gate + residual
-    )
+    spec = (spec or ops.Gemm()).replace(epilogue=fused_function)
     compiled, b = torch.compile(_fused_formula, dynamic=False), weight.T
 
     def check(e: torch.Tensor) -> bool:

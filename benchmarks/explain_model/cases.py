@@ -7,19 +7,22 @@ import random
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import everyday_suites
+import language_suite
 import problems
 import random_problems
 import suites
 import torch
 from explain_model import held_out, kernels
 from explain_model.faults import FAULTS, Launch
-from run import SUITES
 
 import pytile as pt
 
 Call = functools.partial  # a spec with its arguments
 MOST_ELEMENTS = 2**27
 BINS = 64  # of the example's histogram
+# Those whose cases are each one call of a spec on plain arrays, and can be made with no GPU.
+SUITES = suites.SUITES | everyday_suites.SUITES | language_suite.SUITES
 FITTED_GROUPS = ("examples", "plain kernels", "random problems")
 
 
