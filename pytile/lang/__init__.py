@@ -29,6 +29,7 @@ from pytile.lang.control import (
     when,
     while_loop,
 )
+from pytile.lang.derivative import vjp
 from pytile.lang.exchange import redistribute
 from pytile.lang.fetching import FetchedTile, fetch_tile, load_gathered_rows, make_gathered_view
 from pytile.lang.gather import gather, scatter
@@ -278,6 +279,7 @@ __all__ = [
     "update_tile",
     "vector_bytes",
     "vector_width",
+    "vjp",
     "wait_group",
     "warp_id",
     "warp_sync",

@@ -16,6 +16,7 @@ from pytile.lang.batches import require_one_matrix
 from pytile.lang.ordered import Combine, Element, reduce_in_order, scan_in_order
 from pytile.lang.placement import own_slot
 from pytile.lang.promotion import as_truth_if, is_truth
+from pytile.lang.recording import recorded
 from pytile.lang.registers import distribution_of
 from pytile.lang.selection import maximum, minimum
 from pytile.lang.slicing import pick_slots
@@ -186,6 +187,7 @@ def _reduce_by_name(what: str, tile: Tile, op: str, axes: Sequence[int]) -> Tile
     return reduce_unordered(tile, _IR_FUNCTIONS[op], axes)
 
 
+@recorded
 def reduce(
     tile: _Operand, op: str | Callable[[_Operand, _Operand], _Operand], axis: Axes = None, keepdims: bool = False
 ) -> _Operand:
@@ -212,6 +214,7 @@ def reduce(
     return _like(tile, [_finished(part, axes, keepdims, "reduced") for part in element])
 
 
+@recorded
 def scan(tile: _Operand, op: str | Callable[[_Operand, _Operand], _Operand], axis: int = -1) -> _Operand:
     """Each element, combined with all those before it along the axis: with "sum", NumPy's `cumsum`.
 
@@ -258,6 +261,7 @@ def _position_of(op: Literal["max", "min"], tile: _Part, axis: int | None, keepd
     return _finished(first, axes, keepdims, f"arg{op}")
 
 
+@recorded
 def argmax(tile: _Part, axis: int | None = None, keepdims: bool = False) -> _Part:
     """The int32 position of the largest element along an axis, or among all in row-major order.
 
@@ -266,6 +270,7 @@ def argmax(tile: _Part, axis: int | None = None, keepdims: bool = False) -> _Par
     return _position_of("max", tile, axis, keepdims)
 
 
+@recorded
 def argmin(tile: _Part, axis: int | None = None, keepdims: bool = False) -> _Part:
     """As `argmax`, for the smallest. A NaN beats every number here too."""
     return _position_of("min", tile, axis, keepdims)

@@ -13,6 +13,7 @@ from pytile.ir import ops
 from pytile.ir.steps import AssemblyStep, apply_meaning
 from pytile.ir.values import Slot, counted, slot_variable
 from pytile.lang.promotion import type_of
+from pytile.lang.recording import recorded
 from pytile.lang.registers import own_element, register_of
 from pytile.lang.tile import Tile, Value, ValueOrArray, as_value, largest_distribution, with_dtype
 from pytile.lang.trace import emit, kernel
@@ -57,6 +58,7 @@ def inline_asm(  # type: ignore[overload-overlap]  # numbers alone give a tile i
 def inline_asm(
     texts: Mapping[str, str], meaning: Callable[..., object], *tiles: np.ndarray | float, dtype: DTypeLike
 ) -> np.ndarray: ...
+@recorded
 def inline_asm(
     texts: Mapping[str, str], meaning: Callable[..., object], *tiles: ValueOrArray, dtype: DTypeLike
 ) -> ValueOrArray:

@@ -13,6 +13,7 @@ from pytile.ir.values import Slot, counted, slot_variable
 from pytile.lang.exchange import redistribute
 from pytile.lang.placement import default_distribution, slot_map
 from pytile.lang.promotion import common_type, type_of
+from pytile.lang.recording import recorded
 from pytile.lang.registers import compute_step, distribution_of, register_of
 from pytile.lang.tile import Tile, Value, ValueOrArray, arithmetic, as_value, elementwise, with_dtype
 from pytile.lang.trace import kernel
@@ -31,6 +32,7 @@ def _type_and_shape(value: object, function: str) -> tuple[DType, tuple[int, ...
 def bitcast(tile: Value, dtype: DTypeLike) -> Tile: ...
 @overload
 def bitcast(tile: np.ndarray, dtype: DTypeLike) -> np.ndarray: ...
+@recorded
 def bitcast(tile: ValueOrArray, dtype: DTypeLike) -> ValueOrArray:
     """A new tile with the same bits, as another type of the same width. An index counts as an int32."""
     source, _ = _type_and_shape(tile, "bitcast")
@@ -52,6 +54,7 @@ def mul_hi(a: Value, b: Value) -> Tile: ...
 def mul_hi(a: np.ndarray, b: np.ndarray | int) -> np.ndarray: ...
 @overload
 def mul_hi(a: int, b: np.ndarray) -> np.ndarray: ...
+@recorded
 def mul_hi(a: ValueOrArray, b: ValueOrArray) -> ValueOrArray:
     """The upper half of the whole product of two integers, of which `a * b` is the lower half."""
     types = [_type_and_shape(value, "mul_hi")[0] for value in (a, b)]
@@ -123,6 +126,7 @@ def _ratio(function: str, wide: DType, narrow: DType, shape: tuple[int, ...]) ->
 def unpack(tile: Tile, dtype: DTypeLike) -> Tile: ...
 @overload
 def unpack(tile: np.ndarray, dtype: DTypeLike) -> np.ndarray: ...
+@recorded
 def unpack(tile: Tile | np.ndarray, dtype: DTypeLike) -> Tile | np.ndarray:
     """Splits each element into narrower ones along the last axis, lowest bits first. They stay in its thread."""
     source, shape = _type_and_shape(tile, "unpack")
@@ -143,6 +147,7 @@ def unpack(tile: Tile | np.ndarray, dtype: DTypeLike) -> Tile | np.ndarray:
 def pack(tile: Tile, dtype: DTypeLike) -> Tile: ...
 @overload
 def pack(tile: np.ndarray, dtype: DTypeLike) -> np.ndarray: ...
+@recorded
 def pack(tile: Tile | np.ndarray, dtype: DTypeLike) -> Tile | np.ndarray:
     """Joins neighbours along the last axis into wider elements, the first in the lowest bits.
 

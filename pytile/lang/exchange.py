@@ -6,6 +6,7 @@ from pytile.core.dtypes import BOOL, I32
 from pytile.core.origin import refuse
 from pytile.ir import ops
 from pytile.lang.lds import scratch_lds
+from pytile.lang.recording import recorded
 from pytile.lang.registers import register_of
 from pytile.lang.slicing import gather_slots
 from pytile.lang.sync import block_sync_lds
@@ -45,6 +46,7 @@ def moved(tile: Tile, distribution: TileDistribution) -> Tile:
     return through_lds(tile, distribution) if within is None else within
 
 
+@recorded
 def redistribute(tile: Tile, distribution: TileDistribution) -> Tile:
     """The same elements, held as `distribution` says: within registers if it can be, else through LDS and barriers."""
     if not isinstance(tile, Tile) or tile.shape != getattr(distribution, "lengths", None):

@@ -14,6 +14,7 @@ import numpy as np
 from pytile.core.dtypes import F32, F64, rounded_to_tf32
 from pytile.core.index import Expr, Index
 from pytile.lang.promotion import float_type
+from pytile.lang.recording import recorded
 from pytile.lang.selection import clip, is_traced, maximum, minimum, where
 from pytile.lang.tile import Tile, Value, ValueOrArray, arithmetic, as_value, with_dtype
 
@@ -41,7 +42,7 @@ def _defined_by(reference: _Reference) -> Callable[[Callable[[Tile], Tile]], _Fu
             with np.errstate(all="ignore"):
                 return reference(np.asarray(x, np.float64))[()]
 
-        return cast(_Function, dispatch)
+        return cast(_Function, recorded(dispatch))
 
     return decorate
 
@@ -166,6 +167,7 @@ def pow(x: float, y: float) -> float: ...
 def pow(x: np.ndarray, y: np.ndarray | float) -> np.ndarray: ...
 @overload
 def pow(x: float, y: np.ndarray) -> np.ndarray: ...
+@recorded
 def pow(x: ValueOrArray, y: ValueOrArray) -> ValueOrArray:
     """`x ** y`; NaN for a negative `x` unless `y` is whole."""
     if is_traced(x, y):
@@ -257,18 +259,30 @@ def erf(x: Tile) -> Tile:
     return where(abs(x) < 0.5, x * _polynomial(x * x, terms), where(x < 0, -size, size))
 
 
+@_defined_by(lambda x: 0.5 * _on_arrays(math.erfc)(-x / math.sqrt(2)))
+def normal_cdf(x: Tile) -> Tile:
+    """`(1 + erf(x / sqrt 2)) / 2`."""
+    tail = 0.5 * _erfc_of_magnitude(x * math.sqrt(0.5))
+    return where(x < 0, tail, 1 - tail)
+
+
+@_defined_by(lambda x: 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+def fast_normal_cdf(x: Tile) -> Tile:
+    """Its approximation by tanh."""
+    slope = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+    return reciprocal(1 + exp2(x * (x * x * (0.044715 * slope) + slope)))
+
+
 @_defined_by(lambda x: 0.5 * x * _on_arrays(math.erfc)(-x / math.sqrt(2)))
 def gelu(x: Tile) -> Tile:
     """`x (1 + erf(x / sqrt 2)) / 2`."""
-    tail = 0.5 * _erfc_of_magnitude(x * math.sqrt(0.5))
-    return x * where(x < 0, tail, 1 - tail)
+    return x * normal_cdf(x)
 
 
 @_defined_by(lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
 def fast_gelu(x: Tile) -> Tile:
     """GELU's tanh form."""
-    slope = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
-    return x * reciprocal(1 + exp2(x * (x * x * (0.044715 * slope) + slope)))
+    return x * fast_normal_cdf(x)
 
 
 @_defined_by(lambda x: 1 / (1 + np.exp(-x)))
@@ -287,16 +301,19 @@ def swish(x: Elements, beta: Elements | float = 1.0) -> Elements:
     return x * sigmoid(x * beta)
 
 
+@recorded
 def logistic(x: Elements, alpha: Elements | float = 1.0) -> Elements:
     """`alpha / (1 + alpha exp(-x))`."""
     return alpha / (1 + alpha * exp(-1.0 * x))  # a float, since an unsigned integer has no negative
 
 
+@recorded
 def relu(x: Elements) -> Elements:
     """`maximum(x, 0)`; NaN stays NaN."""
     return maximum(x, 0)
 
 
+@recorded
 def leaky_relu(x: Elements, alpha: Elements | float = 0.01) -> Elements:
     """`x`, or `alpha x` below 0."""
     return where(x < 0, x * alpha, x)
@@ -312,6 +329,7 @@ def elu(x: Elements, alpha: Elements | float = 1.0) -> Elements:
     return where(x > 0, x, alpha * expm1(x))
 
 
+@recorded
 def soft_relu(x: Elements, alpha: Elements | float = 1.0) -> Elements:
     """`log(1 + exp(alpha x)) / alpha`, without overflow."""
     scaled = x * alpha

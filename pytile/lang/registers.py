@@ -91,6 +91,18 @@ def view_as(tile: _Tile, distribution: TileDistribution | None) -> _Tile:
     return view
 
 
+def pinned(tile: _Tile) -> _Tile:
+    """A view that stays with the present registers, even if the tile is widened."""
+    view = view_as(tile, tile.distribution)
+    view._storage = attrs.evolve(tile._storage)
+    return view
+
+
+def move_pinned(view: TileBase, copy: TileBase) -> None:
+    """Has a pinned view read the copy from now on."""
+    view._storage = copy._storage
+
+
 def widen(tile: TileBase, result: TileBase) -> None:
     """Has the tile take over the result's registers. Its views follow, unless the shape changes."""
     scopes = kernel().scopes

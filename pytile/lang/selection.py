@@ -8,6 +8,7 @@ import numpy as np
 from pytile.core import index
 from pytile.core.index import Expr, Index, as_index, is_comparison_value, marked
 from pytile.core.known import Known, Truth
+from pytile.lang.recording import recorded
 from pytile.lang.tile import Tile, Value, ValueOrArray, arithmetic, as_value, select
 
 
@@ -119,6 +120,7 @@ def clip(x: Tile, low: Value, high: Value) -> Tile: ...
 def clip(x: np.ndarray, low: np.ndarray | float, high: np.ndarray | float) -> np.ndarray: ...
 @overload
 def clip(x: ValueOrArray, low: ValueOrArray, high: ValueOrArray) -> ValueOrArray: ...
+@recorded
 def clip(x: ValueOrArray, low: ValueOrArray, high: ValueOrArray) -> ValueOrArray:
     """`x`, kept between `low` and `high`."""
     return minimum(maximum(x, low), high)

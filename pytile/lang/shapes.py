@@ -14,6 +14,7 @@ from pytile.lang.batches import require_one_matrix
 from pytile.lang.exchange import moved, put_in_lds
 from pytile.lang.placement import own_slot
 from pytile.lang.promotion import common_type
+from pytile.lang.recording import recorded
 from pytile.lang.registers import distribution_of, view_as
 from pytile.lang.slicing import box_within_threads, pick_slots, side_by_side
 from pytile.lang.tile import Tile, make_tile, with_dtype
@@ -51,6 +52,7 @@ def _full_shape(tile: Tile | np.ndarray, shape: object) -> tuple[int, ...]:
     refuse(f"lang.reshape got {tile!r} and {shape!r}; pass a tile, and a constant shape of as many elements.")
 
 
+@recorded
 def reshape(tile: _Tile, shape: Sequence[int] | int) -> _Tile:
     """A new tile of the same elements in row-major order, as NumPy's. One length may be -1.
 
@@ -125,6 +127,7 @@ def _split_through_lds(tile: Tile, cuts: Sequence[int], axis: int) -> list[Tile]
     return parts
 
 
+@recorded
 def split(tile: _Tile, parts: int | Sequence[int], axis: int = 0) -> list[_Tile]:
     """New tiles, as from NumPy's `split`: so many equal parts, or those between the positions that `parts` lists.
 
@@ -185,6 +188,7 @@ def _join_through_lds(tiles: Sequence[Tile], axis: int) -> Tile:
     return load_tile(make_tile_window(view, shape), distribution=_before_split(tiles, axis))
 
 
+@recorded
 def join(tiles: Sequence[_Tile], axis: int = 0) -> _Tile:
     """A new tile with these one after another along an axis that they have, as NumPy's `concatenate`.
 

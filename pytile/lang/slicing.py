@@ -8,6 +8,7 @@ from pytile.core.index import Index
 from pytile.core.origin import refuse
 from pytile.ir.values import Slot
 from pytile.lang.placement import own_slot, slot_map
+from pytile.lang.recording import recorded
 from pytile.lang.registers import compute_step, distribution_of, register_of
 from pytile.lang.tile import Tile, index_tile, with_dtype
 from pytile.lang.trace import kernel
@@ -68,6 +69,7 @@ def box_within_threads(
     return None if distribution is None or slot is None else (distribution, slot)
 
 
+@recorded
 def slice_tile(tile: Tile, start: Sequence[int], lengths: Sequence[int], steps: Sequence[int] | None = None) -> Tile:
     """A copy of the box at `start`, of which every thread must hold an equal share.
 

@@ -20,6 +20,7 @@ from pytile.ir.values import Constant, Operand, Scalar
 from pytile.lang.control import in_32_bits
 from pytile.lang.placement import default_distribution
 from pytile.lang.promotion import as_truth_if, common_type, float_type, is_truth, type_of
+from pytile.lang.recording import current_tape
 from pytile.lang.registers import TileBase, compute_step, own_element, register_of, view_as, widen
 from pytile.lang.trace import in_reference, is_tracing, kernel
 from pytile.lang.typed_arrays import cast_array
@@ -208,7 +209,10 @@ def _compute(result: Tile, function: str, values: Sequence[Tile | Operand]) -> T
         # Slots would be overwritten before they are read.
         temporary = _compute(Tile(result.dtype, result.distribution), function, values)
         return _compute(result, "copy", [temporary])
-    return compute_step(result, function, operands)
+    compute_step(result, function, operands)
+    if tape := current_tape():
+        tape.note_step(function, values, result)
+    return result
 
 
 def largest_distribution(values: Sequence[object]) -> TileDistribution | None:

@@ -14,6 +14,7 @@ from pytile.core import bits, dtypes
 from pytile.core.dtypes import BOOL, F32, F64, I32, DType, arithmetic_type
 from pytile.core.index import Expr
 from pytile.lang.promotion import promoted, with_wide_constants
+from pytile.lang.recording import StandIn, recorded
 from pytile.lang.registers import TileBase
 from pytile.lang.trace import in_reference, is_tracing
 
@@ -32,6 +33,8 @@ def _in_place(ufunc: np.ufunc) -> _Update:
     """As a tile's `+=`, which may widen it."""
 
     def update(self: "TypedArray", other: object) -> np.ndarray:
+        if isinstance(other, StandIn):
+            return cast(np.ndarray, ufunc(self, other, out=self))
         result = ufunc(self, other)
         if (result.dtype, result.shape) != (self.dtype, self.shape):
             return cast(np.ndarray, result)
@@ -52,6 +55,8 @@ class TypedArray(np.ndarray):
         self.element_type = cast(TypedArray, source).element_type if is_alike else None
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> object:
+        if any(isinstance(value, StandIn) for value in inputs):
+            return NotImplemented
         function = getattr(ufunc, method)
         if options.get("out") is not None:
             options["out"] = tuple(map(_plain, cast(Sequence[object], options["out"])))
@@ -85,6 +90,8 @@ class TypedArray(np.ndarray):
         args: Iterable[object],
         kwargs: Mapping[str, object],
     ) -> object:
+        if any(issubclass(kind, StandIn) for kind in types):
+            return NotImplemented
         args = tuple(args)
         if function is np.where and len(args) == 3:
             condition, *values = args
@@ -196,6 +203,7 @@ def as_result(elements: np.ndarray) -> np.ndarray:
     return typed(elements, elements.dtype) if in_reference() else elements
 
 
+@recorded
 def cast_array(values: object, dtype: DType) -> TypedArray:
     """`cast_tile` in a reference, which rounds to no float type but those that only serve to quantize."""
     is_kept = dtypes.is_float(dtype) and dtype not in (dtypes.E2M1, dtypes.E8M0)

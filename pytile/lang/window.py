@@ -21,6 +21,7 @@ from pytile.lang.control import IndexVariable, in_32_bits, lane_id, warp_id
 from pytile.lang.holders import has_copies, holders_of
 from pytile.lang.placement import default_distribution, own_coordinates
 from pytile.lang.promotion import type_of
+from pytile.lang.recording import recorded
 from pytile.lang.registers import distribution_of, register_of
 from pytile.lang.sources import Elements, Fetch, past_indirections
 from pytile.lang.tile import (
@@ -320,6 +321,7 @@ def tile_coordinates(window: TileWindow | Tile, distribution: TileDistribution |
 def tile_coordinates(
     window: ArrayWindow | np.ndarray, distribution: TileDistribution | None = ...
 ) -> tuple[np.ndarray, ...]: ...
+@recorded
 def tile_coordinates(
     window: TileWindow | Tile | ArrayWindow | np.ndarray, distribution: TileDistribution | None = None
 ) -> tuple[Tile | np.ndarray, ...]:
