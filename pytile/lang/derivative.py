@@ -105,8 +105,9 @@ def _of_tiles(
         return term
 
     def own(slope: Slope) -> Slope:
-        """It may be the value, or a tile of the caller's."""
-        return Slope._make(+term if isinstance(term, Tile) else term for term in slope)
+        """A copy, since either part may be the value, or a tile of the caller's."""
+        factor, mask = slope
+        return Slope(+factor if isinstance(factor, Tile) else factor, +mask if isinstance(mask, Tile) else mask)
 
     found = _sweep(tape.nodes, tape.finish(value), spread)
     slopes = [own(found[node]) if node in found else None for node in tape.nodes[: len(arguments)]]
