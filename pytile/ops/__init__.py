@@ -4,6 +4,8 @@ from pytile.ops.contraction import BatchedContraction
 from pytile.ops.conv.operators import ConvBackwardData, ConvBackwardWeight, ConvForward
 from pytile.ops.gemm import Gemm
 from pytile.ops.grouped_gemm import GroupedGemm
+from pytile.ops.moe.sorting import MoeSorting
+from pytile.ops.moe.topk_softmax import TopkSoftmax
 from pytile.ops.permute import Permute
 
 __all__ = [
@@ -13,5 +15,7 @@ __all__ = [
     "ConvForward",
     "Gemm",
     "GroupedGemm",
+    "MoeSorting",
     "Permute",
+    "TopkSoftmax",
 ]
