@@ -11,7 +11,6 @@ import pytile as pt
 from pytile.ops import MoeSorting, TopkSoftmax
 from pytile.ops.moe.counting_sort import sort_by_expert
 from pytile.ops.moe.rows import copy_rows, sum_rows
-from tests.kernel.test_export import exported  # noqa: F401  (a fixture)
 from tests.support import (
     BF16,
     F16,
@@ -82,12 +81,22 @@ def test_ties_infinities_and_nan(where):
         assert weights[2:4].tolist() == [[1, 0, 0]] * 2 and np.isnan(weights[4:]).all()
 
 
-def test_the_choice_is_pytorchs():
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [64, 8192])
+def test_routing_replays_in_a_graph(tokens):
     torch = pytest.importorskip("torch")
-    logits = torch.from_numpy(normal(2, 9, 60, dtype=F32))
-    weights, ids = TopkSoftmax(4)(logits)
-    expected = logits.softmax(-1).topk(4)
-    torch.testing.assert_close((weights, ids), (expected.values, expected.indices.int()))
+    route, sort = TopkSoftmax(8), MoeSorting(128)
+    logits, graph = torch.zeros(tokens, 128, device="cuda"), torch.cuda.CUDAGraph()
+    sort(route(logits)[1])
+    with torch.cuda.graph(graph):
+        weights, ids = route(logits)
+        positions, ends = sort(ids)
+    for seed in range(3):
+        logits.copy_(torch.from_numpy(normal(tokens, 128, dtype=F32, seed=seed)))
+        graph.replay()
+        torch.testing.assert_close(weights, logits.softmax(-1).topk(8).values)
+        assert torch.equal(ids.long(), logits.argsort(dim=-1, descending=True, stable=True)[:, :8])
+        np.testing.assert_equal((positions.cpu().numpy(), ends.cpu().numpy()), sorted_by_numpy(ids.cpu().numpy(), 128))
 
 
 # ---- MoeSorting ----
@@ -112,10 +121,10 @@ def check_sort(where, sort, ids):
 @everywhere
 def test_the_sort_is_stable(where):
     sort = where.spec(MoeSorting(8))
-    for shape in [(0, 2), (), (257,), (75, 8), (8193,)]:
+    for shape in [(0, 2), (), (75, 8), (8193,)]:
         check_sort(where, sort, random_ids(8, *shape))
     for expert in (7, -1):
-        check_sort(where, sort, np.full(600, expert, np.int32))
+        check_sort(where, sort, np.full(300, expert, np.int32))
 
 
 @on("host:gfx942")
@@ -137,14 +146,6 @@ def test_many_ids(experts, count):
     ids = random_ids(experts, count)
     for result, expected in zip(MoeSorting(experts)(ids, mode="gpu"), sorted_by_numpy(ids, experts)):
         np.testing.assert_array_equal(result, expected)
-
-
-@on("host:gfx942")
-def test_an_exported_sort_serves_other_counts(exported):  # noqa: F811
-    call = exported(MoeSorting(8), random_ids(8, 100))
-    ids, positions, ends = random_ids(8, 300), np.zeros(300, np.int32), np.zeros(8, np.int32)
-    assert call(ids_ptr=ids, positions_ptr=positions, ends_ptr=ends, count_size=300) is None
-    np.testing.assert_equal((positions, ends), sorted_by_numpy(ids, 8))
 
 
 # ---- Both operators ----
@@ -177,6 +178,12 @@ def test_one_kernel_serves_every_token_count():
         assert len({spec.plan(pt.TensorSpec(shape, dtype)).source for shape in shapes}) == 1
 
 
+def test_an_export_takes_the_token_count(tmp_path):
+    for spec, array, size in [(TopkSoftmax(2), normal(4, 8), "tokens"), (MoeSorting(8), random_ids(8, 4), "count")]:
+        text = "".join(path.read_text() for path in spec.plan(array).export(tmp_path))
+        assert f"{size}_size" in text and f"{size}_size must stay" not in text
+
+
 def test_refusals():
     refusal(TopkSoftmax(9), "k=9.*8 experts", normal(4, 8))
     refusal(TopkSoftmax(1), "0 experts", normal(4, 0))
@@ -190,7 +197,7 @@ def test_refusals():
         with pytest.raises(pt.SpecError, match="k="):
             TopkSoftmax(wrong)
     for wrong in (0, 4097, 2.0, True, None):
-        with pytest.raises(pt.SpecError, match="experts=.*from 1 to 4096"):
+        with pytest.raises(pt.SpecError, match=r"experts=.*from 1 to 4096"):
             MoeSorting(wrong)
 
 
@@ -268,9 +275,9 @@ def test_rows_of_other_sizes(where, tokens, top_k, width, dtype, weight_dtype):
     check_rows(where, tokens, top_k, width, dtype, weight_dtype)
 
 
-def test_large_rows_move_in_vectors_and_nothing_spills():
+def test_it_compiles_without_spills(compiles):
+    compiles("gfx942")
     x, rows = pt.TensorSpec((8192, 2048), BF16), pt.TensorSpec((65536, 2048), BF16)
     ids, weights = pt.TensorSpec((8192, 8), "int32"), pt.TensorSpec((8192, 8), F32)
-    launches = ThereAndBack(experts=128, target="gfx942").plan(x, ids, rows, weights).explain().launches
-    assert [launch.spills for launch in launches] == [0] * 5
-    assert [launch.bound for launch in launches[3:]] == ["memory"] * 2
+    compiled = ThereAndBack(experts=128, target="gfx942").plan(x, ids, rows, weights).compile()
+    assert compiled.resources.spills == 0

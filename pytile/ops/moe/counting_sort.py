@@ -100,13 +100,13 @@ class _Placer:
     def _equals_before_in_group(self, bins: lang.Tile) -> lang.Tile:
         down = [lang.num_warps(), lang.target().warp_size]
         pairs = lang.make_tile_distribution([down, [_GROUP]], [[(1, 0)], [(1, 1)]], [(2, 0)])
-        own, other = lang.tile_coordinates(lang.make_tile(pairs, "int32", 0))
+        _, other = lang.tile_coordinates(lang.make_tile(pairs, "int32", 0))
         others = lang.gather(self._bins, other + lang.thread_id() // _GROUP * _GROUP)
-        return lang.reduce((others == bins[:, None]) & (other < own % _GROUP), "sum", 1)
+        return lang.reduce((others == bins[:, None]) & (other < lang.thread_id() % _GROUP), "sum", 1)
 
     def place(self, bins: lang.Tile) -> lang.Tile:
         """The rows of one id from each thread."""
-        shift = 8 * (lang.tile_coordinates(bins)[0] // _GROUP)
+        shift = lang.make_tile(_in_runs(_THREADS, 1), "int32", 8 * (lang.thread_id() // _GROUP))
         lang.store_tile(lang.make_tile_window(self._bins, (_THREADS,)), bins)
         lang.scatter(self._tallies, 1 << shift, bins, op="atomic_add")
         lang.block_sync_lds()
