@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 import attrs
 import numpy as np
@@ -58,6 +58,7 @@ from pytile.lang import TensorView
 from pytile.lang.trace import ProgramTrace
 from pytile.targets import Target
 
+Weight = TypeVar("Weight")
 _GEMM_FIELDS = ("traits", "split_k", "partitioner", "shape", "pipeline")
 
 
@@ -130,11 +131,24 @@ class GemmOperator(Operator):
         keywords_by_width(chain)
         if not self.has_plain_matrices and (narrowing_of(chain).parts > 1 or any(self.operand_functions)):
             raise SpecError(
-                f"{who}'s matrices merge axes of its arrays, so it takes no op that narrows the result, and no function "
-                "of an operand; use Gemm or GroupedGemm."
+                f"{who}'s matrices merge axes of its arrays, so it takes no op that narrows the result, and no "
+                "function of an operand; use Gemm or GroupedGemm."
             )
 
     exports_other_sizes = True  # the one kernel states its own limits
+
+    def prepare(self, weight: Weight) -> Weight:
+        """An equal weight of [..., K, N], plain or `Quantized`, laid out so that the target reads it fastest.
+
+        Do it once, when the weight is loaded. The result lives in memory only, and is no format to store.
+        """
+        from pytile.quantization.repack import prepared
+
+        if not self.has_plain_matrices:
+            raise SpecError(
+                f"{type(self).__name__} takes its weights as they are; prepare is for Gemm and GroupedGemm."
+            )
+        return prepared(weight, self.target)
 
     # ---- What an operator supplies ----
 
@@ -391,7 +405,10 @@ class GemmOperator(Operator):
         note_late_items(program, matrices)
 
     def name_plan(self, symbols: Symbols) -> str:
-        operands = "tf32" if self.precision == "tf32" else next(iter(symbols.views.values())).dtype.name
+        first, *others = symbols.views.values()
+        operands = "tf32" if self.precision == "tf32" else first.dtype.name
+        if any(sources := [quantized_source_of(view) for view in (first, *others[:1])]):
+            operands = "_".join(source.encoding.code_dtype.name for source in sources if source)
         return "_".join([self.kernel_name, operands, str(self.out_dtype), *field_words(self), str(self.target)])
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: Arguments) -> Reference:

@@ -46,7 +46,7 @@ class PartialSums:
         lang.store_tile(window, accumulator)
 
     def _piece(self) -> tuple[int, int]:
-        """What one block makes of the result. With many parts it is small, so that enough blocks run to hide the loads' latency."""
+        """What one block makes of the result. With many parts it is small, so that more blocks hide the latency."""
         for reduction in arguments_of(self._problem).reductions.values():
             if reduction.slice_lengths:  # its workspace has a place for each of the main launch's slices
                 rows, columns = reduction.slice_lengths

@@ -35,7 +35,7 @@ class GemmQuantization:
 
     @property
     def is_interleaved(self) -> bool:
-        """Whether `spec.prepare` has ordered each 32 codes so that word t has those at 8 p + 2 t + e in nibble p + 4 e."""
+        """Whether, of each 32 codes, that at 8 p + 2 t + e lies in nibble p + 4 e of word t, as `prepare` puts it."""
         return self._encoding.is_interleaved
 
     @property

@@ -107,7 +107,8 @@ class GemmWork:
         entered for a partial sum. `lds_is_idle` promises that no thread can still be using the LDS that the epilogue
         takes, which saves a barrier.
 
-        Under a `NarrowingOp`, slices count the result's columns. The accumulator is [m, n], or [batch, m, n] where a block takes several batches; those have no feed.
+        Under a `NarrowingOp`, slices count the result's columns. The accumulator is [m, n], or [batch, m, n] where a
+        block takes several batches; those have no feed.
         """
         self._is_finished = True
         handover = Handover(slice_lengths, feed, lds_is_idle, is_only_tile=not self.has_many_items)

@@ -25,8 +25,8 @@ class GemmPipeline:
     by default; or `False` if they do not, so that `split_k` and Stream-K are refused.
 
     `lang.load_tile` on an item's windows gives any operand's elements, be it gathered, quantized or passed through a
-    function. Quantized ones come scaled, and rounded to `work.a.dtype`, unless the pipeline sets `applies_scales = True`
-    and takes them from `work.problem.quantization` itself.
+    function. Quantized ones come scaled, and rounded to `work.a.dtype`, unless the pipeline sets
+    `applies_scales = True` and takes them from `work.problem.quantization` itself.
 
     The other methods steer the choice of the spec's open fields. As they stand, they suit a pipeline in which every
     warp copies through one LDS buffer and multiplies with `lang.BlockGemm`.

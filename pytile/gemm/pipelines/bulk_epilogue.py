@@ -55,7 +55,7 @@ class BulkStoreOp(ep.EpilogueOp):
     buffers: int
     takes_whole_rows: bool = False
     is_grouped: bool = False
-    stands_for: ep.StoreOp | None = None
+    stands_for: ep.EpilogueOp | None = None
     box_dtype: lang.DType | None = None
     has_others: bool = False
 
@@ -65,7 +65,7 @@ class BulkStoreOp(ep.EpilogueOp):
 
     @property
     def _name(self) -> str:
-        return (self.stands_for and self.stands_for.to) or "out"
+        return self.stands_for.declare_keywords()[0].name if self.stands_for else "out"
 
     def declare_keywords(self) -> list[ep.Keyword]:
         return self.stands_for.declare_keywords() if self.stands_for else []

@@ -109,8 +109,8 @@ class GemmPipelineMixedInput(GemmPipeline):
         m, n, k = shape.block_tile
         if m % 8 or m > 256 or n not in _TILE_COLUMNS or k % 64:
             return [
-                f"the block tile {shape.block_tile} must have an M that is a multiple of 8 up to 256, an N of 64, 128 or "
-                "192, and a K that is a multiple of 64."
+                f"the block tile {shape.block_tile} must have an M that is a multiple of 8 up to 256, an N of 64, "
+                "128 or 192, and a K that is a multiple of 64."
             ]
         if (shape.block_warps, shape.warp_tile) != ((1, n // 16, 1), (m, 16, 16)):
             reasons.append(f"each warp takes 16 of N, so give block_warps={(1, n // 16, 1)}, warp_tile={(m, 16, 16)}.")

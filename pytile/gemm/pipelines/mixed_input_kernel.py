@@ -148,7 +148,7 @@ class MixedInputKernel:
     def _decode(self, gemm: lang.WarpgroupGemm, stage: lang.Index, k: int) -> lang.Tile:
         rows, start = self._b_lengths[0], k // self._side.codes_per_byte
         codes = self._order.of_lds(self._b.stage(stage))
-        zeros = self._zeros and self._of_rows(self._zeros, gemm, stage, k)
+        zeros = self._of_rows(self._zeros, gemm, stage, k) if self._zeros else None
         return Decoder(self._side, gemm)(lambda nbytes: lang.make_tile_window(codes, (rows, nbytes), (0, start)), zeros)
 
     def _multiply(self, gemm: lang.WarpgroupGemm, accumulator: lang.Tile, use: lang.Index) -> None:

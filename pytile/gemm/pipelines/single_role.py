@@ -244,8 +244,8 @@ class GemmPipelineAsync(SingleRolePipeline):
             reasons.insert(0, f"GemmPipelineAsync copies straight to LDS, which {case.target} cannot.")
         if case.problem.is_scaled or any(map(lang.is_computed, (case.problem.a, case.problem.b))):
             reasons.append(
-                "GemmPipelineAsync copies straight to LDS, and a quantized operand, or one with a function, has to pass "
-                "through registers."
+                "GemmPipelineAsync copies straight to LDS, and a quantized operand, or one with a function, has to "
+                "pass through registers."
             )
         return reasons
 

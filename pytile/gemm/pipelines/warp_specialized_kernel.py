@@ -361,24 +361,24 @@ class WarpSpecializedKernel:
                 accumulator += part
         return accumulator
 
-    def _multiply_and_scale(self, whole: lang.WarpgroupGemm, item: WorkItem, first: lang.Index) -> lang.Tile:
+    def _multiply_and_scale(self, gemm: lang.WarpgroupGemm, item: WorkItem, first: lang.Index) -> lang.Tile:
         """Each block of K is summed from 0, a band of rows at a time, so that few registers hold unscaled sums."""
         m, n, k = self.work.shape.block_tile
         rows, depth = WARP_ROWS * lang.num_warps(), self.work.problem.scale_depth(k)
-        gemm = lang.WarpgroupGemm((rows, n, depth), whole.dtype, whole.precision)
-        bands = {top: gemm.zeros() for top in range(0, m, rows)}
+        of_band = lang.WarpgroupGemm((rows, n, depth), gemm.dtype, gemm.precision)
+        bands = {top: of_band.zeros() for top in range(0, m, rows)}
         parts = list(itertools.product(range(0, k, depth), bands))
         with _turn(self.multiplying, item):
             for step in lang.range(item.steps):
                 stage = self.ring.wait(first + step)
                 for left, top in parts:
-                    sums = _unset_accumulator(gemm)
+                    sums = _unset_accumulator(of_band)
                     a, b = (
                         self.a.stage(stage).at((top, left), (rows, depth)),
                         self.b.stage(stage).at((0, left), (n, depth)),
                     )
-                    gemm(sums, a, b, accumulate=False)
-                    scales = [each.read(gemm.c_distribution, stage, left, top) for each in self.scales]
+                    of_band(sums, a, b, accumulate=False)
+                    scales = [each.read(of_band.c_distribution, stage, left, top) for each in self.scales]
                     lang.wait_group("wgmma", 0, [sums])
                     if (left, top) == parts[-1]:
                         lang.warp_sync()
