@@ -66,6 +66,7 @@ from pytile.kernel.symbols import Symbols
 from pytile.kernel.wrappers import Gathered, PerGroup
 from pytile.lang.trace import ProgramTrace
 from pytile.layout.curve import SpaceFillingCurve
+from pytile.quantization.quantize import quantize
 from pytile.quantization.quantized import Quantized
 from pytile.runtime.arrays import ArrayLayout, TensorSpec
 from pytile.sim.options import SimulationOptions
@@ -160,6 +161,7 @@ __all__ = [
     "lang",
     "ops",
     "precompile",
+    "quantize",
     "tune",
     "uint4",
 ]

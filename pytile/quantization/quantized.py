@@ -4,7 +4,7 @@ import copy
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, Self, cast
+from typing import Self, cast
 
 import attrs
 
@@ -14,24 +14,17 @@ from pytile.core.checks import is_int, plain
 from pytile.core.dtypes import E2M1, FLOAT8, I4, I8, U4, U8, DType, DTypeLike
 from pytile.core.errors import SpecError
 from pytile.kernel.wrappers import Wrapper, outline_of
+from pytile.quantization import checkpoints
+from pytile.quantization.conversion import convert
+from pytile.quantization.dequantizer import Dequantizer
 from pytile.quantization.encoding import WHOLE_AXIS, Encoding
 from pytile.quantization.form import QuantizedForm
-from pytile.runtime.arrays import ArrayLayout, TensorSpec
+from pytile.quantization.storage import transposed
+from pytile.runtime.arrays import ArrayLayout
 
 CODE_TYPES = (I4, U4, E2M1, I8, U8, *FLOAT8)
 _OWN_PARTS = ("codes", "scales", "zeros", "positions", "order", "rows", "array")
 _LONGEST_USUAL_BLOCK = 256
-
-
-class _Transposable(Protocol):
-    def swapaxes(self, first: int, second: int, /) -> object: ...
-
-
-def _transposed(array: object) -> object:
-    if isinstance(array, TensorSpec):
-        shape, strides, dtype, _ = ArrayLayout.of(array)
-        return TensorSpec((*shape[:-2], shape[-1], shape[-2]), dtype, (*strides[:-2], strides[-1], strides[-2]))
-    return cast(_Transposable, array).swapaxes(-1, -2)
 
 
 def checked_block(who: str, block: object) -> tuple[int, int]:
@@ -106,6 +99,7 @@ class Quantized(Wrapper):
     """
 
     form: QuantizedForm
+    was_ocp = False  # `prepare` has converted its 8-bit floats to FNUZ, and so can convert them back
 
     def __init__(
         self,
@@ -200,14 +194,75 @@ class Quantized(Wrapper):
         """With the last two axes exchanged. Nothing is copied."""
         shuffled = self.form.shuffled_axis
         encoding, axis = self.form.encoding.transposed(), None if shuffled is None else -3 - shuffled
-        matrices = {name: _transposed(self.arrays[name]) for name in _OWN_PARTS[:3] if name in self.arrays}
+        matrices = {name: transposed(self.arrays[name]) for name in _OWN_PARTS[:3] if name in self.arrays}
         turned = with_storage(self, attrs.evolve(self.form, encoding=encoding, shuffled_axis=axis), matrices)
         turned.block = self.block[1], self.block[0]
         turned.shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
         return cast(Self, turned)
 
+    def dequantize(self) -> object:
+        """The matrix as a new row-major array of float32, of the codes' library and on their device."""
+        return convert(Dequantizer(), self)[0]
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape}, code_dtype={self.code_dtype}, block={self.block})"
+
+    # ---- Checkpoints. Each gives [..., K, N], with codes that are contiguous along K. ----
+
+    @classmethod
+    def _from_layer(cls, layer: checkpoints.Layer) -> Self:
+        matrix = cls(layer.codes, layer.scales, layer.zeros, block=layer.block, code_dtype=layer.code_dtype).mT
+        if not layer.shuffle:
+            return matrix
+        return cast(Self, with_storage(matrix, attrs.evolve(matrix.form, shuffled_axis=-2), layer.shuffle))
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: object,
+        qzeros: object,
+        scales: object,
+        g_idx: object = None,
+        *,
+        checkpoint_format: str,
+        group_size: int | None = None,
+    ) -> Self:
+        """A GPTQ layer of 4 or 8 bits. `checkpoint_format` is "gptq", which stores each zero less one, or "gptq_v2".
+
+        `g_idx` is read on the host. Without it, `group_size` is needed if it does not divide K.
+        """
+        return cls._from_layer(checkpoints.read_gptq(qweight, qzeros, scales, g_idx, checkpoint_format, group_size))
+
+    @classmethod
+    def from_awq(cls, qweight: object, qzeros: object, scales: object) -> Self:
+        """An AWQ layer of the version "gemm"."""
+        return cls._from_layer(checkpoints.read_awq(qweight, qzeros, scales))
+
+    @classmethod
+    def from_compressed_tensors(
+        cls,
+        weight_packed: object,
+        weight_scale: object,
+        weight_zero_point: object = None,
+        weight_shape: object = None,
+        weight_g_idx: object = None,
+        *,
+        group_size: int | None = None,
+    ) -> Self:
+        """A "pack-quantized" layer of 4 or 8 bits. It is taken to have 4 if only the first two arrays are passed."""
+        arrays = weight_packed, weight_scale, weight_zero_point, weight_shape, weight_g_idx
+        return cls._from_layer(checkpoints.read_compressed_tensors(*arrays, group_size))
+
+    @classmethod
+    def from_block_fp8(cls, weight: object, weight_scale_inv: object, block: tuple[int, int] = (128, 128)) -> Self:
+        """A `weight` of [..., N, K], as in DeepSeek-V3. `block` is the checkpoint's `weight_block_size`, N first."""
+        block = checked_block("Quantized.from_block_fp8", block)
+        return cls._from_layer(checkpoints.read_block_fp8(weight, weight_scale_inv, block))
+
+    @classmethod
+    def from_mxfp4(cls, blocks: object, scales: object) -> Self:
+        """`blocks` of [..., N, K/32, 16] and `scales` of [..., N, K/32], as in gpt-oss."""
+        return cls._from_layer(checkpoints.read_mxfp4(blocks, scales))
 
 
 def with_storage(matrix: Quantized, form: QuantizedForm, arrays: Mapping[str, object]) -> Quantized:
