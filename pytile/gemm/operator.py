@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeVar, cast
 
 import attrs
 import numpy as np
@@ -145,10 +145,8 @@ class GemmOperator(Operator):
         from pytile.quantization.repack import prepared
 
         if not self.has_plain_matrices:
-            raise SpecError(
-                f"{type(self).__name__} takes its weights as they are; prepare is for Gemm and GroupedGemm."
-            )
-        return prepared(weight, self.target)
+            raise SpecError(f"{type(self).__name__} takes weights as they are; prepare is for Gemm and GroupedGemm.")
+        return cast(Weight, prepared(weight, self.target))
 
     # ---- What an operator supplies ----
 

@@ -1,7 +1,7 @@
 """The operators that move codes and scales into another order in memory."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 import attrs
 import numpy as np
@@ -153,7 +153,7 @@ class Repacker(Conversion):
                 else:
                     code = lang.gather(words, *batch, *at)
                 code = lang.cast_tile(code & (2**self.source.bits - 1), I32)
-                return self.change(code) if self.change else code
+                return cast(lang.Tile, self.change(code)) if self.change else code
 
             first = code_at(columns * in_byte)
             lang.store_tile(window, first | code_at(columns * 2 + 1) << 4 if in_byte == 2 else first)
