@@ -71,7 +71,7 @@ _PLAIN_STORE_REGISTERS = 44  # more, where TMA cannot store the result
 _WGMMA_REGISTERS = 26  # that one instruction needs beside its own, before setmaxnreg counts
 _PRODUCER_REGISTERS = 24
 _SEARCHING_REGISTERS = 40  # for a tile's group
-_SCALING_REGISTERS = 48  # to bring scales; with a search, 8 more
+_SCALING_REGISTERS = 40  # to bring scales; with a search, 16 more
 _GATHERING_REGISTERS = 72
 _GATHERED_CONSUMER_REGISTERS = 72  # beside its accumulators, where the producer could use the rest
 
@@ -114,7 +114,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             stream_b=bool(self.stream_b),
             promotes=self._promotes(work.a.dtype),
             prefetches=lds_bytes <= lang.target().lds_bytes - _RESERVED_LDS_BYTES,
-            registers=self._registers(work.shape, holds_tiles, _producers_own_registers(work.problem)),
+            registers=self._registers(work.shape, holds_tiles, work.problem),
         )
         WarpSpecializedKernel(settings, work).trace()
 
@@ -156,15 +156,18 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
     def _starting_registers(self, shape: TileGemmShape) -> int:
         return min(256, 512 // self._warpgroups(shape) // 8 * 8)
 
-    def _registers(self, shape: TileGemmShape, holds_tiles: bool, own: int = _PRODUCER_REGISTERS) -> tuple[int, int]:
+    def _registers(
+        self, shape: TileGemmShape, holds_tiles: bool, problem: GemmProblem | None = None
+    ) -> tuple[int, int]:
         """A producer's and a consumer's, out of the block's. A producer `holds_tiles` to gather or turn them."""
         start = self._starting_registers(shape)
         consumers = self._warpgroups(shape) - 1
         shared = start * (consumers + 1)
-        least_for_producer = _GATHERING_REGISTERS if holds_tiles else own
+        least_for_producer = _GATHERING_REGISTERS if holds_tiles else _producers_own_registers(problem)
         consumer = min(256, (shared - least_for_producer) // consumers // 8 * 8)
         m, n, _ = shape.block_tile
-        has_one_accumulator = shape.warp_tile is not None and shape.warp_tile[2] == 16 and own <= _SEARCHING_REGISTERS
+        is_scaled = problem is not None and problem.is_scaled
+        has_one_accumulator = shape.warp_tile is not None and shape.warp_tile[2] == 16 and not is_scaled
         if holds_tiles and has_one_accumulator:
             # The producer keeps each row's place in registers, so it gets what the consumers can spare.
             enough = lang.ceil_div(m * n // (32 * shape.num_warps) + _GATHERED_CONSUMER_REGISTERS, 8) * 8
@@ -287,15 +290,11 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         threads = 32 * shape.num_warps
         copies = 2 if self._promotes(case.dtype) else 1
         needed = copies * (m * n // threads)
-        elements, own = f"2 x {m} x {n}" if copies == 2 else f"{m} x {n}", _PRODUCER_REGISTERS
+        elements = f"2 x {m} x {n}" if copies == 2 else f"{m} x {n}"
         if case.problem.is_scaled:  # a band of rows at a time
             band = WARP_ROWS * shape.num_warps
-            needed, elements, own = (
-                (m + band) * n // threads,
-                f"({m} + {band}) x {n}",
-                _producers_own_registers(case.problem),
-            )
-        _, allowed = self._registers(shape, _producer_holds_tiles(shape, case), own)
+            needed, elements = (m + band) * n // threads, f"({m} + {band}) x {n}"
+        _, allowed = self._registers(shape, _producer_holds_tiles(shape, case))
         if needed + _SPARE_REGISTERS > allowed:
             return [
                 f"the accumulator needs {elements} / {threads} threads = {needed} registers in each thread, and a "
@@ -341,7 +340,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             epilogue += _SEARCHING_REGISTERS
         if case.problem.is_scaled:  # the epilogue reuses these
             epilogue = max(epilogue, n // 2 + registers_for_scales(shape, case.problem) + _SPARE_REGISTERS)
-        _, allowed = self._registers(shape, _producer_holds_tiles(shape, case), _producers_own_registers(case.problem))
+        _, allowed = self._registers(shape, _producer_holds_tiles(shape, case), case.problem)
         return allowed - accumulator - epilogue
 
     def estimate_cycles(self, shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
@@ -397,9 +396,11 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             yield shape, attrs.evolve(self, stages=stages), traits
 
 
-def _producers_own_registers(problem: GemmProblem) -> int:
+def _producers_own_registers(problem: GemmProblem | None) -> int:
+    if problem is None:
+        return _PRODUCER_REGISTERS
     if problem.is_scaled:
-        return _SCALING_REGISTERS + (8 if problem.is_grouped else 0)
+        return _SCALING_REGISTERS + (16 if problem.is_grouped else 0)
     return _SEARCHING_REGISTERS if problem.is_grouped else _PRODUCER_REGISTERS
 
 
