@@ -22,7 +22,6 @@ from pytile.quantization.scaling import Values
 from pytile.runtime.arrays import ArrayLayout, TensorSpec
 
 _MOST_THREADS = 256
-_VECTOR = 8  # elements
 # Of a tile, in elements.
 _USUAL_SIZE, _LOOPED_SIZE, _LARGEST_SIZE = 2**12, 2**13, 2**14
 
@@ -158,10 +157,11 @@ class Quantizer(Conversion):
         region = down, across
         counts = [size // block for size, block in zip(region, self.block)]
         in_blocks = (counts[0], tile[0] // counts[0], counts[1], tile[1] // counts[1])
-        # Threads that share a block each work out its scale, so under tall blocks they are given more rows.
+        # Threads that share a block each work out its scale, so under tall blocks they get more rows and fewer columns.
         for_thread = 16 if self.block[0] == 1 else 64
+        vector = 4 if self.block[0] > self.block[1] else 8  # elements
         warps = max(1, min(math.prod(tile) // for_thread, _MOST_THREADS) // lanes)
-        distribution = lang.make_raked_distribution(tile, warps, lanes, _VECTOR)
+        distribution = lang.make_raked_distribution(tile, warps, lanes, vector)
 
         with program.launch("quantize", make_grid(x.shape, region), warps):
             *batch, row, column = locate_tile(x.shape, region)

@@ -1,12 +1,16 @@
 """`pt.quantize` follows its rules, and gives the same bits wherever it runs."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import pytile as pt
+from pytile.quantization import conversion
 from pytile.quantization.quantized import CODE_TYPES
 from pytile.quantization.quantizer import Quantizer
-from tests.quantization.ways import assert_same_bits, meaning, ways
+from tests.amd_host.device import cpu_tensors_on, host_device
+from tests.quantization.ways import Way, assert_same_bits, meaning, ways
 from tests.support import BF16, F16, F32, normal
 
 # The largest code, and the largest error in units of the scale.
@@ -79,6 +83,16 @@ def test_the_codes_follow_the_order_in_memory(way):
     assert_same_bits(spaced, pt.quantize(w[::2, 1::2].copy(), pt.int4, (2, 1)))
 
 
+def test_a_device_s_later_calls_may_have_other_sizes(monkeypatch):
+    """It runs the AMD source, compiled for the CPU. A spec remembers its device, so this one gets specs of its own."""
+    way = Way("torch")
+    monkeypatch.setattr(conversion, "_first_equal", functools.cache(lambda spec: spec))
+    with cpu_tensors_on(host_device("gfx942")):
+        for rows in (70, 134, 6):
+            x = with_hard_values((rows, 48), BF16)
+            assert_same_bits(way.get(way(pt.quantize, x, pt.uint4, (32, 1))), pt.quantize(x, pt.uint4, (32, 1)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", ["gpu"], indirect=True)
 @pytest.mark.parametrize("dtype", CODE_TYPES, ids=str)
@@ -115,10 +129,10 @@ def test_an_empty_matrix(way, shape):
 
 
 def test_the_usual_blocks_take_one_launch_that_reads_in_vectors():
-    for block in [(1, 128), (128, 1)]:
+    for block, width in [((1, 128), 16), ((128, 1), 8)]:
         spec = Quantizer(dtype=np.dtype(np.int8), block=block, stored_dtype=np.dtype(np.int8), packed_axis=None)
         source = spec.replace(target="sm_90").plan(pt.TensorSpec((14336, 4096), BF16)).source
-        assert source.count("__global__") == 1 and "Vectors of 16 bytes go through x_ptr" in source
+        assert source.count("__global__") == 1 and f"Vectors of {width} bytes go through x_ptr" in source
 
 
 @pytest.mark.parametrize(
