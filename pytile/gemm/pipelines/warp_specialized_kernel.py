@@ -367,12 +367,12 @@ class WarpSpecializedKernel:
         rows, depth = WARP_ROWS * lang.num_warps(), self.work.problem.scale_depth(k)
         of_band = lang.WarpgroupGemm((rows, n, depth), gemm.dtype, gemm.precision)
         bands = {top: of_band.zeros() for top in range(0, m, rows)}
+        sums = of_band.zeros()  # one tile for all, or ptxas overlaps the bands and spills
         parts = list(itertools.product(range(0, k, depth), bands))
         with _turn(self.multiplying, item):
             for step in lang.range(item.steps):
                 stage = self.ring.wait(first + step)
                 for left, top in parts:
-                    sums = _unset_accumulator(of_band)
                     a, b = (
                         self.a.stage(stage).at((top, left), (rows, depth)),
                         self.b.stage(stage).at((0, left), (n, depth)),
