@@ -10,7 +10,7 @@ from typing import NamedTuple
 import attrs
 
 from pytile import lang
-from pytile.core.dtypes import BF16, F16, F32, FLOAT8, DType
+from pytile.core.dtypes import BF16, F16, F32, FLOAT8, I8, DType
 from pytile.gemm.operand_functions import OperandFunction, applied_to
 from pytile.gemm.quantization import GemmQuantization, Sides
 from pytile.lang.sources import Indirection, gathered_along
@@ -166,9 +166,9 @@ def make_operands(
     if not _keeps_scales_apart((a, b), dtype) or (shifts_k and any(map(quantized_source_of, (a, b)))):
         return Operands(applied_to(a, None, F32), applied_to(b, None, F32))
 
-    # 3. Two operands of one 8-bit float are multiplied as such.
+    # 3. Two operands of one 8-bit type are multiplied as such.
     bare = _bare_type(a)
-    if bare is not None and bare in FLOAT8 and bare == _bare_type(b) and _keeps_scales_apart((a, b), bare):
+    if bare is not None and bare in (*FLOAT8, I8) and bare == _bare_type(b) and _keeps_scales_apart((a, b), bare):
         dtype = bare
     (a, of_a), (b, of_b) = _apart(a, dtype), _apart(b, dtype)
     return Operands(a, b, (of_a, of_b))

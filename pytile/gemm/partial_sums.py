@@ -29,7 +29,7 @@ class PartialSums:
         self._tile = tile[:2]
         self._columns = tile[1] // problem.column_parts  # of the result, in a tile
         lengths = (schedule.cluster, schedule.slots, *self._tile)
-        self._sums = program.workspace("partial_sums", lang.arithmetic_type(problem.a.dtype), lengths)
+        self._sums = program.workspace("partial_sums", problem.sum_dtype, lengths)
 
     def _view(self, origin: tuple[Index, ...], end: Index) -> lang.TensorView:
         """Up to slot `end`, and without what hangs over the result's edges."""

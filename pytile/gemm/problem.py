@@ -17,6 +17,7 @@ from pytile.gemm.quantization import Sides, with_views_seen
 from pytile.gemm.regions import Groups, Sizes
 from pytile.lang.view import source_of
 from pytile.layout.runs import run_length, with_padded_runs
+from pytile.quantization.encoding import WHOLE_AXIS
 
 Axis = Literal["m", "n", "k"]
 
@@ -70,6 +71,16 @@ class GemmProblem:
     def is_scaled(self) -> bool:
         """Whether an operand has `quantization`."""
         return any(self.quantization)
+
+    @property
+    def scales_change_along_k(self) -> bool:
+        """If not, it is enough to scale the whole sums, once."""
+        return any(side.block[1] != WHOLE_AXIS for side in self.quantization if side)
+
+    @property
+    def sum_dtype(self) -> lang.DType:
+        """Of the accumulator that the epilogue gets. Scales make floats of integers' sums."""
+        return lang.element_type("float32") if self.is_scaled else lang.arithmetic_type(self.a.dtype)
 
     def scale_depth(self, depth: int) -> int:
         """The K, within a tile of this depth, for which both operands' scales are sure to stay the same."""

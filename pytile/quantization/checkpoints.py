@@ -182,8 +182,8 @@ def read_awq(qweight: object, qzeros: object, scales: object) -> Layer:
 
 
 def _stated_k(who: str, weight_shape: object, n: int) -> int:
-    if isinstance(weight_shape, TensorSpec) or storage.place_of(f"{who}: weight_shape", weight_shape):
-        raise SpecError(f"{who}: weight_shape must be known on the host; pass (N, K), or weight_shape.tolist().")
+    if isinstance(weight_shape, TensorSpec):
+        raise SpecError(f"{who}: weight_shape is a TensorSpec, which has no values; pass (N, K).")
     is_array = library_owning(weight_shape) is not None
     stated = storage.copy_to_host("weight_shape", weight_shape) if is_array else np.array(weight_shape, object)
     if stated.ndim and stated.shape[-1] >= 2:

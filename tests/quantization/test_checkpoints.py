@@ -21,8 +21,6 @@ def sample(name):
     arrays = {key.partition("/")[2]: array.copy() for key, array in ARRAYS.items() if key.startswith(f"{name}/")}
     if "weight" in arrays:
         arrays |= {"weight": arrays["weight"].view(pt.float8_e4m3fn), "block": arrays["block"].tolist()}
-    if "weight_shape" in arrays:
-        arrays["weight_shape"] = arrays["weight_shape"].tolist()
     kind, expected = name.partition("-")[0], arrays.pop("expected")
     return from_gptq if kind == "gptq" else getattr(Quantized, f"from_{kind}"), arrays, expected
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from pytile.codegen.helpers import amd, arithmetic, integers, memory, nibbles, nvidia, trigonometry
 from pytile.codegen.helpers.record import Helper
+from pytile.core.dtypes import E4M3
 from pytile.targets import Target
 from pytile.targets.families import buffer_flags
 
@@ -11,6 +12,10 @@ from pytile.targets.families import buffer_flags
 def helpers_of(target: Target) -> list[Helper]:
     shared = [*arithmetic.HELPERS, *integers.HELPERS, *nibbles.SHARED, *trigonometry.HELPERS, *memory.HELPERS]
     if target.vendor == "nvidia":
+        if E4M3 in target.operand_dtypes:
+            shared = [
+                each._replace(text=each.text + nvidia.FLOAT8_INSTRUCTIONS.get(each.names[0], "")) for each in shared
+            ]
         return [*nvidia.HELPERS, *nibbles.NVIDIA, *shared]
     flags = buffer_flags(target.family)
     text = f"\nconstexpr int pt_buffer_flags = {flags:#010x};  // the last word of a buffer's descriptor\n"

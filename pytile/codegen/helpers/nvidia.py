@@ -463,3 +463,29 @@ PT_DEVICE void pt_wait_phase(pt_address barrier, int parity) {
 """,
     ),
 ]
+
+_FLOAT8_FORMATS = {"e4m3": "3, 7, 0x7e", "e5m2": "2, 15, 0x7b"}
+# From sm_89 on, these follow the general templates of the same names. They round and saturate alike.
+FLOAT8_INSTRUCTIONS = {
+    "pt_from_float8": "".join(
+        f"""
+template <> PT_DEVICE float pt_from_float8<{parameters}, false>(unsigned bits) {{
+  float x;
+  asm("{{ .reg .b32 pair; .reg .b16 low, high; cvt.rn.f16x2.{name}x2 pair, %1; mov.b32 {{low, high}}, pair; cvt.f32.f16 %0, low; }}"
+      : "=f"(x) : "h"((unsigned short)bits));
+  return x;
+}}
+"""
+        for name, parameters in _FLOAT8_FORMATS.items()
+    ),
+    "pt_to_float8": "".join(
+        f"""
+template <> PT_DEVICE unsigned pt_to_float8<{parameters}, false>(float x) {{
+  unsigned short pair;
+  asm("cvt.rn.satfinite.{name}x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+  return pair;
+}}
+"""
+        for name, parameters in _FLOAT8_FORMATS.items()
+    ),
+}

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytile import epilogue as ep
-from pytile import lang
 from pytile.core.errors import SpecError
 from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines import single_role_cost
@@ -190,6 +189,6 @@ def through_lds(function: EpilogueFunction | None, problem: GemmProblem) -> ep.E
     elementwise = [] if function is None else [ep.ElementwiseOp(function)]
     tail = [ep.StoreOp(), ep.MoveWindowsOp()]
     if problem.arrays and function is not None:  # crossing LDS unrounded lets the inputs be loaded in wide vectors too
-        cast = ep.CastAndStoreToLdsOp(lang.arithmetic_type(problem.a.dtype))
+        cast = ep.CastAndStoreToLdsOp(problem.sum_dtype)
         return ep.EpilogueChainer([cast, ep.LoadFromLdsOp(), *elementwise, *tail])
     return ep.EpilogueChainer([*elementwise, ep.CastAndStoreToLdsOp(problem.out.dtype), ep.LoadFromLdsOp(), *tail])

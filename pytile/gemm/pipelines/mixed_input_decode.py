@@ -18,6 +18,7 @@ RUN = 32  # codes, of which a thread has a word in each of its rows
 _BF16, _F16 = lang.element_type("bfloat16"), lang.element_type("float16")
 _INT4, _UINT4, _FLOAT4 = (lang.element_type(name) for name in ("int4", "uint4", "float4_e2m1fn"))
 _INT8, _UINT8 = lang.element_type("int8"), lang.element_type("uint8")
+_FLOAT8_NAMES = {lang.element_type("float8_e4m3fn"): "e4m3", lang.element_type("float8_e5m2"): "e5m2"}
 _BOTH_HALVES = 0x00010001
 _OFFSETS = {_BF16: (0x4300, 128), _F16: (0x6400, 1024)}  # the bits, and their value
 _FLOAT4_PLACES = {_BF16: (6, 2.0**126), _F16: (9, 2.0**14)}  # of e2m1's three bits, and what makes up the bias
@@ -55,6 +56,20 @@ def _mask_and_flip(words: lang.Tile, mask: int, bits: int) -> lang.Tile:
     return lang.inline_asm(
         {"nvidia": "lop3.b32 %0, %1, %2, %3, 0x6a;"}, _masked_and_flipped, words, *constants, dtype="uint32"
     )
+
+
+def _widened_pairs(dtype: lang.DType, words: np.ndarray) -> np.ndarray:
+    return np.asarray(words.astype(np.uint16)[..., None].view(dtype).astype(_F16).view(np.uint32)[..., 0])
+
+
+_WIDENINGS = {dtype: functools.partial(_widened_pairs, dtype) for dtype in _FLOAT8_NAMES}
+
+
+def _float8_as_float16(codes: lang.Tile) -> lang.Tile:
+    """Exactly, by one instruction for each pair."""
+    text = f"{{ .reg .b16 pair; cvt.u16.u32 pair, %1; cvt.rn.f16x2.{_FLOAT8_NAMES[codes.dtype]}x2 %0, pair; }}"
+    words = lang.cast_tile(lang.pack(codes, "uint16"), "uint32")
+    return lang.unpack(lang.inline_asm({"nvidia": text}, _WIDENINGS[codes.dtype], words, dtype="uint32"), _F16)
 
 
 def is_converted_in_pairs(side: GemmQuantization, dtype: lang.DType) -> bool:
@@ -130,8 +145,10 @@ class Decoder:
             sign = 128 if side.code_dtype == _INT8 else 0
             bits = lang.cast_tile(lang.bitcast(codes, "uint8"), "uint32") ^ (0x4B000000 | sign)
             values = lang.bitcast(bits, "float32") - (2.0**23 + sign)
+        elif side.code_dtype in _FLOAT8_NAMES and not side.has_own_decode:
+            values = _float8_as_float16(codes)
         else:
             values = side.decode(codes)
         if zeros is not None or side.zero:
-            values = values - (side.zero if zeros is None else zeros)
+            values = lang.cast_tile(values, "float32") - (side.zero if zeros is None else zeros)
         return lang.cast_tile(values, self._dtype)

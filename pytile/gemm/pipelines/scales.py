@@ -75,6 +75,7 @@ class ScaleStages:
 
 def scaled(sums: lang.Tile, scales: Sequence[lang.Tile]) -> lang.Tile:
     """Where one operand has a single scale, the other's take it first, which saves a product for each sum."""
+    sums = lang.cast_tile(sums, "float32")
     if len(scales) == 2 and (1, 1) in (scales[0].shape, scales[1].shape):
         return sums * (scales[0] * scales[1])
     for scale in scales:
@@ -92,7 +93,9 @@ class ScaledGemm:
         self.c_distribution = whole.c_distribution
         self.instruction_family, self.instruction_shape = whole.instruction_family, whole.instruction_shape
         self.instruction_count, self.precision = whole.instruction_count, whole.precision
-        self.zeros = whole.zeros
+
+    def zeros(self) -> lang.Tile:
+        return lang.make_tile(self.c_distribution, "float32", 0, "acc")
 
     def __call__(self, c: lang.Tile, a: lang.Tile, b: lang.Tile, *scales: lang.Tile) -> None:
         depth, blocks = self.block_starts.step, len(self.block_starts)

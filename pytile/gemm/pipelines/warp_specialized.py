@@ -166,8 +166,8 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         least_for_producer = _GATHERING_REGISTERS if holds_tiles else _producers_own_registers(problem)
         consumer = min(256, (shared - least_for_producer) // consumers // 8 * 8)
         m, n, _ = shape.block_tile
-        is_scaled = problem is not None and problem.is_scaled
-        has_one_accumulator = shape.warp_tile is not None and shape.warp_tile[2] == 16 and not is_scaled
+        scales_each_step = problem is not None and problem.scales_change_along_k
+        has_one_accumulator = shape.warp_tile is not None and shape.warp_tile[2] == 16 and not scales_each_step
         if holds_tiles and has_one_accumulator:
             # The producer keeps each row's place in registers, so it gets what the consumers can spare.
             enough = lang.ceil_div(m * n // (32 * shape.num_warps) + _GATHERED_CONSUMER_REGISTERS, 8) * 8
@@ -250,16 +250,16 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             reasons.append(
                 f"a thread must hold all {parts} parts of a column, so N = {n} must be a multiple of {8 * parts}."
             )
-        if case.problem.is_scaled:
+        if case.problem.scales_change_along_k:
             reasons += why_scales_change_too_soon(shape, case)
             if self.fast_accumulate:
                 reasons.append(
                     "each block's sums are scaled into a second accumulator, so fast_accumulate=True is not offered."
                 )
-            if turned_rows(shape, case):
-                reasons.append(
-                    "the producer brings scales, so it cannot turn a 32-bit operand too; make that contiguous along K."
-                )
+        if case.problem.is_scaled and turned_rows(shape, case):
+            reasons.append(
+                "the producer brings scales, so it cannot turn a 32-bit operand too; make that contiguous along K."
+            )
         return reasons
 
     def _why_tma_refuses(self, shape: TileGemmShape, case: GemmCase) -> list[str]:
@@ -291,7 +291,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         copies = 2 if self._promotes(case.dtype) else 1
         needed = copies * (m * n // threads)
         elements = f"2 x {m} x {n}" if copies == 2 else f"{m} x {n}"
-        if case.problem.is_scaled:  # a band of rows at a time
+        if case.problem.scales_change_along_k:  # a band of rows at a time
             band = WARP_ROWS * shape.num_warps
             needed, elements = (m + band) * n // threads, f"({m} + {band}) x {n}"
         _, allowed = self._registers(shape, _producer_holds_tiles(shape, case))
@@ -338,13 +338,13 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             epilogue = _GATHERED_CONSUMER_REGISTERS
         if case.problem.is_grouped and not gathers:
             epilogue += _SEARCHING_REGISTERS
-        if case.problem.is_scaled:  # the epilogue reuses these
+        if case.problem.scales_change_along_k:  # the epilogue reuses these
             epilogue = max(epilogue, n // 2 + registers_for_scales(shape, case.problem) + _SPARE_REGISTERS)
         _, allowed = self._registers(shape, _producer_holds_tiles(shape, case), case.problem)
         return allowed - accumulator - epilogue
 
     def estimate_cycles(self, shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
-        promotes = self._promotes(case.dtype) or case.problem.is_scaled
+        promotes = self._promotes(case.dtype) or case.problem.scales_change_along_k
         schedule = cost.Schedule(self.cluster_size, bool(self.pingpong), promotes, self.stream_a, self.stream_b)
         return cost.cycles(shape, schedule, case, sizes, constants_for(case))
 

@@ -22,7 +22,7 @@ def whole_stage_bytes(shape: TileGemmShape, problem: GemmProblem) -> int:
 
 
 def _chain_bytes(chain: ep.EpilogueChainer, shape: TileGemmShape, problem: GemmProblem) -> int:
-    types = problem.out.dtype, lang.arithmetic_type(problem.a.dtype)
+    types = problem.out.dtype, problem.sum_dtype
     return chain.lds_bytes(ep.SliceShape(slice_of(shape, problem, chain), shape.num_warps, *types))
 
 

@@ -307,7 +307,7 @@ class WarpSpecializedKernel:
     def _consume(self, team: lang.Index) -> None:
         gemm = lang.WarpgroupGemm(self.work.shape.block_tile, self.work.a.dtype, self.work.problem.precision)
         multiply = self._multiply_and_promote if self.settings.promotes else self._multiply
-        if self.scales:
+        if self.work.problem.scales_change_along_k:
             multiply = self._multiply_and_scale
         uses = lang.IndexVariable(0, "uses")
         for item in self.work.items():
@@ -342,12 +342,12 @@ class WarpSpecializedKernel:
                 with lang.when(step > 0):
                     self.ring.release(lang.maximum(first + step - 1, 0))
         lang.wait_group("wgmma", 0, [accumulator])
-        if self.work.has_many_items or self.settings.cluster > 1:
+        if (self.work.has_many_items or self.settings.cluster > 1) and not self.scales:
             with lang.when(item.steps > 0):
                 self.ring.release(lang.maximum(first + item.steps - 1, 0))
         with lang.when(item.steps == 0):
             accumulator.assign(0)
-        return accumulator
+        return self._scale_whole_sums(accumulator, item, first) if self.scales else accumulator
 
     def _multiply_and_promote(self, gemm: lang.WarpgroupGemm, item: WorkItem, first: lang.Index) -> lang.Tile:
         accumulator = gemm.zeros()
@@ -357,16 +357,28 @@ class WarpSpecializedKernel:
                 part = _unset_accumulator(gemm)
                 gemm(part, self.a.stage(stage), self.b.stage(stage), accumulate=False)
                 lang.wait_group("wgmma", 0, [part])
-                self.ring.release(first + step)
+                with lang.when(step < item.steps - 1) if self.scales else contextlib.nullcontext():
+                    self.ring.release(first + step)
                 accumulator += part
-        return accumulator
+        return self._scale_whole_sums(accumulator, item, first) if self.scales else accumulator
+
+    def _scale_whole_sums(self, sums: lang.Tile, item: WorkItem, first: lang.Index) -> lang.Tile:
+        """By scales that are the same for all of K. They are read from the last stage, which is then released."""
+        result = lang.cast_tile(sums, "float32")
+        with lang.when(item.steps > 0):
+            last = lang.maximum(first + item.steps - 1, 0)
+            scales = [each.read(sums.distribution, last % self.ring.stages, 0) for each in self.scales]
+            result.assign(scaled(result, scales))
+            lang.warp_sync()
+            self.ring.release(last)
+        return result
 
     def _multiply_and_scale(self, gemm: lang.WarpgroupGemm, item: WorkItem, first: lang.Index) -> lang.Tile:
         """Each block of K is summed from 0, a band of rows at a time, so that few registers hold unscaled sums."""
         m, n, k = self.work.shape.block_tile
         rows, depth = WARP_ROWS * lang.num_warps(), self.work.problem.scale_depth(k)
         of_band = lang.WarpgroupGemm((rows, n, depth), gemm.dtype, gemm.precision)
-        bands = {top: of_band.zeros() for top in range(0, m, rows)}
+        bands = {top: lang.make_tile(of_band.c_distribution, "float32", 0, "acc") for top in range(0, m, rows)}
         sums = of_band.zeros()  # one tile for all, or ptxas overlaps the bands and spills
         parts = list(itertools.product(range(0, k, depth), bands))
         with _turn(self.multiplying, item):
