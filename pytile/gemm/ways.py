@@ -150,7 +150,9 @@ class Realignable:
         realigner = Realigner(ProgramTrace(target, typical.lengths), uses_tma, liberties, typical)
         problems = self.make_problems(realigner)
         problem = problems[largest]
-        copied = tuple(name for name, view in _views(problem).items() if tensor_of(view).role == "workspace")
+        given = {name: tensor_of(view).name for name, view in _views(self.problems[largest]).items()}
+        tensors = {name: tensor_of(view) for name, view in _views(problem).items()}
+        copied = tuple(name for name, own in tensors.items() if own.role == "workspace" and own.name != given[name])
         _, _, n, k = (size if isinstance(size, int) else None for size in problem.sizes)
         growth = tuple(
             count_copied(realigner, view) / max(1, _count_distinct(view, typical))

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import attrs
 
-from pytile.core.dtypes import F32
+from pytile.core.dtypes import F32, DTypeLike, element_type
 from pytile.core.index import INT32_MAX, Index, Var
 from pytile.core.origin import refuse
 from pytile.ir.values import Scalar, Tensor
@@ -13,6 +13,7 @@ from pytile.kernel.kind import Kind
 from pytile.kernel.names import Part
 from pytile.kernel.parts import limits_of, view_of
 from pytile.lang.tile import Tile, scalar_tile
+from pytile.lang.trace import workspace_view
 from pytile.lang.view import TensorView
 from pytile.layout.descriptor import make_naive_tensor_descriptor
 
@@ -37,6 +38,11 @@ class Symbols:
         if name not in self.scalars:
             refuse(f"the kernel reads the number {name!r}, but the binding's scalars are {list(self.scalars)}; add it.")
         return scalar_tile(Scalar(name, F32))
+
+    @staticmethod
+    def workspace_stand_in(name: str, dtype: DTypeLike, lengths: Sequence[Index]) -> TensorView:
+        """What `program.workspace` will give, with no memory, for asking another operator to choose its fields."""
+        return workspace_view(f"workspace {name}", element_type(dtype), lengths)
 
 
 class HostVariables:

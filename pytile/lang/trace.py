@@ -21,7 +21,7 @@ from pytile.ir.program import Launch, Limit, Program, Workspace
 from pytile.ir.values import LdsBuffer, Register, Tensor, TensorMap
 from pytile.lang.doubts import Trial
 from pytile.lang.misuse import explaining_misuse
-from pytile.lang.view import TensorView
+from pytile.lang.view import TensorView, tensor_of
 from pytile.layout.descriptor import make_naive_tensor_descriptor_packed
 from pytile.layout.distribution import TileDistribution
 from pytile.targets import Target
@@ -186,6 +186,10 @@ def require(feature: str, what: str) -> None:
         )
 
 
+def workspace_view(name: str, dtype: DType, lengths: Sequence[Index]) -> TensorView:
+    return TensorView(Tensor(name, dtype, "workspace", 16, wide=True), make_naive_tensor_descriptor_packed(lengths))
+
+
 class ProgramTrace:
     """What an operator's `trace_launches` builds: launches, which run in order, their workspaces, and limits on a call.
 
@@ -241,9 +245,9 @@ class ProgramTrace:
             refuse(f"the workspace {name} has lengths={lengths!r}; give a tuple, with a length for each axis.")
         for length in lengths:
             self._require_length(name, length)
-        tensor = Tensor(self._workspace_name(name), dtype, "workspace", 16, wide=True)
-        self._workspaces.append(Workspace(tensor, math.prod(lengths)))
-        return TensorView(tensor, make_naive_tensor_descriptor_packed(lengths))
+        view = workspace_view(self._workspace_name(name), dtype, lengths)
+        self._workspaces.append(Workspace(tensor_of(view), math.prod(lengths)))
+        return view
 
     def require_at_most(self, value: Index, most: int, reason: str) -> None:
         """Refuses, before anything is launched, each call for which the host expression `value` passes `most`.

@@ -54,6 +54,13 @@ class OperatorSearch:
                 self._seen.add(repr(spec))
                 yield spec
 
+    def _on_the_fastest(self, candidates: Iterable[Fields]) -> Iterator[Fields]:
+        """Where tuned fields hold operators, each is searched in turn, and the others stay as in the fastest so far."""
+        for fields in candidates:
+            fastest = _spec_of(self._race.timed[0].call)
+            kept = {name: getattr(fastest, name) for name in fastest.tuned_fields}
+            yield {**kept, **fields} if any(isinstance(value, KernelSpec) for value in kept.values()) else fields
+
     def _try(self, specs: Iterator[KernelSpec], until: float) -> None:
         """In batches, since threads that compile would slow the launches that are being timed."""
         compiling = 0.0
@@ -96,7 +103,7 @@ class OperatorSearch:
             self._trials = Trials(stack, default, stream)
             self._check_default(reference())
             self._race.time(default, self._trials, default.kernel.name)
-            tilings = fitting(spec, spec.list_candidates(exact_context(spec, default)))
+            tilings = self._on_the_fastest(fitting(spec, spec.list_candidates(exact_context(spec, default))))
             self._try(itertools.islice(self._unseen(spec, tilings), _MOST_TILINGS), until=0.65)
             refined = None
             while refined is not self._race.timed[0].call:

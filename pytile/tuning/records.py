@@ -96,13 +96,14 @@ def _filled(given: object, value: Json) -> object:
         return value if given is None else given
     name, fields = value.get("type"), {key: item for key, item in value.items() if key != "type"}
     if given is None:
-        if not isinstance(name, str) or name not in pytile.__all__ or not attrs.has(getattr(pytile, name)):
+        home = pytile.ops if name in pytile.ops.__all__ else pytile
+        if not isinstance(name, str) or name not in home.__all__ or not attrs.has(getattr(home, name)):
             raise SpecError(f"pytile has no part called {name!r}.")
-        return getattr(pytile, name)(**fields)
+        return getattr(home, name)(**{key: _filled(None, item) for key, item in fields.items()})
     if name != type(given).__name__ or not attrs.has(type(given)):
         return given
-    open_fields = {key: item for key, item in fields.items() if getattr(given, key, None) is None}
-    return attrs.evolve(given, **open_fields)  # type: ignore[misc]  # attrs.has has said so
+    filled = {key: _filled(getattr(given, key, None), item) for key, item in fields.items()}
+    return attrs.evolve(given, **filled)  # type: ignore[misc]  # attrs.has has said so
 
 
 def applied(record: Record, spec: Spec) -> Spec:
