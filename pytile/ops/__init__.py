@@ -4,6 +4,7 @@ from pytile.ops.contraction import BatchedContraction
 from pytile.ops.conv.operators import ConvBackwardData, ConvBackwardWeight, ConvForward
 from pytile.ops.gemm import Gemm
 from pytile.ops.grouped_gemm import GroupedGemm
+from pytile.ops.moe.fused import FusedMoe
 from pytile.ops.moe.sorting import MoeSorting
 from pytile.ops.moe.topk_softmax import TopkSoftmax
 from pytile.ops.permute import Permute
@@ -13,6 +14,7 @@ __all__ = [
     "ConvBackwardData",
     "ConvBackwardWeight",
     "ConvForward",
+    "FusedMoe",
     "Gemm",
     "GroupedGemm",
     "MoeSorting",
