@@ -1,5 +1,6 @@
 """What a kernel knows of a quantized matrix, and what its arrays mean."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 
 import attrs
@@ -8,6 +9,7 @@ import numpy as np
 from pytile import lang
 from pytile.core import dtypes
 from pytile.core.dtypes import F32, U8, DType
+from pytile.core.errors import SpecError
 from pytile.ir.program import Limit
 from pytile.kernel.wrappers import Form, tagged_like
 from pytile.lang.array_view import ArrayView
@@ -16,6 +18,8 @@ from pytile.lang.typed_arrays import typed
 from pytile.quantization.encoding import Encoding, stored_position
 from pytile.quantization.reading import quantized_view
 from pytile.runtime.arrays import ArrayLayout
+
+_by_spelling: dict[str, "QuantizedForm"] = {}
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
@@ -30,6 +34,18 @@ class QuantizedForm(Form):
     has_zeros: bool = False
     tables: tuple[str, ...] = ()
     shuffled_axis: int | None = None  # -1 or -2
+    spelling: str = attrs.field(init=False, eq=False, repr=False)  # for PyTorch's ops, which take only plain values
+
+    def __attrs_post_init__(self) -> None:
+        decode = self.encoding.decode
+        spelling = repr(self) if decode is None else f"{self!r} {id(getattr(decode, '__self__', decode))}"
+        object.__setattr__(self, "spelling", spelling)
+        _by_spelling.setdefault(spelling, self)
+
+    def __reduce__(self) -> tuple[Callable[[], "QuantizedForm"], tuple[()]]:
+        """Through the constructor, so that another process knows its spelling too."""
+        given = {field.name: getattr(self, field.name) for field in attrs.fields(QuantizedForm) if field.init}
+        return functools.partial(QuantizedForm, **given), ()
 
     @property
     def title(self) -> str:
@@ -98,3 +114,9 @@ class QuantizedForm(Form):
         if self.shuffled_axis is not None:
             matrix = matrix.take(values["positions"].astype(np.int64), self.shuffled_axis)
         return matrix
+
+
+def form_spelt(spelling: str) -> QuantizedForm:
+    if spelling not in _by_spelling:
+        raise SpecError(f"no pt.Quantized of this process has the format {spelling}; load such a weight first.")
+    return _by_spelling[spelling]

@@ -200,6 +200,26 @@ class Quantized(Wrapper):
         turned.shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
         return cast(Self, turned)
 
+    def with_arrays(self, **arrays: object) -> Self:
+        """A matrix of this class and format, prepared or not, with some of its `arrays` replaced. Nothing is copied.
+
+        The new ones must come from a matrix of the same format, whose sizes may be others.
+        """
+        for name, array in arrays.items():
+            if name not in self.arrays:
+                raise SpecError(f"with_arrays got {name!r}, but the arrays of {self} are {', '.join(self.arrays)}.")
+            new, old = outline_of(name, array), outline_of(name, self.arrays[name])
+            if (new.dtype, len(new.shape)) != (old.dtype, len(old.shape)):
+                raise SpecError(
+                    f"with_arrays got {name} as {new.dtype} of the shape {new.shape}; pass {old.dtype}, with "
+                    f"{len(old.shape)} axes."
+                )
+        changed = with_storage(self, self.form, arrays)
+        changed.shape = self.form.encoding.shape_of(outline_of("codes", changed.codes).shape)
+        for name in ("scales", "zeros") if self.form.has_zeros else ("scales",):
+            _check_blocks(name, outline_of(name, changed.arrays[name]), changed.shape, self.block)
+        return cast(Self, changed)
+
     def dequantize(self) -> object:
         """The matrix as a new row-major array of float32, of the codes' library and on their device."""
         return convert(Dequantizer(), self)[0]

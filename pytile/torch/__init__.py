@@ -3,6 +3,7 @@
 from pytile.torch.contractions import einsum, linear, matmul
 from pytile.torch.convolutions import conv1d, conv2d, conv3d
 from pytile.torch.custom import register
+from pytile.torch.experts import moe
 from pytile.torch.modules import convert
 
-__all__ = ["conv1d", "conv2d", "conv3d", "convert", "einsum", "linear", "matmul", "register"]
+__all__ = ["conv1d", "conv2d", "conv3d", "convert", "einsum", "linear", "matmul", "moe", "register"]
