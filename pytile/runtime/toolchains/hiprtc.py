@@ -24,6 +24,8 @@ _OLDEST = {
     **dict.fromkeys(("gfx90a", "gfx942", "gfx1100", "gfx1101", "gfx1102", "gfx1151", "gfx1200", "gfx1201"), (6, 3)),
     "gfx950": (7, 0),
 }
+# pytile's sources use no header, and parsing hiprtc's own takes half of a compile. HIP 7 may drop the option.
+_WITHOUT_HEADER = "--hiprtc-no-builtin-header"
 
 
 @attrs.frozen
@@ -56,7 +58,8 @@ def find(target: Target) -> Compiler:
     for library, version in _libraries():
         name = f"hiprtc {version}"
         if target.name in _OLDEST and (*map(int, version.split(".")), 0) >= _OLDEST[target.name]:
-            return Hiprtc(name, file_identity(library), amdgpu.flags(target), library)
+            quicker = (_WITHOUT_HEADER,) if version.partition(".")[0] == "6" else ()
+            return Hiprtc(name, file_identity(library), (*amdgpu.flags(target), *quicker), library)
         reason = f"{name} does not know {target.name}; install a newer ROCm"
     raise UnavailableError(reason)
 
