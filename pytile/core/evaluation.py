@@ -148,20 +148,35 @@ def _checked(x: Index, evaluator_of: Callable[[Index], Evaluator]) -> Evaluator:
     return checked
 
 
+def _remainder_by_power_of_two(x: Evaluated, divisor: int) -> Evaluated:
+    return x & (divisor - 1) if isinstance(x, np.ndarray) else x % divisor  # NumPy's `%` is ten times as slow
+
+
+def _call_evaluator(x: Call, evaluator_of: Callable[[Index], Evaluator]) -> Evaluator:
+    function = cast(Callable[..., Evaluated], FUNCTIONS[x.name])  # it gets no expressions here
+    args = [evaluator_of(arg) if needs_only_low_bits(x) else _checked(arg, evaluator_of) for arg in x.args]
+    if len(args) != 2:
+        return lambda values: function(*[arg(values) for arg in args])
+    (first, second), constant = args, x.args[1]
+    if isinstance(constant, Expr) or may_pass_64_bits(constant):
+        return lambda values: function(first(values), second(values))
+    if x.name == "%" and is_power_of_two(constant):
+        function = _remainder_by_power_of_two
+    return lambda values: function(first(values), constant)
+
+
 def _node_evaluator(x: Index, evaluator_of: Callable[[Index], Evaluator]) -> Evaluator:
     if isinstance(x, Var):
         return operator.itemgetter(x)
     if isinstance(x, Call):
-        function = cast(Callable[..., Evaluated], FUNCTIONS[x.name])  # it gets no expressions here
-        args = [evaluator_of(arg) if needs_only_low_bits(x) else _checked(arg, evaluator_of) for arg in x.args]
-        return lambda values: function(*[arg(values) for arg in args])
+        return _call_evaluator(x, evaluator_of)
     terms, constant = terms_of(x)
     parts = [(evaluator_of(term), k) for term, k in terms]
 
     def total(values: Values) -> Evaluated:
         result: Evaluated = constant
         for part, k in parts:
-            result = result + part(values) * k
+            result = result + (part(values) if k == 1 else part(values) * k)
         return result
 
     return total

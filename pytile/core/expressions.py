@@ -16,6 +16,7 @@ import functools
 import hashlib
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from numbers import Integral, Real
@@ -35,6 +36,7 @@ _MOST_TERMS = 12  # that all threads share, in one sum
 _MOST_PRODUCTS = 64  # that one multiplication is multiplied out into
 
 _Rule = TypeVar("_Rule", bound=Callable[..., object])
+_ORDER = operator.attrgetter("order")
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 _comparisons: weakref.WeakValueDictionary[int, Comparison] = weakref.WeakValueDictionary()  # by their number's id
@@ -109,10 +111,10 @@ class Expr:
     __xor__ = __rxor__ = _operator("xor", lambda a, b: _xor(a, b))
     __and__ = __rand__ = _operator("and", lambda a, b: _and(a, b))
     __or__ = __ror__ = _operator("or", lambda a, b: _or(a, b))
-    __lt__ = _operator("lt", lambda a, b: _negative(a - b))
-    __le__ = _operator("le", lambda a, b: _negative(a - b - 1))
-    __gt__ = _operator("gt", lambda a, b: _negative(b - a))
-    __ge__ = _operator("ge", lambda a, b: _negative(b - a - 1))
+    __lt__ = _operator("lt", lambda a, b: _less(a, b, 0))
+    __le__ = _operator("le", lambda a, b: _less(a, b, 1))
+    __gt__ = _operator("gt", lambda a, b: _less(b, a, 0))
+    __ge__ = _operator("ge", lambda a, b: _less(b, a, 1))
     __eq__ = _operator("eq", lambda a, b: _zero(a - b))  # type: ignore[assignment]
     __ne__ = _operator("ne", lambda a, b: 1 - _zero(a - b))  # type: ignore[assignment]
     __lshift__ = _operator("lshift", lambda a, b: _shift_left(a, b))
@@ -210,14 +212,18 @@ class Sum(Expr):
     def __init__(self, terms: Terms, constant: int) -> None:
         self.terms, self.constant = terms, constant
         self.lo, self.hi = _span(terms, constant)
-        self.multiple = math.gcd(constant, *(term.multiple * k for term, k in terms))
-        self.variables = frozenset().union(*(term.variables for term, _ in terms))
-        parts = [term.order[1] if k == 1 else f"{k} * {term.order[1]}" for term, k in terms]
+        newest, _ = terms[-1]
+        multiple, variables, size, parts = constant, newest.variables, 1, []
+        for term, k in terms:  # one loop, and no new set where an old one serves: tracing makes very many sums
+            multiple = math.gcd(multiple, term.multiple * k)
+            if not term.variables <= variables:
+                variables |= term.variables
+            size += term.size
+            parts.append(term.order[1] if k == 1 else f"{k} * {term.order[1]}")
         if constant:
             parts.append(str(constant))
-        newest, _ = terms[-1]
+        self.multiple, self.variables, self.size = multiple, variables, size
         self.order = (newest.order[0], _abridged(f"({' + '.join(parts)})"))
-        self.size = 1 + sum(term.size for term, _ in terms)
 
 
 class Comparison(Sum):
@@ -246,9 +252,9 @@ class Call(Expr):
     def __init__(self, name: str, args: tuple[Index, ...], lo: int, hi: int, multiple: int) -> None:
         self.name, self.args, self.lo, self.hi, self.multiple = name, args, lo, hi, multiple
         traced = [arg for arg in args if isinstance(arg, Expr)]
-        self.variables = frozenset().union(*(arg.variables for arg in traced))
-        self.order = (max(arg.order[0] for arg in traced), _abridged(_call_text(name, args)))
-        self.size = 1 + sum(arg.size for arg in traced)
+        self.variables = functools.reduce(operator.or_, [arg.variables for arg in traced])
+        self.order = (max([arg.order[0] for arg in traced]), _abridged(_call_text(name, args)))
+        self.size = 1 + sum([arg.size for arg in traced])
 
 
 def _call_text(name: str, args: tuple[Index, ...]) -> str:
@@ -319,12 +325,16 @@ def linear(terms: Iterable[tuple[Expr, int]], constant: int = 0) -> Index:
     merged: dict[Expr, int] = {}
     for term, k in terms:
         merged[term] = merged.get(term, 0) + k
-    kept = tuple(sorted(((term, k) for term, k in merged.items() if k), key=lambda pair: pair[0].order))
+    return _sum(tuple([(term, k) for term in sorted(merged, key=_ORDER) if (k := merged[term])]), constant)
+
+
+def _sum(kept: Terms, constant: int) -> Index:
+    """Of terms that are distinct and in order, and none of which is 0."""
     if not kept:
         return constant
     if not constant and len(kept) == 1 and kept[0][1] == 1:
         return kept[0][0]
-    key = (constant, *((id(term), k) for term, k in kept))
+    key = (constant, *[(id(term), k) for term, k in kept])
     found = _interned.get(key)
     return _interned.setdefault(key, Sum(kept, constant)) if found is None else found
 
@@ -378,7 +388,7 @@ def _add(a: Index, b: Index) -> Index:
     if same(b, 0):
         return a
     (left, c), (right, d) = terms_of(a), terms_of(b)
-    total = linear(left + right, c + d)
+    total = linear(left + right, c + d) if left and right else _sum(left or right, c + d)
     return _shortened(total) if isinstance(total, Sum) and len(total.terms) > _MOST_TERMS else total
 
 
@@ -403,6 +413,8 @@ def _multiply(a: Index, b: Index) -> Index:
     if same(b, 1):
         return a
     (left, c), (right, d) = terms_of(a), terms_of(b)
+    if d and not right:
+        return _sum(tuple([(term, k * d) for term, k in left]), c * d)
     if len(left) * len(right) > _MOST_PRODUCTS:
         return _product(a, b)
     constant = c * d
@@ -603,6 +615,15 @@ def _negative(x: Index) -> Index:
     # g a + r < 0 exactly when g a < 0, if 0 <= r < g
     coarse = _coarse_part(x, 0)
     return make_call("negative", (x,), 0, 1) if coarse is x else _negative(coarse)
+
+
+@_memoised
+def _less(a: Index, b: Index, margin: int) -> Index:
+    """`a < b + margin`, as 1 or 0. Masks are made of these, so a short difference is built in one step."""
+    (left, c), (right, d) = terms_of(a), terms_of(b)
+    if len(left) + len(right) > _MOST_TERMS:
+        return _negative(a - b - margin)
+    return _negative(linear([*left, *[(term, -k) for term, k in right]], c - d - margin))
 
 
 def _zero(x: Index) -> Index:
