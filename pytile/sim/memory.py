@@ -70,6 +70,8 @@ class GlobalMemory:
     def numbers(self, offsets: np.ndarray) -> np.ndarray:
         """Each element's rank in memory order; -1 outside the array or in its gaps."""
         rest = offsets + self.zero
+        if (ranks := self._ranks_if_all_inside(rest)) is not None:
+            return ranks
         inside = (rest >= 0) & (rest < self.span)
         if not self.has_gaps:
             return np.where(inside, rest, -1)
@@ -79,6 +81,18 @@ class GlobalMemory:
             inside &= digit < length
             number = number * length + digit
         return np.where(inside & (rest == 0), number, -1)
+
+    def _ranks_if_all_inside(self, positions: np.ndarray) -> np.ndarray | None:
+        """The common case of `numbers`, in fewer steps."""
+        if not positions.size or positions.min() < 0 or positions.max() >= self.span:
+            return None
+        if not self.has_gaps:
+            return positions
+        if len(self._axes) != 2 or self._axes[1].step != 1:
+            return None
+        (step, _), (_, length) = self._axes
+        rows = positions // step
+        return positions - rows * (step - length) if (positions - rows * step).max() < length else None
 
     def by_coordinates(self, ranked: np.ndarray) -> np.ndarray:
         """Views values that are listed in memory order with the array's own shape."""
