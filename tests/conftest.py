@@ -1,6 +1,7 @@
 import functools
 import gc
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+# Read when PyTorch is imported. Every core has a worker already, and idle OpenMP threads spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # Tracing makes so many objects that Python's own full collections are costly. `small_heap` does one for each module.
 gc.set_threshold(1000, 10, 1000)
