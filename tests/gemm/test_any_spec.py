@@ -26,6 +26,11 @@ def shapes(draw, specialized, itemsize):
     return pt.TileGemmShape(tile, (*warps, 1), draw(st.sampled_from([None, (side, side, 32 // itemsize)])))
 
 
+def within(size, limit):
+    """The size, less whole multiples of the limit, so that what is left over a tile stays the same."""
+    return size and (size - 1) % limit + 1
+
+
 @pytest.mark.parametrize("where", places("sm_90"), indirect=True)
 @pytest.mark.parametrize("pipeline", [None, *pipelines()], ids=str)
 def test_right_or_refused(where, pipeline):
@@ -46,6 +51,10 @@ def test_right_or_refused(where, pipeline):
             traits=pt.TileGemmTraits(transpose_c=not specialized and data.draw(st.booleans()), **flags),
         )
         m, n, k, orders = *(data.draw(SIZES) for _ in range(3)), data.draw(st.text("CF", min_size=3, max_size=3))
+        if spec.shape and not where.is_gpu:  # hundreds of small tiles take long to simulate, and show nothing new
+            m, n, k = (
+                within(size, count * tile) for size, count, tile in zip((m, n, k), (4, 4, 8), spec.shape.block_tile)
+            )
         a, b = operands_of(dtype, m, n, k, orders)
         out = np.full((m, n), 77, np.int32 if dtype == np.int8 else np.float32, order=orders[2])
         note(f"{spec} on {dtype} {m}x{n}x{k} {orders}")

@@ -2,6 +2,7 @@
 
 import itertools
 
+import attrs
 import numpy as np
 import pytest
 
@@ -78,7 +79,8 @@ def test_odd_sizes_in_unaligned_rows(where, gemm, orders):
 
 @on_every_pipeline("gfx942", "host:gfx942")
 def test_k_of_every_number_of_tiles_around_the_stages(where, gemm):
-    gemm, depth = where.spec(gemm.replace(traits=PADDED)), gemm.shape.block_tile[2]
+    traits = attrs.evolve(PADDED, realign=False)  # or the pipeline would get copies, and never see a long odd K
+    gemm, depth = where.spec(gemm.replace(traits=traits)), gemm.shape.block_tile[2]
     most = 9 if isinstance(gemm.pipeline, pt.GemmPipelineMem) else 6  # which keeps four tiles of this shape in flight
     extras = (0,) if isinstance(gemm.pipeline, pt.GemmPipelineAsync) else (-1, 0, 1)  # a copy moves 4 bytes or more
     for k in [0, 8, *(tiles * depth + extra for tiles in range(1, most + 1) for extra in extras)]:

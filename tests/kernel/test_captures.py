@@ -487,6 +487,8 @@ def test_an_equal_trace_is_not_loaded_again(where, monkeypatch):
 @pytest.mark.parametrize("step", [0, 1])
 def test_tracing_again_leaks_nothing(step):
     gc.unfreeze()  # conftest.py hides the caches from gc.get_objects
+    older_caches = [cache for cache in gc.get_objects() if type(cache) is type(reads)]
+    gc.freeze()  # what leaks is newer
     numbers = itertools.count(1, step)
 
     @one_warp
@@ -496,7 +498,7 @@ def test_tracing_again_leaks_nothing(step):
     def objects_after(calls):
         for _ in range(calls):
             counting.plan(np.zeros(1, F32))
-        for cache in gc.get_objects():  # those of index arithmetic would take thousands of calls to fill
+        for cache in older_caches + gc.get_objects():  # those of index arithmetic would take thousands of calls to fill
             if type(cache) is type(reads) and cache.cache_info().maxsize:
                 cache.cache_clear()
         gc.collect()

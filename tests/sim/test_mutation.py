@@ -74,10 +74,18 @@ def survivors(spec, cases):
             yield f"{number}: {victim.origin}: {type(victim).__name__}"
 
 
+def chains_for(pipeline, persistent):
+    """In a pipeline of one role, all chains but Default2D synchronise alike. CompV3 takes each, and the others one."""
+    if isinstance(pipeline, pt.GemmPipelineCompV3 | pt.GemmPipelineWarpSpecialized):
+        return list(CHAINS)
+    return ["CShuffle" if persistent else "plain", "Default2D"]
+
+
 def combinations():
-    for pipeline, chain, persistent in itertools.product(staging_pipelines(), CHAINS, (False, True)):
+    for pipeline, persistent in itertools.product(staging_pipelines(), (False, True)):
         if persistent or not getattr(pipeline, "pingpong", False):
-            yield pytest.param(pipeline, chain, persistent, True, id=f"{pipeline}-{chain}-{persistent=}")
+            for chain in chains_for(pipeline, persistent):
+                yield pytest.param(pipeline, chain, persistent, True, id=f"{pipeline}-{chain}-{persistent=}")
     yield pytest.param(pt.GemmPipelineWarpSpecialized(stages=2, cluster=1), "plain", True, False, id="gathered")
 
 
