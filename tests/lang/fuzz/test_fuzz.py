@@ -39,6 +39,8 @@ def run_eagerly(text, n, m):
 
 def verdict(where, seed, sizes=SIZES):
     """Even seeds are advised programs, and odd ones wild."""
+    gc.collect()
+    gc.freeze()  # pytile searches the heap for iterators, and the imports and earlier programs' caches are most of it
     is_wild = seed % 2 == 1
     text = program(seed, is_wild)
     kernel = load(text, lang)
@@ -75,7 +77,6 @@ def test_the_printed_source_agrees(where, seed):
 
 if __name__ == "__main__":
     verdicts, where = collections.Counter(), Where(sys.argv[3] if len(sys.argv) > 3 else "gfx942")
-    gc.freeze()  # pytile searches the heap for iterators, and the imports are most of it
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         try:
             verdicts[verdict(where, seed)] += 1
