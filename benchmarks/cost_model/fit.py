@@ -25,6 +25,7 @@ UNCOUNTED_MICROSECONDS = 4.5  # of a launch and its events, which are the same f
 NOT_FITTED = {
     "plain_store_cycles",
     "lone_promotion_factor",
+    "gate_cycles",
     "odd_width_factor",
     "three_stages_factor",
     "narrow_boxes_factor",

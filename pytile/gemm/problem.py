@@ -92,6 +92,11 @@ class GemmProblem:
         return self._groups is not None
 
     @property
+    def has_groups_of_rows(self) -> bool:
+        """Whether its groups may differ in M. Those along K differ only in their items' steps."""
+        return self._groups is not None and self._groups.each[0][2] is not None
+
+    @property
     def sizes(self) -> Sizes:
         """The batch, M, N and K; of groups, typical ones."""
         if self._groups:

@@ -13,7 +13,7 @@ _IS_MACHINERY = True
 def _shares_one_scale(problem: GemmProblem, side: int, rows: int) -> bool:
     """Whether all the rows of a tile do. A group starts on any row, and a gate's tile has rows from two places."""
     quantization = problem.quantization[side]
-    is_aligned = not (problem.is_in_halves if side else problem.is_grouped)
+    is_aligned = not (problem.is_in_halves if side else problem.has_groups_of_rows)
     return quantization is not None and is_aligned and quantization.block[0] % rows == 0
 
 

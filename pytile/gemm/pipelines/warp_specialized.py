@@ -67,6 +67,7 @@ _USUAL_LDS_BYTES = 227 * 1024 - _RESERVED_LDS_BYTES
 _SPARE_REGISTERS = 24  # the least that a consumer needs beside its accumulators
 _STORING_REGISTERS = 32  # that it was seen to need so as not to spill
 _FUSED_REGISTERS = 90  # and with an epilogue
+_GATE_REGISTERS = 64  # with a gate that reads no matrix
 _PLAIN_STORE_REGISTERS = 44  # more, where TMA cannot store the result
 _WGMMA_REGISTERS = 26  # that one instruction needs beside its own, before setmaxnreg counts
 _PRODUCER_REGISTERS = 24
@@ -329,6 +330,8 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         accumulator = m * n // (32 * shape.num_warps)
         storing = _SPARE_REGISTERS if has_promise(case.traits) else _STORING_REGISTERS
         epilogue = _FUSED_REGISTERS if case.is_fused else storing
+        if layouts_of(case).is_gate_on_sums:
+            epilogue = _GATE_REGISTERS
         if not layouts_of(case).stores_in_bulk:
             epilogue += _PLAIN_STORE_REGISTERS
         if has_promise(case.traits):
@@ -336,8 +339,9 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         gathers = any(why_each_gathered(shape, case))
         if gathers and not layouts_of(case).epilogue_reads_matrices:
             epilogue = _GATHERED_CONSUMER_REGISTERS
-        if case.problem.is_grouped and not gathers:
-            epilogue += _SEARCHING_REGISTERS
+        if case.problem.has_groups_of_rows and not gathers:
+            beside_search = epilogue if layouts_of(case).epilogue_reads_matrices else storing
+            epilogue = max(epilogue, beside_search + _SEARCHING_REGISTERS)
         if case.problem.scales_change_along_k:  # the epilogue reuses these
             epilogue = max(epilogue, n // 2 + registers_for_scales(shape, case.problem) + _SPARE_REGISTERS)
         _, allowed = self._registers(shape, _producer_holds_tiles(shape, case), case.problem)
@@ -400,8 +404,8 @@ def _producers_own_registers(problem: GemmProblem | None) -> int:
     if problem is None:
         return _PRODUCER_REGISTERS
     if problem.is_scaled:
-        return _SCALING_REGISTERS + (16 if problem.is_grouped else 0)
-    return _SEARCHING_REGISTERS if problem.is_grouped else _PRODUCER_REGISTERS
+        return _SCALING_REGISTERS + (16 if problem.has_groups_of_rows else 0)
+    return _SEARCHING_REGISTERS if problem.has_groups_of_rows else _PRODUCER_REGISTERS
 
 
 def _producer_holds_tiles(shape: TileGemmShape, case: GemmCase) -> bool:

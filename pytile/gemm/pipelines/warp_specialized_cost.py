@@ -138,7 +138,7 @@ def _epilogue_cycles(
 ) -> float:
     m, n, _ = shape.block_tile
     if is_fused:
-        each = constants.fused_cycles
+        each = constants.gate_cycles if layouts_of(case).is_gate_on_sums else constants.fused_cycles
     elif layouts_of(case).stores_in_bulk:
         each = constants.bulk_store_cycles
     else:
@@ -180,7 +180,7 @@ def _waves_cycles(
         in_turns += constants.last_epilogue_share * epilogue
         if tile_rows == WGMMA_ROWS:
             in_turns *= constants.thin_team_factor
-        if is_fused and cluster > 1:
+        if is_fused and cluster > 1 and not layouts_of(case).is_gate_on_sums:
             in_turns *= constants.fused_multicast_factor
         total = np.where(waves > 1, in_turns, total)
 
@@ -257,11 +257,12 @@ def _launch_cycles(
     phases = layouts_of(case).phases
     launches = len(phases) or 1
     batch = sum(batch for batch, _ in phases) / launches if phases else sizes.batch
-    bytes_of_a_row = batch * sizes.n * case.problem.out.dtype.itemsize * (3 if is_fused else 1)
+    arrays = 3 if is_fused and not layouts_of(case).is_gate_on_sums else 1
+    bytes_of_a_row = batch * sizes.n / case.problem.column_parts * case.problem.out.dtype.itemsize * arrays
     readings = sum(k > 0 for _, k in phases) if phases else 1  # a phase with no taps reads nothing
     a_bytes = sizes.a_bytes * np.where(sizes.a_bytes < KEPT_IN_L2, 1, readings) / launches
     in_memory = (a_bytes + sizes.b_bytes + sizes.m * bytes_of_a_row) / constants.memory_bytes_a_cycle
-    is_of_groups = case.problem.is_grouped and not has_promise(case.traits)
+    is_of_groups = case.problem.has_groups_of_rows and not has_promise(case.traits)
     in_waves = _phases_cycles if phases else _groups_cycles if is_of_groups else _waves_cycles
     total = _overlapped(
         constants.memory_overlap, in_waves(shape, schedule, is_fused, case, sizes, constants), in_memory

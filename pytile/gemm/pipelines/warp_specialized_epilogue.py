@@ -35,7 +35,7 @@ def _list_stores(shape: TileGemmShape, problem: GemmProblem, is_fused: bool) -> 
     is_worth_whole_rows = not is_fused and shape.block_tile[1] % BOX_COLUMNS and lang.contiguous_axis(problem.out) == 1
     may_take_whole_rows = is_worth_whole_rows and not lang.why_no_bulk_copy(problem.out, (WARP_ROWS, BOX_COLUMNS))
     ways = [True, False] if may_take_whole_rows else [False]
-    return [BulkStoreOp(count, way, problem.is_grouped) for way in ways for count in counts]
+    return [BulkStoreOp(count, way, problem.has_groups_of_rows) for way in ways for count in counts]
 
 
 def _is_stored_in_bulk(view: lang.TensorView, shape: TileGemmShape, problem: GemmProblem) -> bool:
@@ -43,7 +43,7 @@ def _is_stored_in_bulk(view: lang.TensorView, shape: TileGemmShape, problem: Gem
         return False
     axes = lang.strided_axes(view)
     may_start_on_any_row = axes is not None and len(axes[1]) == 1 and lang.contiguous_axis(view) == 1
-    return may_start_on_any_row or not problem.is_grouped
+    return may_start_on_any_row or not problem.has_groups_of_rows
 
 
 @attrs.frozen

@@ -24,12 +24,12 @@ def band_rows(case: GemmCase, sizes: GemmSizes) -> int:
     """Row by row is best while B stays in L2; past that, a wave that is nearly square fetches least."""
     if sizes.b_bytes / max(1, sizes.batch) < KEPT_IN_L2 / 2:
         return 1
-    return _GROUP_BAND_ROWS if case.problem.is_grouped else _BAND_ROWS
+    return _GROUP_BAND_ROWS if case.problem.has_groups_of_rows else _BAND_ROWS
 
 
 def tiles_down(height: int, case: GemmCase, sizes: GemmSizes) -> Floats:
     """Of a batch. Groups differ in size, so on average the last tile of each is half empty."""
-    if case.problem.is_grouped and not has_promise(case.traits):
+    if case.problem.has_groups_of_rows and not has_promise(case.traits):
         return np.maximum(1, sizes.m / height + 0.5)
     return np.ceil(sizes.m / height)
 
