@@ -20,7 +20,7 @@ HIDDEN = {layer: {"sim", "codegen", "runtime", "explain"} for layer in ("epilogu
 ON_THE_SEAMS = {
     "ops": ["ops"],
     "pipelines": ["gemm/pipelines"],
-    "epilogue ops": ["epilogue/ops.py", "epilogue/reduce.py", "epilogue/gated.py"],
+    "epilogue ops": [f"epilogue/{name}.py" for name in ("ops", "reduce", "gated", "rotary", "quantize")],
 }
 PUBLIC_MODULES = ["pytile", "pytile.lang", "pytile.epilogue", "pytile.fields", "pytile.ops"]
 # Documented, though they start with an underscore: those of named tuples, ctypes and `sys`. And the dict behind

@@ -15,7 +15,9 @@ from pytile.epilogue.ops import (
     ScaleScalarOp,
     StoreOp,
 )
+from pytile.epilogue.quantize import QuantizeOp
 from pytile.epilogue.reduce import ReduceOp
+from pytile.epilogue.rotary import RotaryOp
 from pytile.epilogue.slices import SliceShape
 
 __all__ = [
@@ -32,7 +34,9 @@ __all__ = [
     "LoadFromLdsOp",
     "MoveWindowsOp",
     "NarrowingOp",
+    "QuantizeOp",
     "ReduceOp",
+    "RotaryOp",
     "ScaleRowColOp",
     "ScaleScalarOp",
     "SliceShape",

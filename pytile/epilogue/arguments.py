@@ -7,6 +7,7 @@ import attrs
 from pytile import lang
 from pytile.epilogue.columns import Narrowing
 from pytile.epilogue.reductions import Reduction
+from pytile.epilogue.shaped import ShapedArray
 from pytile.ir.values import Scalar
 from pytile.lang.view import tensor_of
 
@@ -24,6 +25,8 @@ class ChainArguments:
     narrowing: Narrowing = attrs.Factory(Narrowing)
     # The arrays of the ops before a narrowing one. In halves, an output is seen `with_parts_as_batches`.
     wide: Mapping[str, lang.TensorView] = attrs.Factory(dict)
+    shaped: Mapping[str, ShapedArray] = attrs.Factory(dict)
+    slice_multiple: tuple[int, int] = (1, 1)
 
     @property
     def inputs(self) -> dict[str, lang.TensorView]:

@@ -1,5 +1,6 @@
 """Epilogue ops, and the chains that `>>` makes of them."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
@@ -13,7 +14,7 @@ from pytile.core.errors import SpecError
 from pytile.epilogue.columns import Narrowing
 from pytile.epilogue.context import EpilogueContext
 from pytile.epilogue.keywords import Keyword, check_keyword, joined
-from pytile.epilogue.slices import SliceShape
+from pytile.epilogue.slices import SliceShape, is_slice_lengths
 
 
 class EpilogueOp:
@@ -44,6 +45,17 @@ class EpilogueOp:
         if any(isinstance(names, str) for names in declared.values()):
             raise SpecError(f"{type(self).__name__} declares its names as one string; write a tuple, as in ('bias',).")
         return [Keyword(name, use) for use, names in declared.items() for name in names]
+
+    def declare_slice_multiple(self) -> tuple[int, int]:
+        """Rows and columns. Each slice then has multiples of them, and starts at such multiples in the result.
+
+        Under groups of rows, the rows must be 1. Override it in an op that looks across neighbouring elements.
+        """
+        return 1, 1
+
+    def declare_result_dtype(self) -> lang.DType | None:
+        """The dtype that the result must have, and gets if the call leaves it open; None if any will do."""
+        return None
 
     def declare_lds(self, shape: SliceShape) -> Mapping[str, int]:
         """The bytes of each LDS buffer that the op uses, by name. Ops that give one name share that buffer.
@@ -178,6 +190,28 @@ def labels(chain: EpilogueChainer) -> list[str]:
     """A name for each op: its class, numbered from the second of a class on."""
     kinds = [op.chain_label for op in chain.ops]
     return [f"{kind} {kinds[:at].count(kind) + 1}" if kind in kinds[:at] else kind for at, kind in enumerate(kinds)]
+
+
+def slice_multiple_of(chain: EpilogueChainer) -> tuple[int, int]:
+    """What its ops declare, checked, and what their outputs by blocks imply."""
+    multiples = [keyword.block for keyword in chain.keywords().values() if keyword.block and keyword.use == "output"]
+    for label, op in zip(labels(chain), chain.ops):
+        declared = op.declare_slice_multiple()
+        if not is_slice_lengths(declared):
+            raise SpecError(f"{label} declares the slice multiple {declared!r}; return rows and columns, as (1, 64).")
+        multiples.append(declared)
+    return math.lcm(*(rows for rows, _ in multiples)), math.lcm(*(columns for _, columns in multiples))
+
+
+def result_dtype_of(chain: EpilogueChainer) -> lang.DType | None:
+    """What its ops declare, checked."""
+    declared = [op.declare_result_dtype() for op in chain.ops]
+    dtypes = [*dict.fromkeys(lang.element_type(dtype) for dtype in declared if dtype is not None)]
+    if len(dtypes) > 1:
+        raise SpecError(
+            f"the epilogue {' >> '.join(labels(chain))} makes the result both {dtypes[0]} and {dtypes[1]}; keep one."
+        )
+    return dtypes[0] if dtypes else None
 
 
 def narrowing_of(chain: EpilogueChainer) -> Narrowing:

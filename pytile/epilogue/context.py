@@ -12,8 +12,9 @@ from pytile import lang
 from pytile.core import dtypes
 from pytile.core.dtypes import DType, DTypeLike
 from pytile.core.origin import refuse
-from pytile.epilogue.keywords import Keyword, call_with_keywords, widened
-from pytile.epilogue.reductions import REDUCED_BY, Reduction
+from pytile.epilogue.keywords import Keyword, call_with_keywords, has_own_shape, widened
+from pytile.epilogue.reductions import REDUCED_BY, Reduction, require_use
+from pytile.epilogue.shaped import reduce_blocks
 from pytile.epilogue.slices import contiguous_in_result, default_lds_dtype, padded_layout, storing_distribution
 from pytile.epilogue.whole import SliceOfResult, standing_for_the_whole
 from pytile.ir.values import LdsBuffer, Scalar
@@ -32,12 +33,13 @@ class Run:
 
     numbers: Mapping[str, object]  # a `Scalar` each, or in the reference its value
     accumulator_dtype: DType
-    declared: Callable[[], Mapping[str, Keyword]]  # asked only to explain an error
+    declared: Callable[[], Mapping[str, Keyword]]
     reductions: Mapping[str, Reduction] = attrs.Factory(dict)
     lds_is_idle: bool = False
     is_only_tile: bool = False
     lds_taken: dict[str, list[LdsBuffer]] = attrs.Factory(dict)  # by the op's label
     turns: Counter[str] = attrs.Factory(Counter)
+    own_windows: Mapping[str, lang.TileWindow] = attrs.Factory(dict)  # the current slice's
     # What the ops have done with the current slice.
     lds_windows: list[lang.TileWindow] = attrs.Factory(list)
     reduced_into: list[str] = attrs.Factory(list)
@@ -151,7 +153,7 @@ class EpilogueContext:
 
     def __contains__(self, name: object) -> bool:
         """Whether the call was given this keyword."""
-        return name in self._run.numbers or name in self.aux_windows
+        return name in self._run.numbers or name in self.aux_windows or name in self._run.own_windows
 
     def read(self, name: str) -> lang.Tile:
         """A keyword's value: a scalar for a number, else the array's elements, laid out as `tile`.
@@ -166,6 +168,18 @@ class EpilogueContext:
         window = self.aux_windows[name]
         return widened(lang.load_tile(window, distribution=self._distribution), window.dtype)
 
+    def own_window(self, name: str) -> lang.TileWindow:
+        """The slice's part of a keyword that has a `block` or `widths`. It is not to be moved.
+
+        With `widths`, it has the slice's rows and all the array's columns. With a `block`, it has an element for each
+        of the slice's blocks; where slices cut blocks, for each piece of `gcd(block, slice)`, so that elements repeat.
+        """
+        if name in self.aux_windows or name in self._run.numbers:
+            refuse(f"the op asks for {name!r}'s own window, but declares it with no `block` or `widths`; use ctx.read.")
+        if name not in self._run.own_windows:
+            refuse(f"the op asks for the own window of {name!r}{self._why_absent(name, '`declare_keywords`')}")
+        return self._run.own_windows[name]
+
     def _why_absent(self, name: str, lists: str) -> str:
         """The end of a sentence about a name that has no window. `lists` are where an op would declare it."""
         argument = str(name).partition("[")[0]
@@ -176,6 +190,8 @@ class EpilogueContext:
             return f" without declaring it; list it in the op's {lists}."
         if keyword.reduces:
             return ", which is declared as a reduction; only ctx.reduce_into reaches it."
+        if has_own_shape(keyword) and name in self:
+            return ", which has a shape of its own; ctx.own_window reaches it."
         if keyword.use == "inputs" and name == argument:
             return f", which is declared as a list; name an item, as in '{argument}[0]'."
         return f", which this call does not give; pass it, or ask `{str(name)!r} in ctx` first."
@@ -212,19 +228,25 @@ class EpilogueContext:
             refuse(f"reduce_into has op={op!r}; choose from {', '.join(map(repr, REDUCED_BY))}.")
         if self.is_reference:
             return
-        if name not in self._run.reductions:
+        of_blocks = self._run.declared()[name] if name in self._run.own_windows else None
+        if name not in self._run.reductions and not (of_blocks and of_blocks.reduces):
             refuse(f"the op reduces into {name!r} without declaring it as a reduction; see ep.Keyword's `reduces`.")
         values = self._spread(value)
         values = lang.cast_tile(values, dtypes.arithmetic_type(values.dtype))
-        self._run.reductions[name].take(op, values, self.valid, self.out_window)
+        if of_blocks:
+            require_use(op, name, of_blocks.use == "update")
+            reduce_blocks(self.own_window(name), op, values, self.valid)
+        else:
+            self._run.reductions[name].take(op, values, self.valid, self.out_window)
         self._run.reduced_into.append(name)
 
     def note_store(self, name: str = "out") -> None:
         """Tells the chain that the op has stored this slice of an output in parts, through windows made by `at`."""
-        if name != "out" and name not in self.aux_windows:
+        windows = {"out": self.out_window, **self.aux_windows, **self._run.own_windows}
+        if name not in windows:
             refuse(f"the op stores to {name!r}{self._why_absent(name, '`outputs`')}")
         if not self.is_reference:
-            record_use(self.out_window if name == "out" else self.aux_windows[name], "store")
+            record_use(windows[name], "store")
 
     # ---- LDS ----
 

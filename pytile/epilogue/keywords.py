@@ -24,6 +24,10 @@ class Keyword(NamedTuple):
 
     An `optional` one may be left out; ask `name in ctx`. An output or update that `reduces` lacks the result's `axis`,
     or all its axes if that is None, and is written by `ctx.reduce_into`.
+
+    Two kinds of array have a shape of their own, and are reached by `ctx.own_window`. One with a `block` of (rows,
+    columns) has an element for each such block of the result; if it is an "output", slices hold whole blocks. An
+    "input" with `widths` has the result's rows, and one of those numbers of columns.
     """
 
     name: str
@@ -31,6 +35,30 @@ class Keyword(NamedTuple):
     optional: bool = False
     reduces: bool = False
     axis: int | tuple[int, ...] | None = None
+    block: tuple[int, int] | None = None
+    widths: tuple[int, ...] | None = None
+
+
+def has_own_shape(keyword: Keyword) -> bool:
+    return keyword.block is not None or keyword.widths is not None
+
+
+def _are_lengths(value: object) -> bool:
+    return isinstance(value, tuple) and len(value) > 0 and all(is_int(length) and length > 0 for length in value)
+
+
+def _check_own_shape(keyword: Keyword, owner: str) -> None:
+    if keyword.name == "out" or keyword.use not in ("input", "output", "update") or keyword.axis is not None:
+        raise SpecError(
+            f"{owner} declares {keyword}, but a shape of its own is for a further 'input', 'output' or 'update', with "
+            "no axis."
+        )
+    if keyword.block is not None and not (_are_lengths(keyword.block) and len(keyword.block) == 2):
+        raise SpecError(f"{owner} declares {keyword}, but a block is a tuple of its rows and its columns.")
+    if keyword.widths is not None and not (_are_lengths(keyword.widths) and keyword.use == "input"):
+        raise SpecError(f"{owner} declares {keyword}, but widths are a tuple of positive ints, for an 'input'.")
+    if keyword.block and keyword.widths:
+        raise SpecError(f"{owner} declares {keyword}; give a block or widths, and not both.")
 
 
 def check_keyword(keyword: object, owner: str) -> None:
@@ -45,6 +73,8 @@ def check_keyword(keyword: object, owner: str) -> None:
     axes = keyword.axis if isinstance(keyword.axis, tuple) else (keyword.axis,)
     if keyword.axis is not None and not (keyword.reduces and all(map(is_int, axes))):
         raise SpecError(f"{owner} declares {keyword}, but an axis is an int or a tuple of ints, with reduces=True.")
+    if has_own_shape(keyword):
+        _check_own_shape(keyword, owner)
 
 
 def joined(earlier: Keyword, later: Keyword) -> Keyword:
@@ -54,8 +84,10 @@ def joined(earlier: Keyword, later: Keyword) -> Keyword:
         raise SpecError(f"{later.name!r} is both {' and '.join(sorted(uses))} in the chain; rename one use.")
     if earlier.reduces or later.reduces:
         raise SpecError(f"{later.name!r} takes a reduction and has another use in the chain; rename one.")
+    if (earlier.block, earlier.widths) != (later.block, later.widths):
+        raise SpecError(f"{later.name!r} is asked for with two shapes in the chain; rename one use.")
     use = "scalar" if "scalar" in uses else earlier.use
-    return Keyword(later.name, use, optional=earlier.optional and later.optional)
+    return later._replace(use=use, optional=earlier.optional and later.optional)
 
 
 def items_of(list_name: str, given: Container[str]) -> list[ListItem]:

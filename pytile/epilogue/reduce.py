@@ -2,12 +2,13 @@
 
 import attrs
 
+from pytile.core.errors import SpecError
 from pytile.epilogue.chainer import EpilogueOp
 from pytile.epilogue.context import EpilogueContext
 from pytile.epilogue.keywords import Keyword, function_keywords
 from pytile.epilogue.ops import Function, is_name
 from pytile.epilogue.slices import SliceShape
-from pytile.fields import is_int, one_of, plain, rule, spec_repr
+from pytile.fields import at_least, is_int, one_of, plain, rule, spec_repr
 
 _ATOMIC = ("atomic_add", "atomic_max")
 
@@ -22,6 +23,9 @@ class ReduceOp(EpilogueOp):
 
     "sum", "max" and "min" overwrite `to`, and repeat bit for bit. "atomic_add" and "atomic_max" combine with what it
     holds, and need no workspace. The value goes on down the chain unchanged.
+
+    With `axis=-1` and a `block`, each run of so many columns is reduced, into [..., M, ceil(N / block)]. No op then
+    needs a workspace.
     """
 
     op: str = attrs.field(validator=one_of("sum", "max", "min", *_ATOMIC))
@@ -30,19 +34,29 @@ class ReduceOp(EpilogueOp):
     axis: int | tuple[int, ...] | None = attrs.field(
         default=None, converter=plain, validator=rule(_is_axes, "an int or ints")
     )
+    block: int | None = attrs.field(default=None, converter=plain, validator=at_least(1))
 
     is_value_op = True
     __repr__ = spec_repr
 
     def __attrs_post_init__(self) -> None:
+        if self.block is not None and self.axis not in (-1, (-1,)):
+            raise SpecError(
+                f"ReduceOp has block={self.block} and axis={self.axis}; blocks are of columns: give axis=-1."
+            )
         self.declare_keywords()  # which refuses a function that cannot serve
 
+    @property
+    def _block(self) -> tuple[int, int] | None:
+        return None if self.block is None else (1, self.block)
+
     def declare_keywords(self) -> list[Keyword]:
-        output = Keyword(self.to, "update" if self.op in _ATOMIC else "output", reduces=True, axis=self.axis)
+        use = "update" if self.op in _ATOMIC else "output"
+        output = Keyword(self.to, use, reduces=True, axis=None if self.block else self.axis, block=self._block)
         return [output] if self.fn is None else [output, *function_keywords(self.fn, "ReduceOp")]
 
     def declare_lds(self, shape: SliceShape) -> dict[str, int]:
-        return shape.lds_of_reduction(self.to)
+        return shape.lds_of_reduction(self.to, self._block)
 
     def __call__(self, ctx: EpilogueContext) -> None:
         if ctx.is_reference:  # which gives only the result

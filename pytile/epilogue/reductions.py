@@ -17,6 +17,12 @@ REDUCED_BY = {"sum": "sum", "max": "max", "min": "min", "atomic_add": "sum", "at
 _JOINING_WARPS = 4
 
 
+def require_use(op: str, name: str, is_update: bool) -> None:
+    if op.startswith("atomic") != is_update:
+        use = "output" if is_update else "update"
+        refuse(f"{op!r} into {name} needs ep.Keyword({name!r}, {use!r}, reduces=True); declare that.")
+
+
 def _combined(op: str, one: lang.Tile, other: lang.Tile) -> lang.Tile:
     if op == "sum":
         return one + other
@@ -54,9 +60,7 @@ class Reduction:
 
     def take(self, op: str, values: lang.Tile, valid: lang.Tile, out: lang.TileWindow) -> None:
         """Reduces the slice that `out` stands on."""
-        if op.startswith("atomic") != self.is_atomic:
-            use = "output" if self.is_atomic else "update"
-            refuse(f"{op!r} into {self.name} needs ep.Keyword({self.name!r}, {use!r}, reduces=True); declare that.")
+        require_use(op, self.name, self.is_atomic)
         axes = [axis for axis in (0, 1) if self._is_reduced[1 + axis]]
         without_padding = lang.where(valid, values, identity(REDUCED_BY[op], values.dtype))
         share = lang.reduce(without_padding, REDUCED_BY[op], axes, keepdims=True)

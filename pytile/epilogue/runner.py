@@ -10,13 +10,14 @@ import numpy as np
 
 from pytile import lang
 from pytile.core.checks import plain
-from pytile.core.dtypes import DType
+from pytile.core.dtypes import F32, DType
 from pytile.core.errors import SpecError
 from pytile.core.index import Index
 from pytile.epilogue.arguments import ChainArguments
-from pytile.epilogue.chainer import EpilogueChainer, before_narrowing, labels, lds_of, narrowing_of
+from pytile.epilogue.chainer import EpilogueChainer, before_narrowing, labels, lds_of, narrowing_of, result_dtype_of
 from pytile.epilogue.columns import interleaved_parts
 from pytile.epilogue.context import EpilogueContext, Run, start_slice
+from pytile.epilogue.keywords import has_own_shape
 from pytile.epilogue.returns import call_op
 from pytile.epilogue.slice_trace import SliceTrace, Windows
 from pytile.epilogue.slices import SliceShape, contiguous_in_result, default_lengths, is_slice_lengths
@@ -58,6 +59,19 @@ def _check_feed(fed: object, arguments: ChainArguments, lengths: tuple[int, int]
             raise SpecError(f"the feed gave {window!r} for {name}; give a window of {dtype}, of the lengths {lengths}.")
 
 
+def _check_multiple(lengths: tuple[int, int], multiple: tuple[int, int]) -> None:
+    if any(length % size for length, size in zip(lengths, multiple)):
+        raise SpecError(
+            f"the epilogue needs slices that are multiples of {multiple}, and the pipeline gives it {lengths}; choose "
+            "its tile and its slice_lengths by problem.slice_multiple."
+        )
+
+
+def _type_in_lds(chain: EpilogueChainer, accumulator: DType) -> DType:
+    """What an 8-bit result crosses LDS as. The codes of an op that sets the result's type may be no integers."""
+    return accumulator if result_dtype_of(chain) is None else F32
+
+
 def _undeclared_lds(chain: EpilogueChainer, shape: SliceShape, taken: Mapping[str, list[LdsBuffer]]) -> list[str]:
     """A sentence for each op that has taken more LDS than it declares."""
     teams = math.prod(role.copies for role in kernel().roles)
@@ -91,7 +105,10 @@ class _Sums:
     def default_lengths(self) -> tuple[int, int]:
         distribution = self._boxes[0].distribution
         assert distribution is not None
-        rows, columns = default_lengths(distribution, contiguous_in_result(self._arguments.out))
+        multiple = self._arguments.slice_multiple
+        if multiple != (1, 1):
+            multiple = multiple[0], multiple[1] * self._spread
+        rows, columns = default_lengths(distribution, contiguous_in_result(self._arguments.out), multiple)
         return rows, self.shape[1] if columns % self._spread else columns // self._spread
 
     def _enter_box(self, ctx: EpilogueContext, number: int, corner: Sequence[Index], lengths: tuple[int, int]) -> None:
@@ -137,12 +154,13 @@ def run_chain(
     sums = _Sums(chain, arguments, accumulator)
     batch, top, left = origin = (*origin[:2], origin[2] // sums.parts)
     lengths = handover.slice_lengths or sums.default_lengths()
+    _check_multiple(lengths, arguments.slice_multiple)
     curve = SpaceFillingCurve(sums.shape, (0, 1), lengths)
     aux = {name: lang.make_tile_window(view, lengths, origin) for name, view in arguments.arrays.items()}
     out = lang.make_tile_window(arguments.out, lengths, origin)
     run = Run(
         arguments.numbers,
-        accumulator.dtype,
+        _type_in_lds(chain, accumulator.dtype),
         chain.keywords,
         arguments.reductions,
         handover.lds_is_idle,
@@ -159,6 +177,7 @@ def run_chain(
             _check_feed(fed, arguments, lengths)
             values = sums.take(ctx, run, access, corner)
             ctx.aux_windows = {**aux, **fed}
+            run.own_windows = {name: each.window_at(corner, lengths) for name, each in arguments.shaped.items()}
             start_slice(ctx, access, *values)
             moving = {"out": out} | {name: window for name, window in aux.items() if name not in fed}
             SliceTrace(chain, arguments, ctx, run, moving).trace(place, corner)
@@ -178,7 +197,8 @@ def evaluate_chain(
     # Ops are written for tiles and windows, for which `lang` lets arrays stand in.
     aux = cast("dict[str, lang.TileWindow]", dict(windows))
     out = aux.pop("out")
-    run = Run(numbers, accumulator, chain.keywords)
+    own = {name: aux.pop(name) for name, keyword in chain.keywords().items() if has_own_shape(keyword) and name in aux}
+    run = Run(numbers, _type_in_lds(chain, accumulator), chain.keywords, own_windows=own)
     ctx = EpilogueContext(out, aux, SpaceFillingCurve((1, 1), (0, 1), (1, 1)), run)
     start_slice(ctx, 0, cast("lang.Tile", typed(product, accumulator, as_float64=True)))
     wide_ops, narrowing = before_narrowing(chain).ops, narrowing_of(chain)

@@ -71,6 +71,7 @@ class SliceTrace:
             self._check_lds(label)
         self._check_stores()
         self._check_reductions()
+        self._check_own_windows()
         for window in self._windows.values():
             history_of(window).clear()
 
@@ -139,6 +140,16 @@ class SliceTrace:
                 raise broken(chain, f"stores to {name} twice; drop one store, or send it elsewhere with to=.")
             if name == "out" and "move" not in _uses(window):
                 raise broken(chain, "never moves its windows to the next slice; end it with ep.MoveWindowsOp().")
+
+    def _check_own_windows(self) -> None:
+        for name, window in self._run.own_windows.items():
+            if "move" in _uses(window):
+                raise broken(self._chain, f"moves the own window of {name}; leave that, as each slice gets a new one.")
+            writes = [use for use in _uses(window) if use in _WRITES]
+            if self._arguments.shaped[name].keyword.use == "output" and writes != ["store"]:
+                raise broken(
+                    self._chain, f"must store each slice's part of {name} once, to ctx.own_window({name!r}); do that."
+                )
 
     def _check_reductions(self) -> None:
         for name, reduction in self._run.reductions.items():

@@ -1,5 +1,7 @@
 """How an accumulator is cut into slices, and how a slice lies in LDS."""
 
+import math
+
 import attrs
 
 from pytile import lang
@@ -8,6 +10,7 @@ from pytile.core.dtypes import DType, DTypeLike
 from pytile.layout.distribution import digits_of, sliced
 
 _ROW_PAD = 16  # bytes, which move the next row's start to other banks
+_WARP_ROWS, _WARP_COLUMNS = 16, 8  # in which the threads of one of Hopper's warps repeat
 
 
 def is_slice_lengths(value: object) -> bool:
@@ -35,9 +38,16 @@ class SliceShape:
         rows, columns = self.lengths
         return {f"slice of {itemsize}-byte elements": rows * columns * itemsize + _ROW_PAD * max(rows, columns)}
 
-    def lds_of_reduction(self, name: str) -> dict[str, int]:
-        """What to declare for `ctx.reduce_into(name, ...)`, in which each warp hands the others a padded row."""
-        return {f"reduction into {name}": (4 * self.warps + _ROW_PAD) * self.lengths[1]}
+    def lds_of_reduction(self, name: str, block: tuple[int, int] | None = None) -> dict[str, int]:
+        """What to declare for `ctx.reduce_into(name, ...)`, or for any reduction over each `block` of the slice."""
+        if block is None:  # each warp hands the others a padded row
+            return {f"reduction into {name}": (4 * self.warps + _ROW_PAD) * self.lengths[1]}
+        rows, columns = map(math.gcd, block, self.lengths)
+        count = math.prod(self.lengths) // (rows * columns)
+        is_power_of_two = [size & (size - 1) == 0 for size in (rows, columns)]
+        if not is_power_of_two[0] or not (is_power_of_two[1] or columns % _WARP_COLUMNS == 0):
+            return {f"reduction into {name}": 4 * math.prod(self.lengths) + _ROW_PAD * count}  # all changes threads
+        return {} if rows <= _WARP_ROWS else {f"reduction into {name}": (4 * self.warps + _ROW_PAD) * count}
 
 
 def contiguous_in_result(out: lang.TensorView) -> int:
@@ -63,17 +73,21 @@ def storing_distribution(out: lang.TileWindow) -> lang.TileDistribution:
     return _raked(out.lengths, contiguous, lang.vector_width(out, widest))
 
 
-def default_lengths(distribution: lang.TileDistribution, contiguous: int) -> tuple[int, int]:
+def default_lengths(distribution: lang.TileDistribution, contiguous: int, multiple: tuple[int, int]) -> tuple[int, int]:
     """The smallest slice that all threads share, grown until its rows in memory and its share per thread are long."""
     long_row, long_share = 64, 16  # elements
     warp, lane, _ = digits_of(distribution)
     smallest = [max((d.size * d.stride for d in warp + lane if d.axis == axis), default=1) for axis in (0, 1)]
+    if multiple != (1, 1):
+        smallest = list(map(math.lcm, smallest, multiple))
+        if not sliced(distribution, smallest):
+            smallest = list(distribution.lengths)
     threads = distribution.warps * distribution.lanes
     lengths = smallest
     for axis in (contiguous, 1 - contiguous):
         for size in range(smallest[axis], distribution.lengths[axis] + 1, smallest[axis]):
             has_long_shares = lengths[0] * lengths[1] >= long_share * threads
-            if has_long_shares and (axis != contiguous or lengths[axis] >= long_row):
+            if has_long_shares and (axis != contiguous or lengths[axis] >= long_row or multiple != (1, 1)):
                 break
             if axis == contiguous and size > long_row:
                 break

@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 
 from pytile import epilogue as ep
+from pytile.core.dtypes import DType
 from pytile.core.errors import SpecError
-from pytile.epilogue.chainer import before_narrowing, narrowing_of
-from pytile.gemm.geometry import GemmGeometry
+from pytile.epilogue.chainer import before_narrowing, narrowing_of, result_dtype_of, slice_multiple_of
+from pytile.epilogue.keywords import has_own_shape
+from pytile.gemm.geometry import GemmGeometry, as_result_type, bind_shaped_array, own_geometry
 from pytile.kernel.arguments import Arguments, per_group_layout
 from pytile.kernel.binding import ArrayLayout, View, broadcast_strides
 
@@ -52,6 +54,25 @@ def narrowed(sums: GemmGeometry, chain: ep.EpilogueChainer) -> GemmGeometry:
     )
 
 
+def needs_blocks(chain: ep.EpilogueChainer) -> bool:
+    """Whether an op looks across the result's neighbouring elements, or has an array with a shape of its own."""
+    return slice_multiple_of(chain) != (1, 1) or any(map(has_own_shape, chain.keywords().values()))
+
+
+def fixed_result_type(chain: ep.EpilogueChainer, out_dtype: DType | None, given: Arguments) -> DType | None:
+    """The spec's `out_dtype`, or the one that an op declares."""
+    declared = as_result_type(result_dtype_of(chain))
+    if declared is None:
+        return out_dtype
+    passed = given.array("out", any_dtype=True, wrapped=True).dtype if "out" in given else None
+    for name, dtype in (("out_dtype", out_dtype), ("out", passed)):
+        if dtype is not None and dtype != declared:
+            raise SpecError(f"the epilogue makes the result {declared}, but {name} is {dtype}; leave {name} out.")
+    if "out" in chain.keywords() and chain.keywords()["out"].use == "update":
+        raise SpecError(f"the epilogue makes codes of {declared}, which cannot be combined with old ones; use 'set'.")
+    return declared
+
+
 def of_one_group(geometry: GemmGeometry) -> GemmGeometry:
     """What an array of a `PerGroup` is bound by, but for its first axis."""
     shape, axes = geometry.result_shape[-2:], geometry.result_axes[-2:]
@@ -79,19 +100,20 @@ def _bind_per_group(
 
 
 class BoundKeywords:
-    """`views` and `scalars` grow as keywords are bound."""
+    """`views`, `scalars` and `sizes` grow as keywords are bound."""
 
     def __init__(self, given: Arguments, takes_wrappers: bool) -> None:
         self._given = given
         self._takes_wrappers = takes_wrappers
         self.views: dict[str, View] = {}
         self.scalars: list[str] = []
+        self.sizes: dict[str, int] = {}
 
     def _arrays_of(self, keyword: ep.Keyword) -> list[str]:
         """Notes its numbers, and gives the names of its arrays."""
         arrays = []
         for name in names_given(keyword, self._given):
-            if self._given.is_number(name) and keyword.use not in ("output", "update"):
+            if self._given.is_number(name) and keyword.use not in ("output", "update") and not has_own_shape(keyword):
                 if name not in self.scalars:
                     self.scalars.append(name)
             elif name in self.views:
@@ -123,7 +145,9 @@ class BoundKeywords:
         for keyword in keywords.values():
             for name in self._arrays_of(keyword):
                 layout = per_group_layout(self._given, name)
-                if layout is not None and geometry.group_ends is not None:
+                if has_own_shape(keyword):
+                    self.views[name] = self._bind_shaped(keyword, name, geometry)
+                elif layout is not None and geometry.group_ends is not None:
                     self.views[name] = _bind_per_group(bind, geometry, keyword, name, layout)
                 else:
                     layout = self._given.array(name, wrapped=self._takes_wrappers and not keyword.reduces)
@@ -131,9 +155,18 @@ class BoundKeywords:
                 names.append(name)
         return names
 
+    def _bind_shaped(self, keyword: ep.Keyword, name: str, geometry: GemmGeometry) -> View:
+        if per_group_layout(self._given, name) is not None:
+            raise SpecError(f"{name} has a row for each of the result's; pass it without pt.PerGroup.")
+        layout = self._given.array(name, wrapped=not keyword.reduces)
+        own = own_geometry(geometry, keyword, name, layout)
+        self.sizes |= own.sizes
+        return bind_shaped_array(own, keyword, name, layout)
+
     def list_in_place(self, names: Sequence[str], keywords: Mapping[str, ep.Keyword]) -> list[tuple[str, str]]:
         """Among arrays of the result's width, any input may be one of the outputs that have the result's shape."""
-        plain = [name for name in names if per_group_layout(self._given, name) is None]
+        shaped = [name for name, keyword in keywords.items() if has_own_shape(keyword)]
+        plain = [name for name in names if per_group_layout(self._given, name) is None and name not in shaped]
         inputs = [name for name in plain if self.views[name].role == "input"]
         outputs = [name for name in plain if name not in inputs and not keywords[name].reduces]
         return list(itertools.product(inputs, ["out", *outputs]))
@@ -143,6 +176,11 @@ def keywords_by_width(chain: ep.EpilogueChainer) -> tuple[dict[str, ep.Keyword],
     """Those of the ops before a narrowing one, and those of the rest."""
     wide = before_narrowing(chain)
     rest = ep.EpilogueChainer(chain.ops[len(wide.ops) :])
+    if needs_blocks(wide):
+        raise SpecError(
+            f"the epilogue works on blocks before {rest.ops[0].chain_label}, where the sums are wider than the result; "
+            "do that after it."
+        )
     for name, keyword in wide.keywords().items():
         if keyword.reduces or name == "out":
             what = "stores the result" if name == "out" else f"reduces into {name}"

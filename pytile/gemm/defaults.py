@@ -26,7 +26,7 @@ from pytile.gemm.offers import Given, OpenFields, pads_of
 from pytile.gemm.partitioners import GemmSpatiallyLocalTilePartitioner, GemmTile1DPartitioner
 from pytile.gemm.pipelines.builtin import is_built_in
 from pytile.gemm.pipelines.traffic import FITTED, Fitted
-from pytile.gemm.problem import GemmProblem, groups_of
+from pytile.gemm.problem import GemmProblem, arguments_of, groups_of
 from pytile.gemm.quantization import GemmQuantization, encoding_of
 from pytile.gemm.realign import is_scattered
 from pytile.gemm.result_runs import LONG_RUN, RUN_BUCKET, ResultRun, following_bucket, run_bucket
@@ -74,7 +74,9 @@ def _described_side(side: GemmQuantization | None) -> Hashable:
 def _described_problem(problem: GemmProblem) -> Hashable:
     groups = groups_of(problem)
     views = [problem.a, problem.b, problem.out, *problem.arrays.values(), *problem.wide_arrays.values()]
-    parts = *map(_described_side, problem.quantization), problem.column_parts, problem.is_in_halves
+    views += [each.view for each in arguments_of(problem).shaped.values()]
+    columns = problem.column_parts, problem.is_in_halves, problem.slice_multiple
+    parts = *map(_described_side, problem.quantization), *columns
     return *map(_described, views), parts, problem.precision, repr(problem.sizes), repr(groups.each if groups else None)
 
 

@@ -134,6 +134,36 @@ def bind_result(
 # ---- The epilogue's arrays ----
 
 
+def own_geometry(geometry: GemmGeometry, keyword: Keyword, name: str, layout: ArrayLayout) -> GemmGeometry:
+    """With the shape that a keyword's `block` or `widths` give its array, in place of the result's."""
+    if not geometry.column_axes:
+        raise SpecError(f"the epilogue looks along the result's columns for {name}, and it has none; pass a matrix.")
+    sizes, shape, axes = dict(geometry.sizes), list(geometry.result_shape), list(geometry.result_axes)
+    if keyword.widths:
+        width = next((width for width in keyword.widths if layout.shape[-1:] == (width,)), None)
+        if width is None:
+            listed = " or ".join(map(str, keyword.widths))
+            raise SpecError(f"{name} has the shape {layout.shape}, but its last axis must be {listed}.")
+        shape[-1] = axes[-1] = width
+    for at, word, size in zip((-2, -1), ("row", "column"), keyword.block or ()):
+        if size > 1 and (at == -1 or geometry.row_axes):
+            axes[at] = own = f"{word}_blocks_of_{size}"
+            shape[at] = sizes[own] = -(-shape[at] // size)
+    return attrs.evolve(geometry, sizes=sizes, result_shape=shape, result_axes=axes, result_strides=None)
+
+
+def bind_shaped_array(own: GemmGeometry, keyword: Keyword, name: str, layout: ArrayLayout) -> View:
+    """`own` is from `own_geometry`."""
+    if keyword.use == "input":
+        return _like_result(own, layout, broadcast_strides(name, layout, own.result_shape), "input")
+    if layout.shape != own.result_shape:
+        raise SpecError(
+            f"{name} has the shape {layout.shape}, but the result has {own.result_shape} blocks of {keyword.block}; "
+            "pass one of that shape."
+        )
+    return _like_result(own, layout, layout.used_strides, "update" if keyword.use == "update" else "output")
+
+
 def bind_array(geometry: GemmGeometry, keyword: Keyword, name: str, layout: ArrayLayout) -> View:
     shape = geometry.result_shape
     if keyword.use in ("output", "update"):

@@ -72,11 +72,17 @@ class RowRanges:
             return cut_short(from_its_own, (batch - self._group, self._end, columns))
 
         whole = arguments_of(problem)
+        block_rows = [each.keyword.block[0] for each in whole.shaped.values() if each.keyword.block]
+        if (rows := max(whole.slice_multiple[0], *block_rows, 1)) > 1:
+            raise SpecError(
+                f"the epilogue works on blocks of {rows} rows, but a group may end within one; use blocks of one row."
+            )
         result = attrs.evolve(
             whole,
             out=own("out", whole.out),
             arrays={name: own(name, view) for name, view in whole.arrays.items()},
             wide={name: own(name, view) for name, view in whole.wide.items()},
+            shaped={name: each._replace(view=own(name, each.view)) for name, each in whole.shaped.items()},
             reductions={name: Reduction(name, own(name, each.view), None) for name, each in whole.reductions.items()},
         )
         self.problem = attrs.evolve(problem, e=result, groups=self)

@@ -6,22 +6,24 @@ import attrs
 
 from pytile.core.dtypes import F32, I32
 from pytile.core.errors import SpecError
-from pytile.core.index import Index, same
+from pytile.core.index import Index, ceil_div, same
 from pytile.epilogue.arguments import ChainArguments
-from pytile.epilogue.chainer import EpilogueChainer, narrowing_of
+from pytile.epilogue.chainer import EpilogueChainer, narrowing_of, slice_multiple_of
 from pytile.epilogue.columns import with_parts_as_batches
+from pytile.epilogue.keywords import has_own_shape
 from pytile.epilogue.reductions import Reduction
+from pytile.epilogue.shaped import ShapedArray
 from pytile.gemm.binding import keywords_by_width
 from pytile.gemm.depth_ranges import DepthRanges
 from pytile.gemm.groups import RowRanges, in_few_launches
-from pytile.gemm.problem import GemmProblem, is_plain
+from pytile.gemm.problem import GemmProblem, arguments_of, is_plain
 from pytile.gemm.quantization import Sides
 from pytile.ir.values import Scalar
 from pytile.kernel.names import ListItem, argument_of
 from pytile.kernel.symbols import Symbols
 from pytile.lang import TensorView
 from pytile.lang.trace import ProgramTrace, read_late_of
-from pytile.lang.view import source_of
+from pytile.lang.view import in_epilogue, is_input, source_of
 
 
 def batched(view: TensorView) -> TensorView:
@@ -113,6 +115,15 @@ def _require_parts(program: ProgramTrace, sums: Index, columns: Index, parts: in
     program.require_at_most(abs(sums - parts * columns), 0, reason)
 
 
+def _require_blocks(program: ProgramTrace, shaped: Mapping[str, ShapedArray], out: TensorView) -> None:
+    """The same for the lengths of arrays that have an element for each block."""
+    for name, (keyword, view) in shaped.items():
+        for axis, size, own, whole in zip(("rows", "columns"), keyword.block or (), view.shape[1:], out.shape[1:]):
+            if size > 1:
+                reason = f"{name} must have an element for each {size} {axis} of the result, and is {{}} off."
+                program.require_at_most(abs(own - ceil_div(whole, size)), 0, reason)
+
+
 def _problem_of(
     matrices: GemmMatrices,
     views: Mapping[str, TensorView],
@@ -122,7 +133,7 @@ def _problem_of(
 ) -> GemmProblem:
     """`arguments` lacks the epilogue's arrays. `joining` is where a last launch may join its reductions."""
     wide_keywords, keywords = keywords_by_width(chain)
-    arrays, wide, reductions, per_group = {}, {}, {}, []
+    arrays, wide, reductions, shaped, per_group = {}, {}, {}, {}, []
     for name, view in views.items():
         keyword = wide_keywords.get(argument_of(name)) or keywords.get(argument_of(name))
         if keyword is None or name == "out":
@@ -130,7 +141,9 @@ def _problem_of(
         seen = matrices.view_result(view)
         if len(view.shape) > len(views["out"].shape):
             per_group.append(name)
-        if keyword.reduces:
+        if has_own_shape(keyword):
+            shaped[name] = ShapedArray(keyword, seen if is_input(seen) else in_epilogue(seen))
+        elif keyword.reduces:
             reductions[name] = Reduction(name, seen, joining)
         elif keyword.name not in wide_keywords:
             arrays[name] = seen
@@ -138,7 +151,7 @@ def _problem_of(
             wide[name] = with_parts_as_batches(seen, arguments.narrowing.parts, arguments.out.shape[2])
         else:
             wide[name] = seen
-    arguments = attrs.evolve(arguments, arrays=arrays, wide=wide, reductions=reductions)
+    arguments = attrs.evolve(arguments, arrays=arrays, wide=wide, reductions=reductions, shaped=shaped)
     problem = GemmProblem(matrices.a, matrices.b, arguments, quantization=matrices._quantization)
     if matrices.row_ends is not None:
         return RowRanges(problem, matrices.row_ends, per_group).problem
@@ -151,7 +164,7 @@ def problems_of(
     """Without a program, the problems are only looked at."""
     numbers = {name: Scalar(name, F32) for name in symbols.scalars}
     read_late = read_late_of(program) if program else set()
-    narrowing = narrowing_of(chain)
+    narrowing, multiple = narrowing_of(chain), slice_multiple_of(chain)
     problems = []
     for matrices in listed:
         views = views_for(matrices, symbols)
@@ -162,8 +175,10 @@ def problems_of(
         if program and narrowing.parts > 1:
             _require_parts(program, matrices.b.shape[1], out.shape[2], narrowing.parts)
         is_whole_result = len(listed) == 1 and matrices.item is None and not (matrices.row_ends or matrices.k_ends)
-        arguments = ChainArguments(out, {}, numbers, read_late, narrowing=narrowing)
+        arguments = ChainArguments(out, {}, numbers, read_late, narrowing=narrowing, slice_multiple=multiple)
         problems.append(_problem_of(matrices, views, chain, arguments, program if is_whole_result else None))
+        if program:
+            _require_blocks(program, arguments_of(problems[-1]).shaped, out)
     # One launch picks among groups by their addresses, which is all that tells only plain arrays apart.
     if listed[0].item is None or not all(map(is_plain, problems)) or any(map(source_of, symbols.views.values())):
         return problems

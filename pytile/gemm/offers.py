@@ -15,7 +15,7 @@ from pytile.gemm.partitioners import GemmTile2DPartitioner, StreamKTilePartition
 from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.pipelines.mixed_input import GemmPipelineMixedInput
 from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
-from pytile.gemm.pipelines.single_role import GemmPipelineCompV3
+from pytile.gemm.pipelines.single_role import GemmPipelineCompV3, SingleRolePipeline
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.realign import is_scattered, is_unaligned
@@ -24,6 +24,7 @@ from pytile.gemm.settled import GemmFields
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.splitting import sums_over_k
 from pytile.gemm.ways import Realignable, Way, has_narrow_accesses, liberties_of, on_arguments, reads_by_tma
+from pytile.gemm.whole_blocks import estimate_slice_bytes, holds_whole_blocks, list_larger_tiles, why_blocks_are_cut
 from pytile.lang.view import tensor_of
 from pytile.targets import Target, instructions
 
@@ -143,16 +144,20 @@ def _slowdown(shape: TileGemmShape, pipeline: GemmPipeline, case: GemmCase) -> i
     if answers.estimate_spare_registers(pipeline, shape, case) < 0:
         slowdown *= _SPILLING
     lds_of_a_block = case.target.lds_bytes // (case.traits.blocks_per_cu or 1)
-    if answers.estimate_lds_bytes(pipeline, shape, case) > lds_of_a_block:
+    slice_bytes = estimate_slice_bytes(shape, case) if isinstance(pipeline, SingleRolePipeline) else 0
+    if max(answers.estimate_lds_bytes(pipeline, shape, case), slice_bytes) > lds_of_a_block:
         slowdown *= _PAST_LDS
     return slowdown
 
 
-def _why_columns_do_not_pair(shape: TileGemmShape, case: GemmCase) -> list[str]:
-    n, parts = shape.block_tile[1], case.problem.column_parts
-    if n % parts == 0:
-        return []
-    return [f"the epilogue makes one column from {parts}, so the block tile's N of {n} must be a multiple of that."]
+def _list_candidates(lister: GemmPipeline, case: GemmCase) -> list[tuple[TileGemmShape, GemmPipeline]]:
+    """If none holds the epilogue's blocks, the pipeline is asked for larger tiles, as if the spec gave each."""
+    usual = list(answers.list_candidates(lister, case))
+    shapes = [shape for shape, _ in usual]
+    if case.shape is not None or any(holds_whole_blocks(shape, case.problem) for shape in shapes):
+        return usual
+    cases = [attrs.evolve(case, shape=tile) for tile in list_larger_tiles(shapes, case.problem)]
+    return [candidate for own in cases for candidate in answers.list_candidates(lister, own)] or usual
 
 
 def _offers_of(lister: GemmPipeline, case: GemmCase, given: Given, way: Way) -> list[Offer]:
@@ -160,7 +165,7 @@ def _offers_of(lister: GemmPipeline, case: GemmCase, given: Given, way: Way) -> 
     split_k = given.split_k or (None if sums_over_k(lister) else 1)
     offers = []
     refused = []
-    candidates = answers.list_candidates(lister, case)
+    candidates = _list_candidates(lister, case)
     are_blocks_open = given.traits.blocks_per_cu is None and answers.choose_traits(lister).blocks_per_cu is None
     cases = {1: case}
     for shape, pipeline in candidates:
@@ -170,7 +175,7 @@ def _offers_of(lister: GemmPipeline, case: GemmCase, given: Given, way: Way) -> 
         if blocks not in cases:
             cases[blocks] = attrs.evolve(case, traits=attrs.evolve(case.traits, blocks_per_cu=blocks))
         own = cases[blocks]
-        if reasons := _why_columns_do_not_pair(shape, own) or answers.list_refusals(pipeline, shape, own):
+        if reasons := why_blocks_are_cut(shape, own) or answers.list_refusals(pipeline, shape, own):
             refused.append((shape, reasons))
         else:
             offers.append(Offer(shape, pipeline, own, way, split_k, _slowdown(shape, pipeline, own), blocks))

@@ -13,7 +13,14 @@ from pytile.core.checks import at_least, instance_of, one_of, plain, rule
 from pytile.core.dtypes import F32, PRECISIONS, DType
 from pytile.core.errors import SpecError
 from pytile.epilogue.chainer import keywords_of, narrowing_of
-from pytile.gemm.binding import RESULT_COLUMNS, BoundKeywords, keywords_by_width, narrowed
+from pytile.gemm.binding import (
+    RESULT_COLUMNS,
+    BoundKeywords,
+    fixed_result_type,
+    keywords_by_width,
+    narrowed,
+    needs_blocks,
+)
 from pytile.gemm.copy_hints import FOLLOWING_HINT, Hints, Typical, hint_buckets, hints_in, is_hints
 from pytile.gemm.defaults import Defaults
 from pytile.gemm.elementwise import is_elementwise
@@ -133,6 +140,11 @@ class GemmOperator(Operator):
             raise SpecError(
                 f"{who}'s matrices merge axes of its arrays, so it takes no op that narrows the result, and no "
                 "function of an operand; use Gemm or GroupedGemm."
+            )
+        if needs_blocks(chain) and not self.has_plain_matrices:
+            raise SpecError(
+                f"{who}'s matrices merge axes of its arrays, so it takes no op that works on blocks of the result; "
+                "use Gemm or GroupedGemm."
             )
 
     exports_other_sizes = True  # the one kernel states its own limits
@@ -299,7 +311,8 @@ class GemmOperator(Operator):
         geometry = narrowed(sums, chain)
         is_updated = of_result is not None and of_result.use == "update"
         natural = natural_result_type(given, self.operand_names)
-        out = bind_result(geometry, given, natural, self.out_dtype, is_updated, self.has_plain_matrices)
+        fixed = fixed_result_type(chain, self.out_dtype, given)
+        out = bind_result(geometry, given, natural, fixed, is_updated, self.has_plain_matrices)
 
         # 3. The arrays and numbers of the operands' functions, and of the epilogue.
         bound = BoundKeywords(given, self.has_plain_matrices)
@@ -310,7 +323,8 @@ class GemmOperator(Operator):
         bound.bind_for_epilogue(wide_keywords, sums, self.bind_epilogue_array)
         in_place = bound.list_in_place(bound.bind_for_epilogue(keywords, geometry, self.bind_epilogue_array), keywords)
         views = {**geometry.operands, "out": out, **bound.views}
-        binding = Binding(geometry.sizes, views, {"out": out.layout}, bound.scalars, geometry.constants, in_place)
+        sizes = {**geometry.sizes, **bound.sizes}
+        binding = Binding(sizes, views, {"out": out.layout}, bound.scalars, geometry.constants, in_place)
         if RESULT_COLUMNS in geometry.sizes:  # where a gate's second half starts, in B
             binding = attrs.evolve(binding, divisors={RESULT_COLUMNS: 16})
         return binding, sums

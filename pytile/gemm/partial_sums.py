@@ -12,6 +12,8 @@ from pytile.lang.view import cut_short
 
 _VECTOR = 4  # sums in 16 bytes
 _LOADS_IN_FLIGHT = 16  # of a vector, for each thread
+_MOST_SUMS = 32  # in a thread
+_MOST_THREADS = 512
 
 
 def _summing_warps(piece: tuple[int, int], lanes: int) -> int:
@@ -51,7 +53,9 @@ class PartialSums:
             if reduction.slice_lengths:  # its workspace has a place for each of the main launch's slices
                 rows, columns = reduction.slice_lengths
                 return rows, columns
-        return math.gcd(self._tile[0], 16 if self._schedule.usual_parts < 8 else 4), math.gcd(self._columns, 64)
+        usual = math.gcd(self._tile[0], 16 if self._schedule.usual_parts < 8 else 4), math.gcd(self._columns, 64)
+        rows, columns = map(math.lcm, usual, self._problem.slice_multiple)
+        return rows, columns
 
     def _total(
         self, sums: lang.TensorView, corner: tuple[Index, Index, Index, Index], distribution: lang.TileDistribution
@@ -76,6 +80,9 @@ class PartialSums:
         lanes = self._program.target.warp_size
         warps = _summing_warps(piece, lanes)
         parts = self._problem.column_parts
+        if self._problem.slice_multiple != (1, 1):  # a piece may then be as large as a tile
+            while warps * lanes < _MOST_THREADS and math.prod(piece) * parts > warps * lanes * _MOST_SUMS:
+                warps *= 2
         boxes, spread = (parts, 1) if self._problem.is_in_halves else (1, parts)  # see epilogue/columns.py
         distribution = lang.make_raked_distribution((piece[0], piece[1] * spread), warps, lanes, _VECTOR, "block_raked")
         down, across = self._tile[0] // piece[0], self._columns // piece[1]

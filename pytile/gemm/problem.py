@@ -68,6 +68,11 @@ class GemmProblem:
         return self._e.narrowing.is_in_halves
 
     @property
+    def slice_multiple(self) -> tuple[int, int]:
+        """The rows and the columns of the result that the epilogue's slices must hold multiples of."""
+        return self._e.slice_multiple
+
+    @property
     def is_scaled(self) -> bool:
         """Whether an operand has `quantization`."""
         return any(self.quantization)
@@ -122,7 +127,7 @@ class GemmProblem:
         arrays forbid it.
         """
         run = self.run_length(axis)
-        has_arrays = self._e.arrays or self._e.reductions
+        has_arrays = self._e.arrays or self._e.reductions or works_on_blocks(self)
         if run is None or run % multiple == 0 or self.is_grouped or (axis != "k" and has_arrays):
             return self
         views = {"a": self.a, "b": self.b, "out": self.out}
@@ -182,7 +187,11 @@ def with_results_seen(problem: GemmProblem, see: Callable[[lang.TensorView], lan
     return attrs.evolve(problem, e=attrs.evolve(problem._e, out=see(problem.out), arrays=arrays))
 
 
+def works_on_blocks(problem: GemmProblem) -> bool:
+    return bool(problem._e.shaped) or problem.slice_multiple != (1, 1)
+
+
 def is_plain(problem: GemmProblem) -> bool:
-    """Whether its operands and its result lie in memory as they are multiplied, column for column."""
+    """Whether its operands and its result lie in memory as they are multiplied, element for element."""
     is_derived = any(source_of(view) for view in (problem.a, problem.b, problem.out))
-    return not (is_derived or problem.is_scaled or problem.column_parts > 1)
+    return not (is_derived or problem.is_scaled or problem.column_parts > 1 or works_on_blocks(problem))

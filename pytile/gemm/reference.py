@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import operator
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -11,9 +10,10 @@ import numpy as np
 from pytile.core.dtypes import DType, arithmetic_type
 from pytile.epilogue import EpilogueChainer, Keyword, StoreOp
 from pytile.epilogue.chainer import before_narrowing
+from pytile.epilogue.keywords import has_own_shape
 from pytile.epilogue.runner import evaluate_chain
 from pytile.gemm.binding import narrowed, of_one_group, without_first_axis
-from pytile.gemm.geometry import GemmGeometry, as_broadcast, seen_shape
+from pytile.gemm.geometry import GemmGeometry, as_broadcast, own_geometry, seen_shape
 from pytile.kernel.arguments import Arguments, per_group_layout
 from pytile.kernel.binding import ArrayLayout, Binding
 from pytile.kernel.names import Part, argument_of
@@ -21,7 +21,7 @@ from pytile.lang.batches import LooksAcrossError, standing_for_a_batch
 from pytile.lang.typed_arrays import typed
 from pytile.lang.window import ArrayWindow
 
-_Arranger = Callable[[np.ndarray], np.ndarray]
+_Arranger = Callable[[GemmGeometry, np.ndarray], np.ndarray]  # for an array that has the shape of that result
 
 
 def _of_each_row(array: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -69,12 +69,15 @@ def after_epilogue(
 ) -> np.ndarray:
     keywords, of_result = chain.keywords(), narrowed(sums, chain)
     wide = before_narrowing(chain).keywords()
-    windows = {}
+    windows, geometries = {}, {}
     for name, view in binding.views.items():
         keyword = keywords.get(argument_of(name))
         if name in sums.operands or (keyword and keyword.reduces):
             continue
         geometry = sums if argument_of(name) in wide else of_result
+        if keyword and has_own_shape(keyword):
+            geometry = own_geometry(geometry, keyword, name, view.layout)
+        geometries[name] = geometry
         if view.role == "output":
             array = np.full(geometry.result_shape, np.nan)
         elif view.role == "update":
@@ -88,32 +91,32 @@ def after_epilogue(
         windows[name] = ArrayWindow(typed(whole, dtype) if view.role == "input" else whole.copy(), dtype)
     numbers = {name: values[name] for name in binding.scalars}
 
-    def result_of(arrange_sums: _Arranger, arrange_result: _Arranger) -> np.ndarray:
+    def result_of(arrange: _Arranger) -> np.ndarray:
         own = {}
         for name, window in windows.items():
-            arrange = arrange_sums if argument_of(name) in wide else arrange_result
-            own[name] = ArrayWindow(arrange(window.array).copy(), window.dtype)
-        evaluate_chain(chain, arrange_sums(product).copy(), arithmetic_type(operands), own, numbers)
+            own[name] = ArrayWindow(arrange(geometries[name], window.array).copy(), window.dtype)
+        evaluate_chain(chain, arrange(sums, product).copy(), arithmetic_type(operands), own, numbers)
         return own["out"].array
 
-    result = _all_matrices(result_of, sums, of_result, windows["out"].array.dtype).reshape(of_result.result_shape)
+    result = _all_matrices(result_of, of_result, windows["out"].array.dtype).reshape(of_result.result_shape)
     return _scattered(chain, result, values, binding.views["out"].role) if Part("out", "rows") in values else result
 
 
-def _all_matrices(
-    result_of: Callable[[_Arranger, _Arranger], np.ndarray], sums: GemmGeometry, of_result: GemmGeometry, dtype: DType
-) -> np.ndarray:
+def _all_matrices(result_of: Callable[[_Arranger], np.ndarray], of_result: GemmGeometry, dtype: DType) -> np.ndarray:
     """At once, or one by one if the epilogue looks across elements."""
     with contextlib.suppress(LooksAcrossError), standing_for_a_batch():
-        return result_of(*(operator.methodcaller("reshape", seen_shape(each)) for each in (sums, of_result)))
+        return result_of(lambda geometry, array: array.reshape(seen_shape(geometry)))
+    places_by_shape: dict[tuple[int, ...], np.ndarray] = {}
+
+    def one_matrix(number: int, geometry: GemmGeometry, array: np.ndarray) -> np.ndarray:
+        if geometry.result_shape not in places_by_shape:
+            places_by_shape[geometry.result_shape] = _matrices(geometry)
+        return np.asanyarray(array.reshape(-1)[places_by_shape[geometry.result_shape][number]])
+
     result = np.empty(math.prod(of_result.result_shape), dtype)
-    for among_sums, places in zip(_matrices(sums), _matrices(of_result)):
-        result[places] = result_of(*(functools.partial(_elements_at, each) for each in (among_sums, places)))
+    for number, places in enumerate(_matrices(of_result)):
+        result[places] = result_of(functools.partial(one_matrix, number))
     return result
-
-
-def _elements_at(places: np.ndarray, array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1)[places]
 
 
 def _matrices(geometry: GemmGeometry) -> np.ndarray:

@@ -64,7 +64,7 @@ def _joined(parts: Sequence[pt.Binding]) -> pt.Binding:
             dtype, wanted = view.layout.dtype, parts[0].views[name].layout.dtype
             if dtype != wanted:
                 raise pt.SpecError(f"{item} is {dtype} and {pt.ListItem(name, 0)} is {wanted}; make them agree.")
-            axes = [pt.ListItem(str(axis), group) for axis in view.axes]
+            axes = [pt.ListItem(axis, group) if isinstance(axis, str) else axis for axis in view.axes]
             strides = _strides_like_others(view, [other.views[name] for other in parts])
             views[item] = pt.View(view.layout, axes, strides, view.role)
         results[pt.ListItem("out", group)] = part.results["out"]

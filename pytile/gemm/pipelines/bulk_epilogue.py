@@ -26,7 +26,11 @@ def slice_of(shape: TileGemmShape, problem: GemmProblem, chain: ep.EpilogueChain
     takes_whole_rows = any(isinstance(op, BulkStoreOp) and op.takes_whole_rows for op in ops)
     crosses_lds = problem.column_parts > 2 and not problem.is_in_halves  # with all its parts, as fp32
     widest = _NARROW_COLUMNS if crosses_lds else BOX_COLUMNS
-    return WARP_ROWS * shape.num_warps, columns if takes_whole_rows else math.gcd(widest, columns)
+    width = columns if takes_whole_rows else math.gcd(widest, columns)
+    down, across = problem.slice_multiple
+    if width % across:
+        width = math.lcm(across, math.gcd(_NARROW_COLUMNS, columns))
+    return math.lcm(WARP_ROWS * shape.num_warps, down), width
 
 
 def _panels(box: tuple[int, int], view: lang.TensorView) -> lang.TensorDescriptor:

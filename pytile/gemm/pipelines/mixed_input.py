@@ -144,6 +144,8 @@ class GemmPipelineMixedInput(GemmPipeline):
         problem = case.problem
         slices = ep.SliceShape(slice_of(shape, problem), shape.num_warps, problem.out.dtype, "float32")
         chain_bytes = self.make_chain(epilogue, shape, problem).lds_bytes(slices)
+        if problem.slice_multiple != (1, 1):  # a row lies in all the warps, so whatever looks along it crosses LDS
+            chain_bytes += sum(slices.lds_of_windows("float32").values())
         fitting = (case.target.lds_bytes - _RESERVED_LDS_BYTES - chain_bytes) // _stage_bytes(shape, problem)
         passes_once = bool((tiles_down(shape.block_tile[0], case, sizes) < 2).all())
         return attrs.evolve(

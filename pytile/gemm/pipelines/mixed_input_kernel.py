@@ -24,7 +24,7 @@ _GATHERED_ROWS = 16  # at a time
 
 def slice_of(shape: TileGemmShape, problem: GemmProblem) -> tuple[int, int]:
     m, n, _ = shape.block_tile
-    return math.gcd(m, 32), n // problem.column_parts
+    return math.lcm(math.gcd(m, 32), problem.slice_multiple[0]), n // problem.column_parts
 
 
 def gathers_a(shape: TileGemmShape, problem: GemmProblem) -> bool:
