@@ -10,6 +10,7 @@ from pytile.core.dtypes import DType, DTypeLike
 from pytile.layout.distribution import digits_of, sliced
 
 _ROW_PAD = 16  # bytes, which move the next row's start to other banks
+_MOST_GROWN = 4096  # elements of a slice of whole blocks, which may cross LDS twice; the smallest may have more
 _WARP_ROWS, _WARP_COLUMNS = 16, 8  # in which the threads of one of Hopper's warps repeat
 
 
@@ -87,11 +88,13 @@ def default_lengths(distribution: lang.TileDistribution, contiguous: int, multip
     for axis in (contiguous, 1 - contiguous):
         for size in range(smallest[axis], distribution.lengths[axis] + 1, smallest[axis]):
             has_long_shares = lengths[0] * lengths[1] >= long_share * threads
-            if has_long_shares and (axis != contiguous or lengths[axis] >= long_row or multiple != (1, 1)):
+            if has_long_shares and (axis != contiguous or lengths[axis] >= long_row):
                 break
             if axis == contiguous and size > long_row:
                 break
             grown = [size, lengths[1]] if axis == 0 else [lengths[0], size]
+            if multiple != (1, 1) and math.prod(grown) > _MOST_GROWN:
+                break
             if sliced(distribution, grown):
                 lengths = grown
     return lengths[0], lengths[1]

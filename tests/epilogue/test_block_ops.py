@@ -232,7 +232,7 @@ def test_blocks_are_reduced_in_the_one_launch(where):
     np.testing.assert_array_equal(outputs["least"], by_blocks(np.minimum, values + 99, 16))
     np.testing.assert_array_equal(outputs["most"], np.maximum(9, by_blocks(np.maximum, values, 150)))
     assert_only_wrote(outputs["least"])
-    assert len(where.spec(gemm).plan(a, b, **outputs).program.launches) == 1
+    assert where.spec(gemm).plan(a, b, **outputs).workspace_bytes == 0
 
 
 @on("gfx942", "sm_90")
@@ -335,7 +335,7 @@ def call(chain, *operands, spec=Gemm(), **keywords):  # noqa: B008
         (lambda: call(QUANTIZE, scales=SCALES, out=np.empty((8, 128), F32)), "but out is float32"),
         (lambda: call(QUANTIZE >> ep.StoreOp("add") >> ep.MoveWindowsOp(), scales=SCALES), "old ones"),
         (lambda: ep.ReduceOp("sum", "to", block=8), "give axis=-1"),
-        (lambda: pt.ops.GroupedConvolutionForward(epilogue=QUANTIZE), "use Gemm or GroupedGemm"),
+        (lambda: pt.ops.ConvForward(epilogue=QUANTIZE), "use Gemm or GroupedGemm"),
         (
             lambda: call(
                 ep.QuantizeOp(INT8, (8, 128)), A, B[None], spec=GroupedGemm(), offsets=ENDS[:1] - 2, scales=SCALES[:1]

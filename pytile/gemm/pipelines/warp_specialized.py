@@ -334,6 +334,8 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             epilogue = _GATE_REGISTERS
         if not layouts_of(case).stores_in_bulk:
             epilogue += _PLAIN_STORE_REGISTERS
+        if WARP_ROWS * shape.num_warps % case.problem.slice_multiple[0]:  # a slice is then several bands at once
+            epilogue += accumulator
         if has_promise(case.traits):
             return self._registers(shape, holds_tiles=False)[1] - accumulator - epilogue
         gathers = any(why_each_gathered(shape, case))
