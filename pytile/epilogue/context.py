@@ -37,6 +37,7 @@ class Run:
     reductions: Mapping[str, Reduction] = attrs.Factory(dict)
     lds_is_idle: bool = False
     is_only_tile: bool = False
+    makes_codes: bool = False  # an op declares the result's dtype
     lds_taken: dict[str, list[LdsBuffer]] = attrs.Factory(dict)  # by the op's label
     turns: Counter[str] = attrs.Factory(Counter)
     own_windows: Mapping[str, lang.TileWindow] = attrs.Factory(dict)  # the current slice's
@@ -207,8 +208,10 @@ class EpilogueContext:
         return self._spread(cast("Value", result))  # which refuses anything else
 
     def _widened(self, value: lang.Tile) -> lang.Tile:
-        dtype = type_in_reference(value) if self.is_reference else value.dtype
-        return lang.cast_tile(value, dtypes.arithmetic_type(dtype))
+        return lang.cast_tile(value, dtypes.arithmetic_type(self._type_of(value)))
+
+    def _type_of(self, value: lang.Tile) -> DType:
+        return type_in_reference(value) if self.is_reference else value.dtype
 
     def _standing_for_the_whole(self) -> contextlib.AbstractContextManager[None]:
         distribution = self._distribution
@@ -259,13 +262,18 @@ class EpilogueContext:
     def lds_dtype(self) -> DType:
         """The type of the two LDS windows. Each slice starts with the default, and setting None restores it.
 
-        The default is the result's type, or the accumulator's for an 8-bit result.
+        The default is the result's type, or the accumulator's for an 8-bit result that `QuantizeOp` has not rounded.
         """
         return self._lds_dtype
 
     @lds_dtype.setter
     def lds_dtype(self, dtype: DTypeLike | None) -> None:
-        self._lds_dtype = self._default_lds_dtype if dtype is None else dtypes.element_type(dtype, "ctx.lds_dtype")
+        if dtype is not None:
+            self._lds_dtype = dtypes.element_type(dtype, "ctx.lds_dtype")
+            return
+        value = self.working_tile if self.out_tile is None else self.out_tile
+        has_codes = self._run.makes_codes and self._type_of(value) == self.out_window.dtype
+        self._lds_dtype = self.out_window.dtype if has_codes else self._default_lds_dtype
 
     @property
     def lds_write_window(self) -> lang.TileWindow:

@@ -73,7 +73,8 @@ class QuantizeOp(EpilogueOp):
             raise SpecError(f"{self.scales} is {window.dtype}; pass an array of float32, or of {_POWERS_OF_TWO}.")
         is_power_of_two = window.dtype.name == _POWERS_OF_TWO
         if ctx.is_reference:
-            ctx.tile = cast("lang.Tile", self._unrounded_codes(np.asarray(ctx.tile, float), is_power_of_two))
+            unrounded = self._unrounded_codes(np.asarray(ctx.tile, float), is_power_of_two)
+            ctx.tile = cast("lang.Tile", lang.cast_tile(unrounded, self.dtype))
             return
 
         # 1. The scales. Most codes cannot say that an element was infinite or NaN, so the scale says it for the block.

@@ -10,7 +10,7 @@ import numpy as np
 
 from pytile import lang
 from pytile.core.checks import plain
-from pytile.core.dtypes import F32, DType
+from pytile.core.dtypes import DType
 from pytile.core.errors import SpecError
 from pytile.core.index import Index
 from pytile.epilogue.arguments import ChainArguments
@@ -65,11 +65,6 @@ def _check_multiple(lengths: tuple[int, int], multiple: tuple[int, int]) -> None
             f"the epilogue needs slices that are multiples of {multiple}, and the pipeline gives it {lengths}; choose "
             "its tile and its slice_lengths by problem.slice_multiple."
         )
-
-
-def _type_in_lds(chain: EpilogueChainer, accumulator: DType) -> DType:
-    """What an 8-bit result crosses LDS as. The codes of an op that sets the result's type may be no integers."""
-    return accumulator if result_dtype_of(chain) is None else F32
 
 
 def _undeclared_lds(chain: EpilogueChainer, shape: SliceShape, taken: Mapping[str, list[LdsBuffer]]) -> list[str]:
@@ -160,11 +155,12 @@ def run_chain(
     out = lang.make_tile_window(arguments.out, lengths, origin)
     run = Run(
         arguments.numbers,
-        _type_in_lds(chain, accumulator.dtype),
+        accumulator.dtype,
         chain.keywords,
         arguments.reductions,
         handover.lds_is_idle,
         handover.is_only_tile,
+        makes_codes=result_dtype_of(chain) is not None,
     )
     pipeline_keeps_lds = bool(kernel().lds_live)  # only then do the ops' declarations matter
     ctx = EpilogueContext(out, aux, curve, run)
@@ -198,7 +194,7 @@ def evaluate_chain(
     aux = cast("dict[str, lang.TileWindow]", dict(windows))
     out = aux.pop("out")
     own = {name: aux.pop(name) for name, keyword in chain.keywords().items() if has_own_shape(keyword) and name in aux}
-    run = Run(numbers, _type_in_lds(chain, accumulator), chain.keywords, own_windows=own)
+    run = Run(numbers, accumulator, chain.keywords, makes_codes=result_dtype_of(chain) is not None, own_windows=own)
     ctx = EpilogueContext(out, aux, SpaceFillingCurve((1, 1), (0, 1), (1, 1)), run)
     start_slice(ctx, 0, cast("lang.Tile", typed(product, accumulator, as_float64=True)))
     wide_ops, narrowing = before_narrowing(chain).ops, narrowing_of(chain)

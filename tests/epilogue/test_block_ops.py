@@ -114,8 +114,8 @@ def test_hopper_rotates_in_registers_and_stores_by_tma(pairing):
     (a, b), tables = operands(128, 256, 64), angles(128, 64)
     plan = Gemm(epilogue=rotary(128, pairing), split_k=1, target="sm_90").plan(a, b, **tables)
     plain = plan.spec.replace(epilogue=lambda c: c).plan(a, b)
-    for word in ("bar.sync", "__shfl", "cp.async.bulk.commit_group"):
-        assert plan.source.count(word) == plain.source.count(word)
+    assert "BulkStore" in plan.ir and "Shuffle" not in plan.ir
+    assert plan.ir.count("Barrier") <= plain.ir.count("Barrier")
 
 
 # ---- QuantizeOp ----
@@ -206,8 +206,11 @@ def test_zeros_infinities_and_powers_of_two(where):
 def test_codes_of_integer_sums_cross_lds_unharmed(where):
     a, b = ((8 * f64(each)).astype(np.int8) for each in exact_operands(20, 64))
     scales = np.empty((20, 2), F32)
-    codes = where(Gemm(epilogue=ep.QuantizeOp(float8(where), 32) >> ep.CShuffleEpilogue()), a, b, scales=scales)
-    assert_quantized(codes, scales, f64(a) @ f64(b), float8(where), (1, 32))
+    quantize = ep.QuantizeOp(float8(where), 32)
+    gemm = Gemm(epilogue=quantize >> ep.CShuffleEpilogue())
+    assert_quantized(where(gemm, a, b, scales=scales), scales, f64(a) @ f64(b), float8(where), (1, 32))
+    references = [spec.reference(a, b, scales=scales) for spec in (gemm, Gemm(epilogue=quantize))]
+    np.testing.assert_array_equal(*references)
 
 
 # ---- ReduceOp ----

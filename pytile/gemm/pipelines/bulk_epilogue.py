@@ -72,7 +72,7 @@ class BulkStoreOp(ep.EpilogueOp):
         return self.stands_for.declare_keywords()[0].name if self.stands_for else "out"
 
     def declare_keywords(self) -> list[ep.Keyword]:
-        return self.stands_for.declare_keywords() if self.stands_for else []
+        return list(self.stands_for.declare_keywords()) if self.stands_for else []
 
     def declare_lds(self, shape: ep.SliceShape) -> dict[str, int]:
         rows, columns = shape.lengths
