@@ -113,9 +113,9 @@ def test_a_quantized_weight_is_rotated_after_a_split(where):
 def test_hopper_rotates_in_registers_and_stores_by_tma(pairing):
     (a, b), tables = operands(128, 256, 64), angles(128, 64)
     plan = Gemm(epilogue=rotary(128, pairing), split_k=1, target="sm_90").plan(a, b, **tables)
-    plain = plan.spec.replace(epilogue=lambda c: c).plan(a, b)
-    assert "BulkStore" in plan.ir and "Shuffle" not in plan.ir
-    assert plan.ir.count("Barrier") <= plain.ir.count("Barrier")
+    steps = [line.split("(")[0].strip() for line in plan.ir.splitlines() if "rotary.py" in line]
+    assert "Load" in steps and not {"Store", "Shuffle", "Barrier"} & set(steps)
+    assert "BulkStore" in plan.ir
 
 
 # ---- QuantizeOp ----

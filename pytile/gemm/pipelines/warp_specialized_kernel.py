@@ -333,7 +333,8 @@ class WarpSpecializedKernel:
 
     def _multiply(self, gemm: lang.WarpgroupGemm, item: WorkItem, first: lang.Index) -> lang.Tile:
         """One step's wgmmas stay in flight while the next step's are issued, so each stage is released a step late."""
-        accumulator = _unset_accumulator(gemm)
+        # ptxas keeps the registers of an unset one for the whole kernel, and an epilogue on wide blocks needs them.
+        accumulator = gemm.zeros() if self.work.problem.slice_multiple[1] > 128 else _unset_accumulator(gemm)
         with _turn(self.multiplying, item):
             for step in lang.range(item.steps):
                 stage = self.ring.wait(first + step)
