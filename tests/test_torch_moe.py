@@ -106,7 +106,8 @@ def test_gradients_are_right_and_repeat(device):
     assert all(map(torch.equal, first, with_gradients(bridge.moe, named)))
     assert not first[2][-1].any() and not first[3][-1].any()
     with torch.no_grad():
-        torch.testing.assert_close(bridge.moe(**named), first[0])
+        unrecorded = bridge.moe(**named)
+    assert_right([unrecorded, *first[1:]], named)
 
 
 @on_both

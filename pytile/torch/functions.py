@@ -54,9 +54,22 @@ def snapshot(value: object, outer: tuple[object, ...] = ()) -> object:
 
 def captured_by(function: object) -> list[object]:
     """For torch.compile, which guards what it sees read. A function that it has seen made shows no `__closure__`."""
-    if not isinstance(function, types.FunctionType) or not hasattr(function, "__closure__"):
+    if isinstance(function, functools.partial):
+        values = [function.func, *function.args, *function.keywords.values()]
+    elif isinstance(function, types.FunctionType):
+        try:
+            values = [cell.cell_contents for cell in function.__closure__ or ()]
+        except AttributeError:
+            return []
+        values += function.__defaults__ or ()
+        values += (function.__kwdefaults__ or {}).values()
+    else:
         return []
-    values = [cell.cell_contents for cell in function.__closure__ or ()]
-    values += function.__defaults__ or ()
-    values += (function.__kwdefaults__ or {}).values()
-    return [each for value in values if value is not function for each in (value, *captured_by(value))]
+    return [each for value in values if value is not function for each in (_fixed(value), *captured_by(value))]
+
+
+def _fixed(value: object) -> object:
+    """A number that has changed between calls becomes symbolic, and a kernel needs its value."""
+    if isinstance(value, float):
+        return float.fromhex(value.hex())
+    return range(value).stop if isinstance(value, int) else value
