@@ -77,7 +77,8 @@ def moe(
     else:
         layer = find_layer(activation, pairing, up, down, copy_rows)
         if not records and all(not needs_dispatcher(x, each, None) and has_plain_memory(each) for each in tensors):
-            return layer.forward(x, w_up, w_down, ids, weights, bias_up=bias_up, bias_down=bias_down, **numbers)
+            keywords = {"bias_up": bias_up, "bias_down": bias_down, **numbers}
+            return layer.forward(x, w_up, w_down, ids, weights, mode=None, **keywords)
         layer_name = layer.name
 
     # 3. Any other is the op.

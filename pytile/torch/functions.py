@@ -1,4 +1,4 @@
-"""Tells users' functions apart by what they compute, so that a lambda which is made anew at each call is known again."""
+"""Tells users' functions apart by what they compute, so that a lambda made anew at each call is known again."""
 
 import functools
 import types
@@ -18,7 +18,7 @@ def key_of(value: object, outer: tuple[object, ...] = ()) -> Hashable:
     Any other object counts by its address, and the spec watches what it holds. `outer` are the functions around it.
     """
     if isinstance(value, _PLAIN_TYPES):
-        return type(value), repr(value)
+        return type(value).__name__, repr(value)
     if type(value) is tuple:
         return tuple(key_of(item, outer) for item in value)
     if type(value) is types.MethodType:

@@ -1,4 +1,4 @@
-"""The backward pass of a layer of experts, after SonicMoE. Neither the activations nor the experts' outputs are kept."""
+"""The backward pass of a layer of experts, after SonicMoE: it needs neither the activations nor the outputs."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -89,7 +89,7 @@ def compute_gradients(
     if "weights" in out and saved.bias_down is not None:
         arrays |= {"pt_bias_down": saved.bias_down, "pt_grad": grad_rows, "pt_ids": saved.ids}
     if out.keys() - {"bias_down"}:
-        gate(z, saved.weights, saved.tokens, saved.positions, **arrays, **numbers)
+        gate(z, saved.weights, saved.tokens, saved.positions, mode=None, **arrays, **numbers)
     if scaled is not None:
         _write_weight_gradient(_for_w_down, out["w_down"], grad_rows, scaled, ends)
     del arrays, scaled, grad_rows

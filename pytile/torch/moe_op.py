@@ -47,7 +47,7 @@ class Inputs(NamedTuple):
         return {"bias_up": self.bias_up, "bias_down": self.bias_down, **self.named_numbers}
 
     def saved_with(self, kept: Sequence[Tensor]) -> Saved:
-        return Saved(*self.operands, self.bias_up, self.bias_down, *kept)
+        return Saved._make([*self.operands, self.bias_up, self.bias_down, *kept])
 
 
 _SHARED_SCHEMA = (

@@ -7,6 +7,8 @@ import pytest
 
 import pytile as pt
 from pytile import lang
+from pytile.kernel.choosing import exact_context
+from pytile.kernel.spec import call_of_spec
 from pytile.ops import FusedMoe, GroupedGemm
 from pytile.targets import TARGET_NAMES
 from pytile.tuning import records
@@ -133,9 +135,6 @@ def test_given_tilings_are_obeyed_and_records_fill_in_the_rest():
 
 
 def test_the_tuner_gets_candidates_for_each_product():
-    from pytile.kernel.choosing import exact_context
-    from pytile.kernel.spec import call_of_spec
-
     spec = FusedMoe(target="sm_90")
     call = call_of_spec(spec, stand_ins(8192), {})
     candidates = list(spec.list_candidates(exact_context(spec, call)))

@@ -219,6 +219,10 @@ class FusedMoe(pt.Operator):
             for changes in given.list_refinements(fastest):
                 yield {name: fastest.replace(**changes)}
 
+    def restrict_record(self, recorded: Self) -> Self:
+        given = {name: gemm for name in ("up", "down") if (gemm := getattr(self, name)) is not None}
+        return recorded.replace(**{name: gemm.restrict_record(getattr(recorded, name)) for name, gemm in given.items()})
+
     def list_alternatives(self) -> Iterator[Mapping[str, object]]:
         if self.up is not None and not self.copy_rows:
             yield {"copy_rows": True}
@@ -286,7 +290,7 @@ class RecordingMoe(FusedMoe):
         # A size of their own would hide from the trace that the rows are `top_k` times the tokens.
         views = {"ends": pt.View(results["ends"], [widths.experts], role="output")}
         for name, layout in list(results.items())[:-1]:
-            axes = ["tokens", widths.top_k, *layout.shape[1:]]
+            axes: list[str | int] = ["tokens", widths.top_k, *layout.shape[1:]]
             strides = [widths.top_k * layout.strides[0], *layout.strides]
             views[name] = pt.View(layout, axes, strides, "output", is_static=True)
         return attrs.evolve(binding, views={**binding.views, **views}, results={**binding.results, **results})

@@ -24,7 +24,7 @@ def _distribution(target: pt.Target, columns: int, vector: int, pairs: int = 1) 
 
 @attrs.frozen
 class _Pairs:
-    """Loads and stores a tile of gates and one of ups, in a row-major view of [row, 2I]."""
+    """Loads and stores a tile of gates and one of ups, in a view of [row, 2I]."""
 
     is_interleaved: bool
     single: lang.TileDistribution
@@ -34,10 +34,9 @@ class _Pairs:
         return lang.make_tile_window(view, self.double.lengths, (top, 2 * left), self.double)
 
     def _halves(self, view: lang.TensorView, top: lang.Index, left: lang.Index) -> list[lang.TileWindow]:
-        rows, columns = view.shape
-        halves = view.with_descriptor(
-            lang.make_naive_tensor_descriptor((2, rows, columns // 2), (columns // 2, columns, 1))
-        )
+        [(rows, row_stride)], [(columns, stride)] = lang.strided_axes(view) or []
+        lengths, strides = (2, rows, columns // 2), (columns // 2 * stride, row_stride, stride)
+        halves = view.with_descriptor(lang.make_naive_tensor_descriptor(lengths, strides))
         return [lang.make_tile_window(halves, self.single.lengths, (half, top, left), self.single) for half in (0, 1)]
 
     def load(self, view: lang.TensorView, top: lang.Index, left: lang.Index) -> list[lang.Tile]:
@@ -61,7 +60,7 @@ class _Pairs:
 
 @attrs.frozen(repr=False)
 class GateGradients(pt.Operator):
-    """With y = activation(z), s a row's weight, and `pt_t` the gradient of s y, it writes those of these that it is passed:
+    """With y = activation(z), s a row's weight, and t the gradient of s y, it writes those that it is passed of:
 
     - `pt_dz`, the gradient of z;
     - `pt_scaled`, which is s y;
