@@ -25,7 +25,7 @@ ON_THE_SEAMS = {
 PUBLIC_MODULES = ["pytile", "pytile.lang", "pytile.epilogue", "pytile.fields", "pytile.ops"]
 # Documented, though they start with an underscore: those of named tuples, ctypes and `sys`. And the dict behind
 # os.environ, which every call reads.
-STANDARD_NAMES = {"_replace", "_asdict", "_fields", "_fields_", "_getframe", "_data"}
+STANDARD_NAMES = {"_replace", "_make", "_asdict", "_fields", "_fields_", "_getframe", "_data"}
 # PyTorch has no public way to these that is quick enough, or none at all.
 TORCH_NAMES = {"_C", "_cuda_getCurrentRawStream", "_current_level", "_reversed_padding_repeated_twice"}
 TORCH_NAMES |= {"_are_functorch_transforms_active", "_is_torch_function_mode_enabled", "_len_torch_dispatch_stack"}

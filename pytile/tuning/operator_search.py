@@ -54,13 +54,6 @@ class OperatorSearch:
                 self._seen.add(repr(spec))
                 yield spec
 
-    def _on_the_fastest(self, candidates: Iterable[Fields]) -> Iterator[Fields]:
-        """Where tuned fields hold operators, each is searched in turn, and the others stay as in the fastest so far."""
-        for fields in candidates:
-            fastest = _spec_of(self._race.timed[0].call)
-            kept = {name: getattr(fastest, name) for name in fastest.tuned_fields}
-            yield {**kept, **fields} if any(isinstance(value, KernelSpec) for value in kept.values()) else fields
-
     def _try(self, specs: Iterator[KernelSpec], until: float) -> None:
         """In batches, since threads that compile would slow the launches that are being timed."""
         compiling = 0.0
@@ -78,6 +71,15 @@ class OperatorSearch:
                     self._race.time(call, self._trials, call.kernel.name)
                 else:
                     warnings.warn(f"tuning leaves out {call.kernel.name}: it differs from the reference.", stacklevel=5)
+
+    def _rounds(self, candidates: Iterable[Fields]) -> Iterator[Iterator[KernelSpec]]:
+        """Where tuned fields hold operators, each is searched in turn, and the others stay as in the fastest so far."""
+        chosen = _spec_of(self._default)
+        if not any(isinstance(getattr(chosen, name), KernelSpec) for name in chosen.tuned_fields):
+            yield itertools.islice(self._unseen(self._spec, candidates), _MOST_TILINGS)
+            return
+        for _, of_one_part in itertools.groupby(candidates, key=set):
+            yield self._unseen(_spec_of(self._race.timed[0].call), of_one_part)
 
     def _check_default(self, reference: Reference) -> None:
         results, names = self._trials.results(self._default), self._default.binding.results
@@ -103,8 +105,8 @@ class OperatorSearch:
             self._trials = Trials(stack, default, stream)
             self._check_default(reference())
             self._race.time(default, self._trials, default.kernel.name)
-            tilings = self._on_the_fastest(fitting(spec, spec.list_candidates(exact_context(spec, default))))
-            self._try(itertools.islice(self._unseen(spec, tilings), _MOST_TILINGS), until=0.65)
+            for tilings in self._rounds(fitting(spec, spec.list_candidates(exact_context(spec, default)))):
+                self._try(tilings, until=0.65)
             refined = None
             while refined is not self._race.timed[0].call:
                 refined = self._race.timed[0].call
