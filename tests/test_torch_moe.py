@@ -16,6 +16,7 @@ moe_layers = pytest.importorskip("pytile.torch.moe_layers")
 moe_op = pytest.importorskip("pytile.torch.moe_op")
 
 on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+IS_2_6 = bool(torch.__version__ < "2.7")
 SMALL = {"tokens": 6, "experts": 3, "top_k": 2, "hidden": 32, "intermediate": 16}
 MODERATE = {"tokens": 777, "experts": 16, "top_k": 4, "hidden": 512, "intermediate": 384}
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -89,6 +90,10 @@ def quantized(named):
     spec = ops.FusedMoe()
     weights = {name: pt.quantize(named[name].detach().mT, pt.int4, (16, 1)).mT for name in ("w_up", "w_down")}
     return named | {name: spec.prepare(weight) for name, weight in weights.items()}
+
+
+def with_gain(gate, up, gain):
+    return gain * lang.silu(gate) * up
 
 
 def capped(gate, up, limit):
@@ -174,7 +179,9 @@ def test_it_compiles_once_for_any_number_of_tokens(device):
     torch.compiler.reset()
 
     def block(**named):
-        return bridge.moe(**named, activation=lambda gate, up, gain: lang.silu(gate) * up * gain, gain=1.0)
+        if IS_2_6:
+            return bridge.moe(**named, activation=with_gain, gain=1.0)
+        return bridge.moe(**named, activation=lambda gate, up, gain: with_gain(gate, up, gain), gain=1.0)
 
     compiled = torch.compile(
         block, fullgraph=True, dynamic=True, backend="aot_eager" if device == "cpu" else "inductor"
@@ -192,6 +199,10 @@ def test_a_fresh_lambda_is_known_again_by_its_captures():
     torch.compiler.reset()
     named = {name: each.detach() for name, each in layer("cpu").items()}
     compiled = torch.compile(lambda function: bridge.moe(**named, activation=function), fullgraph=True, backend="eager")
+    if IS_2_6:
+        with pytest.raises(Exception, match="pass them as keywords"):
+            compiled(scaled_by(1.0))
+        return
     once = compiled(scaled_by(1.0))
     count = len(moe_layers._by_name)
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -6,10 +6,13 @@ from collections.abc import Callable, Hashable
 from typing import cast
 
 import numpy as np
+import torch
 
+from pytile.core.errors import SpecError
 from pytile.core.objects import MISSING, cell_contents
 
 _PLAIN_TYPES = (type(None), bool, int, float, str, np.generic, np.dtype)
+_COMPILER_READS_CAPTURES = bool(torch.__version__ >= "2.7")
 
 
 def key_of(value: object, outer: tuple[object, ...] = ()) -> Hashable:
@@ -54,6 +57,8 @@ def snapshot(value: object, outer: tuple[object, ...] = ()) -> object:
 
 def captured_by(function: object) -> list[object]:
     """For torch.compile, which guards what it sees read. A function that it has seen made shows no `__closure__`."""
+    if not _COMPILER_READS_CAPTURES:
+        return []
     if isinstance(function, functools.partial):
         values = [function.func, *function.args, *function.keywords.values()]
     elif isinstance(function, types.FunctionType):
@@ -73,3 +78,17 @@ def _fixed(value: object) -> object:
     if isinstance(value, float):
         return float.fromhex(value.hex())
     return range(value).stop if isinstance(value, int) else value
+
+
+def refuse_unguarded_captures(function: object) -> None:
+    """A graph would go on running with the values that the first such function had."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if _COMPILER_READS_CAPTURES or not isinstance(function, types.FunctionType):
+        return
+    is_made_anew = "<" in function.__qualname__  # a lambda, or a local function
+    if function.__closure__ or (is_made_anew and (function.__defaults__ or function.__kwdefaults__)):
+        raise SpecError(
+            f"{function.__qualname__} captures values, whose changes the compiler of PyTorch {torch.__version__} "
+            "cannot see; make them parameters with no defaults, and pass them as keywords."
+        )

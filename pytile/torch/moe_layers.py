@@ -10,7 +10,7 @@ from pytile.core.errors import SpecError
 from pytile.ops import FusedMoe, GroupedGemm
 from pytile.ops.moe.fused import RecordingMoe, swiglu
 from pytile.ops.moe.gate_gradients import GateGradients
-from pytile.torch.functions import key_of, snapshot
+from pytile.torch.functions import key_of, refuse_unguarded_captures, snapshot
 
 _MOST_LAYERS = 256
 Activation = Callable[..., object] | None
@@ -70,6 +70,7 @@ def name_for_a_graph(
     *guarded: object,
 ) -> str:
     """torch.compile runs this once and does not trace it. It compiles again when one of the arguments changes."""
+    refuse_unguarded_captures(activation)
     return find_layer(activation, pairing, up, down, copy_rows, is_for_a_graph=True).name
 
 
