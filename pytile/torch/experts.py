@@ -11,9 +11,9 @@ from pytile.ops import GroupedGemm
 from pytile.quantization.quantized import Quantized
 from pytile.torch.functions import captured_by
 from pytile.torch.moe_layers import Activation, find_layer, name_for_a_graph
-from pytile.torch.moe_op import moe_op
+from pytile.torch.moe_op import moe_op, record
 from pytile.torch.moe_weights import taken_apart
-from pytile.torch.tensors import autocast, has_plain_memory, is_autocasting, needs_dispatcher
+from pytile.torch.tensors import autocast, is_autocasting, is_plain
 
 
 def _require_tensors(**named: object) -> None:
@@ -72,20 +72,22 @@ def moe(
     records = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
 
     # 2. A call that PyTorch need not see goes straight to the spec.
+    is_direct = not is_compiling() and all(map(is_plain, tensors))
     if is_compiling():
         layer_name = name_for_a_graph(activation, pairing, up, down, copy_rows, *captured_by(activation))
     else:
         layer = find_layer(activation, pairing, up, down, copy_rows)
-        if not records and all(not needs_dispatcher(x, each, None) and has_plain_memory(each) for each in tensors):
+        if is_direct and not records:
             keywords = {"bias_up": bias_up, "bias_down": bias_down, **numbers}
             return layer.forward(x, w_up, w_down, ids, weights, mode=None, **keywords)
         layer_name = layer.name
 
-    # 3. Any other is the op.
+    # 3. Any other is recorded, or is the op.
     shape = x.shape
     if not x.dim() == ids.dim() == weights.dim() == 2:
         x, ids, weights = _by_token(x, ids, weights)
     arrays = x, first_up, first_down, ids, weights, bias_up, bias_down, up_arrays, down_arrays
     values = [float(number) for number in numbers.values()]
-    result = moe_op(*arrays, up_format, down_format, layer_name, " ".join(numbers), values, records)[0]
+    arguments = *arrays, up_format, down_format, layer_name, " ".join(numbers), values, records
+    result = record(*arguments) if is_direct else moe_op(*arguments)[0]
     return result if len(shape) == 2 else result.view(shape)

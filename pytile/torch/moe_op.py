@@ -1,4 +1,4 @@
-"""A layer of experts as two custom ops, one for each direction. Tokens have one axis here."""
+"""A layer of experts as two custom ops, one for each direction, and as a quicker Function. Tokens have one axis."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn, Protocol
@@ -11,7 +11,7 @@ from pytile.ops import FusedMoe
 from pytile.torch.moe_backward import DIFFERENTIABLE, Saved, compute_gradients, new_gradient
 from pytile.torch.moe_layers import Layer, layer_named
 from pytile.torch.moe_weights import put_together
-from pytile.torch.tensors import Context, refuse_forward_mode, refuse_mixed_devices
+from pytile.torch.tensors import Context, bare_apply, is_plain, refuse_forward_mode, refuse_mixed_devices
 
 
 class Inputs(NamedTuple):
@@ -144,7 +144,6 @@ def _save(ctx: _Context, inputs: Sequence[object], output: Sequence[Tensor]) -> 
     ctx.layer = layer_named(given.layer)
     ctx.list_lengths = len(given.up_arrays), len(given.down_arrays)
     ctx.constants = given[Inputs._fields.index("up_format") :]
-    ctx.mark_non_differentiable(kept[0])
     ctx.set_materialize_grads(False)  # or autograd would clear a gradient for each array that is kept
     x = given.x if given.w_up.requires_grad else None
     ctx.save_for_backward(x, *given[1:7], *given.up_arrays, *given.down_arrays, *kept)
@@ -157,9 +156,33 @@ def _backward(ctx: _Context, grads: Sequence[Tensor | None]) -> tuple[object, ..
     if grads[0] is not None:
         saved = iter(ctx.saved_tensors)
         tensors, up_arrays, down_arrays = ([next(saved) for _ in range(count)] for count in (7, *ctx.list_lengths))
-        arguments = *tensors, up_arrays, down_arrays, *ctx.constants, grads[0], list(saved), " ".join(wanted)
-        found = dict(zip(wanted, moe_backward_op(*arguments)))
+        kept = list(saved)
+        arguments = *tensors, up_arrays, down_arrays, *ctx.constants, grads[0], kept, " ".join(wanted)
+        is_direct = not torch.is_grad_enabled() and all(map(is_plain, [grads[0], *tensors, *kept]))
+        found = dict(zip(wanted, (_gradients if is_direct else moe_backward_op)(*arguments)))
     return tuple([None] * len(need) if isinstance(need, list) else found.get(name) for name, need in needs.items())
 
 
-moe_op.register_autograd(_backward, setup_context=_save)
+def _save_for_op(ctx: _Context, inputs: Sequence[object], output: Sequence[Tensor]) -> None:
+    _save(ctx, inputs, output)
+    ctx.mark_non_differentiable(output[1])
+
+
+moe_op.register_autograd(_backward, setup_context=_save_for_op)
+
+
+class Moe(torch.autograd.Function):
+    """For calls that PyTorch need not see. The custom ops take the host longer than a small layer takes the GPU."""
+
+    @staticmethod
+    def forward(ctx: _Context, *args: object) -> Tensor:
+        output = _forward(*args)
+        _save(ctx, args, output)
+        return output[0]
+
+    @staticmethod
+    def backward(ctx: _Context, *grads: Tensor | None) -> tuple[object, ...]:
+        return _backward(ctx, grads)
+
+
+record = bare_apply(Moe)

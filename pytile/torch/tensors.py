@@ -71,6 +71,11 @@ def has_plain_memory(tensor: Tensor | None) -> bool:
     return tensor is None or (torch._C._has_storage(tensor) and not tensor.is_meta and not tensor.is_neg())
 
 
+def is_plain(tensor: Tensor | None) -> bool:
+    """Whether a spec may be called on it directly."""
+    return tensor is None or (not needs_dispatcher(tensor, tensor, None) and has_plain_memory(tensor))
+
+
 def records_gradient(first: Tensor, second: Tensor, bias: Tensor | None) -> bool:
     is_required: bool = first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
     return is_required and is_grad_enabled()

@@ -21,7 +21,7 @@ Weight = TypeVar("Weight")
 Allocate = Callable[[str, lang.DTypeLike, Sequence[lang.Index]], lang.TensorView]
 
 # The copy moves each row once, and gathering slows every tile along it. So a product this wide, or wider, gets a copy.
-_LEAST_COLUMNS_TO_COPY = 4096
+_LEAST_COLUMNS_TO_COPY = 12288
 _TUNED_TILINGS = 8  # of each product
 _TAKEN_NAMES = (*OPERANDS, *BIASES, "a", "b", "offsets", "pre_activation")
 
