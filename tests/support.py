@@ -206,8 +206,8 @@ _VARIANTS = {
 
 
 def pipelines():
-    """Every pipeline that pytile exports, in each variant that has a schedule of its own."""
-    exported = [getattr(pt, name) for name in pt.__all__ if name != "GemmPipeline"]
+    """Every pipeline that pytile exports for plain operands, in each variant that has a schedule of its own."""
+    exported = [getattr(pt, name) for name in pt.__all__ if name not in ("GemmPipeline", "GemmPipelineMixedInput")]
     kinds = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, pt.GemmPipeline)]
     return [kind(**fields) for kind in kinds for fields in _VARIANTS.get(kind, [{}])]
 
