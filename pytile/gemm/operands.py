@@ -102,9 +102,9 @@ def _unshuffled(shuffled: lang.TensorView, other: lang.TensorView) -> tuple[lang
     return as_stored, gathered_along(other, source.inverse, 2)
 
 
-def _sixteen_bits_or_more(views: Sequence[lang.TensorView]) -> DType:
-    plain = [view.dtype for view in views if quantized_source_of(view) is None]
-    return plain[0] if plain and plain[0] in (F16, BF16, F32) else BF16
+def _dequantized_type(other: DType) -> DType:
+    """That in which a quantized operand meets a plain one of this dtype, and to which its function's results round."""
+    return other if other in (F16, BF16, F32) else BF16
 
 
 def _keeps_scales_apart(views: Sequence[lang.TensorView], dtype: DType) -> bool:
@@ -147,20 +147,27 @@ def make_operands(
     functions: Sequence[OperandFunction | None],
     applies_scales: bool,
     shifts_k: bool,
+    multiplies_in_fp32: bool,
 ) -> Operands:
-    """`applies_scales` is the pipeline's promise. With `shifts_k`, a tile may start anywhere along K."""
+    """`applies_scales` and `multiplies_in_fp32` are the pipeline's. With `shifts_k`, a tile may start at any K."""
     if not any(functions) and not any(map(quantized_source_of, (a, b))):
         return Operands(a, b)
 
     # 1. The functions see whole elements, scales included.
-    dtype = _sixteen_bits_or_more((a, b)) if any(map(quantized_source_of, (a, b))) else a.dtype
-    a, b = (applied_to(view, function, dtype) if function else view for view, function in zip((a, b), functions))
+    plain = [view.dtype for view in (a, b) if quantized_source_of(view) is None]
+    dtype = a.dtype if len(plain) == 2 else _dequantized_type(plain[0] if plain else BF16)
+    a, b = (
+        applied_to(view, function, dtype if quantized_source_of(view) else view.dtype) if function else view
+        for view, function in zip((a, b), functions)
+    )
     if not shifts_k:
         b, a = _unshuffled(b, a)
         a, b = _unshuffled(a, b)
 
     # 2. A pipeline that knows nothing of scales gets them in the elements. So does one whose instructions would cross
-    # blocks, but in fp32, where that does no harm.
+    # blocks, or that has no instruction; but in fp32, where that does no harm.
+    if multiplies_in_fp32 and any(map(quantized_source_of, (a, b))):
+        dtype = F32
     if not applies_scales:
         return Operands(applied_to(a, None, dtype), applied_to(b, None, dtype))
     if not _keeps_scales_apart((a, b), dtype) or (shifts_k and any(map(quantized_source_of, (a, b)))):

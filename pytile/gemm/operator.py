@@ -253,7 +253,12 @@ class GemmOperator(Operator):
                 function and OperandFunction(self._function_field(side), function, arrays, symbols.scalars)
             )
         a, b, quantization = make_operands(
-            matrices.a, matrices.b, functions, applies_scales(self.pipeline), shifts_k=matrices.k_ends is not None
+            matrices.a,
+            matrices.b,
+            functions,
+            applies_scales(self.pipeline),
+            shifts_k=matrices.k_ends is not None,
+            multiplies_in_fp32=isinstance(self.pipeline, GemmPipelineSkinny),
         )
         return attrs.evolve(matrices, a=a, b=b, quantization=quantization)
 

@@ -15,7 +15,7 @@ from pytile.kernel.binding import Binding, writes_nothing, written_by
 from pytile.kernel.checks import check_form, check_sizes, usable_bytes
 from pytile.kernel.operator import OperatorBase, bound_by
 from pytile.kernel.overlaps import check_overlaps, in_place_pairs
-from pytile.kernel.parts import checked_stand_ins
+from pytile.kernel.parts import check_scattered_rows, checked_stand_ins
 from pytile.kernel.passed import Passed, PassedArray, passed_array
 from pytile.kernel.traced import TracedKernel
 from pytile.kernel.workspace import refusing_no_room, require_room, spelt_size
@@ -221,6 +221,7 @@ class Call:
             with refusing_no_room(workspace_bytes, None):  # the simulator keeps records of each element, too
                 simulation = Simulation(self.kernel.program, values, self.passed.numbers, tensors, request)
             if not self.is_empty:
+                check_scattered_rows(self.binding, self.kernel.program, arrays)
                 fresh = [name for name in self.binding.results if name not in self.passed.arrays]
                 simulation.run(list(self.binding.results), fresh)
         return returned, simulation

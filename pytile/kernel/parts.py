@@ -6,9 +6,12 @@ from typing import TypeVar
 import attrs
 import numpy as np
 
-from pytile.core.errors import SpecError
+from pytile.core.errors import RaceError, SpecError
 from pytile.core.index import Index
-from pytile.ir.program import Limit
+from pytile.ir import ops
+from pytile.ir.program import Limit, Program
+from pytile.ir.values import Tensor
+from pytile.ir.walk import walk
 from pytile.kernel.arguments import Arguments, wrappers_in
 from pytile.kernel.binding import Binding, View, WrappedView, wrapped_in
 from pytile.kernel.names import Part, part_name
@@ -89,6 +92,27 @@ def checked_stand_ins(binding: Binding, given: Arguments, arrays: Mapping[str, n
         layout = form.describe(wrappers_in(given)[name].layouts)
         stand_ins[name] = np.broadcast_to(np.zeros((), layout.dtype), layout.shape)
     return stand_ins
+
+
+def check_scattered_rows(binding: Binding, program: Program, arrays: Mapping[str, np.ndarray]) -> None:
+    """For the simulator, which by itself would miss a repeated row wherever one thread happens to write both."""
+    written = [wrapped.name for wrapped in wrapped_in(binding) if wrapped.role != "input"]
+    for name in written:
+        whole, rows = part_name(name, "array"), arrays[part_name(name, "rows")]
+        values, counts = np.unique(rows[(rows >= 0) & (rows < len(arrays[whole]))], return_counts=True)
+        repeated = values[counts > 1]
+        if len(repeated) and any(store.combine == "set" for store in _stores_to(whole, program)):
+            first, second, *_ = np.flatnonzero(rows == repeated[0])
+            raise RaceError(
+                f"{name}.rows[{first}] and {name}.rows[{second}] are both {repeated[0]}, and nothing orders the two "
+                "writes of that row; pass each row once, or store by ep.StoreOp('atomic_add')."
+            )
+
+
+def _stores_to(name: str, program: Program) -> Iterator[ops.Store]:
+    every_op = (op for launch in program.launches for op in walk(launch.body))
+    stores = (op for op in every_op if isinstance(op, ops.Store) and isinstance(op.access.memory, Tensor))
+    return (store for store in stores if store.access.memory.name == name)
 
 
 def wrapped_values(binding: Binding, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -166,7 +166,16 @@ class Gathered(Wrapper):
                 raise SpecError("Gathered: array has no axes, and so no rows; pass a vector or a matrix.")
             self.form = GatheredForm(None)
             self.arrays = {"array": array, "rows": rows}
-        self.array, self.rows = array, rows
+        self._array = array
+
+    @property
+    def array(self) -> object:
+        return self._array
+
+    @property
+    def rows(self) -> object:
+        """Their contents may change between calls. For another vector, make another `Gathered`."""
+        return self.arrays["rows"]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -198,7 +207,10 @@ class PerGroup(Wrapper):
             raise SpecError("PerGroup: array has no axes; pass one whose first axis is the group.")
         self.form = PerGroupForm()
         self.arrays = {"": array}
-        self.array = array
+
+    @property
+    def array(self) -> object:
+        return self.arrays[""]
 
     def __repr__(self) -> str:
         return f"PerGroup(shape={outline_of('array', self.array).shape})"

@@ -97,8 +97,8 @@ class Gemm(Matmul):
     """`gemm(a, b)` is `numpy.matmul`, batch axes and their broadcasting included, and then the epilogue.
 
     Either operand may be a `pt.Quantized` or a `pt.Gathered`. `a_elementwise` and `b_elementwise` are functions of
-    each element of an operand, whose results are rounded to its dtype. Their further parameters become keywords of the
-    call: numbers, or arrays that broadcast against that operand.
+    each element of an operand, whose results are rounded to its dtype; for a quantized one, to that of the other, or
+    bfloat16. Their further parameters become keywords of the call: numbers, or arrays that broadcast against it.
     """
 
     kernel_name = "gemm"
