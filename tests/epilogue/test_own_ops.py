@@ -157,13 +157,14 @@ def test_hoppers_stages_leave_room_for_what_an_op_declares():
         if ctx.access == 0:
             lang.store_tile(lang.make_tile_window(table, (8, 256)), 0)
 
-    def spec(lds):
+    def spec(lds, by_threads=True):
         pipeline = pt.GemmPipelineWarpSpecialized(cluster=1, pingpong=False)
-        return Gemm(
-            target="sm_90", shape=WARP_SPECIALIZED.shape, pipeline=pipeline, epilogue=op_of(fill, lds=lds) >> TAIL
-        )
+        chain = op_of(fill, lds=lds) >> ep.StoreOp(by_threads=by_threads) >> ep.MoveWindowsOp()
+        return Gemm(target="sm_90", shape=WARP_SPECIALIZED.shape, pipeline=pipeline, epilogue=chain)
 
     assert spec({"table": 96 * 1024}).plan(A, B).spec.pipeline.stages == 5  # of 24 KiB, in 227
+    assert spec({"table": 96 * 1024}, by_threads=False).plan(A, B).spec.pipeline.stages == 4  # and TMA's boxes
+    assert spec({"table": 150 * 1024}, by_threads=False).plan(A, B).spec.pipeline.stages == 3  # which now give way
     with pytest.raises(pt.SpecError, match=r"bytes of LDS.*table"):
         spec({}).plan(A, B)
 

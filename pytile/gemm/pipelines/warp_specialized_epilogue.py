@@ -14,6 +14,7 @@ from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape
 
 _WANTED_STAGES = 4
+_FEWEST_GOOD_STAGES = 3
 _CROSSING = (ep.CastAndStoreToLdsOp, ep.LoadFromLdsOp)
 
 
@@ -132,7 +133,8 @@ def with_bulk_stores(
 
     picked = room.pick([*map(replaced, _list_stores(shape, problem, is_fused=True))], shape, problem)
     takes_more = _chain_bytes(picked, shape, problem) > _chain_bytes(chain, shape, problem)
-    return None if room.stages and takes_more and not room.fits(picked, shape, problem) else picked
+    needed = attrs.evolve(room, stages=room.stages or _FEWEST_GOOD_STAGES)
+    return None if takes_more and not needed.fits(picked, shape, problem) else picked
 
 
 def epilogue_lds_bytes(chain: ep.EpilogueChainer, shape: TileGemmShape, problem: GemmProblem, teams: int) -> int:
