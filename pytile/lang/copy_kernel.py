@@ -16,10 +16,11 @@ from pytile.lang.copy_tiles import CopyShape, Order, Sides
 from pytile.lang.copy_walks import Walk, best_walk, held, own_elements
 from pytile.lang.lds import allocate_lds
 from pytile.lang.registers import compute_step, register_of
+from pytile.lang.sources import Elements, Fetch
 from pytile.lang.sync import block_sync_lds
 from pytile.lang.tile import Tile, index_tile, select, with_dtype
 from pytile.lang.trace import kernel
-from pytile.lang.view import TensorView, access_at
+from pytile.lang.view import TensorView, access_at, locate, source_of
 from pytile.lang.window import load_through, store_through, stored_once
 
 _DIRECT_BYTES = 64  # of a run that both arrays share, from which on LDS gains nothing
@@ -166,12 +167,16 @@ class BlockCopy:
                 width = math.gcd(vector, walk.vector.size) if axis == order[0] == walk.vector.axis else 1
                 element = within[axis] % width
                 coordinates[axis] = minimum(coordinates[axis] - element, view.shape[axis] - width) + element
-        access = access_at(view.in_bounds(*shared), coordinates, walk.slots)
-        values = load_through(access, held(walk), 0)
+        view = view.in_bounds(*shared)
+        if source_of(view) is None:
+            values = load_through(access_at(view, coordinates, walk.slots), held(walk), 0)
+        else:
+            values = Fetch(held(walk)).read(view, Elements(tuple(coordinates), 1, held(walk)))()
         if self.elementwise is not None:
             values = self.elementwise(values)
-            if not same(access.mask, 1):
-                values = select(index_tile(held(walk), access.mask), values, 0)
+            _, exists = locate(view, coordinates)
+            if not same(exists, 1):
+                values = select(index_tile(held(walk), exists), values, 0)
         return with_dtype(values, self.destination.view.dtype)
 
     def _store(self, origin: Sequence[Index], walk: Walk, values: Tile) -> None:
