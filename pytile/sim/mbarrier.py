@@ -32,6 +32,11 @@ class _Wait(NamedTuple):
     origin: Origin
 
 
+class _Arrival(NamedTuple):
+    agents: np.ndarray
+    times: np.ndarray
+
+
 class _RemoteSignal(NamedTuple):
     phase: Phase
     origin: Origin
@@ -60,6 +65,8 @@ class Mbarrier:
         self._gathering = np.zeros(self._clocks.known.shape[1], np.int32)  # all that signals have told it so far
         self._message = self._gathering.copy()  # as much of that as a wait hears: up to the last complete phase
         self._waits: list[_Wait] = []  # for the last complete phase
+        # Of the two last complete phases, and of the current one; None for one that also takes bytes.
+        self._arrived: list[list[_Arrival] | None] = [None, None, []]
         self._last_remote: _RemoteSignal | None = None  # from another block
 
     @property
@@ -76,6 +83,10 @@ class Mbarrier:
             raise self._wrong_phase(caller, f"makes {arrivals} arrivals at")
         self._missing -= arrivals
         self._bytes_due += expected_bytes
+        if expected_bytes:
+            self._arrived[-1] = None
+        elif self._arrived[-1] is not None:
+            self._arrived[-1].append(_Arrival(caller.agents, self._clocks.now[caller.agents]))
         self._gather(caller, self._clocks.release(caller.agents))
 
     def deliver(self, caller: Caller, nbytes: int) -> None:
@@ -86,12 +97,13 @@ class Mbarrier:
         if self._phases_known_to(caller) < self._completed:
             raise self._wrong_phase(caller, f"sends {nbytes} bytes to")
         self._bytes_due -= nbytes
+        self._arrived[-1] = None
         self._gather(caller, self._clocks.heard(caller.agents))
 
     def pass_through(self, caller: Caller) -> None:
         """The end of a wait."""
         self._require_initialised(caller)
-        if self._phases_known_to(caller) < self._completed - 1:
+        if self._phases_known_to(caller) < self._completed - 1 and not self._follows(caller, self._arrived[0]):
             raise RaceError(
                 f"{caller} waits for phase {self._completed - 1} of {self.name}, but nothing orders the wait after "
                 f"phase {self._completed - 2}, and a parity cannot tell phases that are two apart. Check the phase "
@@ -134,6 +146,13 @@ class Mbarrier:
         """How many phases all of its agents know to be complete."""
         return int(self._clocks.known[caller.agents, self._column].min())
 
+    def _follows(self, caller: Caller, arrivals: list[_Arrival] | None) -> bool:
+        """Whether all of a phase's arrivals are ordered before it, which proves that phase complete as a wait would."""
+        if arrivals is None:
+            return False
+        known = self._clocks.known[caller.agents].min(0)
+        return all((known[arrival.agents] >= arrival.times).all() for arrival in arrivals)
+
     def _gather(self, caller: Caller, message: np.ndarray) -> None:
         if caller.block is not self._block:
             self._last_remote = _RemoteSignal(self.current_phase, caller.origin)
@@ -153,6 +172,7 @@ class Mbarrier:
         self._completed += 1
         self._missing = self._arrivals
         self._waits = []
+        self._arrived = [*self._arrived[1:], []]
         self._gathering[self._column] = self._completed
         self._message = self._gathering.copy()
 
