@@ -1,7 +1,6 @@
 """Hopper's fast way out, by TMA: a producer prefetches the epilogue's inputs, and each warp stores its own rows."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator
 
@@ -38,7 +37,6 @@ def _panels(box: tuple[int, int], view: lang.TensorView) -> lang.TensorDescripto
     return lang.make_panel_lds_descriptor(box, view.dtype.itemsize, lang.contiguous_axis(view) or 0)
 
 
-@functools.lru_cache(maxsize=64)
 def _lies_in_boxes(held: lang.TileDistribution) -> bool:
     """Whether each warp holds its own 16 rows, and each element once, as wgmma leaves them."""
     rows = held.table()[..., 0]
