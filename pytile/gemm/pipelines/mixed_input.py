@@ -35,7 +35,12 @@ _REGISTERS = {4: None, 8: (56, 224), 12: (56, 152)}
 _OTHER_REGISTERS = 64  # of a consumer, beside its two sets of sums
 
 
-def _stage_bytes(shape: TileGemmShape, problem: GemmProblem) -> int:
+def _stage_bytes(shape: TileGemmShape, case: GemmCase) -> int:
+    """Groups in lists may each have a format of their own."""
+    return max(_own_stage_bytes(shape, problem) for problem in case.problems)
+
+
+def _own_stage_bytes(shape: TileGemmShape, problem: GemmProblem) -> int:
     (m, n, k), side = shape.block_tile, problem.quantization[1]
     assert side is not None
     return (2 * m + n // side.codes_per_byte) * k + scale_bytes(shape, problem) * (2 if side.zeros else 1)
@@ -49,16 +54,17 @@ def _filled_in(shape: TileGemmShape) -> TileGemmShape:
 
 
 def _why_operands_do_not_suit(case: GemmCase) -> list[str]:
-    name, (of_a, of_b) = "GemmPipelineMixedInput", case.problem.quantization
+    name = "GemmPipelineMixedInput"
     if not case.target.has("wgmma"):
         return [f"{name} needs TMA and wgmma, which sm_90 has and {case.target} lacks."]
-    if of_a or not of_b or case.dtype.itemsize != 2 or of_b.block[1] % RUN:
-        return [f"{name} multiplies a 16-bit a by a pt.Quantized b, whose blocks are multiples of {RUN} along K."]
     if case.problem.column_parts > 2:
         return [f"{name} keeps two columns together in a thread, and the epilogue needs {case.problem.column_parts}."]
     reasons = []
     for problem in case.problems:
-        codes = (problem.quantization[1] or of_b).codes
+        of_a, of_b = problem.quantization
+        if of_a or not of_b or problem.a.dtype.itemsize != 2 or of_b.block[1] % RUN:
+            return [f"{name} multiplies a 16-bit a by a pt.Quantized b, whose blocks are multiples of {RUN} along K."]
+        codes = of_b.codes
         if cause := lang.why_no_bulk_copy(codes, (8, 32)) if codes else "they do not lie along K":
             reasons.append(f"{name} reads b's codes by TMA, but {cause}; pass spec.prepare(b).")
         if lang.contiguous_axis(problem.a) != 1 or not is_copied_in_vectors(problem.a):
@@ -123,7 +129,7 @@ class GemmPipelineMixedInput(GemmPipeline):
     # ---- Resources and cost ----
 
     def estimate_lds_bytes(self, shape: TileGemmShape, case: GemmCase) -> int:
-        return (self.stages or 2) * _stage_bytes(shape, case.problem)
+        return (self.stages or 2) * _stage_bytes(shape, case)
 
     def estimate_spare_registers(self, shape: TileGemmShape, case: GemmCase) -> float:
         _, allowed = _REGISTERS[shape.num_warps] or (0, 255)
@@ -146,7 +152,7 @@ class GemmPipelineMixedInput(GemmPipeline):
         chain_bytes = self.make_chain(epilogue, shape, problem).lds_bytes(slices)
         if problem.slice_multiple != (1, 1):  # a row lies in all the warps, so whatever looks along it crosses LDS
             chain_bytes += sum(slices.lds_of_windows("float32").values())
-        fitting = (case.target.lds_bytes - _RESERVED_LDS_BYTES - chain_bytes) // _stage_bytes(shape, problem)
+        fitting = (case.target.lds_bytes - _RESERVED_LDS_BYTES - chain_bytes) // _stage_bytes(shape, case)
         passes_once = bool((tiles_down(shape.block_tile[0], case, sizes) < 2).all())
         return attrs.evolve(
             self,
