@@ -14,7 +14,7 @@ from pytile.core.dtypes import BF16, F16, F32, FLOAT8, I8, DType
 from pytile.gemm.operand_functions import OperandFunction, applied_to
 from pytile.gemm.quantization import GemmQuantization, Sides
 from pytile.lang.sources import Indirection, gathered_along
-from pytile.lang.view import source_of, tensor_of
+from pytile.lang.view import cut_short, source_of, tensor_of
 from pytile.layout.descriptor import memory_axes_of
 from pytile.quantization.reading import Gives, QuantizedSource
 
@@ -99,7 +99,7 @@ def _unshuffled(shuffled: lang.TensorView, other: lang.TensorView) -> tuple[lang
     if _own_axis(shuffled, 2) != source.axis - len(source.tags):
         return shuffled, other
     as_stored = attrs.evolve(shuffled, memory=tensor_of(source.inner), source=source_of(source.inner))
-    return as_stored, gathered_along(other, source.inverse, 2)
+    return as_stored, cut_short(gathered_along(other, source.inverse, 2), other.shape)
 
 
 def _dequantized_type(other: DType) -> DType:

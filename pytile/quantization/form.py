@@ -82,6 +82,9 @@ class QuantizedForm(Form):
         for part in ("scales", "zeros") if self.has_zeros else ("scales",):
             for needed, length in zip(blocks, views[part].shape):
                 yield Limit(needed - length, 0, f"{name}.{part} is {{}} too short for its codes; set its lengths too.")
+        if self.shuffled_axis is not None:
+            missing = shape[self.shuffled_axis] - views["order"].shape[0]
+            yield Limit(missing, 0, f"{name}.order is {{}} too short for its codes; set its length too.")
 
     # ---- Its meaning ----
 

@@ -188,8 +188,10 @@ def test_empty_sizes(where, m, n, k):
 
 
 @amd_and_hopper
-def test_groups_in_lists(where):
-    a, (b, values) = [activations(9, 64), activations(3, 96)], zip(weight("int4", 64, 24), weight("int8", 96, 40))
+@pytest.mark.parametrize(("name", "group"), [("int8", 32), ("int4", 24), (None, 0)])
+def test_groups_in_lists_with_formats_of_their_own(where, name, group):
+    other = weight(name, 96, 8, group) if name else [activations(96, 8)] * 2
+    a, (b, values) = [activations(9, 64), activations(3, 96)], zip(weight("int4", 64, 24), other)
     for out, each, matrix in zip(where(GroupedGemm(), a, list(b)), a, values):
         assert_product(out, each, matrix)
 
@@ -213,6 +215,8 @@ def test_every_pipeline_scales_without_rounding_or_overflow(where, gemm):
     b.scales[...] *= 2**8  # so that many weights pass the largest fp16
     if isinstance(gemm.pipeline, pt.GemmPipelineAsync):
         refusal(gemm.replace(target="gfx942"), "has to pass through registers", a, b)
+    elif getattr(gemm.pipeline, "cluster", 1) > 1:
+        refusal(where.spec(gemm), "shares B out by TMA, but it is quantized", a, b)
     else:
         check_weight(where, gemm, a, b, values * 2**16)
 
@@ -254,6 +258,12 @@ def test_hoppers_mixed_tiles_with_several_to_a_block(where, tile):
     check_weight(where.crowded, gemm, activations(2 * tile[0] + 3, 352), gemm.prepare(b), values)
 
 
+@on_hopper
+def test_stages_that_the_warps_of_the_scales_do_not_divide(where):
+    gemm = Gemm(shape=pt.TileGemmShape((8, 64, 64)), pipeline=pt.GemmPipelineMixedInput(stages=4), split_k=1)
+    check_weight(where, gemm, activations(5, 704), *weight("int4", 704, 8, 64))
+
+
 @amd_and_hopper
 def test_the_tuners_candidates(where):
     gemm, a, (b, values) = where.spec(Gemm(out_dtype=F32)), activations(20, 256), weight("uint4", 256, 72, 128)
@@ -286,9 +296,9 @@ def test_stand_ins_explanations_and_pickles(target):
     codes, scales = pt.TensorSpec((32, 32), "uint8"), pt.TensorSpec((32, 2), F32)
     stand_ins = pt.TensorSpec((5, 64), BF16), pt.Quantized(codes, scales, block=(1, 32), code_dtype=pt.int4).mT
     assert gemm.outputs(*stand_ins).shape == (5, 32)
-    assert "scales" in str(gemm.plan(*stand_ins).explain())
+    assert "gemm_int4" in str(gemm.plan(*stand_ins).explain())
     resolved, restored = pickle.loads(pickle.dumps((gemm.plan(a, b).spec, b)))
-    assert_product(resolved(a, restored), a, values)
+    assert_product(resolved(a, gemm.prepare(restored)), a, values)
 
 
 STEP = 1
@@ -304,19 +314,19 @@ def test_warm_calls_follow_the_arrays_the_format_and_its_code(monkeypatch):
     torch = pytest.importorskip("torch")
     gemm, a = COMP_V3.replace(out_dtype=F32), normal(5, 64)
 
-    def run(kind, seed, factor, n=32):
-        codes, scales = np.random.default_rng(seed).integers(-9, 9, (n, 64), np.int8), normal(n, 2, seed=seed)
-        b = kind(torch.from_numpy(codes), torch.from_numpy(scales), block=(1, 32)).mT
+    def run(seed, factor):
+        codes, scales = np.random.default_rng(seed).integers(-9, 9, (32, 64), np.int8), normal(32, 2, seed=seed)
+        b = Stepped(torch.from_numpy(codes), torch.from_numpy(scales), block=(1, 32)).mT
         assert_product(gemm(torch.from_numpy(a), b), a, factor * (codes * f64(scales).repeat(32, 1)).T)
 
     with cpu_tensors_on(host_device("gfx942")):
-        run(Stepped, 0, 1)
+        run(0, 1)
         with mock.patch.object(Gemm, "bind_arguments", side_effect=AssertionError("a first call")):
-            run(Stepped, 1, 1, n=64)
+            run(1, 1)
         monkeypatch.setitem(globals(), "STEP", 2)
-        run(Stepped, 1, 2)
+        run(1, 2)
         monkeypatch.setattr(Stepped, "decode", staticmethod(lambda codes: -codes))
-        run(Stepped, 1, -1)
+        run(1, -1)
 
 
 # ---- Models' sizes ----

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import pytile as pt
+from pytile import epilogue as ep
 from pytile import lang
 from pytile.ops import ConvBackwardData, Gemm
 from pytile.runtime.libraries import rocm_library
@@ -126,6 +127,21 @@ def test_a_fused_split_gemm_serves_other_sizes_and_refuses_bad_arguments(exporte
     ]:
         assert reason in call(**fields | change)
         assert np.all(out == 7)
+
+
+@everywhere
+def test_wrappers_are_passed_as_their_arrays(exported):
+    x, rows, out = normal(9, 64), np.array([8, 0, 8, 3, 5], np.int32), np.full((5, 16), np.nan, F32)
+    codes, scales = np.random.default_rng(0).integers(-9, 9, (32, 64), np.int8), normal(32, 2)
+    gemm = Gemm(epilogue=ep.GatedEpilogue(lambda gate, up: gate - up), out_dtype=F32)
+    call = exported(gemm, pt.Gathered(x, rows), pt.Quantized(codes, scales, block=(1, 32)).mT)
+    fields = {"a_array_ptr": x, "a_rows_ptr": rows, "b_codes_ptr": codes, "b_scales_ptr": scales, "out_ptr": out}
+    assert call(**fields) is None
+    sums, slack = product(x[rows], (codes * f64(scales).repeat(32, 1)).T)
+    assert_close(out, sums[:, :16] - sums[:, 16:], slack[:, :16] + slack[:, 16:])
+    assert "more than the arrays of a hold" in call(**fields, m_size=6)
+    assert "b.scales is 1 too short" in call(**fields, b_scales_length1_size=1)
+    assert "2 columns for each" in call(**fields, result_columns_size=32, out_stride0_elements=32)
 
 
 @everywhere

@@ -6,6 +6,7 @@ Pipelines are found among pytile's exports, so a new one is tested without being
 import itertools
 
 import attrs
+import numpy as np
 import pytest
 
 import pytile as pt
@@ -14,6 +15,7 @@ from pytile.ir import ops
 from pytile.ir.walk import map_bodies, walk
 from pytile.kernel.plan import kernel_of
 from pytile.ops import Gemm
+from tests.gemm.formats import quantized, weight
 from tests.support import assert_close, f64, fp32_steps, normal, product, staging_pipelines, unit
 
 SYNCHRONISATION = (ops.Barrier, ops.Fence, ops.Commit, ops.WaitGroups, ops.WaitPhase, ops.Arrive)
@@ -59,12 +61,18 @@ def is_caught(plan, cases):
     return False
 
 
+def values_of(operand):
+    if isinstance(operand, pt.Gathered):
+        return operand.array[operand.rows]
+    return operand.dequantize() if isinstance(operand, pt.Quantized) else operand
+
+
 def survivors(spec, cases):
     plan = spec.plan(*cases[0][:2], **cases[0][2])
     for a, b, keywords in cases:
-        (c, slack), d = product(a, b), f64(keywords.get("d", a[:1, :0].sum()))
+        (c, slack), d = product(values_of(a), values_of(b)), f64(keywords.get("d", np.float32(0)))
         result = plan.simulate(a, b, options=OPTIONS, **keywords).output
-        assert_close(result, c + d, slack + unit(a.dtype) * abs(c) + fp32_steps(c, d))
+        assert_close(result, c + d, slack + unit(result.dtype) * abs(c) + fp32_steps(c, d))
     whole = kernel_of(plan).program
     victims = [op for launch in whole.launches for op in walk(launch.body) if isinstance(op, SYNCHRONISATION)]
     assert victims
@@ -95,4 +103,26 @@ def test_every_deletion_is_caught(pipeline, chain, persistent, aligned):
     a, b, keywords = cases[0]
     spec = next(x for x in specs(pipeline, CHAINS[chain], persistent) if not x.why_unsupported(a, b, **keywords))
     needless = list(survivors(spec, cases))
+    assert not needless, "\n".join(needless)
+
+
+def scaled_problems(kind):
+    """Three tiles to the block."""
+    for steps in (3, 1, 2):
+        k, rows = 64 * steps, np.arange(8)
+        if kind == "block fp8":
+            yield quantized("fp8", 192, k, block=(1, 64))[0], weight("fp8", k, 64, 64, columns=64)[0], {}
+        else:
+            a = pt.Gathered(normal(8, k), rows) if kind == "gathered" else normal(8, k)
+            yield a, weight("uint4", k, 192, 64)[0], {}
+
+
+@pytest.mark.parametrize("kind", ["block fp8", "mixed input", "gathered"])
+def test_every_deletion_is_caught_beside_scales(kind):
+    tile, pipeline = (8, 64, 64), pt.GemmPipelineMixedInput(stages=2)
+    if kind == "block fp8":
+        tile, pipeline = (64, 64, 64), pt.GemmPipelineWarpSpecialized(stages=2, cluster=1, pingpong=False)
+    traits = pt.TileGemmTraits(pad_m=True, pad_n=True, pad_k=True, persistent=True)
+    spec = Gemm(shape=pt.TileGemmShape(tile), pipeline=pipeline, traits=traits, split_k=1, target="sm_90")
+    needless = list(survivors(spec, list(scaled_problems(kind))))
     assert not needless, "\n".join(needless)
