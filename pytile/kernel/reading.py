@@ -71,4 +71,4 @@ class Reading:
         """Whether a trace with these objects would be the same, if the spec's own captures hold."""
         if not self.is_watchable or any(captures.changed() for captures in self._of_objects):
             return False
-        return _are_alike(self.objects, dict(objects))
+        return list(self.objects) == list(objects) and _are_alike([*self.objects.values()], [*objects.values()])
