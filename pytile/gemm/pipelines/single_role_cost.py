@@ -140,6 +140,8 @@ def spare_registers(shape: TileGemmShape, case: GemmCase, fragment_sets: int = 1
     # 3. The epilogue reuses those, and only the accumulator lives through both.
     epilogue = _REGISTERS_OF_AN_EPILOGUE_ARRAY * (len(case.problem.arrays) + len(case.problem.wide_arrays))
     accumulator = accumulator_registers(shape, case.target)
+    if case.problem.quantization[0]:  # a thread's sums lie in many rows, each with a scale of A's
+        fragments += accumulator / 2
     if case.problem.is_scaled:  # a block's sums, before they are scaled
         accumulator *= 2
     fetched += _REGISTERS_FOR_COMPUTING * sum(map(lang.is_computed, (case.problem.a, case.problem.b)))
