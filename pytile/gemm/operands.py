@@ -147,9 +147,12 @@ def make_operands(
     functions: Sequence[OperandFunction | None],
     applies_scales: bool,
     shifts_k: bool,
-    multiplies_in_fp32: bool,
+    in_fp32: bool,
 ) -> Operands:
-    """`applies_scales` and `multiplies_in_fp32` are the pipeline's. With `shifts_k`, a tile may start at any K."""
+    """`applies_scales` is the pipeline's promise. With `shifts_k`, a tile may start anywhere along K.
+
+    With `in_fp32`, quantized operands are scaled as they are loaded, and multiplied in that type.
+    """
     if not any(functions) and not any(map(quantized_source_of, (a, b))):
         return Operands(a, b)
 
@@ -165,12 +168,10 @@ def make_operands(
         a, b = _unshuffled(a, b)
 
     # 2. A pipeline that knows nothing of scales gets them in the elements. So does one whose instructions would cross
-    # blocks, or that has no instruction; but in fp32, where that does no harm.
-    if multiplies_in_fp32 and any(map(quantized_source_of, (a, b))):
-        dtype = F32
-    if not applies_scales:
+    # blocks, but in fp32, where that does no harm.
+    if not applies_scales and not in_fp32:
         return Operands(applied_to(a, None, dtype), applied_to(b, None, dtype))
-    if not _keeps_scales_apart((a, b), dtype) or (shifts_k and any(map(quantized_source_of, (a, b)))):
+    if not _keeps_scales_apart((a, b), dtype) or ((shifts_k or in_fp32) and any(map(quantized_source_of, (a, b)))):
         return Operands(applied_to(a, None, F32), applied_to(b, None, F32))
 
     # 3. Two operands of one 8-bit type are multiplied as such.

@@ -136,7 +136,8 @@ class GemmOperator(Operator):
                 )
         chain.keywords()  # which refuses a name that two ops use in different ways
         keywords_by_width(chain)
-        if not self.has_plain_matrices and (narrowing_of(chain).parts > 1 or any(self.operand_functions)):
+        narrows = narrowing_of(chain).parts > 1
+        if not self.has_plain_matrices and (narrows or any(self.operand_functions)):
             raise SpecError(
                 f"{who}'s matrices merge axes of its arrays, so it takes no op that narrows the result, and no "
                 "function of an operand; use Gemm or GroupedGemm."
@@ -232,7 +233,14 @@ class GemmOperator(Operator):
 
     def _checked_matrices(self, symbols: Symbols) -> list[GemmMatrices]:
         listed = checked_matrices(type(self).__name__, self.view_matrices(symbols.views, symbols.constants))
-        return [self._with_operands(matrices, symbols) for matrices in listed] if self.has_plain_matrices else listed
+        if not self.has_plain_matrices:
+            return listed
+        # The skinny pipeline multiplies in fp32 anyway, and groups whose formats differ need one type for one shape.
+        in_fp32 = isinstance(self.pipeline, GemmPipelineSkinny)
+        seen = [self._with_operands(matrices, symbols, in_fp32) for matrices in listed]
+        if len({matrices.a.dtype for matrices in seen}) > 1:
+            return [self._with_operands(matrices, symbols, in_fp32=True) for matrices in listed]
+        return seen
 
     def _function_field(self, side: int) -> str:
         return f"{self.operand_names[side]}_elementwise"
@@ -245,7 +253,7 @@ class GemmOperator(Operator):
         asked = [keyword.name for keyword in self._function_keywords(side)]
         return [name for name in names if argument_of(name) in asked]
 
-    def _with_operands(self, matrices: GemmMatrices, symbols: Symbols) -> GemmMatrices:
+    def _with_operands(self, matrices: GemmMatrices, symbols: Symbols, in_fp32: bool) -> GemmMatrices:
         views, functions = views_for(matrices, symbols), []
         for side, function in enumerate(self.operand_functions):
             arrays = {name: batched(views[name]) for name in self._function_arrays(side, views)}
@@ -258,7 +266,7 @@ class GemmOperator(Operator):
             functions,
             applies_scales(self.pipeline),
             shifts_k=matrices.k_ends is not None,
-            multiplies_in_fp32=isinstance(self.pipeline, GemmPipelineSkinny),
+            in_fp32=in_fp32,
         )
         return attrs.evolve(matrices, a=a, b=b, quantization=quantization)
 

@@ -9,7 +9,17 @@ import pytest
 import pytile as pt
 from pytile import lang
 from pytile.targets import get_target
-from tests.support import BF16, F32, among_nan, among_sentinels, assert_close, assert_only_wrote, f64, fp32_steps, normal
+from tests.support import (
+    BF16,
+    F32,
+    among_nan,
+    among_sentinels,
+    assert_close,
+    assert_only_wrote,
+    f64,
+    fp32_steps,
+    normal,
+)
 
 TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_80", "sm_90")
 FORMATS = ("int4", "uint4", "int8", "fp8", "mxfp4", "codebook")

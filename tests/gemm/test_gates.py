@@ -61,7 +61,9 @@ def test_a_pipeline_of_the_users(where, pairing):
 
 @amd_and_hopper
 @either_pairing
-@pytest.mark.parametrize("fields", [{"split_k": 1}, {"split_k": 2}, {"partitioner": pt.StreamKTilePartitioner()}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{"split_k": 1}, {"split_k": 2}, {"partitioner": pt.StreamKTilePartitioner()}], ids=str
+)
 def test_arrays_of_both_widths(where, pairing, fields):
     a, b = operands(37, 2 * 72, 200, batch=(2,))
     bias, residual, kept = among_nan(normal(144)), among_nan(normal(37, 72)), among_sentinels(2, 37, 144)
@@ -134,7 +136,7 @@ def test_three_parts(where, pairing):
     a, b = operands(37, 3 * 72, 40)
     shape, axis = ((37, 3, 72), 1) if pairing == "halves" else ((37, 72, 3), 2)
     expected, slack = (np.moveaxis(each.reshape(shape), axis, 2) @ [1, 2, 4] for each in product(a, b))
-    check(where, Gemm(epilogue=SumOfThree(pairing), shape=pt.TileGemmShape((64, 192, 64))), a, b, expected, 2 * slack)
+    check(where, Gemm(epilogue=SumOfThree(pairing), shape=pt.TileGemmShape((64, 96, 64))), a, b, expected, 2 * slack)
 
 
 @amd_and_hopper

@@ -100,7 +100,7 @@ def test_bad_rows_on_the_device_and_warm_calls(to_device):
 
     def run(rows):
         out = gemm(pt.Gathered(to_device(a), to_device(np.array(rows))), to_device(b))
-        assert_product(out, [a[row] if 0 <= row < 8 else 0 * a[0] for row in rows], b)
+        assert_product(out, np.stack([a[row] if 0 <= row < 8 else 0 * a[0] for row in rows]), b)
 
     run([3, -1, 8, 2**32 + 1, -(2**32), 2**31 - 1, 7])
     with mock.patch.object(Gemm, "bind_arguments", side_effect=AssertionError("a first call")):

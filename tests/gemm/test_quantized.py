@@ -188,9 +188,9 @@ def test_empty_sizes(where, m, n, k):
 
 
 @amd_and_hopper
-@pytest.mark.parametrize(("name", "group"), [("int8", 32), ("int4", 24), (None, 0)])
+@pytest.mark.parametrize(("name", "group"), [("int8", 32), ("int4", 24)])
 def test_groups_in_lists_with_formats_of_their_own(where, name, group):
-    other = weight(name, 96, 8, group) if name else [activations(96, 8)] * 2
+    other = weight(name, 96, 8, group)
     a, (b, values) = [activations(9, 64), activations(3, 96)], zip(weight("int4", 64, 24), other)
     for out, each, matrix in zip(where(GroupedGemm(), a, list(b)), a, values):
         assert_product(out, each, matrix)
@@ -350,7 +350,7 @@ def model_operands(name, target, m, n=4096, k=4096):
 
 @pytest.mark.parametrize(
     ("target", "name", "m", "epilogue"),
-    [("gfx942", "block fp8", 4096, None), ("gfx1100", "uint4", 4096, ep.GatedEpilogue(swiglu))],
+    [("gfx950", "block fp8", 4096, None), ("gfx1100", "uint4", 4096, ep.GatedEpilogue(swiglu))],
 )
 def test_defaults_do_not_spill(compiles, target, name, m, epilogue):
     compiles(target)

@@ -75,7 +75,8 @@ class SkinnyKernel:
             sums = lang.make_tile(self._sums, lang.arithmetic_type(self._work.a.dtype), 0, "acc")
             for step in lang.range(item.steps):
                 self._multiply(sums, item, step)
-            self._work.finish(item, self._total(sums), slice_lengths=self._work.shape.block_tile[:2])
+            m, n, _ = self._work.shape.block_tile
+            self._work.finish(item, self._total(sums), slice_lengths=(m, n // self._work.problem.column_parts))
 
     def _total(self, sums: lang.Tile) -> lang.Tile:
         """Over the threads that share K, as [m, n]; or [batch, m, n], if there are several."""
