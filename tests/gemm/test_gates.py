@@ -62,7 +62,7 @@ def test_a_pipeline_of_the_users(where, pairing):
 @amd_and_hopper
 @either_pairing
 @pytest.mark.parametrize(
-    "fields", [{"split_k": 1}, {"split_k": 2}, {"partitioner": pt.StreamKTilePartitioner()}], ids=str
+    "fields", [{"split_k": 1}, {"split_k": 2}, {"partitioner": pt.StreamKTilePartitioner()}]
 )
 def test_arrays_of_both_widths(where, pairing, fields):
     a, b = operands(37, 2 * 72, 200, batch=(2,))

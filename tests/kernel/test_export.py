@@ -140,7 +140,7 @@ def test_wrappers_are_passed_as_their_arrays(exported):
     sums, slack = product(x[rows], (codes * f64(scales).repeat(32, 1)).T)
     assert_close(out, sums[:, :16] - sums[:, 16:], slack[:, :16] + slack[:, 16:])
     assert "more than the arrays of a hold" in call(**fields, m_size=6)
-    assert "b.scales is 1 too short" in call(**fields, b_scales_length0_size=1)
+    assert "b.scales is 16 too short" in call(**fields, b_scales_length1_size=16)
     assert "2 columns for each" in call(**fields, result_columns_size=32, out_stride0_elements=32)
 
 
