@@ -61,9 +61,7 @@ def test_a_pipeline_of_the_users(where, pairing):
 
 @amd_and_hopper
 @either_pairing
-@pytest.mark.parametrize(
-    "fields", [{"split_k": 1}, {"split_k": 2}, {"partitioner": pt.StreamKTilePartitioner()}]
-)
+@pytest.mark.parametrize("fields", [{"split_k": 1}, {"split_k": 2}, {"partitioner": pt.StreamKTilePartitioner()}])
 def test_arrays_of_both_widths(where, pairing, fields):
     a, b = operands(37, 2 * 72, 200, batch=(2,))
     bias, residual, kept = among_nan(normal(144)), among_nan(normal(37, 72)), among_sentinels(2, 37, 144)

@@ -354,7 +354,7 @@ class WarpSpecializedKernel:
                 self.ring.release(lang.maximum(first + item.steps - 1, 0))
         with lang.when(item.steps == 0):
             accumulator.assign(0)
-        return self._scale_whole_sums(accumulator, item, first) if self.scales else accumulator
+        return self._scale_whole_sums(gemm, accumulator, item, first) if self.scales else accumulator
 
     def _multiply_and_promote(self, gemm: lang.WarpgroupGemm, item: WorkItem, first: lang.Index) -> lang.Tile:
         accumulator = gemm.zeros()
@@ -367,14 +367,16 @@ class WarpSpecializedKernel:
                 with lang.when(step < item.steps - 1) if self.scales else contextlib.nullcontext():
                     self.ring.release(first + step)
                 accumulator += part
-        return self._scale_whole_sums(accumulator, item, first) if self.scales else accumulator
+        return self._scale_whole_sums(gemm, accumulator, item, first) if self.scales else accumulator
 
-    def _scale_whole_sums(self, sums: lang.Tile, item: WorkItem, first: lang.Index) -> lang.Tile:
+    def _scale_whole_sums(
+        self, gemm: lang.WarpgroupGemm, sums: lang.Tile, item: WorkItem, first: lang.Index
+    ) -> lang.Tile:
         """By scales that are the same for all of K. They are read from the last stage, which is then released."""
         result = lang.cast_tile(sums, "float32")
         with lang.when(item.steps > 0):
             last = lang.maximum(first + item.steps - 1, 0)
-            scales = [each.read(sums.distribution, last % self.ring.stages, 0) for each in self.scales]
+            scales = [each.read(gemm.c_distribution, last % self.ring.stages, 0) for each in self.scales]
             result.assign(scaled(result, scales))
             lang.warp_sync()
             self.ring.release(last)
