@@ -28,6 +28,7 @@ from pytile.gemm.work import GemmWork
 _TILE_ROWS = (8, 16, 32, 48, 64, 96, 128, 160)
 _TILE_COLUMNS = (128, 64, 192)
 _MOST_STAGES = 12
+_STREAMED_BYTES = 100 * 1024  # in flight; where memory is the limit, a deeper ring was seen to be up to 15% slower
 _RESERVED_LDS_BYTES = 3072  # for barriers and alignment
 _BAND_ROWS = 16
 # A producer's and a consumer's registers, by the consumers' warps. With four, each thread has all that it can address.
@@ -154,9 +155,10 @@ class GemmPipelineMixedInput(GemmPipeline):
             chain_bytes += sum(slices.lds_of_windows("float32").values())
         fitting = (case.target.lds_bytes - _RESERVED_LDS_BYTES - chain_bytes) // _stage_bytes(shape, case)
         passes_once = bool((tiles_down(shape.block_tile[0], case, sizes) < 2).all())
+        wanted = max(4, _STREAMED_BYTES // _stage_bytes(shape, case)) if passes_once else _MOST_STAGES
         return attrs.evolve(
             self,
-            stages=self.stages or max(2, min(_MOST_STAGES, fitting)),
+            stages=self.stages or max(2, min(_MOST_STAGES, wanted, fitting)),
             stream_b=passes_once if self.stream_b is None else self.stream_b,
         )
 

@@ -47,6 +47,7 @@ class Constants:
     # The epilogue: a warp's cycles for each result.
     fused_cycles: float = 1.6
     gate_cycles: float = 0.6  # for each sum, where the epilogue is a gate that reads no matrix
+    narrow_gate_factor: float = 3  # where its results are stored in boxes of under 32 columns
     bulk_store_cycles: float = 0.18
     plain_store_cycles: float = 0.6
     narrow_panel_cycles: float = 0  # for each further store that a panel needs, where N is no multiple of its width

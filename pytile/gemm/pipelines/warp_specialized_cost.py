@@ -145,6 +145,8 @@ def _epilogue_cycles(
         each = constants.plain_store_cycles
     if layouts_of(case).stores_in_bulk and n % PANEL_COLUMNS and sizes.straddles_lines[2]:
         each = each * constants.split_lines_factor
+    if is_fused and layouts_of(case).is_gate_on_sums and n // case.problem.column_parts % 32:
+        each = each * constants.narrow_gate_factor
     each = each + constants.narrow_panel_cycles * (PANEL_COLUMNS / math.gcd(n, PANEL_COLUMNS) - 1)
     return m * n * each / min(8, shape.num_warps) + constants.tile_cycles
 
