@@ -67,7 +67,7 @@ _USUAL_LDS_BYTES = 227 * 1024 - _RESERVED_LDS_BYTES
 _SPARE_REGISTERS = 24  # the least that a consumer needs beside its accumulators
 _STORING_REGISTERS = 32  # that it was seen to need so as not to spill
 _FUSED_REGISTERS = 90  # and with an epilogue
-_GATE_REGISTERS = 48  # with a gate that reads no matrix
+_GATE_REGISTERS = 48  # with a gate that reads no matrix, and 8 more for each of its arrays
 _PLAIN_STORE_REGISTERS = 44  # more, where TMA cannot store the result
 _WGMMA_REGISTERS = 26  # that one instruction needs beside its own, before setmaxnreg counts
 _PRODUCER_REGISTERS = 24
@@ -331,7 +331,7 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         storing = _SPARE_REGISTERS if has_promise(case.traits) else _STORING_REGISTERS
         epilogue = _FUSED_REGISTERS if case.is_fused else storing
         if layouts_of(case).is_gate_on_sums:
-            epilogue = _GATE_REGISTERS
+            epilogue = _GATE_REGISTERS + 8 * (len(case.problem.arrays) + len(case.problem.wide_arrays))
         if not layouts_of(case).stores_in_bulk:
             epilogue += _PLAIN_STORE_REGISTERS
         if WARP_ROWS * shape.num_warps % case.problem.slice_multiple[0]:  # a slice is then several bands at once
