@@ -26,6 +26,7 @@ NOT_FITTED = {
     "plain_store_cycles",
     "lone_promotion_factor",
     "gate_cycles",
+    "large_group_factor",
     "narrow_gate_factor",
     "odd_width_factor",
     "three_stages_factor",

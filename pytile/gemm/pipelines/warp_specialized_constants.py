@@ -62,6 +62,7 @@ class Constants:
     fused_multicast_factor: float = 0.93  # multicast leaves L2 to the epilogue's inputs
     lone_promotion_factor: float = 1.5  # nothing multiplies while the only team adds
     past_l2_factor: float = 1.05  # without multicast, which there saves memory's power too
+    large_group_factor: float = 1.1  # for groups along K that outgrow L2, without both multicast and two teams
     lost_taps_factor: float = 1.15  # a wave's pixels have left L2 before the next tap wants them
 
     # Memory, and the launch.

@@ -211,6 +211,10 @@ def _waves_cycles(
     if cluster == 1 and sizes.n > 1024:
         is_past_l2 = (sizes.a_bytes + sizes.b_bytes > _FAR_PAST_L2) & (sizes.m > 1024)
         total = np.where(is_past_l2, total * constants.past_l2_factor, total)
+    is_grouped_along_k = case.problem.is_grouped and not case.problem.has_groups_of_rows
+    if is_grouped_along_k and not (cluster > 1 and schedule.pingpong):
+        group_bytes = (sizes.a_bytes + sizes.b_bytes) / max(1, sizes.batch)
+        total = np.where(group_bytes > KEPT_IN_L2, total * constants.large_group_factor, total)
     if layouts_of(case).has_taps[0] and not _keeps_taps(case, panel_and_depth(shape)):
         total = np.where(sizes.a_bytes / waves > KEPT_IN_L2, total * constants.lost_taps_factor, total)
     return total

@@ -333,18 +333,13 @@ class WarpSpecializedKernel:
 
     def _multiply(self, gemm: lang.WarpgroupGemm, item: WorkItem, first: lang.Index) -> lang.Tile:
         """One step's wgmmas stay in flight while the next step's are issued, so each stage is released a step late."""
-        problem = self.work.problem
-        # The last tile of a group is half empty on average. A warpgroup with no rows in it saves its power.
-        may_idle = problem.has_groups_of_rows and lang.num_warps() > 4
-        has_rows = item.origin[1] + lang.warp_id() // 4 * 4 * WARP_ROWS < problem.out.shape[1] if may_idle else None
         # ptxas keeps the registers of an unset accumulator for the whole kernel, and some epilogues need them.
-        is_cleared = may_idle or problem.is_scaled or problem.slice_multiple[1] > 128
+        is_cleared = self.scales or self.work.problem.slice_multiple[1] > 128
         accumulator = gemm.zeros() if is_cleared else _unset_accumulator(gemm)
         with _turn(self.multiplying, item):
             for step in lang.range(item.steps):
                 stage = self.ring.wait(first + step)
-                with contextlib.nullcontext() if has_rows is None else lang.when(has_rows):
-                    gemm(accumulator, self.a.stage(stage), self.b.stage(stage), accumulate=step > 0)
+                gemm(accumulator, self.a.stage(stage), self.b.stage(stage), accumulate=step > 0)
                 lang.wait_group("wgmma", 1)
                 with lang.when(step > 0):
                     self.ring.release(lang.maximum(first + step - 1, 0))

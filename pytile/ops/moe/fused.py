@@ -20,8 +20,6 @@ from pytile.ops.moe.rows import copy_rows, sum_rows
 Weight = TypeVar("Weight")
 Allocate = Callable[[str, lang.DTypeLike, Sequence[lang.Index]], lang.TensorView]
 
-# The copy moves each row once, and gathering slows every tile along it. So a product this wide, or wider, gets a copy.
-_LEAST_COLUMNS_TO_COPY = 12288
 _TUNED_TILINGS = 8  # of each product
 _TAKEN_NAMES = (*OPERANDS, *BIASES, "a", "b", "offsets", "pre_activation")
 
@@ -163,7 +161,8 @@ class FusedMoe(pt.Operator):
     def _copies(self, symbols: pt.Symbols, target: pt.Target) -> bool:
         if self.copy_rows is not None:
             return self.copy_rows
-        return target.has("tma") and 2 * _widths(symbols).intermediate >= _LEAST_COLUMNS_TO_COPY
+        # Gathering is no slower than TMA on a copy, as x stays in L2. But a producer of scales has less time for it.
+        return target.has("tma") and lang.is_computed(symbols.views["w_up"])
 
     def _up_product(self, symbols: pt.Symbols, arrays: _Arrays) -> Product:
         views = {"a": arrays.inputs, "b": symbols.views["w_up"], "offsets": arrays.ends, "out": arrays.activations}
