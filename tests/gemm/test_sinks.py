@@ -86,7 +86,7 @@ def test_tma_stores_what_threads_would(where, name):
 def test_with_large_tiles_in_turns_and_by_columns(where):
     pipeline = pt.GemmPipelineWarpSpecialized(cluster=2, pingpong=True)
     gemm = Gemm(shape=pt.TileGemmShape((128, 128, 64), (4, 1, 1)), pipeline=pipeline)
-    check_same_values(where, gemm, "kept first", A, B, D, F32, "F")
+    check_same_values(where, gemm, "kept first", A, B, D, F32, "F")  # `kept` has that dtype too, but lies by rows
 
 
 @on_hopper

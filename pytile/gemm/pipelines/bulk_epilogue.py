@@ -59,6 +59,7 @@ class BulkStoreOp(ep.EpilogueOp):
     is_grouped: bool = False
     stands_for: ep.EpilogueOp | None = None
     box_dtype: lang.DType | None = None
+    is_by_columns: bool = False  # such boxes are laid out in another way, and so are shared only with their like
     has_others: bool = False
 
     @property
@@ -75,7 +76,8 @@ class BulkStoreOp(ep.EpilogueOp):
     def declare_lds(self, shape: ep.SliceShape) -> dict[str, int]:
         rows, columns = shape.lengths
         dtype, width = self.box_dtype or shape.out_dtype, min(BOX_COLUMNS, columns)
-        return {f"boxes of {width} {dtype}": self.buffers * rows * width * dtype.itemsize}
+        name = f"boxes of {width} {dtype}{' by columns' if self.is_by_columns else ''}"
+        return {name: self.buffers * rows * width * dtype.itemsize}
 
     def __call__(self, ctx: ep.EpilogueContext) -> None:
         window = ctx.out_window if self._name == "out" else ctx.aux_windows[self._name]
@@ -97,7 +99,8 @@ class BulkStoreOp(ep.EpilogueOp):
     ) -> None:
         """One of the tile's parts, of which each warp has a box. `count` is their number, if that is known."""
         warps, number = lang.num_warps(), ctx.take_turn("bulk store")
-        box, name = (WARP_ROWS, out.lengths[1]), f"e_{widest}_{out.dtype}" if self.has_others else "e"
+        box = WARP_ROWS, out.lengths[1]
+        name = f"e_{widest}_{out.dtype}{'_by_columns' if self.is_by_columns else ''}" if self.has_others else "e"
         boxes = ctx.allocate_lds(_panels((WARP_ROWS, widest), out.view), out.dtype, name, warps * self.buffers)
         stage = boxes.stage(number % self.buffers * warps + lang.warp_id())
         own = lang.make_tile_window(stage.with_descriptor(_panels(box, out.view)), box)

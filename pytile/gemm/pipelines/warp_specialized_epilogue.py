@@ -128,7 +128,8 @@ def with_bulk_stores(
     def replaced(store: BulkStoreOp) -> ep.EpilogueChainer:
         ops = [_InRegisters(op) if type(op) in _CROSSING else op for op in chain.ops]
         for at, view in views.items():
-            ops[at] = attrs.evolve(store, stands_for=ops[at], box_dtype=view.dtype, has_others=len(views) > 1)
+            own = attrs.evolve(store, box_dtype=view.dtype, is_by_columns=lang.contiguous_axis(view) == 0)
+            ops[at] = attrs.evolve(own, stands_for=ops[at], has_others=len(views) > 1)
         return ep.EpilogueChainer(ops)
 
     picked = room.pick([*map(replaced, _list_stores(shape, problem, is_fused=True))], shape, problem)
