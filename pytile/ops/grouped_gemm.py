@@ -214,7 +214,9 @@ class GroupedGemm(Matmul):
         count = len(given.items_of("a"))
         results = []
         for group in range(count):
-            own_values = {**values, **_of_group(values, group)}
+            of_out = f"out[{group}]."  # how the names of a gathered result's arrays start
+            parts = {name.replace(of_out, "out."): array for name, array in values.items() if name.startswith(of_out)}
+            own_values = {**values, **_of_group(values, group), **parts}
             own = self._arguments_of_group(given, group, count)
             results.append(np.asarray(super().compute_reference(own_values, own)))
         return results
