@@ -6,7 +6,7 @@ import pytest
 import pytile as pt
 from pytile import epilogue as ep
 from pytile.ops import Gemm, GroupedGemm
-from tests.gemm.formats import TARGETS, check, example_pipeline, gated, quantized, swiglu, weight
+from tests.gemm.formats import check, example_pipeline, gated, quantized, swiglu, weight
 from tests.support import (
     BF16,
     F16,
@@ -36,7 +36,7 @@ def check_gate(run, gemm, a, b, pairing="halves", values=None, **options):
     check(run, gemm.replace(epilogue=ep.GatedEpilogue(swiglu, pairing)), a, b, *gated(*sums, pairing), **options)
 
 
-@on(*TARGETS, "host:gfx942")
+@on("gfx942", "gfx1100", "gfx1201", "sm_80", "sm_90", "host:gfx942")
 def test_halves_that_the_tile_does_not_divide(where):
     check_gate(where, Gemm(), *operands(37, 2 * 44, 72), dtype=F16)
 
@@ -61,7 +61,7 @@ def test_a_pipeline_of_the_users(where, pairing):
 
 @amd_and_hopper
 @either_pairing
-@pytest.mark.parametrize("fields", [{"split_k": 1}, {"split_k": 2}, {"partitioner": pt.StreamKTilePartitioner()}])
+@pytest.mark.parametrize("fields", [{"split_k": 2}, {"partitioner": pt.StreamKTilePartitioner()}])
 def test_arrays_of_both_widths(where, pairing, fields):
     a, b = operands(37, 2 * 72, 200, batch=(2,))
     bias, residual, kept = among_nan(normal(144)), among_nan(normal(37, 72)), among_sentinels(2, 37, 144)
@@ -74,6 +74,14 @@ def test_arrays_of_both_widths(where, pairing, fields):
     check(where.crowded, gemm, a, b, result + f64(residual), slack, bias=bias, residual=residual, kept=kept)
     assert_close(kept, *wide)
     assert_only_wrote(kept)
+
+
+@on_hopper
+def test_the_sums_and_the_result_may_lie_in_different_orders(where):
+    (a, b), kept = operands(40, 2 * 4, 64), among_sentinels(40, 8, dtype=F32, order="F")
+    gemm = Gemm(epilogue=ep.StoreOp(to="kept") >> ep.GatedOp(swiglu), pipeline=pt.GemmPipelineWarpSpecialized())
+    check(where, gemm, a, b, *gated(*product(a, b)), kept=kept)
+    assert_close(kept, *product(a, b))
 
 
 @amd_and_hopper

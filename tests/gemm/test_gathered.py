@@ -10,7 +10,7 @@ import pytile as pt
 from pytile import epilogue as ep
 from pytile.ops import Gemm, GroupedGemm
 from tests.amd_host.device import cpu_tensors_on, host_device
-from tests.gemm.formats import TARGETS, check, example_pipeline, gated, quantized, skip_without_float8, swiglu, weight
+from tests.gemm.formats import check, example_pipeline, gated, quantized, skip_without_float8, swiglu, weight
 from tests.support import (
     BF16,
     COMP_V3,
@@ -59,7 +59,7 @@ def to_device(request):
 # ---- Operands ----
 
 
-@on(*TARGETS)
+@on("gfx950", "gfx1100", "sm_80", "sm_90")
 def test_rows_that_repeat(where):
     check_gathered(where, Gemm(), 70, 24, 72)
 
@@ -149,6 +149,14 @@ def test_any_other_repeat_is_a_race(target, op):
         rows[distance] = 0
         with pytest.raises(pt.RaceError, match=rf"out.rows\[0\] and out.rows\[{distance}\] are both 0"):
             gemm(a, b, out=pt.Gathered(np.zeros((70, 8), F32), rows))
+
+
+def test_a_gathered_result_in_a_list():
+    grouped, (a, b), rows = GroupedGemm(target="gfx942"), operands(3, 8, 8), np.array([4, 0, 2])
+    out = pt.Gathered(np.zeros((5, 8), F32), rows)
+    [reference], [result] = grouped.reference([a], [b], out=[out]), grouped([a], [b], out=[out])
+    assert_product(result[rows], a, b)
+    np.testing.assert_allclose(reference, result, atol=1e-5)
 
 
 def test_a_gathered_result_may_not_overlap_its_inputs():

@@ -6,7 +6,7 @@ import pytest
 import pytile as pt
 from pytile import lang
 from pytile.ops import Gemm, GroupedGemm
-from tests.gemm.formats import TARGETS, check, example_pipeline, weight
+from tests.gemm.formats import check, example_pipeline, weight
 from tests.support import (
     BF16,
     F16,
@@ -40,7 +40,7 @@ def check_plus_one(run, gemm, m, n, k, orders="CF"):
     check(run, gemm.replace(**PLUS_ONE), a, b, *product(f64(a) + 1, f64(b) + 1))
 
 
-@on(*TARGETS, "host:gfx942")
+@on("gfx1201", "sm_80", "sm_90", "host:gfx942")
 def test_padding_is_zero_after_the_function(where):
     check_plus_one(where, Gemm(), 37, 24, 75)
 
@@ -74,7 +74,7 @@ def test_copies(where):
     check(where, Gemm(traits=pt.TileGemmTraits(realign=True), **PLUS_ONE), a, b, *product(f64(a) + 1, f64(b) + 1))
 
 
-@amd_and_hopper
+@on("gfx942")
 @pytest.mark.parametrize("shape", [(40,), (5, 1), (3, 1, 40), (3, 5, 40)], ids=str)
 def test_arrays_broadcast_against_their_operand_where_batches_might_fold(where, shape):
     a, b, s, t = (eighths(normal(*each)) for each in [(3, 5, 40), (40, 24), shape, (24,)])

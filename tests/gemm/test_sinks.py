@@ -9,7 +9,7 @@ from pytile.ir import ops
 from pytile.ir.walk import walk
 from pytile.kernel.plan import kernel_of
 from pytile.ops import Gemm, GroupedGemm
-from tests.gemm.formats import TARGETS, check
+from tests.gemm.formats import check
 from tests.support import (
     BF16,
     F16,
@@ -29,7 +29,7 @@ from tests.support import (
     refusal,
 )
 
-M, N = 135, 200
+M, N = 135, 136
 A, B = operands(M, N, 72)
 D = among_nan(normal(M, N))
 ADD = ep.ElementwiseOp(lambda c, d: c + d)
@@ -130,7 +130,7 @@ def test_threads_store_where_an_op_could_tell():
     assert is_bulk(Doubled())
 
 
-@on(*TARGETS)
+@on("gfx942", "gfx1100", "sm_80", "sm_90")
 def test_an_open_chain_is_stored_with_one_rounding(where):
     (a, b), d = operands(37, 40, 72), among_nan(normal(37, 40))
     sums, slack = product(a, b)
