@@ -164,19 +164,28 @@ def _needs_copy(view: lang.TensorView, realigner: Realigner, is_beside_taps: boo
     return is_better_copied or not realigner.is_aligned(strided)
 
 
-def _operand(view: lang.TensorView, realigner: Realigner, is_beside_taps: bool, keeps_sizes: bool) -> lang.TensorView:
+def _operand(
+    view: lang.TensorView, realigner: Realigner, is_beside_taps: bool, keeps_sizes: bool, starts_anywhere: bool
+) -> lang.TensorView:
     """The view, or its copy."""
     strided = _as_strided(view)
     if strided is None or not _needs_copy(view, realigner, is_beside_taps):
         return view
-    return _copy_of(view, strided, realigner, keeps_sizes)
+    return _copy_of(view, strided, realigner, keeps_sizes, starts_anywhere)
 
 
 def _copy_of(
-    view: lang.TensorView, strided: lang.TensorView, realigner: Realigner, keeps_sizes: bool
+    view: lang.TensorView,
+    strided: lang.TensorView,
+    realigner: Realigner,
+    keeps_sizes: bool,
+    starts_anywhere: bool = False,
 ) -> lang.TensorView:
-    # A copy that need not transpose does not. But wgmma reads only 16-bit elements transposed.
-    is_turned = lang.contiguous_axis(view) == 0 and (view.dtype.itemsize == 2 or not realigner.uses_tma)
+    """With `starts_anywhere`, a tile may start on any row, as a group's does."""
+    # A copy that need not transpose does not. But wgmma reads only 16-bit elements transposed, and TMA's boxes start
+    # on multiples of 16 bytes.
+    tma_reads_columns = view.dtype.itemsize == 2 and not starts_anywhere
+    is_turned = lang.contiguous_axis(view) == 0 and (tma_reads_columns or not realigner.uses_tma)
     plain = _PlainMatrices(strided.mT if is_turned else strided, realigner, ends_in_zeros=not keeps_sizes)
     copy_before(realigner, plain.original, plain.copy)
     if plain.zeros is not None:
@@ -219,12 +228,17 @@ def _is_read_as_codes(view: lang.TensorView, sides: Sides, side: int, realigner:
 
 
 def _operands(
-    views: Sequence[lang.TensorView], sides: Sides, realigner: Realigner, is_beside_taps: bool, keeps_sizes: bool
+    views: Sequence[lang.TensorView],
+    sides: Sides,
+    realigner: Realigner,
+    is_beside_taps: bool,
+    keeps_sizes: bool,
+    has_groups: bool = False,
 ) -> list[lang.TensorView]:
     return [
         view
         if _is_read_as_codes(view, sides, side, realigner)
-        else _operand(view, realigner, is_beside_taps, keeps_sizes)
+        else _operand(view, realigner, is_beside_taps, keeps_sizes, starts_anywhere=has_groups and side == 0)
         for side, view in enumerate(views)
     ]
 
@@ -233,7 +247,9 @@ def groups_on_copies(matrices: GemmMatrices, realigner: Realigner) -> GemmMatric
     """Groups by `row_ends` get their copies before they become a problem. Those in lists get none."""
     if matrices.row_ends is None:
         return matrices
-    a, b = _operands([matrices.a, matrices.b], quantization_of(matrices), realigner, False, keeps_sizes=True)
+    a, b = _operands(
+        [matrices.a, matrices.b], quantization_of(matrices), realigner, False, keeps_sizes=True, has_groups=True
+    )
     return attrs.evolve(matrices, a=a, b=b)
 
 

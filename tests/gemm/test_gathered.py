@@ -196,6 +196,14 @@ def test_experts(where, name):
     check_experts(where, GroupedGemm(), name, [10, 10, 77, 95], 100, 144, 160, where.crowded)
 
 
+@amd_and_hopper
+def test_groups_that_start_anywhere_in_a_copy_of_a_column_major_a(where):
+    (a, _), b, ends = operands(40, 8, 32, orders="FC"), normal(2, 32, 24), np.array([6, 40], np.int32)
+    out = where(GroupedGemm(traits=pt.TileGemmTraits(realign=True)), a, b, offsets=ends)
+    assert_product(out[:6], a[:6], b[0])
+    assert_product(out[6:], a[6:], b[1])
+
+
 def test_per_group_arrays_are_refused_elsewhere():
     (a, b), ends, bias = operands(8, 8, 8), np.array([3, 8], np.int32), pt.PerGroup(normal(3, 8))
     fields = {"target": "gfx942", "epilogue": lambda c, bias: c + bias}
