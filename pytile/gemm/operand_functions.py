@@ -1,6 +1,6 @@
 """A function of each element of an operand, which runs as the operand is loaded."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
 
 import attrs
@@ -8,9 +8,10 @@ import numpy as np
 
 from pytile import lang
 from pytile.core.dtypes import F32, DType
-from pytile.epilogue.keywords import call_with_keywords, widened
+from pytile.epilogue.keywords import Keyword, call_with_keywords, function_keywords, widened
 from pytile.ir.values import Scalar
 from pytile.kernel.binding import Binding
+from pytile.kernel.names import argument_of
 from pytile.lang.elementwise import element_by_element
 from pytile.lang.registers import distribution_of
 from pytile.lang.sources import Computation, Elements, Fetch, Later, derived_view, tags_like
@@ -75,21 +76,40 @@ def applied_to(view: lang.TensorView, applied: OperandFunction | None, dtype: DT
     return derived_view(_Applied(tags=tags_like(view), inner=view, applied=applied), view.shape, stand_in)
 
 
-def evaluate_function(
-    function: Callable[..., object],
-    operand: str,
-    asked: Sequence[str],
-    values: Mapping[str, np.ndarray],
-    bound: Binding,
-) -> np.ndarray:
-    """Its meaning, for the reference. `asked` names its arrays and numbers."""
+@attrs.frozen(eq=False)
+class OperandField:
+    """A spec's function of one operand, or its lack of one."""
 
-    def read(name: str) -> object:
-        if name not in bound.views:
-            return values[name]
-        dtype = bound.views[name].layout.dtype
-        return widened(cast("lang.Tile", typed(values[name], dtype)), dtype)
+    operand: str
+    function: Callable[..., object] | None
 
-    result = np.asarray(call_with_keywords(function, [read(operand)], asked, read))
-    rounded = lang.cast_tile(result, bound.views[operand].layout.dtype)
-    return np.broadcast_to(np.asarray(rounded, np.float64), values[operand].shape)
+    @property
+    def name(self) -> str:
+        return f"{self.operand}_elementwise"
+
+    @property
+    def keywords(self) -> list[Keyword]:
+        return [] if self.function is None else function_keywords(self.function, self.name)
+
+    def asked_among(self, names: Iterable[str]) -> list[str]:
+        """Those of a call's arrays or numbers that the function takes."""
+        asked = [keyword.name for keyword in self.keywords]
+        return [name for name in names if argument_of(name) in asked]
+
+    def bound(self, arrays: Mapping[str, lang.TensorView], numbers: Sequence[str]) -> OperandFunction | None:
+        return None if self.function is None else OperandFunction(self.name, self.function, arrays, numbers)
+
+    def evaluate(self, values: Mapping[str, np.ndarray], binding: Binding) -> np.ndarray:
+        """Its results, for the reference."""
+        assert self.function is not None
+
+        def read(name: str) -> object:
+            if name not in binding.views:
+                return values[name]
+            dtype = binding.views[name].layout.dtype
+            return widened(cast("lang.Tile", typed(values[name], dtype)), dtype)
+
+        asked = self.asked_among([*binding.views, *binding.scalars])
+        result = np.asarray(call_with_keywords(self.function, [read(self.operand)], asked, read))
+        rounded = lang.cast_tile(result, binding.views[self.operand].layout.dtype)
+        return np.broadcast_to(np.asarray(rounded, np.float64), values[self.operand].shape)

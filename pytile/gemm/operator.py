@@ -38,7 +38,7 @@ from pytile.gemm.geometry import (
 from pytile.gemm.matrices import GemmMatrices, batched, checked_matrices, note_late_items, problems_of, views_for
 from pytile.gemm.naming import field_words
 from pytile.gemm.offers import pads_of
-from pytile.gemm.operand_functions import OperandFunction, evaluate_function
+from pytile.gemm.operand_functions import OperandField
 from pytile.gemm.operand_types import require_arithmetic, require_dtypes
 from pytile.gemm.operands import make_operands, quantized_source_of
 from pytile.gemm.partitioners import StreamKTilePartitioner, TilePartitioner
@@ -57,7 +57,7 @@ from pytile.gemm.universal import require_promises, trace_gemm
 from pytile.gemm.ways import Realignable, liberties_of, reads_by_tma
 from pytile.kernel.arguments import Arguments
 from pytile.kernel.binding import ArrayLayout, Binding, View
-from pytile.kernel.names import argument_of, is_reserved
+from pytile.kernel.names import is_reserved
 from pytile.kernel.operator import Bucket, ChoiceContext, Fields, Reference
 from pytile.kernel.spec import Operator
 from pytile.kernel.symbols import Symbols
@@ -125,7 +125,7 @@ class GemmOperator(Operator):
             raise SpecError(f"{who} has operand_names={self.operand_names!r}; name two, as in ('a', 'b').")
         chain = self.make_epilogue_chain()
         asked = [("the epilogue", keyword) for op in chain.ops for keyword in keywords_of(op, type(op).__name__)]
-        asked += [(self._function_field(side), keyword) for side in (0, 1) for keyword in self._function_keywords(side)]
+        asked += [(field.name, keyword) for field in self._functions for keyword in field.keywords]
         for asker, keyword in asked:
             name = keyword.name
             is_result = name == "out" and keyword.use in ("output", "update")
@@ -242,24 +242,16 @@ class GemmOperator(Operator):
             return [self._with_operands(matrices, symbols, in_fp32=True) for matrices in listed]
         return seen
 
-    def _function_field(self, side: int) -> str:
-        return f"{self.operand_names[side]}_elementwise"
-
-    def _function_keywords(self, side: int) -> list[ep.Keyword]:
-        function = self.operand_functions[side]
-        return [] if function is None else ep.function_keywords(function, self._function_field(side))
-
-    def _function_arrays(self, side: int, names: Iterable[str]) -> list[str]:
-        asked = [keyword.name for keyword in self._function_keywords(side)]
-        return [name for name in names if argument_of(name) in asked]
+    @property
+    def _functions(self) -> list[OperandField]:
+        return [OperandField(*pair) for pair in zip(self.operand_names, self.operand_functions)]
 
     def _with_operands(self, matrices: GemmMatrices, symbols: Symbols, in_fp32: bool) -> GemmMatrices:
-        views, functions = views_for(matrices, symbols), []
-        for side, function in enumerate(self.operand_functions):
-            arrays = {name: batched(views[name]) for name in self._function_arrays(side, views)}
-            functions.append(
-                function and OperandFunction(self._function_field(side), function, arrays, symbols.scalars)
-            )
+        views = views_for(matrices, symbols)
+        functions = [
+            field.bound({name: batched(views[name]) for name in field.asked_among(views)}, symbols.scalars)
+            for field in self._functions
+        ]
         a, b, quantization = make_operands(
             matrices.a,
             matrices.b,
@@ -308,7 +300,8 @@ class GemmOperator(Operator):
         chain = self.make_epilogue_chain()
         wide_keywords, keywords = keywords_by_width(chain)
         of_result = keywords.pop("out", None)
-        asked = [*self._function_keywords(0), *self._function_keywords(1), *wide_keywords.values(), *keywords.values()]
+        of_operands = [field.keywords for field in self._functions]
+        asked = [*of_operands[0], *of_operands[1], *wide_keywords.values(), *keywords.values()]
         required = dict.fromkeys(keyword.name for keyword in asked if not keyword.optional)
         optional = [keyword.name for keyword in asked if keyword.optional]
         given.check_names([*self.operand_names, *required], ["out", *self.own_keyword_names, *optional])
@@ -331,7 +324,7 @@ class GemmOperator(Operator):
         bound = BoundKeywords(given, self.has_plain_matrices)
         for side, operand in enumerate((first, second)):
             see = functools.partial(self._view_like_operand, side, (first, second), given)
-            bound.bind_for_operand(self._function_keywords(side), operand, see)
+            bound.bind_for_operand(of_operands[side], operand, see)
         sums = attrs.evolve(sums, operands={**sums.operands, **bound.views})
         bound.bind_for_epilogue(wide_keywords, sums, self.bind_epilogue_array)
         in_place = bound.list_in_place(bound.bind_for_epilogue(keywords, geometry, self.bind_epilogue_array), keywords)
@@ -364,7 +357,7 @@ class GemmOperator(Operator):
         has_batches = type(self).view_matrices is GemmOperator.view_matrices
         if not has_batches or type(self).realign_arrays is not GemmOperator.realign_arrays or not may_fold(self):
             return None
-        a, b = ([self.operand_names[side], *self._function_arrays(side, symbols.views)] for side in (0, 1))
+        a, b = ([field.operand, *field.asked_among(symbols.views)] for field in self._functions)
         fold = fold_batches(symbols, a, b, keeps_columns=narrowing_of(self.make_epilogue_chain()).parts > 1)
         return fold if fold and self.has_elementwise_epilogue(symbols, target) else None
 
@@ -438,11 +431,8 @@ class GemmOperator(Operator):
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: Arguments) -> Reference:
         binding, geometry = self._bind_with_geometry(given)
-        values = dict(values)
-        for side, (name, function) in enumerate(zip(self.operand_names, self.operand_functions)):
-            if function is not None:
-                asked = self._function_arrays(side, [*binding.views, *binding.scalars])
-                values[name] = evaluate_function(function, name, asked, values, binding)
+        mapped = {field.operand: field.evaluate(values, binding) for field in self._functions if field.function}
+        values = {**values, **mapped}
         product = np.asarray(self.compute_product(values, geometry))
         if product.shape != geometry.result_shape:
             raise SpecError(

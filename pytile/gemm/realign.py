@@ -13,7 +13,7 @@ from pytile import lang
 from pytile.core.index import Index, multiple_of, same
 from pytile.gemm.matrices import GemmMatrices, quantization_of
 from pytile.gemm.operands import quantized_source_of
-from pytile.gemm.pipelines.warp_specialized_kernel import lds_axis, why_gathered
+from pytile.gemm.pipelines.warp_specialized_operands import lds_axis, why_gathered
 from pytile.gemm.pipelines.warp_specialized_turning import must_be_turned
 from pytile.gemm.problem import GemmProblem, arguments_of
 from pytile.gemm.quantization import Sides

@@ -12,7 +12,14 @@ from tests.gemm.copies import load_copies
 from tests.support import F32, WARP_SPECIALIZED, assert_close, fp32_steps, normal, operands, product, refusal
 
 M, N = 200, 136
-HOPPERS_FILES = ["layouts", "bulk_epilogue", "warp_specialized_kernel", "warp_specialized_epilogue", "warp_specialized"]
+HOPPERS_FILES = [
+    "layouts",
+    "bulk_epilogue",
+    "warp_specialized_operands",
+    "warp_specialized_kernel",
+    "warp_specialized_epilogue",
+    "warp_specialized",
+]
 
 
 def fused(c, bias, residual):

@@ -1,6 +1,7 @@
 """Products with a `Quantized` operand."""
 
 import pickle
+import re
 from unittest import mock
 
 import numpy as np
@@ -54,11 +55,17 @@ def check_weight(run, spec, a, b, values, **options):
     return check(run, spec, a, b, *product(a, values), **options)
 
 
-def check_block_fp8(where, spec, m, n, k, run=None):
-    a, of_a = quantized("fp8", m, k, block=(1, 128), target=where.target)
-    b, of_b = weight("fp8", k, n, 128, columns=128, target=where.target)
+def check_eight_bits(where, spec, name, m, n, k, a_block, b_block, run=None):
+    skip_without_float8(where, name)
+    a, of_a = quantized(name, m, k, block=a_block, target=where.target)
+    b, of_b = weight(name, k, n, b_block[1], columns=b_block[0], target=where.target)
     sums, slack = product(of_a, of_b)
     check(run or where, spec, a, b, sums, slack * where.coarseness(a.code_dtype))
+    return where.spec(spec).plan(a, b)
+
+
+def check_block_fp8(where, spec, m, n, k, run=None):
+    check_eight_bits(where, spec, "fp8", m, n, k, (1, 128), (128, 128), run)
 
 
 # ---- Formats ----
@@ -171,6 +178,37 @@ def test_a_quantized_a(where, of_a, of_b):
 @on("gfx942", "gfx950", "gfx1201", "sm_90")
 def test_block_fp8(where):
     check_block_fp8(where, Gemm(), 40, 136, 272)
+
+
+@on("gfx90a", "gfx950", "gfx1100", "sm_80", "sm_90")
+def test_two_operands_of_int8_are_multiplied_as_such(where):
+    plan = check_eight_bits(where, Gemm(), "int8", 40, 72, 272, (1, 128), (1, 64))
+    assert re.search(r"mfma_i32|wmma_i32|s32\.s8\.s8", plan.source)
+
+
+@on_hopper
+@pytest.mark.parametrize("name", ["int8", "fp8"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"split_k": 4},  # the last part has no step
+        {"pipeline": pt.GemmPipelineWarpSpecialized(pingpong=True), "shape": pt.TileGemmShape((64, 64, 128))},
+        {"pipeline": pt.GemmPipelineWarpSpecialized(cluster=2, stages=2), "shape": pt.TileGemmShape((128, 64, 128))},
+    ],
+    ids=["split", "pingpong", "cluster"],
+)
+def test_scales_of_rows_and_columns_are_applied_after_the_loop(where, name, fields):
+    check_eight_bits(where, Gemm(**fields), name, 150, 200, 272, (1, 272), (1, 272), where.crowded)
+
+
+@on_hopper
+@pytest.mark.parametrize("code_dtype", [pt.float8_e4m3fn, pt.float8_e5m2])
+def test_every_code_of_an_8_bit_float(where, code_dtype):
+    codes = np.zeros((256, 32), np.uint8)
+    codes[np.arange(256), np.arange(256) % 32] = np.arange(256)
+    b = pt.Quantized(codes.view(code_dtype), np.ones((256, 1), F32), block=(1, 32)).mT
+    result = where(Gemm(pipeline=pt.GemmPipelineMixedInput(), out_dtype=F32), np.ones((1, 32), BF16), b)
+    np.testing.assert_array_equal(result[0], np.arange(256, dtype=np.uint8).view(code_dtype).astype(F32))
 
 
 @amd_and_hopper
@@ -370,6 +408,12 @@ def test_several_waves(where, name, m):
 def test_several_waves_of_block_fp8(where, m):
     skip_without_float8(where, "fp8")
     check_block_fp8(where, Gemm(), m, 4400, 1168)
+
+
+@on()
+@pytest.mark.parametrize("name", ["int8", "fp8"])
+def test_several_waves_with_scales_of_rows_and_columns(where, name):
+    check_eight_bits(where, Gemm(), name, 3000, 4400, 1168, (1, 1168), (1, 1168))
 
 
 @on()

@@ -19,8 +19,9 @@ from pytile.gemm.pipelines.mixed_input_decode import RUN
 from pytile.gemm.pipelines.mixed_input_kernel import MixedInputKernel, slice_of
 from pytile.gemm.pipelines.scales import scale_bytes
 from pytile.gemm.pipelines.single_role import Refinement, neighbouring_stages
-from pytile.gemm.pipelines.warp_specialized_kernel import PRODUCER_WARPS, is_copied_in_vectors
+from pytile.gemm.pipelines.warp_specialized_kernel import PRODUCER_WARPS
 from pytile.gemm.pipelines.warp_specialized_l2 import tiles_down
+from pytile.gemm.pipelines.warp_specialized_operands import is_copied_in_vectors
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.work import GemmWork

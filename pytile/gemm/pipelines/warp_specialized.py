@@ -26,14 +26,10 @@ from pytile.gemm.pipelines.warp_specialized_epilogue import (
     whole_stage_bytes,
     with_bulk_stores,
 )
-from pytile.gemm.pipelines.warp_specialized_kernel import (
-    PRODUCER_WARPS,
-    Settings,
-    WarpSpecializedKernel,
-    gathered,
-)
+from pytile.gemm.pipelines.warp_specialized_kernel import PRODUCER_WARPS, Settings, WarpSpecializedKernel
 from pytile.gemm.pipelines.warp_specialized_l2 import band_rows, worth_streaming
 from pytile.gemm.pipelines.warp_specialized_layouts import layouts_of
+from pytile.gemm.pipelines.warp_specialized_operands import gathered
 from pytile.gemm.pipelines.warp_specialized_tiles import (
     PANEL_COLUMNS,
     WGMMA_K_BYTES,

@@ -9,7 +9,7 @@ from pytile import lang
 from pytile.gemm.pipelines.bulk_epilogue import BOX_COLUMNS, SLOTS, WARP_ROWS, BulkStoreOp, prefetchable, slice_of
 from pytile.gemm.pipelines.scales import scale_bytes
 from pytile.gemm.pipelines.single_role_cost import stage_bytes
-from pytile.gemm.pipelines.warp_specialized_kernel import gathered
+from pytile.gemm.pipelines.warp_specialized_operands import gathered
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape
 

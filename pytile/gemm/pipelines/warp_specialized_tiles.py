@@ -13,7 +13,7 @@ from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines.bulk_epilogue import WARP_ROWS
 from pytile.gemm.pipelines.single_role_cost import divides
 from pytile.gemm.pipelines.traffic import SECTOR_BYTES
-from pytile.gemm.pipelines.warp_specialized_kernel import (
+from pytile.gemm.pipelines.warp_specialized_operands import (
     box_axis,
     gathered_together,
     is_copied_in_vectors,
