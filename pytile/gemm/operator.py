@@ -332,7 +332,9 @@ class GemmOperator(Operator):
         sizes = {**geometry.sizes, **bound.sizes}
         binding = Binding(sizes, views, {"out": out.layout}, bound.scalars, geometry.constants, in_place)
         if RESULT_COLUMNS in geometry.sizes:  # where a gate's second half starts, in B
-            binding = attrs.evolve(binding, divisors={RESULT_COLUMNS: 16})
+            # Where both operands have scales, it counts too whether that is the start of a block of them.
+            divisor = 128 if all(map(given.is_quantized, self.operand_names)) else 16
+            binding = attrs.evolve(binding, divisors={RESULT_COLUMNS: divisor})
         return binding, sums
 
     def _view_like_operand(

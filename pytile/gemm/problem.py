@@ -9,7 +9,7 @@ import attrs
 from pytile import epilogue as ep
 from pytile import lang
 from pytile.core.errors import SpecError
-from pytile.core.index import Index
+from pytile.core.index import Index, multiple_of
 from pytile.epilogue.arguments import ChainArguments
 from pytile.epilogue.columns import in_tile_order
 from pytile.epilogue.runner import Handover, run_chain
@@ -90,6 +90,18 @@ class GemmProblem:
     def scale_depth(self, depth: int) -> int:
         """The K, within a tile of this depth, for which both operands' scales are sure to stay the same."""
         return math.gcd(depth, *(side.block[1] for side in self.quantization if side))
+
+    def shares_one_scale(self, side: int, tile_rows: int, rows: int) -> bool:
+        """Whether each run of `rows` in a tile of A (`side` 0) or of B (1) is sure to."""
+        quantization = self.quantization[side]
+        if quantization is None or quantization.block[0] == WHOLE_AXIS:
+            return quantization is not None
+        if side == 0 and self.has_groups_of_rows:  # which start on any row
+            return False
+        starts = tile_rows
+        if side == 1 and self.is_in_halves:  # the tile has rows from several places
+            starts = math.gcd(tile_rows // self.column_parts, multiple_of(self.out.shape[2]))
+        return math.gcd(starts, quantization.block[0]) % rows == 0
 
     @property
     def is_grouped(self) -> bool:

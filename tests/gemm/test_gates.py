@@ -99,6 +99,20 @@ def test_block_fp8(where):
     check(where, SWIGLU, a, b, *gated(sums, slack * where.coarseness(a.code_dtype)))
 
 
+@on_hopper
+@pytest.mark.parametrize(
+    ("half", "columns", "pairing"),
+    [(256, 128, "halves"), (192, 128, "halves"), (256, 64, "halves"), (160, 320, "halves"), (192, 128, "interleaved")],
+)
+def test_block_fp8_in_the_widest_tile_whose_halves_may_have_one_scale_each(where, half, columns, pairing):
+    a, of_a = quantized("fp8", 40, 256, block=(1, 128), target=where.target)
+    b, of_b = weight("fp8", 256, 2 * half, 128, columns=columns, target=where.target)
+    sums, slack = product(of_a, of_b)
+    spec = Gemm(epilogue=ep.GatedOp(swiglu, pairing), shape=pt.TileGemmShape((128, 256, 128)))
+    check(where, spec, a, b, *gated(sums, slack * where.coarseness(a.code_dtype), pairing))
+    assert isinstance(where.spec(spec).plan(a, b).spec.pipeline, pt.GemmPipelineWarpSpecialized)
+
+
 @amd_and_hopper
 @pytest.mark.parametrize(("of_a", "of_b"), [((3,), ()), ((), (3,))])
 def test_batches_fold_only_into_rows(where, of_a, of_b):

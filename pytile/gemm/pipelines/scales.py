@@ -1,5 +1,6 @@
 """A quantized operand's scales: their way through LDS, and the product that applies them to each block's sums."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from pytile import lang
@@ -10,11 +11,10 @@ from pytile.gemm.work import GemmWork, WorkItem
 _IS_MACHINERY = True
 
 
-def _shares_one_scale(problem: GemmProblem, side: int, rows: int) -> bool:
-    """Whether all the rows of a tile do. A group starts on any row, and a gate's tile has rows from two places."""
-    quantization = problem.quantization[side]
-    is_aligned = not (problem.is_in_halves if side else problem.has_groups_of_rows)
-    return quantization is not None and is_aligned and quantization.block[0] % rows == 0
+def band_columns(shape: TileGemmShape) -> int:
+    """Those of the tile that wgmma sums at a time. The widest tile leaves no registers for a band of all."""
+    n = shape.block_tile[1]
+    return 128 if n == 256 else n
 
 
 def scale_bytes(shape: TileGemmShape, problem: GemmProblem) -> int:
@@ -25,8 +25,8 @@ def scale_bytes(shape: TileGemmShape, problem: GemmProblem) -> int:
 
 def registers_for_scales(shape: TileGemmShape, problem: GemmProblem) -> int:
     """Beside a band of wgmma's sums, of which a thread has two rows and a quarter of the columns."""
-    n = shape.block_tile[1]
-    return 2 + (n // 4 if problem.quantization[1] and not _shares_one_scale(problem, 1, n) else 1)
+    n = band_columns(shape)
+    return 2 + (n // 4 if problem.quantization[1] and not problem.shares_one_scale(1, shape.block_tile[1], n) else 1)
 
 
 class ScaleStages:
@@ -39,7 +39,8 @@ class ScaleStages:
         self._depth = work.problem.scale_depth(tile[2])
         sampled = quantization.sampled(self._depth)
         self._view = sampled.zeros if of_zeros and sampled.zeros else sampled.scales
-        self._rows = 1 if _shares_one_scale(work.problem, side, tile[side]) else tile[side]
+        self._shares_one = functools.partial(work.problem.shares_one_scale, side, tile[side])
+        self._rows = 1 if self._shares_one(tile[side]) else tile[side]
         self._lengths = self._rows, tile[2] // self._depth
         layout = lang.make_naive_tensor_descriptor(self._lengths, (1, self._rows))
         self._lds = lang.allocate_lds(layout, "float32", f"{'ab'[side]}_{'zeros' if of_zeros else 'scales'}", stages)
@@ -58,17 +59,17 @@ class ScaleStages:
         sums: lang.TileDistribution,
         stage: lang.Index,
         k: int,
-        first_row: int = 0,
+        corner: tuple[int, int] = (0, 0),
         arrange: Callable[[lang.TensorView], lang.TensorView] | None = None,
     ) -> lang.Tile:
-        """Those for this K of the step, laid out to broadcast against sums of [m, n] that start at `first_row`.
+        """Those for this K of the step, laid out to broadcast against sums of [m, n] at that `corner` of the tile.
 
         `arrange` may see the stage, which is [rows, blocks], with its rows in another order.
         """
         across_rows = sums.reduced(1) if self._side == 0 else sums.reduced(0).transposed()
-        held = across_rows if self._rows > 1 else across_rows.reduced(0)
+        held = across_rows.reduced(0) if self._shares_one(across_rows.lengths[0]) else across_rows
         view = arrange(self._lds.stage(stage)) if arrange else self._lds.stage(stage)
-        origin = (first_row if self._rows > 1 and self._side == 0 else 0, k // self._depth)
+        origin = (corner[self._side] if self._rows > 1 else 0, k // self._depth)
         scales = lang.load_tile(lang.make_tile_window(view, held.lengths, origin), distribution=held)
         return scales if self._side == 0 else scales.T
 

@@ -15,7 +15,7 @@ from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines import warp_specialized_cost as cost
 from pytile.gemm.pipelines.base import EpilogueFunction, GemmPipeline, through_lds, why_scales_change_too_soon
 from pytile.gemm.pipelines.bulk_epilogue import WARP_ROWS
-from pytile.gemm.pipelines.scales import registers_for_scales
+from pytile.gemm.pipelines.scales import band_columns, registers_for_scales
 from pytile.gemm.pipelines.single_role import Refinement, neighbouring_stages
 from pytile.gemm.pipelines.single_role_cost import warps_along
 from pytile.gemm.pipelines.warp_specialized_constants import constants_for
@@ -288,9 +288,9 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
         copies = 2 if self._promotes(case.dtype) else 1
         needed = copies * (m * n // threads)
         elements = f"2 x {m} x {n}" if copies == 2 else f"{m} x {n}"
-        if case.problem.scales_change_along_k:  # a band of rows at a time
-            band = WARP_ROWS * shape.num_warps
-            needed, elements = (m + band) * n // threads, f"({m} + {band}) x {n}"
+        if case.problem.scales_change_along_k:  # a band at a time
+            rows, columns = WARP_ROWS * shape.num_warps, band_columns(shape)
+            needed, elements = (m * n + rows * columns) // threads, f"({m} x {n} + {rows} x {columns})"
         _, allowed = self._registers(shape, _producer_holds_tiles(shape, case))
         if needed + _SPARE_REGISTERS > allowed:
             return [
@@ -341,7 +341,8 @@ class GemmPipelineWarpSpecialized(GemmPipeline):
             beside_search = epilogue if layouts_of(case).epilogue_reads_matrices else storing
             epilogue = max(epilogue, beside_search + _SEARCHING_REGISTERS)
         if case.problem.scales_change_along_k:  # the epilogue reuses these
-            epilogue = max(epilogue, n // 2 + registers_for_scales(shape, case.problem) + _SPARE_REGISTERS)
+            in_loop = band_columns(shape) // 2 + registers_for_scales(shape, case.problem)
+            epilogue = max(epilogue, in_loop + _SPARE_REGISTERS)
         _, allowed = self._registers(shape, _producer_holds_tiles(shape, case), case.problem)
         return allowed - accumulator - epilogue
 

@@ -8,7 +8,7 @@ import attrs
 
 from pytile import lang
 from pytile.gemm.pipelines.bulk_epilogue import WARP_ROWS, BulkStoreOp, InputRing, prefetchable, slice_of
-from pytile.gemm.pipelines.scales import ScaleStages, scaled
+from pytile.gemm.pipelines.scales import ScaleStages, band_columns, scaled
 from pytile.gemm.pipelines.side_inputs import bring_side_inputs, count_warps
 from pytile.gemm.pipelines.warp_specialized_operands import StagedOperand, gathered
 from pytile.gemm.pipelines.warp_specialized_taps import in_walking_order, taps_walked_first
@@ -268,26 +268,26 @@ class WarpSpecializedKernel:
         return result
 
     def _multiply_and_scale(self, gemm: lang.WarpgroupGemm, item: WorkItem, first: lang.Index) -> lang.Tile:
-        """Each block of K is summed from 0, a band of rows at a time, so that few registers hold unscaled sums."""
+        """Each block of K is summed from 0, a band of the tile at a time, so that few registers hold unscaled sums."""
         m, n, k = self.work.shape.block_tile
-        rows, depth = WARP_ROWS * lang.num_warps(), self.work.problem.scale_depth(k)
-        of_band = lang.WarpgroupGemm((rows, n, depth), gemm.dtype, gemm.precision)
-        bands = {top: lang.make_tile(of_band.c_distribution, "float32", 0, "acc") for top in range(0, m, rows)}
+        rows, columns = WARP_ROWS * lang.num_warps(), band_columns(self.work.shape)
+        depth, tops, lefts = self.work.problem.scale_depth(k), range(0, m, rows), range(0, n, columns)
+        of_band = lang.WarpgroupGemm((rows, columns, depth), gemm.dtype, gemm.precision)
+        corners = list(itertools.product(tops, lefts))
+        bands = {corner: lang.make_tile(of_band.c_distribution, "float32", 0, "acc") for corner in corners}
         sums = of_band.zeros()  # one tile for all, or ptxas overlaps the bands and spills
-        parts = list(itertools.product(range(0, k, depth), bands))
+        parts = list(itertools.product(range(0, k, depth), corners))
         with _turn(self.multiplying, item):
             for step in lang.range(item.steps):
                 stage = self.ring.wait(first + step)
-                for left, top in parts:
-                    a, b = (
-                        self.a.stage(stage).at((top, left), (rows, depth)),
-                        self.b.stage(stage).at((0, left), (n, depth)),
-                    )
+                for start, corner in parts:
+                    a = self.a.stage(stage).at((corner[0], start), (rows, depth))
+                    b = self.b.stage(stage).at((corner[1], start), (columns, depth))
                     of_band(sums, a, b, accumulate=False)
-                    scales = [each.read(of_band.c_distribution, stage, left, top) for each in self.scales]
+                    scales = [each.read(of_band.c_distribution, stage, start, corner) for each in self.scales]
                     lang.wait_group("wgmma", 0, [sums])
-                    if (left, top) == parts[-1]:
+                    if (start, corner) == parts[-1]:
                         lang.warp_sync()
                         self.ring.release(first + step)
-                    bands[top] += scaled(sums, scales)
-        return lang.join(list(bands.values()), 0)
+                    bands[corner] += scaled(sums, scales)
+        return lang.join([lang.join([bands[top, left] for left in lefts], 1) for top in tops], 0)
