@@ -228,6 +228,36 @@ def test_opcheck(device):
     torch.library.opcheck(moe_op.moe_op, arguments)
 
 
+def test_a_second_gradient_through_frozen_experts_is_refused_and_not_dropped():
+    named = {name: each.detach().requires_grad_(name == "x") for name, each in layer("cpu").items()}
+    [dx] = torch.autograd.grad(bridge.moe(**named).sum(), named["x"], create_graph=True)
+    with pytest.raises(pt.SpecError, match="no second gradients"):
+        (dx.square().sum() + named["x"].sum()).backward()
+
+
+def test_an_attribute_of_the_activation_may_change_only_between_steps():
+    class Clamped:
+        limit = 0.5
+
+        def activation(self, gate, up):
+            return lang.minimum(gate, self.limit) * up
+
+    owner, named = Clamped(), layer("cpu")
+    y = bridge.moe(**named, activation=owner.activation)
+    owner.limit = 0.1
+    later = bridge.moe(**named, activation=owner.activation)
+    with pytest.raises(pt.SpecError, match="has changed since the forward pass"):
+        y.sum().backward()
+    later.sum().backward()
+    assert named["x"].grad.any()
+
+
+def test_a_constant_activation_passes_no_gradient():
+    named = layer("cpu")
+    bridge.moe(**named, activation=lambda gate, up: 1.5).sum().backward()
+    assert not named["x"].grad.any() and not named["w_up"].grad.any() and named["w_down"].grad.any()
+
+
 def test_refusals():
     named = layer("cpu")
     [dx] = torch.autograd.grad(bridge.moe(**named).sum(), named["x"], create_graph=True)
@@ -326,6 +356,6 @@ def test_register_with_prepared_weights(device):
     op = registered(f"prepared_{device}", spec, "(Tensor a, Tensor codes, Tensor scales) -> Tensor", arguments)
     compiled = torch.compile(lambda *args: op(*args), fullgraph=True, dynamic=True, backend="aot_eager")
     a = torch.randn(3, 64, device=device).half()
-    assert torch.equal(compiled(a, other.codes, other.scales), spec(a, other))
+    assert torch.equal(compiled(a, *other.arrays.values()), spec(a, other))
     with pytest.raises(pt.SpecError, match="scales has the shape"):
-        op(a, other.codes, one.scales)
+        op(a, other.arrays["codes"], one.scales)

@@ -133,6 +133,8 @@ class GatheredForm(Form):
         return gathered
 
     def check_values(self, name: str, arrays: Mapping[str, np.ndarray], is_written: bool) -> None:
+        if self.inner:
+            self.inner.check_values(name, arrays, is_written)
         layouts = {part: outline_of(part, array) for part, array in arrays.items()}
         rows, count = arrays["rows"], (self.inner.describe(layouts) if self.inner else layouts["array"]).shape[0]
         outside = np.flatnonzero((rows < 0) | (rows >= count))

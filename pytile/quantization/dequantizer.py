@@ -7,32 +7,20 @@ import numpy as np
 
 from pytile import lang
 from pytile.core import dtypes
-from pytile.core.dtypes import F32, F64, FLOAT64_IN_REFERENCE, U8
+from pytile.core.dtypes import F32
 from pytile.kernel.arguments import Arguments, wrappers_in
 from pytile.kernel.binding import Binding, View
 from pytile.kernel.parts import parts_of
 from pytile.kernel.symbols import Symbols
-from pytile.lang.trace import ProgramTrace, reference_mode
+from pytile.lang.trace import ProgramTrace
 from pytile.quantization.conversion import Batch, Conversion, list_bands, locate_tile, make_grid, name_batch
-from pytile.quantization.encoding import INTERLEAVED_RUN, Encoding
+from pytile.quantization.encoding import INTERLEAVED_RUN
 from pytile.quantization.form import QuantizedForm
 from pytile.quantization.repacker import Packing
 from pytile.runtime.arrays import ArrayLayout, TensorSpec
 
 _WARPS = 4
 _RUN = 32  # elements that a thread takes from a column, which are 16 bytes of 4-bit codes
-
-
-def _value_of_each_code(form: QuantizedForm, parts: Mapping[str, np.ndarray]) -> np.ndarray:
-    """A format decodes element by element, so a table can stand in for it."""
-    dtype = form.encoding.code_dtype
-    codes = np.arange(2 ** dtypes.bit_count(dtype), dtype=U8).view(dtype)[None]
-    encoding = Encoding(code_dtype=dtype, block=(1, codes.size), decode=form.encoding.decode)
-    values = {"codes": codes, "scales": np.ones((1, 1))}
-    for name in form.tables:
-        values[name] = parts[name].astype(F64) if parts[name].dtype in FLOAT64_IN_REFERENCE else parts[name]
-    with reference_mode():
-        return np.asarray(QuantizedForm(encoding=encoding, tables=form.tables).compute(values)[0], F32)
 
 
 def _for_each_element(
@@ -63,7 +51,7 @@ class Dequantizer(Conversion):
         form, parts, out = wrappers_in(given)["x"].form, parts_of("x", arrays), arrays["out"]
         assert isinstance(form, QuantizedForm)
         encoding, packing = form.encoding, Packing.of(form.encoding)
-        table = _value_of_each_code(form, parts) - np.float32(encoding.zero)
+        table = form.decode_every_code(parts) - np.float32(encoding.zero)
         for batch, top, bottom in list_bands(out.shape, INTERLEAVED_RUN):
             values = table.take(packing.unpack(parts["codes"][batch], top, bottom))
             band = encoding.block, batch, range(top, bottom), out.shape[-1]

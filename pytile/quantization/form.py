@@ -8,18 +8,37 @@ import numpy as np
 
 from pytile import lang
 from pytile.core import dtypes
-from pytile.core.dtypes import F32, U8, DType
+from pytile.core.dtypes import F32, FLOAT64_IN_REFERENCE, U8, DType
 from pytile.core.errors import SpecError
 from pytile.ir.program import Limit
 from pytile.kernel.wrappers import Form, tagged_like
 from pytile.lang.array_view import ArrayView
 from pytile.lang.sources import gathered_along
+from pytile.lang.trace import reference_mode
 from pytile.lang.typed_arrays import typed
 from pytile.quantization.encoding import Encoding, stored_position
 from pytile.quantization.reading import quantized_view
 from pytile.runtime.arrays import ArrayLayout
 
 _by_spelling: dict[str, "QuantizedForm"] = {}
+
+
+class _Table(ArrayView):
+    """On the host, a code that a user's table lacks is refused, where a view would give 0."""
+
+    def __init__(self, name: str, array: np.ndarray) -> None:
+        super().__init__(array, array.dtype)
+        self._name = name
+
+    def __getitem__(self, key: object) -> np.ndarray:
+        for index, length in zip(map(np.asarray, key if isinstance(key, tuple) else (key,)), self.shape):
+            if len(outside := index[(index < 0) | (index >= length)]):
+                raise SpecError(
+                    f"a format's decode reads {self._name} at {int(outside[0])}, but it has the entries 0 to "
+                    f"{length - 1}; pass a longer table or an unsigned code_dtype, or clip the index. On a GPU, that "
+                    "would read 0."
+                )
+        return super().__getitem__(key)
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
@@ -104,12 +123,31 @@ class QuantizedForm(Form):
         rows, columns = (np.arange(length) // size for length, size in zip(shape[-2:], self.encoding.block))
         return per_block.astype(np.float64)[..., rows, :][..., columns]
 
+    def _decoded(self, codes: np.ndarray, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        plain = dtypes.convert(codes, F32)
+        if self.encoding.decode is None:
+            return plain
+        tables = {name: _Table(name, values[name]) for name in self.tables}
+        return self.encoding.decoded(typed(plain, self.encoding.code_dtype), tables)
+
+    def decode_every_code(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
+        """By their bits. A format decodes element by element, so this can stand in for it."""
+        dtype = self.encoding.code_dtype
+        codes = np.arange(2 ** dtypes.bit_count(dtype), dtype=U8).view(dtype)[None]
+        tables = {name: parts[name] for name in self.tables}
+        tables |= {
+            name: table.astype(np.float64) for name, table in tables.items() if table.dtype in FLOAT64_IN_REFERENCE
+        }
+        with reference_mode():
+            return np.asarray(self._decoded(codes, tables), F32)[0]
+
+    def check_values(self, name: str, arrays: Mapping[str, np.ndarray], is_written: bool) -> None:
+        if self.tables:
+            self.decode_every_code(arrays)
+
     def compute(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
         encoding, codes = self.encoding, self.codes_of(values["codes"])
-        decoded = dtypes.convert(codes, F32)
-        if encoding.decode is not None:
-            tables = {name: ArrayView(values[name], values[name].dtype) for name in self.tables}
-            decoded = encoding.decoded(typed(decoded, encoding.code_dtype), tables)
+        decoded = self._decoded(codes, values)
         matrix = np.broadcast_to(np.asarray(decoded, np.float64), codes.shape) - encoding.zero
         if self.has_zeros:
             matrix -= self._for_each_element(values["zeros"], codes.shape)

@@ -56,7 +56,7 @@ def _check_blocks(name: str, layout: ArrayLayout, shape: Sequence[int], block: t
     if layout.shape == (*wanted[:-2], wanted[-1], wanted[-2]):
         advice = f"It seems to be transposed; pass {name}.mT"
     else:
-        advice = "Pass one of that shape, or correct `block`, which follows the matrix's own axes"
+        advice = "Pass one of that shape, or correct `block` or `packed_axis`, which follow the matrix's own axes"
     raise SpecError(
         f"Quantized: {name} has the shape {layout.shape}, but a matrix of {tuple(shape)} in blocks of {block} needs "
         f"{wanted}. {advice}."
@@ -109,7 +109,7 @@ class Quantized(Wrapper):
         *,
         block: tuple[int, int],
         code_dtype: DTypeLike | None = None,
-        packed_axis: int = -1,
+        packed_axis: int | None = -1,
         tables: Mapping[str, object] | None = None,
     ) -> None:
         # 1. The codes.
@@ -118,9 +118,11 @@ class Quantized(Wrapper):
         if rank < 2:
             raise SpecError(f"Quantized: codes has the shape {stored.shape}; pass a matrix, or a stack of them.")
         dtype = _code_type(stored.dtype, code_dtype)
+        is_packed = dtypes.bit_count(dtype) == 4 and stored.dtype == U8
+        if packed_axis is None and not is_packed:  # as the attribute has it
+            packed_axis = -1
         if not is_int(packed_axis) or packed_axis not in (-1, -2, rank - 1, rank - 2):
             raise SpecError(f"Quantized has packed_axis={packed_axis!r}, but it must be one of the last two axes.")
-        is_packed = dtypes.bit_count(dtype) == 4 and stored.dtype == U8
         if not is_packed and packed_axis not in (-1, rank - 1):
             raise SpecError(
                 f"Quantized has packed_axis={packed_axis}, but its {dtype} codes are not packed; leave it out."
@@ -168,8 +170,19 @@ class Quantized(Wrapper):
 
     @property
     def codes(self) -> object:
-        """As they are stored. After `spec.prepare`, or with a shuffled `g_idx`, that is in an order of pytile's own."""
+        """Refused where they lie in an order of pytile's own, which the constructor would take for the plain one."""
+        if cause := self._why_reordered:
+            raise SpecError(
+                f"{self} is {cause}, so its codes are not in the matrix's order; use its `arrays`, and `with_arrays` "
+                "to make a matrix from those."
+            )
         return self.arrays["codes"]
+
+    @property
+    def _why_reordered(self) -> str | None:
+        if self.form.shuffled_axis is not None:
+            return "sorted by its g_idx"
+        return "prepared for wgmma" if self.form.encoding.is_interleaved else None
 
     @property
     def scales(self) -> object:
@@ -201,10 +214,15 @@ class Quantized(Wrapper):
         return cast(Self, turned)
 
     def with_arrays(self, **arrays: object) -> Self:
-        """A matrix of this class and format, prepared or not, with some of its `arrays` replaced. Nothing is copied.
+        """A matrix of this class and format, prepared or not, on other `arrays`. Nothing is copied.
 
-        The new ones must come from a matrix of the same format, whose sizes may be others.
+        They must all come from one matrix of the same format, whose sizes may be others.
         """
+        if missing := [name for name in self.arrays if name not in arrays]:
+            raise SpecError(
+                f"with_arrays lacks {', '.join(missing)}; pass all of {', '.join(self.arrays)}, so that none of this "
+                "matrix's is left among another's."
+            )
         for name, array in arrays.items():
             if name not in self.arrays:
                 raise SpecError(f"with_arrays got {name!r}, but the arrays of {self} are {', '.join(self.arrays)}.")
@@ -215,7 +233,7 @@ class Quantized(Wrapper):
                     f"{len(old.shape)} axes."
                 )
         changed = with_storage(self, self.form, arrays)
-        changed.shape = self.form.encoding.shape_of(outline_of("codes", changed.codes).shape)
+        changed.shape = self.form.encoding.shape_of(outline_of("codes", arrays["codes"]).shape)
         for name in ("scales", "zeros") if self.form.has_zeros else ("scales",):
             _check_blocks(name, outline_of(name, changed.arrays[name]), changed.shape, self.block)
         return cast(Self, changed)
@@ -225,7 +243,8 @@ class Quantized(Wrapper):
         return convert(Dequantizer(), self)[0]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(shape={self.shape}, code_dtype={self.code_dtype}, block={self.block})"
+        order = ", reordered" if self._why_reordered else ""
+        return f"{type(self).__name__}(shape={self.shape}, code_dtype={self.code_dtype}, block={self.block}{order})"
 
     # ---- Checkpoints. Each gives [..., K, N], with codes that are contiguous along K. ----
 

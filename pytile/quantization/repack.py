@@ -90,7 +90,7 @@ def _prepared_quantized(weight: Quantized, target: Target) -> Quantized:
     encoding, other = _choose_encoding(weight, target), _other_kind(weight, target)
     if other:
         encoding = attrs.evolve(encoding, code_dtype=other.dtype, zero=encoding.zero / other.factor)
-    arrays = {"codes": _repacked_codes(weight.codes, weight.form.encoding, encoding, other)}
+    arrays = {"codes": _repacked_codes(weight.arrays["codes"], weight.form.encoding, encoding, other)}
     for name in ("scales", "zeros") if weight.form.has_zeros else ("scales",):
         if other:
             factor = other.factor if name == "scales" else 1 / other.factor
@@ -112,7 +112,8 @@ def prepared(weight: object, target_name: str | None) -> object:
     kind of 8-bit floats. `TensorSpec`s give `TensorSpec`s.
     """
     if isinstance(weight, Quantized):
-        return _prepared_quantized(weight, target_for(target_name, place_of("the weight's codes", weight.codes)))
+        place = place_of("the weight's codes", weight.arrays["codes"])
+        return _prepared_quantized(weight, target_for(target_name, place))
     if isinstance(weight, Wrapper):
         raise SpecError(f"prepare got a {weight.form.title}; prepare the array inside it, and wrap the result.")
     layout = outline_of("prepare: the weight", weight)

@@ -60,7 +60,10 @@ def moe(
     )
     for name, number in numbers.items():
         if not isinstance(number, (int, float, Real, torch.SymFloat, torch.SymInt)):
-            raise SpecError(f"moe got {name}, which is no number; its further keywords are the activation's numbers.")
+            raise SpecError(
+                f"moe got {name}, which is no number; its further keywords are the activation's numbers, and it takes "
+                "no out or target."
+            )
     if is_autocasting():
         [x] = autocast(x)
         if not up_format:

@@ -28,7 +28,7 @@ _copy_rows, _sum_rows, _sum_by_expert = CopyRows(), SumRows(), SumByExpert()
 class Saved(NamedTuple):
     """Of a forward call. From `z` on, these are `RecordingMoe`'s further results."""
 
-    x: Tensor | None  # only w_up's gradient reads it
+    x: Tensor
     w_up: Tensor | Wrapper
     w_down: Tensor | Wrapper
     ids: Tensor

@@ -7,6 +7,7 @@ from typing import cast
 
 from pytile.core.bounded_dicts import remember
 from pytile.core.errors import SpecError
+from pytile.kernel.captures import Captures
 from pytile.ops import FusedMoe, GroupedGemm
 from pytile.ops.moe.fused import RecordingMoe, swiglu
 from pytile.ops.moe.gate_gradients import GateGradients
@@ -30,6 +31,15 @@ class Layer:
         self.forward = FusedMoe(activation, pairing, up=up, down=down, copy_rows=copy_rows)
         self.recording = RecordingMoe(activation, pairing, up=up, down=down, copy_rows=copy_rows)
         self.gate_gradients = GateGradients(activation or swiglu, pairing)
+        self._captures = activation and Captures(activation, "the activation")
+        self._version = 0
+
+    def find_version(self) -> int:
+        """It grows whenever a global or an attribute that the activation reads is seen to have changed."""
+        if self._captures and self._captures.changed():
+            self._captures = self._captures.anew()
+            self._version += 1
+        return self._version
 
 
 # These have the same names in every process, so a saved program finds them.

@@ -116,7 +116,7 @@ moe_backward_op = torch.library.custom_op(
     "pytile::moe_backward",
     _gradients,
     mutates_args=(),
-    schema=f"(Tensor? x, {_SHARED_SCHEMA}, Tensor grad, Tensor[] kept, str wanted) -> Tensor[]",
+    schema=f"(Tensor x, {_SHARED_SCHEMA}, Tensor grad, Tensor[] kept, str wanted) -> Tensor[]",
 )
 moe_backward_op.register_fake(_new_gradients)
 moe_backward_op.register_autograd(_refuse_second_gradients)
@@ -127,6 +127,7 @@ moe_backward_op.register_autograd(_refuse_second_gradients)
 
 class _Context(Context, Protocol):
     layer: Layer  # which keeps its name alive
+    version: int  # of what the layer's activation reads
     list_lengths: tuple[int, int]
     constants: Sequence[object]
 
@@ -142,17 +143,23 @@ def _save(ctx: _Context, inputs: Sequence[object], output: Sequence[Tensor]) -> 
     if any(array.requires_grad for array in (*given.up_arrays, *given.down_arrays)):
         raise SpecError("a pt.Quantized weight gets no gradient, but its scales require one; detach them.")
     ctx.layer = layer_named(given.layer)
+    ctx.version = ctx.layer.find_version()
     ctx.list_lengths = len(given.up_arrays), len(given.down_arrays)
     ctx.constants = given[Inputs._fields.index("up_format") :]
     ctx.set_materialize_grads(False)  # or autograd would clear a gradient for each array that is kept
-    x = given.x if given.w_up.requires_grad else None
-    ctx.save_for_backward(x, *given[1:7], *given.up_arrays, *given.down_arrays, *kept)
+    # x is saved even if no gradient reads it, so that a second gradient by x reaches the op that refuses it.
+    ctx.save_for_backward(*given[:7], *given.up_arrays, *given.down_arrays, *kept)
 
 
 def _backward(ctx: _Context, grads: Sequence[Tensor | None]) -> tuple[object, ...]:
     needs = dict(zip([*Inputs._fields, "records"], ctx.needs_input_grad))
     wanted = [name for name in DIFFERENTIABLE if needs[name]]
     found = {}
+    if ctx.layer.find_version() != ctx.version:
+        raise SpecError(
+            "something that the activation of pytile.torch.moe reads has changed since the forward pass, so its "
+            "gradients would be wrong; pass a number that changes as a keyword, or change it after the backward pass."
+        )
     if grads[0] is not None:
         saved = iter(ctx.saved_tensors)
         tensors, up_arrays, down_arrays = ([next(saved) for _ in range(count)] for count in (7, *ctx.list_lengths))

@@ -17,6 +17,7 @@ from tests.gemm.formats import (
     FLOAT4,
     FORMATS,
     TARGETS,
+    Codebook,
     check,
     example_pipeline,
     float8_of,
@@ -328,6 +329,43 @@ def test_a_plan_takes_other_sizes_and_no_other_format():
             plan(a, other)
 
 
+def test_a_weight_cannot_be_put_together_from_parts_that_do_not_belong_together():
+    b, _ = weight("uint4", 64, 8)
+    with pytest.raises(pt.SpecError, match="lacks zeros"):
+        b.with_arrays(codes=b.codes, scales=b.scales)
+    ready = Gemm(target="sm_90").prepare(b)
+    with pytest.raises(pt.SpecError, match=r"reordered\) is prepared for wgmma"):
+        pt.Quantized(ready.codes, ready.scales, block=ready.block)
+    plain, values = weight("int8", 64, 8)
+    again = pt.Quantized(plain.codes, plain.scales, block=plain.block, packed_axis=plain.packed_axis)
+    np.testing.assert_array_equal(again.dequantize(), values.astype(F32))
+
+
+@pytest.mark.parametrize(("code_dtype", "entries"), [(pt.int4, 16), (pt.uint4, 8)])
+def test_a_code_that_a_users_table_lacks_is_refused_on_the_host(code_dtype, entries):
+    codes, tables = np.full((8, 16), 0x91, np.uint8), {"book": np.ones(entries, F32)}
+    b = Codebook(codes, np.ones((8, 1), F32), block=(1, 32), code_dtype=code_dtype, tables=tables).mT
+    for run in (b.dequantize, lambda: Gemm()(normal(4, 32), b), lambda: Gemm().reference(normal(4, 32), b)):
+        with pytest.raises(pt.SpecError, match=f"reads book at -?[789], but it has the entries 0 to {entries - 1}"):
+            run()
+
+
+@on_hopper
+def test_codes_of_the_other_vendors_8_bit_floats(where):
+    check_weight(where, Gemm(), activations(5, 64), *weight("fp8", 64, 24, target="gfx942"))
+
+
+def test_a_users_format_keeps_its_ocp_codes_on_gfx942():
+    class Squares(pt.Quantized):
+        @staticmethod
+        def decode(codes):
+            return codes * codes
+
+    b = Squares(np.full((32, 8), 1.5, pt.float8_e4m3fn), np.ones((1, 8), F32), block=(32, 1))
+    gemm = Gemm(target="gfx942")
+    assert (gemm(np.ones((2, 32), F16), gemm.prepare(b)) == 72).all()
+
+
 def test_stand_ins_explanations_and_pickles():
     gemm, a, (b, values) = Gemm(target="gfx942"), activations(5, 64), weight("codebook", 64, 32)
     codes, scales = pt.TensorSpec((32, 32), "uint8"), pt.TensorSpec((32, 2), F32)
@@ -392,6 +430,14 @@ def model_operands(name, target, m, n=4096, k=4096):
 def test_defaults_do_not_spill(compiles, target, name, m, epilogue):
     compiles(target)
     assert Gemm(target=target, epilogue=epilogue).plan(*model_operands(name, target, m)).compile().resources.spills == 0
+
+
+def test_the_producer_has_registers_for_the_scales_of_small_blocks(compiles):
+    compiles("sm_90")
+    codes, scales = pt.TensorSpec((32, 2880, 1440), "u1"), pt.TensorSpec((32, 2880, 90), pt.float8_e8m0fnu)
+    experts = pt.Quantized(codes, scales, block=(1, 32), code_dtype=pt.float4_e2m1fn).mT
+    plan = GroupedGemm(target="sm_90").plan(pt.TensorSpec((4, 2880), BF16), experts, offsets=pt.TensorSpec((32,), "i4"))
+    assert plan.compile().resources.spills == 0
 
 
 @on()

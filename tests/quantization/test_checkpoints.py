@@ -41,7 +41,7 @@ def test_a_layer_is_what_its_makers_read(way, name):
     np.testing.assert_array_equal(way.get(matrix.dequantize()), expected.astype(np.float32), strict=True)
     stored = way.get(matrix)
     np.testing.assert_array_equal(meaning(stored).astype(np.float32), expected)
-    assert stored.codes.strides[-2] == 1 and stored.packed_axis in (-2, None)
+    assert stored.arrays["codes"].strides[-2] == 1 and stored.packed_axis in (-2, None)
     assert not stored.form.has_zeros or stored.zeros.dtype == np.uint8
 
 
@@ -75,7 +75,7 @@ def test_any_strides_and_tensor_specs_will_do(name):
     matrices = {key: each for key, each in arrays.items() if np.ndim(each) > 1}
     turned = load(**arrays | {key: np.asfortranarray(each) for key, each in matrices.items()})
     np.testing.assert_array_equal(turned.dequantize(), expected)
-    assert turned.codes.strides[-2] == 1
+    assert turned.arrays["codes"].strides[-2] == 1
     outline = load(**arrays | {key: pt.TensorSpec(each.shape, each.dtype) for key, each in matrices.items()})
     assert (outline.form, outline.shape) == (turned.form, expected.shape)
     assert all(isinstance(array, pt.TensorSpec) for array in outline.arrays.values())

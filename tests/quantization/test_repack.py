@@ -66,7 +66,7 @@ def test_a_prepared_matrix_is_equal_and_lies_along_k(target, name):
     assert (type(ready), ready.shape, ready.block) == (type(matrix), matrix.shape, matrix.block)
     np.testing.assert_array_equal(meaning(ready), meaning(matrix))
     np.testing.assert_array_equal(ready.dequantize(), matrix.dequantize())
-    assert_aligned_along_k(ready.codes)
+    assert_aligned_along_k(ready.arrays["codes"])
     for part in {"scales", "zeros"} & ready.arrays.keys():
         assert ready.arrays[part].strides[-1] == ready.arrays[part].itemsize or ready.arrays[part].shape[-1] == 1
     k = matrix.shape[-2]
@@ -79,7 +79,10 @@ def test_a_prepared_matrix_is_equal_and_lies_along_k(target, name):
         part: pt.TensorSpec(a.shape, a.dtype, [s // a.itemsize for s in a.strides]) for part, a in matrix.arrays.items()
     }
     outline = prepared(with_storage(matrix, matrix.form, specs), target)
-    assert (outline.form, ArrayLayout.of(outline.codes).strides) == (ready.form, ready.codes.strides)
+    assert (outline.form, ArrayLayout.of(outline.arrays["codes"]).strides) == (
+        ready.form,
+        ready.arrays["codes"].strides,
+    )
 
 
 @ways("torch", "sm_90")
@@ -91,7 +94,7 @@ def test_every_way_prepares_the_same_bits(way, name):
 def test_4_bit_codes_with_a_byte_each_are_packed():
     codes = np.arange(-8, 8).repeat(4).reshape(32, 2).astype(pt.int4)
     matrix = Quantized(codes, random_scales(1, 2), block=(32, 1))
-    assert prepared(matrix, "sm_90").codes.shape == (16, 2)
+    assert prepared(matrix, "sm_90").arrays["codes"].shape == (16, 2)
     np.testing.assert_array_equal(prepared(matrix, "sm_90").dequantize(), meaning(matrix))
 
 
@@ -101,7 +104,7 @@ def test_every_ocp_byte_becomes_fnuz_and_returns(way, dtype):
     matrix = every_byte(dtype)
     expected = np.where(np.isinf(meaning(matrix)), np.nan, meaning(matrix))
     ready = way.get(way(prepared, matrix, "gfx942"))
-    assert ready.codes.dtype == ready.code_dtype == np.dtype(f"{np.dtype(dtype).name.removesuffix('fn')}fnuz")
+    assert ready.arrays["codes"].dtype == ready.code_dtype == np.dtype(f"{np.dtype(dtype).name.removesuffix('fn')}fnuz")
     np.testing.assert_array_equal(meaning(ready), expected)
     assert prepared(ready, "gfx942") is ready
     back = way.get(way(prepared, ready, "sm_90"))

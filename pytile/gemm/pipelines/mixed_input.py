@@ -32,8 +32,7 @@ _MOST_STAGES = 12
 _STREAMED_BYTES = 100 * 1024  # in flight; where memory is the limit, a deeper ring was seen to be up to 15% slower
 _RESERVED_LDS_BYTES = 3072  # for barriers and alignment
 _BAND_ROWS = 16
-# A producer's and a consumer's registers, by the consumers' warps. With four, each thread has all that it can address.
-_REGISTERS = {4: None, 8: (56, 224), 12: (56, 152)}
+_LEAST_PRODUCER_REGISTERS = 56
 _OTHER_REGISTERS = 64  # of a consumer, beside its two sets of sums
 
 
@@ -46,6 +45,21 @@ def _own_stage_bytes(shape: TileGemmShape, problem: GemmProblem) -> int:
     (m, n, k), side = shape.block_tile, problem.quantization[1]
     assert side is not None
     return (2 * m + n // side.codes_per_byte) * k + scale_bytes(shape, problem) * (2 if side.zeros else 1)
+
+
+def _producer_registers(shape: TileGemmShape, problem: GemmProblem) -> int:
+    """Those that it needs. One warp holds all of a step's scales and zeros, while it waits for a stage."""
+    side = problem.quantization[1]
+    held = scale_bytes(shape, problem) // (4 * 32) * (2 if side and side.zeros else 1)
+    return max(_LEAST_PRODUCER_REGISTERS, 8 * lang.ceil_div(held * 3 // 2 + (40 if problem.is_grouped else 24), 8))
+
+
+def _registers(shape: TileGemmShape, problem: GemmProblem) -> tuple[int, int]:
+    """A producer's and a consumer's, out of the block's. The producer cannot have more than each thread starts with."""
+    consumers = shape.num_warps // 4
+    start = min(256, 512 // (consumers + 1) // 8 * 8)
+    producer = min(start, _producer_registers(shape, problem))
+    return producer, min(256, (start * (consumers + 1) - producer) // consumers // 8 * 8)
 
 
 def _filled_in(shape: TileGemmShape) -> TileGemmShape:
@@ -93,7 +107,9 @@ class GemmPipelineMixedInput(GemmPipeline):
 
     def __call__(self, work: GemmWork) -> None:
         assert self.stages is not None
-        MixedInputKernel(work, self.stages, bool(self.stream_b), _REGISTERS[work.shape.num_warps]).trace()
+        # With one warpgroup of consumers, every thread has all the registers that it can address.
+        registers = _registers(work.shape, work.problem) if work.shape.num_warps > 4 else None
+        MixedInputKernel(work, self.stages, bool(self.stream_b), registers).trace()
 
     def launch_warps(self, shape: TileGemmShape) -> int:
         return PRODUCER_WARPS + shape.num_warps
@@ -108,7 +124,8 @@ class GemmPipelineMixedInput(GemmPipeline):
         if case.pipeline_is_open and _why_operands_do_not_suit(case):
             return []
         whole_rows = 128 * (side.codes_per_byte if side else 1)  # of 128 bytes, which memory gives fastest
-        tiles = [(m, n, whole_rows if m <= 64 else 128) for m, n in itertools.product(_TILE_ROWS, _TILE_COLUMNS)]
+        deep_rows = 64 if side and side.block[1] >= 128 else 32  # beyond them, so deep a step's sums would spill
+        tiles = [(m, n, whole_rows if m <= deep_rows else 128) for m, n in itertools.product(_TILE_ROWS, _TILE_COLUMNS)]
         return [(_filled_in(shape), self) for shape in ([given] if given else map(TileGemmShape, tiles))]
 
     def list_refusals(self, shape: TileGemmShape, case: GemmCase) -> list[str]:
@@ -122,7 +139,7 @@ class GemmPipelineMixedInput(GemmPipeline):
             ]
         if (shape.block_warps, shape.warp_tile) != ((1, n // 16, 1), (m, 16, 16)):
             reasons.append(f"each warp takes 16 of N, so give block_warps={(1, n // 16, 1)}, warp_tile={(m, 16, 16)}.")
-        elif self.estimate_spare_registers(shape, case) < -_OTHER_REGISTERS / 2:
+        elif m + _OTHER_REGISTERS / 2 > _registers(shape, case.problem)[1]:
             reasons.append(f"the sums of M = {m} need {m} registers in each thread, more than {n // 16} warps have.")
         if case.traits.transpose_c or case.traits.blocks_per_cu != 1:
             reasons.append("GemmPipelineMixedInput offers neither transpose_c=True nor several blocks_per_cu.")
@@ -134,8 +151,13 @@ class GemmPipelineMixedInput(GemmPipeline):
         return (self.stages or 2) * _stage_bytes(shape, case)
 
     def estimate_spare_registers(self, shape: TileGemmShape, case: GemmCase) -> float:
-        _, allowed = _REGISTERS[shape.num_warps] or (0, 255)
-        return allowed - shape.block_tile[0] - _OTHER_REGISTERS
+        producer, consumer = _registers(shape, case.problem)
+        if producer < _producer_registers(shape, case.problem):
+            return -1
+        m, side = shape.block_tile[0], case.problem.quantization[1]
+        if side and side.zeros and side.block[1] < 128:  # several blocks are in flight, each with its zeros
+            return consumer - max(m, 64) - _OTHER_REGISTERS - 32
+        return consumer - m - _OTHER_REGISTERS
 
     def estimate_cycles(self, shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
         return cost.cycles(shape, case, sizes)

@@ -116,8 +116,10 @@ class GateGradients(pt.Operator):
             weight = lang.cast_tile(lang.gather(views["weights"], *choice), "float32")
             numbers = {name: symbols.number(name) for name in symbols.scalars}
 
-            def activation(gate: lang.Tile, up: lang.Tile) -> object:
-                return self.activation(gate, up, **numbers)
+            def activation(gate: lang.Tile, up: lang.Tile) -> lang.Tile:
+                value = cast(lang.Tile, self.activation(gate, up, **numbers))
+                is_whole = isinstance(value, lang.Tile) and value.shape == gate.shape
+                return value if is_whole else lang.make_tile(single, "float32", value)
 
             # 2. One pass along the row. Zeros are chosen, and not multiplied in, as the other value may be NaN.
             total = lang.make_tile(single, "float32", 0)
@@ -130,7 +132,7 @@ class GateGradients(pt.Operator):
                     dz = tuple(lang.where(has_expert, part, 0.0) for part in pullback(weight * t))
                     pairs.store(views["dz"], top, left, dz)
                 else:  # the activation need have no derivative
-                    y = lang.make_tile(single, "float32", cast(lang.Tile, activation(gate, up)))
+                    y = lang.cast_tile(activation(gate, up), "float32")
                 if "scaled" in views:
                     lang.store_tile(
                         _window(views["scaled"], single, top, left), lang.where(has_expert, weight * y, 0.0)
