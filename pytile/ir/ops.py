@@ -259,6 +259,7 @@ class BulkStore(Op):
     address: Index
     map: TensorMap
     coordinates: tuple[Index, ...]
+    combine: str = "set"  # or "atomic_add"
     bounds: Bounds | None = attrs.field(kw_only=True, default=None)  # of the window on LDS
 
 

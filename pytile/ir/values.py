@@ -115,6 +115,7 @@ class TensorMap:
     # (channels, pixels), the pixels running on from row to row and from image to image.
     sweeps: tuple[Sweep, ...] = ()
     rounds_to_tf32: bool = False  # each fp32 element that is loaded through it
+    adds_floats: bool = False  # a store that adds takes its arithmetic from the map, where others only move bits
 
 
 @attrs.frozen(eq=False)

@@ -185,15 +185,17 @@ def why_no_bulk_copy(view: TensorView, lengths: Sequence[int]) -> str | None:
     return found if isinstance(found, str) else None
 
 
-def _tensor_map(view: TensorView, mapping: Mapping, span: int, round_to_tf32: bool) -> TensorMap:
+def _tensor_map(view: TensorView, mapping: Mapping, span: int, round_to_tf32: bool, adds: bool) -> TensorMap:
     """Copies whose maps are equal share one, since each is a parameter of the kernel."""
     tensor, start = tensor_of(view), start_of(view)
     assert isinstance(start, int)  # or there would be no mapping
-    fields = (mapping.lengths, mapping.strides, mapping.box, span, start, mapping.sweeps, round_to_tf32)
+    fields = (mapping.lengths, mapping.strides, mapping.box, span, start, mapping.sweeps, round_to_tf32, adds)
     return kernel().tensor_maps.setdefault((tensor, repr(fields)), TensorMap(tensor, *fields))
 
 
-def _boxes(lds: TileWindow, tensor: TileWindow, round_to_tf32: bool = False) -> tuple[list[_Copy], Bounds | None]:
+def _boxes(
+    lds: TileWindow, tensor: TileWindow, *, round_to_tf32: bool = False, adds: bool = False
+) -> tuple[list[_Copy], Bounds | None]:
     """One copy for each panel of the LDS window, and that window's corners."""
     require("tma", "a bulk copy")
     swizzle = panel_swizzle(lds.view.descriptor)
@@ -215,7 +217,7 @@ def _boxes(lds: TileWindow, tensor: TileWindow, round_to_tf32: bool = False) -> 
     found = _mapping_of_boxes(tensor.view, lds.lengths, box)
     if isinstance(found, str):
         refuse(f"{tensor.view} cannot be bulk-copied: {found}. Use load_tile and store_tile.")
-    tensor_map = _tensor_map(tensor.view, found, swizzle.span, round_to_tf32)
+    tensor_map = _tensor_map(tensor.view, found, swizzle.span, round_to_tf32, adds)
     copies = []
     corners = None
     for row in range(0, lds.lengths[0], box[0]):
@@ -244,18 +246,29 @@ def bulk_load(
     """
     if round_to_tf32 and source.dtype != F32:
         refuse(f"round_to_tf32=True is for float32, and {source.view} is {source.dtype}; leave it out.")
-    copies, corners = _boxes(destination, source, round_to_tf32)
+    copies, corners = _boxes(destination, source, round_to_tf32=round_to_tf32)
     blocks = kernel().cluster if multicast else 1
     for copy in copies:
         emit(ops.BulkLoad, *copy, barrier, blocks, streaming, bounds=corners)
     record_use(source, "load")
 
 
-def bulk_store(destination: TileWindow, source: TileWindow) -> None:
-    """Starts a copy out of LDS, in the queue "bulk". One thread issues it; elements outside the tensor are dropped."""
-    copies, corners = _boxes(source, destination)
+def bulk_store(destination: TileWindow, source: TileWindow, op: str = "set") -> None:
+    """Starts a copy out of LDS, in the queue "bulk". One thread issues it; elements outside the tensor are dropped.
+
+    With `op="atomic_add"` it adds float32 elements to the tensor's, so several blocks may add to one box.
+    """
+    if op not in ("set", "atomic_add"):
+        refuse(f"bulk_store got op={op!r}; pass 'set' or 'atomic_add', or use update_tile.")
+    adds = op == "atomic_add"
+    if adds and destination.dtype != F32:
+        refuse(
+            f"a bulk store adds only float32, and {destination.view} is {destination.dtype}; add to an array of "
+            "float32, or use update_tile."
+        )
+    copies, corners = _boxes(source, destination, adds=adds)
     if tensor_of(destination.view).role == "input":
         refuse(f"{destination.view} is an input, so it cannot be stored to; declare it as an output.")
     for copy in copies:
-        emit(ops.BulkStore, *copy, bounds=corners)
+        emit(ops.BulkStore, *copy, op, bounds=corners)
     record_use(destination, "store")

@@ -12,7 +12,7 @@ from pytile.ir.values import TensorMap
 
 # The values of CUtensorMapDataType (a plain copy needs only the element's size), CUtensorMapSwizzle and their kin.
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
-_TFLOAT32 = 11
+_FLOAT32, _TFLOAT32 = 7, 11
 MAP_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _L2_PROMOTION_128B, _FILL_ZEROS = 0, 2, 0
 _MAP_BYTES = 128
@@ -32,6 +32,8 @@ class MapDriver(NamedTuple):
 
 
 def map_type(form: TensorMap) -> int:
+    if form.adds_floats:
+        return _FLOAT32
     return _TFLOAT32 if form.rounds_to_tf32 else _MAP_TYPES[form.tensor.dtype.itemsize]
 
 

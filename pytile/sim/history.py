@@ -8,9 +8,10 @@ import numpy as np
 from pytile.core.origin import Origin
 from pytile.sim.clocks import Clocks
 from pytile.sim.ordering import AccessLog
-from pytile.sim.touch import Clash, Kind, Touch, commute, describe_earlier
+from pytile.sim.touch import BULK_ADD, Clash, Kind, Touch, commute, describe_earlier
 
 _STORES = {"writes", "bulk writes"}
+_BULK_CHANGES = {"bulk writes", BULK_ADD}  # nothing in a launch is ordered after these
 _BULK_ADVICE = (
     "no wait or fence orders a bulk copy after a write to global memory, nor anything after a bulk store's write, so "
     "use load_tile and store_tile, or two kernels"
@@ -93,7 +94,7 @@ class History:
         """Records the touch, unless it races."""
         self._forget_what_is_ordered(touch.block.clocks)
         clash = self._check(touch, numbers, written_once) or self._note_first(touch, numbers)
-        if clash is None and touch.use != "bulk writes":
+        if clash is None and touch.use not in _BULK_CHANGES:
             self._log.add(touch, numbers)
         return clash
 
@@ -121,7 +122,7 @@ class History:
                 at = int(foreign.argmax())
                 past = self._past[int(earlier[at])]
                 return past.clash(touch, at, _advice_for_blocks(past.kind, touch.kind))
-            if use == "bulk writes" or (touch.means == "bulk" and use != "reads"):
+            if use in _BULK_CHANGES or (touch.means in ("bulk", BULK_ADD) and use != "reads"):
                 at = int(met.argmax())
                 return self._past[int(earlier[at])].clash(touch, at, _BULK_ADVICE)
             meets_own_cluster = True

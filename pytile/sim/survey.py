@@ -55,7 +55,7 @@ def _tensors(op: _MemoryOp) -> Sequence[Tensor]:
 
 
 def _reads_what_launches_write(op: _MemoryOp) -> bool:
-    only_writes = isinstance(op, ops.BulkStore) or (isinstance(op, ops.Store) and op.combine == "set")
+    only_writes = isinstance(op, ops.Store | ops.BulkStore) and op.combine == "set"
     return not only_writes and any(tensor.role != "input" for tensor in _tensors(op))
 
 

@@ -11,16 +11,18 @@ from pytile.sim.clocks import Phase
 
 Kind: TypeAlias = Literal["reads", "writes", "updates"]  # an update is atomic
 ORDERED = "ordered"  # an atomic that acquires or releases
+BULK_ADD = "bulk add"  # the same atomic as "atomic_add", but as unordered as any bulk store
 # The ways to make an access, each with its words in a message.
 MEANS = {
     "": "",
     "copy": " by an asynchronous copy",
     "bulk": " by a bulk copy",
+    BULK_ADD: " by a bulk copy's atomic_add",
     "wgmma": " by wgmma",
     **{atomic: f" by {atomic}" for atomic in ATOMICS},
     ORDERED: " by an atomic with an order",
 }
-_ATOMIC_USES = {*ATOMICS, ORDERED}
+_ATOMIC_USES = {*ATOMICS, ORDERED, BULK_ADD}
 
 
 class Touch(NamedTuple):
@@ -51,6 +53,8 @@ def commute(use: str, other: str) -> bool:
     """
     if use == other:
         return use == "reads" or use in _ATOMIC_USES
+    if {use, other} == {BULK_ADD, "atomic_add"}:
+        return True
     return ORDERED in (use, other) and {use, other} <= _ATOMIC_USES
 
 

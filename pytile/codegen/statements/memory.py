@@ -101,6 +101,9 @@ def _bulk_load(op: ops.BulkLoad, printer: Printer) -> Sequence[Item]:
 @statements_of.register(ops.BulkStore)
 def _bulk_store(op: ops.BulkStore, printer: Printer) -> Sequence[Item]:
     rank = len(op.map.lengths)
-    name = f"pt_bulk_store_{rank}d"
-    printer.add_wrapper("bulk_store", name, rank=rank)
+    if op.combine == "set":
+        name, instruction = f"pt_bulk_store_{rank}d", f"cp.async.bulk.tensor.{rank}d.global.shared::cta"
+    else:
+        name, instruction = f"pt_bulk_add_{rank}d", f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add"
+    printer.add_wrapper("bulk_store", name, rank=rank, instruction=instruction)
     return [statement(call(name, *_box(op, printer)))]

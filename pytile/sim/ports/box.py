@@ -14,7 +14,7 @@ from pytile.sim.clocks import Phase
 from pytile.sim.footprint import Footprint
 from pytile.sim.machine import Machine
 from pytile.sim.threads import Threads, value_in_row
-from pytile.sim.touch import Kind, Touch
+from pytile.sim.touch import BULK_ADD, Kind, Touch
 
 
 class Copy(NamedTuple):
@@ -37,6 +37,7 @@ class BoxPort:
         self.itemsize = op.buffer.dtype.itemsize
         self.nbytes = math.prod(self.box) * self.itemsize
         self._is_load = isinstance(op, ops.BulkLoad)
+        self._adds = isinstance(op, ops.BulkStore) and op.combine == "atomic_add"
         self._agents = machine.agents
         self._lds_offset = evaluator(op.address)
         self._coordinates = [evaluator(coordinate) for coordinate in reversed(op.coordinates)]
@@ -102,11 +103,18 @@ class BoxPort:
     def write(self, threads: Threads, copy: Copy, pieces: np.ndarray) -> None:
         """What lies outside the tensor is dropped."""
         inside, elements = self._elements(threads, copy, None)
-        elements[...] = pieces.view(self.memory.flat.dtype).reshape(self.box)[inside]
+        values = pieces.view(elements.dtype).reshape(self.box)[inside]
+        if self._adds:
+            sums = elements.view(np.float32)
+            sums += values.view(np.float32)
+        else:
+            elements[...] = values
 
     def _touch(self, threads: Threads, copy: Copy, base: int, offsets: np.ndarray, signals: Phase | None) -> Touch:
-        kind: Kind = "reads" if self._is_load else "writes"
         owners = np.broadcast_to(threads.first_thread + copy.row, offsets.shape)
+        if self._adds:
+            return Touch("updates", self.op.origin, threads.block, base, offsets, owners, BULK_ADD)
+        kind: Kind = "reads" if self._is_load else "writes"
         return Touch(kind, self.op.origin, threads.block, base, offsets, owners, "bulk", signals=signals)
 
     def _elements(self, threads: Threads, copy: Copy, signals: Phase | None) -> tuple[tuple[slice, ...], np.ndarray]:
