@@ -34,6 +34,7 @@ class BoxPort:
         self.box = op.map.box[::-1]
         self.lengths = [int(evaluate(length, machine.host_values)) for length in reversed(op.map.lengths)]
         self.strides = [int(evaluate(stride, machine.host_values)) for stride in reversed(op.map.strides)]
+        self.start = int(evaluate(op.map.start, machine.host_values))
         self.itemsize = op.buffer.dtype.itemsize
         self.nbytes = math.prod(self.box) * self.itemsize
         self._is_load = isinstance(op, ops.BulkLoad)
@@ -89,7 +90,7 @@ class BoxPort:
         if inside not in self._offsets:
             by_axis = np.ix_(*(np.arange(*limits) * stride for limits, stride in zip(inside, self.strides)))
             self._offsets[inside] = np.ravel(sum(by_axis))
-        base = self.op.map.start + sum(at * stride for at, stride in zip(copy.start, self.strides))
+        base = self.start + sum(at * stride for at, stride in zip(copy.start, self.strides))
         touch = self._touch(threads, copy, base, self._offsets[inside], signals)
         return tuple(slice(*limits) for limits in inside), touch
 
@@ -146,7 +147,7 @@ class Im2colPort(BoxPort):
         is_inside = ((places >= 0) & (places < self.lengths[:-1])).all(1)
         first_channel = copy.start[-1]
         channels = np.arange(first_channel, min(first_channel + self.box[1], self.lengths[-1]))
-        offsets = self.op.map.start + (places[is_inside] @ self.strides[:-1])[:, None] + channels
+        offsets = self.start + (places[is_inside] @ self.strides[:-1])[:, None] + channels
         self.memory.check(self._touch(threads, copy, 0, offsets.ravel(), signals))
         box = np.zeros(self.box, self.memory.flat.dtype)
         box[is_inside, : len(channels)] = self.memory.flat[self.memory.zero + offsets]
