@@ -60,6 +60,7 @@ from pytile.kernel.binding import MAX_SIZE, Binding, View, broadcast_strides
 from pytile.kernel.decorator import Const, InOut, Out, kernel
 from pytile.kernel.names import ListItem
 from pytile.kernel.operator import Bucket, ChoiceContext
+from pytile.kernel.paged import Paged
 from pytile.kernel.plan import Plan
 from pytile.kernel.spec import KernelSpec, Operator
 from pytile.kernel.symbols import Symbols
@@ -122,6 +123,7 @@ __all__ = [
     "Operator",
     "Out",
     "OutOfBoundsError",
+    "Paged",
     "PerGroup",
     "Plan",
     "ProgramTrace",

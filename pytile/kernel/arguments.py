@@ -11,7 +11,8 @@ import numpy as np
 
 from pytile.core import dtypes
 from pytile.core.errors import SpecError
-from pytile.kernel.names import ListItem, is_reserved
+from pytile.kernel.names import ListItem, Part, is_reserved
+from pytile.kernel.paged import PagedForm
 from pytile.kernel.sizes import Size
 from pytile.kernel.wrappers import PerGroupForm, Wrapped
 from pytile.runtime.arrays import ArrayLayout, TensorSpec
@@ -65,6 +66,8 @@ class Arguments:
     _described: Mapping[str, Described]
 
     def __contains__(self, name: str) -> bool:
+        if isinstance(name, Part):
+            return name.wrapper_name in wrappers_in(self)
         return name in self._described
 
     def __iter__(self) -> Iterator[str]:
@@ -73,6 +76,8 @@ class Arguments:
     def _get(self, name: str) -> Described:
         if isinstance(name, ListItem) and isinstance(items := self._get(name.list_name), list):
             return items[name.position]
+        if isinstance(name, Part) and isinstance(wrapped := self._get(name.wrapper_name), Wrapped):
+            return wrapped.layouts[name.part]
         if name not in self._described:
             raise SpecError(f"{self._who} needs the argument {name!r}; pass {name}=... in the call.")
         return self._described[name]
@@ -103,6 +108,16 @@ class Arguments:
         """Whether it was passed as a `pt.Quantized`, or as gathered rows of one."""
         return isinstance(value := self._get(name), Wrapped) and value.form.is_quantized
 
+    def is_paged(self, name: str) -> bool:
+        """Whether it was passed as a `pt.Paged`."""
+        return isinstance(value := self._get(name), Wrapped) and isinstance(value.form, PagedForm)
+
+    def parts_of(self, name: str) -> tuple[str, str]:
+        """The names of the pages and of the table of a `pt.Paged`, which serve wherever an argument's name does."""
+        if not self.is_paged(name):
+            raise SpecError(f"{name} is {_spelt(self._get(name))}, but it must be a pt.Paged(pages, table).")
+        return Part(name, "pages"), Part(name, "table")
+
     def is_list(self, name: str) -> bool:
         """Whether it was passed as a list or a tuple."""
         return isinstance(self._get(name), list)
@@ -122,7 +137,7 @@ class Arguments:
         """
         layout = self._get(name)
         if isinstance(layout, Wrapped):
-            if not wrapped or isinstance(layout.form, PerGroupForm):
+            if not wrapped or isinstance(layout.form, PerGroupForm | PagedForm):
                 raise SpecError(f"{name} is {_spelt(layout)}, which {self._who} does not take there; {_cure(layout)}.")
             layout = layout.form.describe(layout.layouts)
         if not isinstance(layout, ArrayLayout):
@@ -209,6 +224,8 @@ def per_group_layout(arguments: Arguments, name: str) -> ArrayLayout | None:
 def _cure(wrapped: Wrapped) -> str:
     if isinstance(wrapped.form, PerGroupForm):
         return "it is for the epilogue of a GroupedGemm with offsets"
+    if isinstance(wrapped.form, PagedForm):
+        return "pass a plain array, with each sequence's pages copied side by side"
     return "pass its dequantize()" if wrapped.form.is_quantized else "pass a copy, array[rows]"
 
 

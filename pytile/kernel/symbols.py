@@ -71,7 +71,11 @@ class HostVariables:
             self.stored[name] = TensorView(self.tensors[name], descriptor)
         wrapped = {each.name: view_of(each, self._lengths(each.axes), self.stored) for each in kind.wrapped}
         self.limits = [limit for each in kind.wrapped for limit in limits_of(each, wrapped[each.name], self.stored)]
-        names = dict.fromkeys(name.wrapper_name if isinstance(name, Part) else name for name in self.stored)
+        # The arrays of a `Paged` keep their own names, since the operator has bound them itself.
+        names = dict.fromkeys(
+            name.wrapper_name if isinstance(name, Part) and name.wrapper_name in wrapped else name
+            for name in self.stored
+        )
         views = {name: wrapped.get(name) or self.stored[name] for name in names}
         self.symbols = Symbols(views, self.sizes, kind.scalars, kind.constants.value, self.compute_units)
         strides = [stride for own in self.strides.values() for stride in own if isinstance(stride, Var)]

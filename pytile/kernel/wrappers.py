@@ -1,4 +1,4 @@
-"""Arguments that stand for an array, and hold several: `Gathered`, `PerGroup`, and the base of `Quantized`."""
+"""Arguments that stand for an array, and hold several: `Gathered`, `PerGroup`, and the base of the others."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -158,7 +158,7 @@ class Gathered(Wrapper):
             raise SpecError(
                 f"Gathered: rows is {indices.dtype} of the shape {indices.shape}; pass a vector of int32 or int64."
             )
-        if isinstance(array, Gathered | PerGroup):
+        if isinstance(array, Gathered) or (isinstance(array, Wrapper) and not array.form.is_quantized):
             raise SpecError(f"Gathered got a {array.form.title}; pass an array, or a pt.Quantized.")
         if isinstance(array, Wrapper):
             self.form = GatheredForm(array.form)
