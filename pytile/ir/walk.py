@@ -10,7 +10,7 @@ from pytile.core.evaluation import substitute
 from pytile.core.index import Expr, Index, Var
 from pytile.ir import ops
 from pytile.ir.ops import Block, Op
-from pytile.ir.values import Bounds, Node, Register, Tensor
+from pytile.ir.values import Bounds, LdsBuffer, Node, Register, Tensor, TensorMap
 
 N = TypeVar("N", bound=Node)
 
@@ -59,13 +59,13 @@ def map_expressions(node: N, change: Callable[[Expr], Index]) -> N:
             return value if all(new is old for new, old in zip(items, value)) else items
         return map_expressions(value, change) if isinstance(value, Node) else value
 
-    changed = {}
+    fields = {}
     for name in operand_fields(type(node)):
         old = getattr(node, name)
         new = visit(old)
         if new is not old:
-            changed[name] = new
-    return attrs.evolve(node, **changed) if changed else node
+            fields[name] = new
+    return attrs.evolve(node, **fields) if fields else node
 
 
 def replace_variables(node: N, values: Mapping[Var, Index]) -> N:
@@ -136,3 +136,25 @@ def mentioned(op: Op) -> set[Var | Register]:
 def steering(op: Op) -> set[Var | Register]:
     """As `mentioned`, with the variables that decide when a `While` ends, which its body defines."""
     return mentioned(op) | mentioned(op.branch) if isinstance(op, ops.While) else mentioned(op)
+
+
+def touched(op: Op) -> set[object]:
+    """The registers, variables and memory that the op itself names."""
+    found: set[object] = set(mentioned(op))
+    for value in operands(op):
+        memory = value.tensor if isinstance(value, TensorMap) else value
+        if isinstance(memory, Tensor):
+            found.update([memory, *memory.among])
+        elif isinstance(memory, LdsBuffer):
+            found.add(memory)
+    return found
+
+
+def changed(op: Op) -> set[object]:
+    """Those of them that it gives a value."""
+    found: set[object] = {*written(op), *stored_tensors([op])}
+    if isinstance(op, ops.Store | ops.AsyncCopy | ops.BulkLoad):
+        found |= {memory for memory in touched(op) if isinstance(memory, LdsBuffer)}
+    if isinstance(op, ops.Choose):
+        found.add(op.tensor)
+    return found

@@ -46,6 +46,7 @@ from pytile.lang.math import (
     exp,
     exp2,
     expm1,
+    fast_division,
     fast_gelu,
     floor,
     gelu,
@@ -77,6 +78,7 @@ from pytile.lang.pipelining import pipelined
 from pytile.lang.portable_gemm import make_gemm
 from pytile.lang.queries import arithmetic_type, coalesce_view, strided_axes, vector_bytes
 from pytile.lang.reading import debug, to_index
+from pytile.lang.separation import Separated, separate
 from pytile.lang.shapes import join, reshape, split
 from pytile.lang.slicing import slice_tile
 from pytile.lang.stores import store_tile_along, store_warp_boxes
@@ -142,6 +144,7 @@ __all__ = [
     "IndexVariable",
     "Mbarriers",
     "Ring",
+    "Separated",
     "StridedCopy",
     "TensorDescriptor",
     "TensorView",
@@ -186,6 +189,7 @@ __all__ = [
     "exp2",
     "expect",
     "expm1",
+    "fast_division",
     "fast_gelu",
     "fence_async_proxy",
     "fetch_tile",
@@ -256,6 +260,7 @@ __all__ = [
     "scan",
     "scatter",
     "schedule_hint",
+    "separate",
     "sigmoid",
     "silu",
     "sin",

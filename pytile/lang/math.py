@@ -4,9 +4,10 @@ The transcendental ones are built from exp2 and log2, because AMD's device libra
 """
 
 import builtins
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, SupportsAbs, TypeVar, cast, overload
 
 import numpy as np
@@ -17,6 +18,7 @@ from pytile.lang.promotion import float_type
 from pytile.lang.recording import recorded
 from pytile.lang.selection import clip, is_traced, maximum, minimum, where
 from pytile.lang.tile import Tile, Value, ValueOrArray, arithmetic, as_value, with_dtype
+from pytile.lang.trace import is_tracing, kernel
 
 Elements = TypeVar("Elements", Tile, np.ndarray, float)
 _Reference = Callable[[np.ndarray], np.ndarray]
@@ -110,6 +112,23 @@ def sqrt(x: Tile) -> Tile:
 def reciprocal(x: Tile) -> Tile:
     """`1 / x` by the hardware's fast instruction: within 1 ulp, with subnormals taken as 0. In fp64 it is exact."""
     return arithmetic("reciprocal", x)
+
+
+@contextlib.contextmanager
+def fast_division() -> Iterator[None]:
+    """Inside it, `a / b` in fp32 is `a * reciprocal(b)`, or `a` times the rounded `1 / b` if `b` is a Python number.
+
+    It holds for the launch that is being traced, and changes nothing in fp64 or in a reference.
+    """
+    if not is_tracing():
+        yield
+        return
+    trace = kernel()
+    before, trace.divides_fast = trace.divides_fast, True
+    try:
+        yield
+    finally:
+        trace.divides_fast = before
 
 
 @_defined_by(lambda x: 1 / np.sqrt(x))

@@ -20,7 +20,7 @@ from pytile.ir.values import Constant, Operand, Scalar
 from pytile.lang.control import in_32_bits
 from pytile.lang.placement import default_distribution
 from pytile.lang.promotion import as_truth_if, common_type, float_type, is_truth, type_of
-from pytile.lang.recording import current_tape
+from pytile.lang.recording import current_tape, recorded
 from pytile.lang.registers import TileBase, compute_step, own_element, register_of, view_as, widen
 from pytile.lang.trace import in_reference, is_tracing, kernel
 from pytile.lang.typed_arrays import cast_array
@@ -379,6 +379,22 @@ def _shifted(function: str, value: Value, count: Value) -> Tile:
     )
 
 
+@recorded
+def div(a: Tile, b: Tile) -> Tile:
+    """By the reciprocal. The name gives it the slopes of a division; those of its two steps would overflow sooner."""
+    return a * arithmetic("reciprocal", b)
+
+
+def _fast_quotient(a: Value, b: Value) -> Tile:
+    """In fp32. A constant whose reciprocal is no normal number keeps the exact division."""
+    if isinstance(b, Tile | Expr):
+        return div(with_dtype(a, F32), with_dtype(b, F32))
+    limits = np.finfo(F32)
+    if b != 0 and float(limits.tiny) <= abs(1 / float(b)) <= float(limits.max):
+        return arithmetic("mul", a, 1 / float(b))
+    return elementwise("div", F32, _converted(a, F32), _converted(b, F32))
+
+
 def arithmetic(function: str, *values: Value) -> Tile:
     """One of the IR's functions, of values that are first promoted to one type."""
     keeps_truth = function in ("mul", "max", "min", "and", "or", "xor") and all(map(is_truth, values))
@@ -391,6 +407,8 @@ def _promoted_arithmetic(function: str, values: Sequence[Value]) -> Tile:
     if function in _SHIFTS:
         return _shifted(function, *values)
     dtype = float_type(*values) if function in _FLOAT_ONLY else common_type(*values)
+    if function == "div" and dtype == F32 and is_tracing() and kernel().divides_fast:
+        return _fast_quotient(*values)
     if not dtypes.is_float(dtype):
         first = values[0]
         if function in ("add", "sub", "mul", "mul_hi"):

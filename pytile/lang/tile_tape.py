@@ -12,8 +12,8 @@ from pytile.core.dtypes import BOOL, is_float
 from pytile.core.index import Expr
 from pytile.core.origin import Origin, here
 from pytile.ir import ops
-from pytile.ir.values import Constant, LdsBuffer, Register, Tensor, TensorMap
-from pytile.ir.walk import mentioned, operands, stored_tensors, walk, written
+from pytile.ir.values import Constant, Register
+from pytile.ir.walk import changed, touched, walk
 from pytile.lang.recording import recording_on
 from pytile.lang.registers import move_pinned, pinned, register_of
 from pytile.lang.slopes import FLAT, RULES, Node, Obstacle, Source, follow
@@ -37,26 +37,6 @@ def _kept(value: object) -> object:
     if isinstance(value, Constant):
         return value.value
     return pinned(value) if isinstance(value, Tile) else value
-
-
-def _touched(op: ops.Op) -> set[object]:
-    """The registers, variables and memory that the op itself names."""
-    found: set[object] = set(mentioned(op))
-    for value in operands(op):
-        memory = value.tensor if isinstance(value, TensorMap) else value
-        if isinstance(memory, Tensor):
-            found.update(memory.among or [memory])
-        elif isinstance(memory, LdsBuffer):
-            found.add(memory)
-    return found
-
-
-def _changed(op: ops.Op) -> set[object]:
-    """Those of them that it gives a value."""
-    found: set[object] = {*written(op), *stored_tensors([op])}
-    if isinstance(op, ops.Store | ops.AsyncCopy | ops.BulkLoad):
-        found |= {memory for memory in _touched(op) if isinstance(memory, LdsBuffer)}
-    return found
 
 
 def _described(outer: ops.Op, inner: ops.Op) -> str:
@@ -170,13 +150,13 @@ class TileTape:
 
     def _follow_other(self, op: ops.Op) -> None:
         all_ops = list(walk([op]))
-        changed = set().union(*map(_changed, all_ops))
-        for register in [register for register in self._needed if register in changed]:
+        overwritten = set().union(*map(changed, all_ops))
+        for register in [register for register in self._needed if register in overwritten]:
             self._save(register)
         for inner in all_ops:
-            sources = [self._sources[name] for name in _touched(inner) if name in self._sources]
+            sources = [self._sources[name] for name in touched(inner) if name in self._sources]
             if sources:
                 earlier = [source for source in sources if isinstance(source, Obstacle)]
                 own = Obstacle(self._names.get(op) or _described(op, inner), op.origin)
-                self._sources.update(dict.fromkeys(changed, min(earlier, default=own)))
+                self._sources.update(dict.fromkeys(overwritten, min(earlier, default=own)))
                 return

@@ -75,6 +75,7 @@ class KernelTrace:
     part: str = ""
     slice: Slice | None = None
     has_looked_around: bool = False  # a function has asked where its slice lies, or looked across elements
+    divides_fast: bool = False  # inside lang.fast_division
     op_count: int = 0
     lds_top: int = 0
     lds_live: list[LdsBuffer] = attrs.Factory(list)
