@@ -167,7 +167,7 @@ def _separate(predicate: Callable[..., object], first: Sequence[Tile], second: S
     formula = dependence.formula_of(dependence.read(at_end, register_of(truth).slots))
     used = dependence.arguments_of([register_of(truth)])
 
-    # 3. Compute its terms. A pass drops the ops that they do not need.
+    # 3. Compute its terms. The other ops stay, in case they have effects; compilers drop those that have none.
     readings = {part: dependence.readings[part] for part in formula if isinstance(part, Term)}
     keys = _emit_with_terms(traced, readings, layout)
     return Separated(

@@ -290,7 +290,7 @@ def _condition(rng, depth):
     return f"({_number(rng, dtype, depth, rng.integers(2))}) {rng.choice(['<', '<=', '>', '==', '!='])} {right}"
 
 
-def check_random_masks(where, seed, count):
+def _check_random_masks(where, seed, count):
     rng = np.random.default_rng(seed)
     data = [_hard_values(rng, dtype) for dtype in _TYPES]
     texts = [_condition(rng, rng.integers(1, 4)) for _ in range(count)]
@@ -304,7 +304,7 @@ def check_random_masks(where, seed, count):
 @on("gfx942")
 @pytest.mark.parametrize("seed", range(6))
 def test_no_proof_of_a_random_mask_is_wrong(where, seed):
-    check_random_masks(where, seed, 12)
+    _check_random_masks(where, seed, 12)
 
 
 def test_a_proof_holds_whether_or_not_a_product_is_fused():
