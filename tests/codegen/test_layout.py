@@ -75,9 +75,10 @@ def test_no_line_of_an_example_or_an_operator_passes_160_columns(target):
 
 def test_nor_does_one_of_the_widest_instructions():
     wgmma = {"name": "pt_wgmma_n256_e4m3_nn", "shape": "m64n256k32", "count": 128, "total": "float", "flags": ["1"] * 4}
+    bulk_add = "cp.reduce.async.bulk.tensor.5d.global.shared::cta.add"
     texts = [
         fill("bulk_load", name="pt_bulk_load_5d_im2col_to_16_blocks_once", rank=5, taps=3, blocks=16, streaming=True),
-        fill("bulk_store", name="pt_bulk_store_5d", rank=5),
+        fill("bulk_store", name="pt_bulk_add_5d", rank=5, instruction=bulk_add),
         *(fill("wgmma", **wgmma, part="int", types="f32.e4m3.e4m3", a_in_registers=flag) for flag in (False, True)),
     ]
     assert too_long("\n".join(texts)) == []
