@@ -4,7 +4,9 @@ import functools
 import itertools
 import math
 import random
+import runpy
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import everyday_suites
@@ -21,6 +23,8 @@ import pytile as pt
 Call = functools.partial  # a spec with its arguments
 MOST_ELEMENTS = 2**27
 BINS = 64  # of the example's histogram
+# The attention whose times are stored. It has roles and rings that are written by hand, which no other example has.
+ATTENTION_BY_ROLES = Path(__file__).parents[2] / "tests/released/c5180ad/examples/12_attention.py"
 # Those whose cases are each one call of a spec on plain arrays, and can be made with no GPU.
 SUITES = suites.SUITES | everyday_suites.SUITES | language_suite.SUITES
 FITTED_GROUPS = ("examples", "plain kernels", "random problems")
@@ -159,7 +163,7 @@ def _rmsnorm(rng: random.Random) -> Launch:
 
 def _attention(rng: random.Random) -> Launch:
     shape = rng.choice([1, 2, 4]), rng.choice([4, 8, 32]), size(rng, 256, 8192), rng.choice([64, 128])
-    spec = suites.example("attention").replace(target=rng.choice(["sm_80", "sm_90"]))
+    spec = runpy.run_path(str(ATTENTION_BY_ROLES))["attention"].replace(target=rng.choice(["sm_80", "sm_90"]))
     return Launch(spec, [pt.TensorSpec(shape, "bfloat16")] * 3, {"causal": rng.random() < 0.5})
 
 

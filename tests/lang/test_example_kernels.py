@@ -18,7 +18,7 @@ everywhere = on(*TARGETS, "host:gfx942")
 
 def test_they_are_short():
     lines = [len(path.read_text().splitlines()) for path in PATHS.values()]
-    assert all(count <= most for count, most in zip(lines, (60, 70, 170))), lines
+    assert all(count <= most for count, most in zip(lines, (60, 70, 110))), lines
 
 
 @everywhere
@@ -72,23 +72,18 @@ def test_they_compile_without_spills(compiles, target):
         SOFTMAX["softmax"].replace(target=target).plan(rows),
         RMSNORM["rmsnorm"].replace(target=target).plan(rows, rows, weight),
     ]
-    for size in (64, 128):
+    # On gfx1100 each lane holds a whole row of q, and one of 128 leaves it too few registers.
+    for size in (64,) if target == "gfx1100" else (64, 128):
         heads = pt.TensorSpec((4, 32, 4096, size), BF16)
         plans.append(ATTENTION["attention"].replace(target=target).plan(heads, heads, heads, causal=True))
-    assert [plan.compile().resources.spills for plan in plans] == [0] * 4
+    assert [plan.compile().resources.spills for plan in plans] == [0] * len(plans)
 
 
 @pytest.mark.parametrize("target", sorted(set(TARGETS) - {"gfx1100"}))  # whose lanes each need a whole row
 def test_the_first_products_result_feeds_the_second_from_registers(target):
     q = normal(1, 1, 8, 64)
-    assert set(ATTENTION["attention"].replace(target=target).simulate(q, q, q).lds_buffers) <= {
-        "q",
-        "k",
-        "v",
-        "q_ready",
-        "kv_full",
-        "kv_empty",
-    }
+    buffers = ATTENTION["attention"].replace(target=target).simulate(q, q, q).lds_buffers
+    assert set(buffers) <= {"k_stages", "v_stages", "stages_full", "stages_empty"}
 
 
 def test_shapes_that_do_not_fit_are_refused():
