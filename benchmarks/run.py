@@ -10,6 +10,7 @@ import statistics
 import sys
 from collections import defaultdict
 
+import attention_suite
 import everyday_suites
 import language_suite
 import model_suites
@@ -19,6 +20,7 @@ import torch
 from measure import Case, interleaved
 
 SUITES = suites.SUITES | everyday_suites.SUITES | language_suite.SUITES | model_suites.SUITES | moe_suite.SUITES
+SUITES |= attention_suite.SUITES
 
 
 def wrong_results(case: Case) -> list[str]:
@@ -36,7 +38,8 @@ def run_suite(name: str) -> bool:
             print(f"| {case.name} | WRONG RESULT of {' and '.join(wrong)} | | | |", flush=True)
             right = False
             continue
-        ours, *rest = interleaved([case.ours, *case.peers.values(), *case.beside.values()])
+        calls = [case.ours, *case.peers.values(), *case.beside.values()]
+        ours, *rest = interleaved(calls, host_seconds=case.host_seconds)
         times = dict(zip([*case.peers, *case.beside], rest))
         peer = min(case.peers, key=lambda key: statistics.median(times[key]))
         by_round = {key: [theirs / own for theirs, own in zip(seconds, ours)] for key, seconds in times.items()}
