@@ -78,6 +78,7 @@ if _typing.TYPE_CHECKING:
     from pytile.explain.explanation import Explanation
     from pytile.kernel.benchmark import Timing, benchmark
     from pytile.kernel.precompile import precompile
+    from pytile.ops.fmha.shape import TileFmhaShape
     from pytile.sim.report import Report
     from pytile.tuning.search import tune
 
@@ -140,6 +141,7 @@ __all__ = [
     "Symbols",
     "Target",
     "TensorSpec",
+    "TileFmhaShape",
     "TileGemmShape",
     "TileGemmTraits",
     "TilePartitioner",
@@ -172,6 +174,7 @@ __all__ = [
 _LATE = {
     "Explanation": "explain.explanation",
     "Report": "sim.report",
+    "TileFmhaShape": "ops.fmha.shape",
     "Timing": "kernel.benchmark",
     "benchmark": "kernel.benchmark",
     "precompile": "kernel.precompile",

@@ -63,7 +63,7 @@ class OperatorBase:
 
     @property
     def kernel_name(self) -> str:
-        """A short name, for messages and for the generated source. A class attribute will do, as for the next four."""
+        """A short name, for messages and for the generated source. A class attribute will do, as for the next five."""
         return type(self).__name__
 
     @property
@@ -79,6 +79,11 @@ class OperatorBase:
     @property
     def integer_names(self) -> Collection[str]:
         """The arguments that are ints, or lists of them, which can be sizes. Any other number is a float32."""
+        return ()
+
+    @property
+    def seed_names(self) -> Collection[str]:
+        """The arguments that are ints of up to 64 bits, or arrays. Cut an int into several sizes, with `//` and `%`."""
         return ()
 
     def bind_arguments(self, given: Arguments) -> Binding:
@@ -165,7 +170,7 @@ def bound_by(spec: OperatorBase, given: Arguments) -> Binding:
 def check_class(spec: OperatorBase) -> None:
     """Refuses class attributes that an operator's author got wrong."""
     who, known = type(spec).__name__, attrs.fields_dict(type(spec))
-    for attribute in ("operand_names", "constant_names", "integer_names", "tuned_fields"):
+    for attribute in ("operand_names", "constant_names", "integer_names", "seed_names", "tuned_fields"):
         if isinstance(names := getattr(spec, attribute), str):
             raise SpecError(f"{who}.{attribute} is a string; write a tuple, with a comma, as in ({names!r},).")
     for name in spec.tuned_fields:

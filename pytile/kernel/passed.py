@@ -19,6 +19,7 @@ from pytile.runtime.adapters import library_owning
 from pytile.runtime.arrays import ArrayLayout, Library, Location, Place, TensorSpec, is_size
 
 _FLOAT32_LIMIT = float.fromhex("0x1.ffffffp127")  # from here on, float32 rounds to infinity
+SEEDS = range(-(2**63), 2**64)
 
 
 class PassedArray(NamedTuple):
@@ -70,6 +71,8 @@ class _Describer:
                 continue
             elif name in integer_names:
                 described[name] = self._integers(name, value)
+            elif name in operator.seed_names and not (library_owning(value) or isinstance(value, TensorSpec)):
+                described[name] = self._seed(name, value)
             else:
                 described[name] = self._data(name, value)
         self.arguments = Arguments(operator.kernel_name, described)
@@ -114,6 +117,11 @@ class _Describer:
     def _integer(self, name: str, value: object) -> int:
         if not is_int(value) or abs(int(value)) > MAX_SIZE:
             raise SpecError(f"{name}={value!r}, but it must be an int between ±{MAX_SIZE}.")
+        return int(value)
+
+    def _seed(self, name: str, value: object) -> int:
+        if not is_int(value) or int(value) not in SEEDS:
+            raise SpecError(f"{name}={value!r}, but it must be an int of up to 64 bits, or an array of one.")
         return int(value)
 
     def _stand_in(self, name: str, spec: TensorSpec) -> ArrayLayout:

@@ -30,6 +30,7 @@ from pytile.lang.control import (
     while_loop,
 )
 from pytile.lang.derivative import vjp
+from pytile.lang.elementwise import element_by_element
 from pytile.lang.exchange import redistribute
 from pytile.lang.fetching import FetchedTile, fetch_tile, load_gathered_rows, make_gathered_view
 from pytile.lang.gather import gather, scatter
@@ -181,6 +182,7 @@ __all__ = [
     "cos",
     "debug",
     "default_distribution",
+    "element_by_element",
     "element_type",
     "elu",
     "erf",

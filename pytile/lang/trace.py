@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import ParamSpec, Protocol, TypeVar
 
@@ -231,6 +231,7 @@ class ProgramTrace:
             refuse(f"the launch {name} has auxiliary={auxiliary!r}; give True or False.")
         if not isinstance(grid, Sequence):
             refuse(f"the launch {name} has grid={grid!r}; give a tuple of one to three sizes, such as ({grid!r},).")
+        name = _unlike({launch.name for launch in self._launches}, name, "_")  # they share one source file
         self._check_block(name, warps, cluster)
         return self._tracing(name, self._three_sizes(name, grid), int(warps), int(cluster), blocks_per_cu, auxiliary)
 
@@ -266,11 +267,7 @@ class ProgramTrace:
     def _workspace_name(self, name: str) -> str:
         """The simulator tells arrays apart by name, so it is neither an argument's nor an earlier workspace's."""
         taken = {space.tensor.name for space in self._workspaces}
-        unique, number = f"workspace {name}", 1
-        while unique in taken:
-            number += 1
-            unique = f"workspace {name} {number}"
-        return unique
+        return _unlike(taken, f"workspace {name}", " ")
 
     def _host_expression(self, value: object, what: str) -> Index:
         index = as_index(value, what)
@@ -356,6 +353,15 @@ class ProgramTrace:
         )
         body = ops.If(launch.block_ids[1] < y, body=launch.body, origin=launch.body[0].origin)
         return attrs.evolve(launch, grid=(x, ceil_div(y, 2) * 2, z), cluster=2, cluster_axis=1, body=(body,))
+
+
+def _unlike(taken: Collection[str], name: str, separator: str) -> str:
+    """The name, with a number after it if it is taken."""
+    unique, number = name, 1
+    while unique in taken:
+        number += 1
+        unique = f"{name}{separator}{number}"
+    return unique
 
 
 def _check_lds(name: str, trace: KernelTrace) -> None:

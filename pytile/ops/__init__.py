@@ -2,6 +2,7 @@
 
 from pytile.ops.contraction import BatchedContraction
 from pytile.ops.conv.operators import ConvBackwardData, ConvBackwardWeight, ConvForward
+from pytile.ops.fmha.operators import FmhaBackward, FmhaForward
 from pytile.ops.gemm import Gemm
 from pytile.ops.grouped_gemm import GroupedGemm
 from pytile.ops.moe.fused import FusedMoe
@@ -14,6 +15,8 @@ __all__ = [
     "ConvBackwardData",
     "ConvBackwardWeight",
     "ConvForward",
+    "FmhaBackward",
+    "FmhaForward",
     "FusedMoe",
     "Gemm",
     "GroupedGemm",

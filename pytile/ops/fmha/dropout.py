@@ -1,0 +1,47 @@
+"""Which probabilities are dropped. That follows from the seed and the position alone, on any tiles and target.
+
+Philox takes forty instructions for four words, of which a thread could use two, or in the backward pass one. So it only
+gives each head two keys, and a hash of ten instructions mixes them with the query and the key.
+"""
+
+from typing import TypeVar
+
+import numpy as np
+
+from pytile import lang
+from pytile.ops.fmha.functions import Position
+from pytile.ops.fmha.problem import SEED_PART_BITS, SEED_PARTS, Problem
+
+Elements = TypeVar("Elements", lang.Tile, np.ndarray)
+
+_GOLDEN = 0x9E3779B1  # spreads neighbouring positions over all the bits
+
+
+def _mixed(word: Elements) -> Elements:
+    """MurmurHash3's last step, in which each bit changes half of the result's."""
+    word = (word ^ (word >> 16)) * 0x85EBCA6B
+    word = (word ^ (word >> 13)) * 0xC2B2AE35
+    return word ^ (word >> 16)
+
+
+def is_kept(share: float, seed: Elements, batch: Elements, head: Elements, query: Elements, key: Elements) -> Elements:
+    """`share` of them are dropped. A reference passes arrays."""
+    counter = (lang.cast_tile(batch, "int64") << 32) + 2 * head
+    for_queries, for_keys = lang.random(seed, counter), lang.random(seed, counter + 1)
+    row = _mixed(lang.cast_tile(query, "uint32") * _GOLDEN + for_queries)
+    word = _mixed(row ^ (lang.cast_tile(key, "uint32") * _GOLDEN + for_keys))
+    return word >= min(round(share * 2**32), 2**32 - 1)
+
+
+def kept_scale(share: float) -> float:
+    """What makes up for those that are dropped."""
+    return 1 / (1 - share) if share < 1 else 0.0
+
+
+def kept_in_kernel(problem: Problem, position: Position) -> lang.Tile:
+    if "seed" in problem.views:
+        seed = lang.gather(problem.views["seed"], 0)
+    else:
+        low, middle, high = (lang.make_tile((), "uint64", problem.symbols.sizes[name]) for name in SEED_PARTS)
+        seed = (((high << SEED_PART_BITS) | middle) << SEED_PART_BITS) | low
+    return is_kept(problem.meaning.dropout, seed, *position)

@@ -1,0 +1,119 @@
+"""The user's `score` and `mask`: the keywords that they ask for, and how they are called."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import attrs
+
+import pytile as pt
+from pytile import lang
+
+LEADING = {"score": ("s", "batch", "head", "query", "key"), "mask": ("batch", "head", "query", "key")}
+_BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+class Keyword(NamedTuple):
+    name: str
+    is_optional: bool
+
+
+def keywords_of(field: str, function: Callable[..., object] | None) -> list[Keyword]:
+    """The parameters that follow those which every such function has."""
+    if function is None:
+        return []
+    leading = LEADING[field]
+    wanted = f"it must take ({', '.join(leading)}), and then any arrays and numbers, each under a name of its own"
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        raise pt.SpecError(f"{field}={function!r} is no Python function; {wanted}.") from None
+    parameters = list(signature.parameters.values())
+    first, further = parameters[: len(leading)], parameters[len(leading) :]
+    takes_leading = len(first) == len(leading) and all(parameter.kind in _BY_POSITION for parameter in first)
+    if not takes_leading or any(parameter.kind not in _BY_NAME for parameter in further):
+        raise pt.SpecError(f"{field} is a function with the parameters {signature}, but {wanted}.")
+    return [Keyword(parameter.name, parameter.default is not parameter.empty) for parameter in further]
+
+
+def checked_result(field: str, result: object) -> object:
+    if result is None or isinstance(result, tuple | list | str | IndexedArray):
+        raise pt.SpecError(f"the {field} function returned {result!r}; it must return one value for each score.")
+    return result
+
+
+@attrs.frozen(eq=False, repr=False)
+class IndexedArray:
+    """An array as the functions get it. It can only be indexed, so each read of it is known."""
+
+    name: str
+    shape: Sequence[lang.Index]
+    dtype: lang.DType
+    read: Callable[[tuple[object, ...]], object]
+
+    def __getitem__(self, key: object) -> object:
+        coordinates = key if isinstance(key, tuple) else (key,)
+        are_integers = not any(at is None or at is ... or isinstance(at, slice | float) for at in coordinates)
+        if len(coordinates) != len(self.shape) or not are_integers:
+            raise pt.SpecError(
+                f"{self.name} has {len(self.shape)} axes, and is indexed by {len(coordinates)}; give one integer for "
+                f"each, in one pair of brackets and with no slices, as in {self.name}[batch, key]."
+            )
+        return self.read(coordinates)
+
+    def _refuse_whole(self, *_: object) -> None:
+        raise pt.SpecError(f"{self.name} is an array, so index it, as in {self.name}[head]; or pass a number.")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse_whole
+    __lt__ = __le__ = __gt__ = __ge__ = __neg__ = __iter__ = __bool__ = _refuse_whole
+
+    def __repr__(self) -> str:
+        return f"the array {self.name}"
+
+
+# Gets an array's name, the coordinates of a read and what it gave, and returns what the function should see.
+Watcher = Callable[[str, tuple[object, ...], lang.Tile], lang.Tile]
+
+
+def _unwatched(name: str, coordinates: tuple[object, ...], value: lang.Tile) -> lang.Tile:
+    return value
+
+
+class Position(NamedTuple):
+    """For each score, as int32 tiles. What all share is a scalar."""
+
+    batch: lang.Tile
+    head: lang.Tile
+    query: lang.Tile
+    key: lang.Tile
+
+
+@attrs.frozen(eq=False)
+class UserFunction:
+    field: str
+    function: Callable[..., object]
+    symbols: pt.Symbols
+    ranks: Mapping[str, int]  # of the arrays; one with no axes has a view of one element
+
+    def _argument(self, name: str, watch: Watcher) -> object:
+        if name not in self.ranks:
+            return self.symbols.number(name)
+        view = self.symbols.views[name]
+
+        def read(coordinates: tuple[object, ...]) -> lang.Tile:
+            value = view[coordinates]
+            assert isinstance(value, lang.Tile)
+            return watch(name, coordinates, value)
+
+        return IndexedArray(name, view.shape, view.dtype, read) if self.ranks[name] else read((0,))
+
+    def __call__(self, *leading: lang.Tile, watch: Watcher = _unwatched) -> lang.Tile:
+        """The result is laid out as the last of the tiles. The function gets copies, which it may change."""
+        given = (*self.ranks, *self.symbols.scalars)
+        names = [keyword.name for keyword in keywords_of(self.field, self.function) if keyword.name in given]
+        like = leading[-1]
+        with lang.element_by_element(f"the {self.field} function", like), lang.fast_division():
+            arguments = {name: self._argument(name, watch) for name in names}
+            result = checked_result(self.field, self.function(*(+tile for tile in leading), **arguments))
+        return lang.make_tile(like.distribution or (), "float32" if self.field == "score" else "bool", result)

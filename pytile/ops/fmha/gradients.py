@@ -1,0 +1,151 @@
+"""One step of the backward pass, whichever side a kernel owns.
+
+With P the probabilities and dP = do v^T, the scores' gradient is dS = P (dP - delta). Then dv = P^T do, dk = dS^T q and
+dq = dS k. A kernel that owns keys computes the transposes of P and dS, so that both are operands where they lie.
+"""
+
+from collections.abc import Callable
+
+import attrs
+
+from pytile import lang
+from pytile.ops.fmha.array_gradients import ArrayGradients, Collector, Task, differentiate
+from pytile.ops.fmha.dropout import kept_in_kernel, kept_scale
+from pytile.ops.fmha.epilogue import store_rows
+from pytile.ops.fmha.problem import LOG2_E, Problem
+from pytile.ops.fmha.query_sums import QuerySums
+from pytile.ops.fmha.sequences import matrix_of, whole
+from pytile.ops.fmha.softmax import Units, hide_on_edge, scores_of
+from pytile.ops.fmha.statistics import StatisticsArray
+from pytile.ops.fmha.steps import Walk
+from pytile.ops.fmha.tiling import Block, Item, Tiling
+
+LSE, DELTA, CORRECTION = range(3)  # as in `Statistics`
+
+
+@attrs.frozen(eq=False)
+class BackwardPass:
+    """What one kernel computes."""
+
+    walk: Walk
+    statistics: StatisticsArray
+    sizes: tuple[int, int]  # of the heads, padded
+    results: tuple[str, ...]  # of "dq", "dk" and "dv", those that it sums in registers
+    query_sums: QuerySums | None = None  # to which it adds its part of dq
+    arrays: tuple[ArrayGradients, Task] | None = None
+
+    @property
+    def name(self) -> str:
+        return "_".join(["fmha_backward", *(["dq"] if self.query_sums else []), *self.results])
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.walk.tiling
+
+    @property
+    def problem(self) -> Problem:
+        return self.tiling.problem
+
+    @property
+    def needs_score_gradients(self) -> bool:
+        return self.results != ("dv",)
+
+    @property
+    def owned_names(self) -> tuple[str, ...]:
+        """The first is a factor of the scores, and the second of dP."""
+        names = ("k", "v") if self.tiling.owns_keys else ("q", "do")
+        return names if self.needs_score_gradients else names[:1]
+
+    @property
+    def streamed_names(self) -> tuple[str, str]:
+        return ("q", "do") if self.tiling.owns_keys else ("k", "v")
+
+    def owned_head(self, item: Item) -> lang.Index:
+        return item.head // self.problem.constants.group if self.tiling.owns_keys else item.head
+
+    def streamed_head(self, head: lang.Index) -> lang.Index:
+        return head if self.tiling.owns_keys else head // self.problem.constants.group
+
+    def make_collector(self, scores: lang.TileDistribution) -> Collector | None:
+        return Collector(*self.arrays, scores) if self.arrays else None
+
+    def store(self, item: Item, name: str, sums: lang.Tile) -> None:
+        factor = kept_scale(self.problem.meaning.dropout) if name == "dv" else self.problem.scale
+        matrix = matrix_of(self.problem.views[name], whole(self.tiling.row_span(item.sequence)), self.owned_head(item))
+        store_rows(matrix, item.tile * self.tiling.rows, sums * factor)
+
+
+@attrs.frozen(eq=False)
+class GradientStep:
+    """The functions let a kernel wait for each product, and read each statistic, as late as can be."""
+
+    work: BackwardPass
+    block: Block
+    is_edge: lang.Index
+    statistic: Callable[[int], lang.Tile]
+    collector: Collector | None
+
+    def _kept(self, tile: lang.Tile) -> lang.Tile:
+        problem = self.work.problem
+        if not problem.meaning.dropout:
+            return tile
+        return lang.where(kept_in_kernel(problem, self.work.tiling.position(self.block, tile)), tile, 0.0)
+
+    def _probabilities(self, scores: lang.Tile) -> lang.Tile:
+        units, shifted = Units.of(self.work.problem), scores * Units.of(self.work.problem).before - self.statistic(LSE)
+        if self.work.problem.score:
+            return lang.exp2(shifted * LOG2_E + self.statistic(CORRECTION))
+        return units.power(shifted)
+
+    def _centred(self, d_probabilities: lang.Tile) -> lang.Tile:
+        return self._kept(d_probabilities) * kept_scale(self.work.problem.meaning.dropout) - self.statistic(DELTA)
+
+    def _narrowed(self, tile: lang.Tile) -> lang.Tile:
+        return lang.cast_tile(tile, self.work.problem.dtype)
+
+    def run(
+        self, products: lang.Tile, d_probabilities: Callable[[], lang.Tile], use_weights: Callable[[lang.Tile], None]
+    ) -> lang.Tile | None:
+        """Hands `use_weights` the factor of dv, and returns dS, as far as the kernel needs them.
+
+        Without a score function, `use_weights` is called before `d_probabilities`; with one, after.
+        """
+        work, mask = self.work, self.work.walk.mask
+        if work.problem.score and work.needs_score_gradients:
+            weights, d_scores = self._through_function(products, d_probabilities())
+            if "dv" in work.results:
+                use_weights(weights)
+            return d_scores
+        scores = scores_of(mask, self.block, products)
+        hide_on_edge(mask, self.block, self.is_edge, scores)
+        probabilities = self._probabilities(scores)
+        if "dv" in work.results:
+            use_weights(self._narrowed(self._kept(probabilities)))
+        return self._narrowed(probabilities * self._centred(d_probabilities())) if work.needs_score_gradients else None
+
+    def _through_function(self, products: lang.Tile, d_probabilities: lang.Tile) -> tuple[lang.Tile, lang.Tile]:
+        """A function and its slope may be NaN where they are hidden, so an edge is masked last.
+
+        Each case has a branch of its own, as a branch for the mask alone would hold whole tiles of float32 at once.
+        """
+        work, function = self.work, self.work.problem.score
+        assert function is not None
+        weights, d_scores = (lang.make_tile(products.distribution or (), work.problem.dtype, 0) for _ in range(2))
+        for is_edge in (False, True):
+            with lang.when(self.is_edge == int(is_edge)):
+                position = work.tiling.position(self.block, products)
+                names = self.collector.names if self.collector else []
+                scores, pullback, reads = differentiate(function, names, products * work.problem.scale, position)
+                probabilities = self._probabilities(scores)
+                found = [self._kept(probabilities), *pullback(probabilities * self._centred(d_probabilities))]
+                # A score of -inf counts as hidden, though the function's slope there may be infinite.
+                is_seen = probabilities != 0
+                if is_edge:
+                    is_seen = is_seen & work.walk.mask.visible(self.block, products)
+                    found[0] = lang.where(is_seen, found[0], 0.0)
+                weights.assign(found[0])
+                d_scores.assign(lang.where(is_seen, found[1], 0.0))
+                for read, terms in zip(reads, found[2:]):
+                    assert self.collector is not None
+                    self.collector.take(read, lang.where(is_seen, terms, 0.0))
+        return weights, d_scores

@@ -1,0 +1,140 @@
+"""The backward pass for every target, on `lang.pipelined`."""
+
+from collections.abc import Iterable
+
+import pytile as pt
+from pytile import lang
+from pytile.ops.fmha.gradients import BackwardPass, GradientStep
+from pytile.ops.fmha.sequences import matrix_of
+from pytile.ops.fmha.tiling import Block, Item
+
+
+def keeps_owned_in_registers(target: pt.Target) -> bool:
+    """CDNA has twice the registers, twice the lanes to share a tile, and little LDS."""
+    return target.warp_size == 64
+
+
+def stages_both_ways(target: pt.Target, dtype: lang.DType) -> bool:
+    """Each streamed tile is a factor both as it is and transposed, and AMD reads a transpose from LDS slowly."""
+    return not target.has("ldmatrix") and dtype.itemsize == 2
+
+
+def _transposed(window: lang.TileWindow) -> lang.TileWindow:
+    return lang.make_tile_window(window.view.mT, window.lengths[::-1], window.origin[::-1])
+
+
+def _held(window: lang.TileWindow, reader: lang.TileDistribution) -> lang.Tile | lang.TileWindow:
+    """An operand that serves all of an item's steps. The loop's first barrier orders its stores."""
+    if keeps_owned_in_registers(lang.target()):
+        return lang.load_tile(window, distribution=reader)
+    writer, layout = lang.choose_lds_layout(lang.default_distribution(window.lengths), reader, window.dtype)
+    held = lang.make_tile_window(lang.allocate_lds(layout, window.dtype, "owned"), window.lengths)
+    lang.store_tile(held, lang.load_tile(window, distribution=writer))
+    return held
+
+
+class _Kernel:
+    def __init__(self, work: BackwardPass, item: Item) -> None:
+        self.work, self.item = work, item
+        tiling, dtype, by_rows = work.tiling, work.problem.dtype, (lang.num_warps(), 1)
+        rows, columns = tiling.rows, tiling.columns
+        self.top = item.tile * rows
+
+        # 1. The products that give the scores and dP, with the factors that the item owns.
+        self.across = [lang.make_gemm((rows, columns, size), dtype, block_warps=by_rows) for size in work.sizes]
+        span, head = tiling.row_span(item.sequence), work.owned_head(item)
+        windows = [
+            lang.make_tile_window(matrix_of(work.problem.views[name], span, head), (rows, size), (self.top, 0))
+            for name, size in zip(work.owned_names, work.sizes)
+        ]
+        self.owned = [_held(window, gemm.a_distribution) for window, gemm in zip(windows, self.across)]
+
+        # 2. Those that give the results. Each takes the transpose of one streamed tile.
+        self.factors = {name: 1 if name == "dv" else 0 for name in work.results}
+        self.gemms = {
+            name: lang.make_gemm((rows, work.sizes[at], columns), dtype, block_warps=by_rows)
+            for name, at in self.factors.items()
+        }
+        self.sums = {name: gemm.zeros() for name, gemm in self.gemms.items()}
+        if work.query_sums:
+            self.dq_gemm = lang.make_gemm((columns, work.sizes[0], rows), dtype)
+            keys = self.owned[0]
+            if isinstance(keys, lang.TileWindow):
+                self.turned_keys: lang.Tile | lang.TileWindow = _transposed(keys)
+            else:
+                self.turned_keys = lang.load_tile(_transposed(windows[0]), distribution=self.dq_gemm.b_distribution)
+
+        scores = self.across[0].c_distribution
+        self.collector = work.make_collector(scores)
+        if not tiling.owns_keys:
+            self.of_rows = work.statistics.for_rows(item.sequence, item.head, self.top, scores)
+
+    def _step(self, block: Block, is_edge: lang.Index, stages: tuple[lang.TileWindow, ...]) -> None:
+        work, streamed = self.work, stages[:2]
+        if stages_both_ways(lang.target(), work.problem.dtype):
+            turned = dict(zip(work.results, stages[2:]))
+        else:
+            turned = {name: _transposed(streamed[at]) for name, at in self.factors.items()}
+
+        def multiply_across(at: int) -> lang.Tile:
+            result = self.across[at].zeros()
+            self.across[at](result, self.owned[at], streamed[at])
+            return result
+
+        def add_to(name: str, factor: lang.Tile) -> None:
+            self.gemms[name](self.sums[name], factor, turned[name])
+
+        def statistic(at: int) -> lang.Tile:
+            return work.statistics.for_columns(stages[-1], products, at) if work.tiling.owns_keys else self.of_rows[at]
+
+        products = multiply_across(0)
+        step = GradientStep(work, block, is_edge, statistic, self.collector)
+        d_scores = step.run(products, lambda: multiply_across(1), lambda weights: add_to("dv", weights))
+        if d_scores is None:
+            return
+        add_to(work.results[0], d_scores)
+        if sums := work.query_sums:
+            part = self.dq_gemm.zeros()
+            self.dq_gemm(part, d_scores.T, self.turned_keys)
+            slot = sums.of_queries.slot_of(block.sequence, block.left // work.tiling.columns)
+            origin = (block.sequence.queries.batch, block.head, slot, 0, 0)
+            lang.update_tile(lang.make_tile_window(sums.as_tiles(sums.view), part.shape, origin), part, "atomic_add")
+
+    def walk_head(self, head: lang.Index, stages: int) -> None:
+        work, sequence, columns = self.work, self.item.sequence, self.work.tiling.columns
+        steps, span = work.walk.steps(self.item, head), work.tiling.column_span(sequence)
+        matrices = [matrix_of(work.problem.views[name], span, work.streamed_head(head)) for name in work.streamed_names]
+
+        def windows(step: lang.Index) -> list[lang.TileWindow]:
+            tile = steps.at(step).tile
+            found = [
+                lang.make_tile_window(matrix, (columns, size), (tile * columns, 0))
+                for matrix, size in zip(matrices, work.sizes)
+            ]
+            if stages_both_ways(lang.target(), work.problem.dtype):
+                found += [_transposed(found[at]) for at in self.factors.values()]
+            if work.tiling.owns_keys:
+                found.append(work.statistics.window(sequence, head, tile))
+            return found
+
+        for step, staged in lang.pipelined(steps.length, windows, stages):
+            tile, is_edge = steps.at(step)
+            self._step(Block(sequence, head, self.top, tile * columns), is_edge, staged)
+
+
+def trace_portable_backward(program: pt.ProgramTrace, work: BackwardPass, warps: int, stages: int) -> None:
+    tiling = work.tiling
+    with program.launch(work.name, [tiling.count_items(program)], warps):
+        item = tiling.item(lang.block_id())
+        lang.exit_if(tiling.holds_tile(item.sequence, item.tile) == 0)
+        with lang.lds_scope():
+            kernel = _Kernel(work, item)
+            members: Iterable[lang.Index] = (
+                lang.range(tiling.item_heads, name="member") if tiling.item_heads > 1 else [0]
+            )
+            for member in members:
+                kernel.walk_head(item.head + member, stages)
+        for name, sums in kernel.sums.items():
+            work.store(item, name, sums)
+        if kernel.collector:
+            kernel.collector.finish()

@@ -1,0 +1,42 @@
+"""The forward pass for every target, on `lang.pipelined`: ck_tile's "qr_ks_vs", with Q in registers."""
+
+import pytile as pt
+from pytile import lang
+from pytile.ops.fmha.epilogue import Epilogue
+from pytile.ops.fmha.sequences import matrix_of
+from pytile.ops.fmha.softmax import OnlineSoftmax
+from pytile.ops.fmha.steps import Walk
+from pytile.ops.fmha.tiling import Block
+
+
+def trace_portable_forward(program: pt.ProgramTrace, walk: Walk, epilogue: Epilogue, warps: int, stages: int) -> None:
+    tiling = walk.tiling
+    problem, rows, columns = tiling.problem, tiling.rows, tiling.columns
+    size, value_size = problem.padded_sizes()
+    with program.launch("fmha_forward", [tiling.count_items(program)], warps):
+        item = tiling.item(lang.block_id())
+        sequence, top = item.sequence, item.tile * rows
+        lang.exit_if(tiling.holds_tile(sequence, item.tile) == 0)
+        steps = walk.steps(item, item.head)
+        q_by_k = lang.make_gemm((rows, columns, size), problem.dtype, block_warps=(warps, 1))
+        p_by_v = lang.make_gemm((rows, value_size, columns), problem.dtype, block_warps=(warps, 1))
+        q_matrix = matrix_of(problem.operand("q"), sequence.queries, item.head, tiling.pack)
+        q = lang.load_tile(lang.make_tile_window(q_matrix, (rows, size), (top, 0), q_by_k.a_distribution))
+        key_head = item.head // problem.constants.group
+        k_matrix = matrix_of(problem.operand("k"), sequence.keys, key_head)
+        v_matrix = matrix_of(problem.operand("v"), sequence.keys, key_head).mT
+
+        def windows(step: lang.Index) -> tuple[lang.TileWindow, lang.TileWindow]:
+            left = steps.at(step).tile * columns
+            k_window = lang.make_tile_window(k_matrix, (columns, size), (left, 0))
+            return k_window, lang.make_tile_window(v_matrix, (value_size, columns), (0, left))
+
+        softmax, values = OnlineSoftmax(walk.mask, q_by_k.c_distribution), p_by_v.zeros()
+        for step, (k, v) in lang.pipelined(steps.length, windows, stages):
+            tile, is_edge = steps.at(step)
+            products = q_by_k.zeros()
+            q_by_k(products, q, k)
+            weights, shrink = softmax.absorb(Block(sequence, item.head, top, tile * columns), is_edge, products)
+            values *= shrink
+            p_by_v(values, lang.cast_tile(weights, problem.dtype), v)
+        epilogue.finish(item, top, softmax.sums, values)
