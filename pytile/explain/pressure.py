@@ -101,8 +101,9 @@ def spelt_spill(peak: Peak, registers: int, spills: int) -> str:
 
 
 def spill_warning(launch: Launch, target: Target, used: Resources) -> str | None:
-    """None for a slight spill in a launch that is all pytile's own, which its user could do nothing about."""
-    is_built_in = all(op.origin.is_built_in for op in walk(launch.body) if op.origin.file)
+    """None for a slight spill in a launch whose loops are pytile's own. That costs little, and its user can do less."""
+    loops = [op for op in walk(launch.body) if isinstance(op, ops.For)]
+    is_built_in = all(op.origin.is_built_in for op in loops or walk(launch.body) if op.origin.file)
     if used.spills <= (_SLIGHT_SPILL if is_built_in else 0):
         return None
     spill = spelt_spill(peak_of(launch), used.registers, used.spills)

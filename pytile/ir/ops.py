@@ -311,6 +311,7 @@ class Fence(Op):
     kind: str
     # A ring's full and empty barriers, if the fence is wanted only where TMA refills its stages. A pass settles that.
     ring: tuple[LdsBuffer, LdsBuffer] | None = None
+    refreshed: Register | None = None  # which is first rewritten with its own value; see passes/held_operands.py
 
 
 @attrs.frozen(eq=False)

@@ -6,7 +6,7 @@ from typing import ClassVar, NoReturn, cast
 import attrs
 
 from pytile.core.dtypes import DType
-from pytile.core.index import Index, Var, all_of, bounds, same
+from pytile.core.index import Index, Var, all_of, bounds, same, variables
 from pytile.core.origin import refuse
 from pytile.ir.passes.vectorize import widest
 from pytile.ir.values import Access, Bounds, LdsBuffer, Tensor, slot_variable
@@ -235,10 +235,17 @@ def simplified(view: TensorView) -> TensorView:
     return attrs.evolve(view.with_descriptor(descriptor), start=view._start + start)
 
 
+def _axis_of_tag_one(view: TensorView) -> int | None:
+    """For a derived view that cuts an axis which it has merged, as pages are cut at a sequence's length."""
+    coordinates = [Var("at", 0) for _ in view.shape]
+    offset, _ = view.descriptor.locate(coordinates)
+    return next((at for at in (1, 0) if coordinates[at - 2] not in variables(offset - coordinates[at - 2])), None)
+
+
 def contiguous_axis(view: TensorView) -> int | None:
     """Which of the view's last two axes (0 or 1) has neighbours that are neighbours in memory, if it can be told."""
     if (form := affine_form(view.descriptor)) is None:
-        return None
+        return _axis_of_tag_one(view) if view._source else None
     for at in (1, 0):
         parts = form.dimensions[at - 2]
         moving = [part for part in parts if not same(part.length, 1)]

@@ -346,6 +346,21 @@ PT_DEVICE void pt_pin(int& x) { asm volatile("" : "+r"(x) :: "memory"); }
 """,
     ),
     Helper(
+        names=["pt_refresh"],
+        needs=["pt_float"],
+        text="""
+// Changes nothing, as every lane is active. Without it, ptxas may overwrite a wgmma's operand that a loop still needs.
+template <int COUNT> PT_DEVICE void pt_refresh(unsigned (&words)[COUNT]) {
+  const unsigned ones = __activemask();
+  for (unsigned& word : words) word &= ones;
+}
+template <int COUNT> PT_DEVICE void pt_refresh(float (&words)[COUNT]) {
+  const unsigned ones = __activemask();
+  for (float& word : words) word = pt_float(pt_bits(word) & ones);
+}
+""",
+    ),
+    Helper(
         names=["pt_descriptor"],
         needs=["pt_address"],
         text="""

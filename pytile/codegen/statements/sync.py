@@ -27,7 +27,8 @@ def _barrier(op: ops.Barrier, printer: Printer) -> Sequence[Item]:
 
 @statements_of.register(ops.Fence)
 def _fence(op: ops.Fence, printer: Printer) -> Sequence[Item]:
-    return [line(f"pt_{op.kind}_fence();")]
+    refresh = [line(f"pt_refresh({printer.names.of(op.refreshed)});")] if op.refreshed else []
+    return [*refresh, line(f"pt_{op.kind}_fence();")]
 
 
 @statements_of.register(ops.Commit)

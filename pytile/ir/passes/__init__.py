@@ -9,6 +9,7 @@ from pytile.ir.passes.coordinates import forward_coordinates
 from pytile.ir.passes.exits import branch_round_exits
 from pytile.ir.passes.fences import fence_refills
 from pytile.ir.passes.fuse import fuse_computes
+from pytile.ir.passes.held_operands import refresh_held_operands
 from pytile.ir.passes.narrowing import narrow_indices
 from pytile.ir.passes.overflow import overflow_limits
 from pytile.ir.passes.quads import widen_stores_by_quads
@@ -44,6 +45,7 @@ def _lowered(launch: Launch, program: Program) -> Launch:
     body = use_buffers(body, target)
     body = count_waits(body, target)
     body = keep_branches(body)
+    body = refresh_held_operands(body)
     body = settle_roles(attrs.evolve(launch, body=body), target)
 
     launch = attrs.evolve(launch, body=body)

@@ -90,7 +90,12 @@ class Binder:
                     f"{name} is paged, and its table places each sequence; pass key_lengths, not kv_offsets."
                 )
             layout, table = map(self.given.array, self.given.parts_of(name))
-            shape = (table.shape[0], layout.shape[1], table.shape[1] * layout.shape[2], layout.shape[3])
+            shape: tuple[int, ...] = (
+                table.shape[0],
+                layout.shape[1],
+                table.shape[1] * layout.shape[2],
+                layout.shape[3],
+            )
         else:
             layout = self.given.array(name)
             shape = layout.shape

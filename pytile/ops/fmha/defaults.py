@@ -1,25 +1,44 @@
-"""The pipelines and tiles that attention gets, by rule. The tuner tries the others in each list."""
+"""The pipelines, tiles and splits that attention gets, by rule. The tuner tries the others in each list."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import attrs
 
 import pytile as pt
 from pytile import lang
-from pytile.ops.fmha.epilogue import count_store_bytes
 from pytile.ops.fmha.hopper_backward import count_backward_bytes
 from pytile.ops.fmha.hopper_forward import count_forward_bytes
-from pytile.ops.fmha.portable_backward import keeps_owned_in_registers, stages_both_ways
+from pytile.ops.fmha.portable_backward import count_portable_backward_bytes
+from pytile.ops.fmha.portable_forward import count_portable_forward_bytes
 from pytile.ops.fmha.problem import Problem
 from pytile.ops.fmha.shape import LEAST_TILE, TileFmhaShape
+from pytile.ops.fmha.splitting import MOST_SPLITS, Load, choose_splits
 
 PORTABLE, WARP_SPECIALIZED = "portable", "warp_specialized"
-MOST_SPLITS = 128
 _LEAST_HOPPER_QUERIES = 64  # of a sequence; with fewer, packing the heads of a group into a tile gains more
-_LEAST_SPLIT_KEYS = 256
-_MOST_RAGGED_KEYS = 4096  # for a block that decodes, since one long sequence may stand among short ones
-_MOST_STAGES = 4
-_SUMMED_TOGETHER = 256  # the most elements of dk and dv that a key may have in registers
+_DECODING_ROWS = 32
+_DECODING_STEP_BYTES = 8192  # of keys
+# One long sequence may stand among short ones. So a block that could get more keys than the first gets the second.
+_MOST_RAGGED_KEYS, _RAGGED_SPLIT_KEYS = 4096, 1024
+_FITTED_KEYS = 512  # up to which a step is cut to divide the keys evenly
+_SUMMED_TOGETHER = 256  # the most elements of dk and dv that a key may have in the registers of 32 lanes
+_MOST_PORTABLE_WARPS = 8  # on a compute unit, by their registers
+
+Tile = tuple[int, int]
+
+
+class Choice(NamedTuple):
+    pipeline: str
+    shape: TileFmhaShape
+    splits: int
+
+
+def _rounded_up(size: int) -> int:
+    """To four significant bits, since a wave of blocks that is just too full costs much."""
+    step = 1 << max(size.bit_length() - 4, 0)
+    return lang.ceil_div(size, step) * step
 
 
 def size_buckets(problem: Problem) -> Mapping[str, pt.Bucket]:
@@ -30,9 +49,9 @@ def size_buckets(problem: Problem) -> Mapping[str, pt.Bucket]:
         for side in (problem.queries, problem.keys)
     )
     return {
-        "queries": pt.Bucket(queries),
-        "keys": pt.Bucket(keys),
-        "key_heads": pt.Bucket(problem.queries.sequences * problem.key_heads),
+        "queries": pt.Bucket(queries, _rounded_up),
+        "keys": pt.Bucket(keys, _rounded_up),
+        "key_heads": pt.Bucket(problem.queries.sequences * problem.key_heads, _rounded_up),
         "compute_units": pt.Bucket(problem.symbols.compute_units, None),
     }
 
@@ -46,103 +65,44 @@ def why_not_warp_specialized(problem: Problem, target: pt.Target) -> str | None:
         view = problem.operand(name)
         if not isinstance(view, lang.TensorView):
             return f"{name} is paged"
-        reason = lang.why_no_bulk_copy(view, (64, 32)) if lang.contiguous_axis(view) == 1 else "its heads are strided"
-        if reason:
+        (_, position_stride), (_, stride) = (axis[0] for axis in (lang.strided_axes(view) or [])[2:])
+        if lang.contiguous_axis(view) != 1 or (isinstance(position_stride, int) and position_stride == 0):
+            return f"{name} has the strides {position_stride} and {stride} for its positions and a head's elements"
+        if reason := lang.why_no_bulk_copy(view, (64, 32)):
             return f"TMA cannot copy {name}, as {reason}"
     return None
 
 
-def _most_stages(count_bytes: Sequence[int], target: pt.Target) -> int:
-    """`count_bytes` are for 1, 2 and more stages."""
-    return max(1, sum(nbytes <= target.lds_bytes for nbytes in count_bytes))
-
-
-def _portable_warps(rows: int, target: pt.Target) -> int:
-    """Each takes 16 rows, or 32 of a large tile."""
-    most = 8 if target.has("wgmma") else 4
-    return next(warps for warps in range(most, 0, -1) if rows % (LEAST_TILE * warps) == 0)
-
-
-# ---- The forward pass ----
-
-
-def _count_portable_forward_bytes(problem: Problem, target: pt.Target, tile: tuple[int, int], stages: int) -> int:
-    (rows, columns), itemsize = tile, problem.dtype.itemsize
-    exchanged = rows * (columns * itemsize + 16)  # where the probabilities have to change threads
-    staged = stages * columns * (sum(problem.padded_sizes()) * itemsize + 16)
-    return max(staged + exchanged + 4096, count_store_bytes(rows, problem.padded_sizes(), target, itemsize))
-
-
-def complete_forward(problem: Problem, target: pt.Target, pipeline: str, shape: TileFmhaShape) -> TileFmhaShape:
-    tile = shape.block_tile
-    if pipeline == WARP_SPECIALIZED:
-        counts = [count_forward_bytes(problem, target, tile, stages, 2) for stages in range(1, _MOST_STAGES + 1)]
-        warps, stages = tile[0] // LEAST_TILE, max(2, _most_stages(counts, target))
-    else:
-        wanted = 1 if target.vendor == "amd" else 3 if tile[0] < 64 else 2
-        counts = [_count_portable_forward_bytes(problem, target, tile, stages) for stages in range(1, wanted + 1)]
-        warps, stages = _portable_warps(tile[0], target), _most_stages(counts, target)
+def _completed(
+    shape: TileFmhaShape, warps: int, most_stages: int, count_bytes: Callable[[int], int], target: pt.Target
+) -> TileFmhaShape:
+    stages = max((count for count in range(1, most_stages + 1) if count_bytes(count) <= target.lds_bytes), default=1)
     return attrs.evolve(shape, warps=shape.warps or warps, stages=shape.stages or stages)
 
 
-def _hopper_forward_tiles(problem: Problem) -> list[tuple[int, int]]:
-    size, value_size = problem.padded_sizes()
-    if size + value_size > 320 or value_size > 128:
-        return [(128, 64), (64, 64)]
-    if size > 128:
-        return [(128, 96), (128, 64)]
-    if problem.meaning.dropout:
-        return [(128, 64), (128, 128)]
-    return [(128, 128), (128, 96), (128, 64), *([(192, 128)] if value_size <= 64 else [])]
+def _portable_warps(rows: int, most: int) -> int:
+    return next(warps for warps in range(most, 0, -1) if rows % (LEAST_TILE * warps) == 0)
 
 
-def _portable_forward_tiles(problem: Problem, target: pt.Target, rows: int) -> list[tuple[int, int]]:
-    """`rows` are those of a key head in a sequence."""
-    row_bytes = max(problem.padded_sizes()) * problem.dtype.itemsize
-    if rows <= 32:
-        return [(max(rows, LEAST_TILE), 64 if row_bytes <= 128 else 32), (LEAST_TILE, 64), (LEAST_TILE, 16)]
-    is_rdna = target.vendor == "amd" and target.warp_size == 32
-    is_light = row_bytes <= 256 and problem.dtype.itemsize == 2 and not is_rdna
-    tiles = [(128, 64), (64, 64), (64, 32)] if is_light else [(64, 32), (64, 16), (32, 32)]
-    if is_light and (rows <= 64 or (target.vendor == "nvidia" and not target.has("wgmma") and row_bytes > 128)):
-        tiles = [tiles[1], tiles[0], tiles[2]]
-    return [tile for tile in tiles if _count_portable_forward_bytes(problem, target, tile, 1) <= target.lds_bytes]
-
-
-def _count_splits(problem: Problem, sizes: Mapping[str, int], pipeline: str, rows: int) -> int:
-    """A power of two, so that a growing cache needs few kernels."""
-    group = problem.constants.group
-    tiles = (
-        lang.ceil_div(sizes["queries"] * group, rows)
-        if pipeline == PORTABLE
-        else group * lang.ceil_div(sizes["queries"], rows)
+def _splits(
+    problem: Problem, context: pt.ChoiceContext, blocks_per_unit: int, items: int, columns: int, rows: int
+) -> int:
+    band, sizes = problem.meaning.band, context.sizes
+    is_triangle = (band.hides_keys or problem.mask) and 2 * sizes["queries"] > sizes["keys"]
+    if band.left is not None and band.right is not None:
+        share = min(1, (band.left + band.right + rows) / max(sizes["keys"], 1))
+        columns, is_triangle = int(columns * share), is_triangle and share > 0.5
+    room = sizes["compute_units"] * blocks_per_unit
+    return choose_splits(
+        Load(items, columns, rows, room, 0.5 if is_triangle else 1, 1 if blocks_per_unit == 1 else 0.6)
     )
-    room = sizes["compute_units"] * (4 if rows <= 32 else 1)
-    wanted = room // max(sizes["key_heads"] * tiles, 1)
-    if rows <= 32 and problem.keys.is_ragged:
-        wanted = max(wanted, sizes["keys"] // _MOST_RAGGED_KEYS)
-    wanted = max(1, min(wanted, sizes["keys"] // _LEAST_SPLIT_KEYS, MOST_SPLITS))
-    return 1 << (wanted.bit_length() - 1)
 
 
-def list_forward(
-    problem: Problem, context: pt.ChoiceContext, pipeline: str | None, shape: TileFmhaShape | None
-) -> Iterator[Mapping[str, object]]:
-    sizes, target = context.sizes, context.target
-    pipelines = [pipeline or PORTABLE]
-    suits_hopper = shape is None or why_not_hopper_forward(shape) is None
-    if pipeline is None and suits_hopper and why_not_warp_specialized(problem, target) is None:
-        pipelines.insert(0 if sizes["queries"] >= _LEAST_HOPPER_QUERIES else 1, WARP_SPECIALIZED)
-    for each in pipelines:
-        rows = 1 << max(sizes["queries"] * problem.constants.group - 1, 0).bit_length()
-        tiles = (
-            _hopper_forward_tiles(problem)
-            if each == WARP_SPECIALIZED
-            else _portable_forward_tiles(problem, target, rows)
-        )
-        for open_shape in [shape] if shape else map(TileFmhaShape, tiles):
-            splits = _count_splits(problem, sizes, each, open_shape.block_tile[0])
-            yield {"pipeline": each, "shape": complete_forward(problem, target, each, open_shape), "split_kv": splits}
+def _portable_blocks_per_unit(shape: TileFmhaShape, nbytes: int, target: pt.Target) -> int:
+    return max(1, min(target.lds_bytes // nbytes, _MOST_PORTABLE_WARPS // (shape.warps or 1)))
+
+
+# ---- The forward pass ----
 
 
 def why_not_hopper_forward(shape: TileFmhaShape) -> str | None:
@@ -150,6 +110,84 @@ def why_not_hopper_forward(shape: TileFmhaShape) -> str | None:
     if queries not in (64, 128, 192) or shape.warps not in (None, queries // LEAST_TILE):
         return f"it takes 64, 128 or 192 queries, with a warp for each 16, and not {shape}"
     return None
+
+
+def _hopper_forward_tiles(problem: Problem, keys: int) -> list[Tile]:
+    size, value_size = problem.padded_sizes()
+    if size + value_size > 320 or value_size > 128:
+        return [(128, 64), (64, 64)]
+    if size > 128:
+        return [(128, 96), (128, 64)]
+    tiles = [(128, 128), (128, 96), (128, 64), *([(192, 96)] if value_size <= 64 else [])]
+    if 0 < keys <= _FITTED_KEYS and not (problem.meaning.band.hides_keys or problem.mask or problem.is_ragged):
+        fitted = lang.ceil_div(keys, lang.ceil_div(keys, 128) * LEAST_TILE) * LEAST_TILE
+        tiles.insert(0, (128, max(fitted, 64)))
+    return list(dict.fromkeys(tiles))
+
+
+def _count_wanted_bytes(problem: Problem, target: pt.Target, tile: Tile, stages: int) -> int:
+    """A second stage matters more than a second item's queries, and those more than a third stage."""
+    return count_forward_bytes(problem, target, tile, stages, items=2 if stages > 2 else 1)
+
+
+def _list_hopper_forward(problem: Problem, context: pt.ChoiceContext, given: TileFmhaShape | None) -> Iterator[Choice]:
+    sizes, target = context.sizes, context.target
+    for shape in [given] if given else map(TileFmhaShape, _hopper_forward_tiles(problem, sizes["keys"])):
+        rows = shape.block_tile[0]
+        count_bytes = functools.partial(_count_wanted_bytes, problem, target, shape.block_tile)
+        shape = _completed(shape, rows // LEAST_TILE, 4, count_bytes, target)
+        items = sizes["key_heads"] * problem.constants.group * lang.ceil_div(sizes["queries"], rows)
+        yield Choice(WARP_SPECIALIZED, shape, _splits(problem, context, 1, items, sizes["keys"], rows))
+
+
+def _portable_forward_tiles(problem: Problem, target: pt.Target, rows: int) -> list[Tile]:
+    """`rows` are those of a key head in a sequence."""
+    row_bytes = max(problem.padded_sizes(64)) * problem.dtype.itemsize
+    is_rdna = target.vendor == "amd" and target.warp_size == 32
+    if rows <= _DECODING_ROWS:
+        height = LEAST_TILE if rows <= LEAST_TILE else _DECODING_ROWS
+        keys = lang.clip(
+            _DECODING_STEP_BYTES // row_bytes // LEAST_TILE * LEAST_TILE, LEAST_TILE, 32 if is_rdna else 64
+        )
+        tiles = [(height, keys), (height, 2 * keys)]
+    elif row_bytes > 256 or problem.dtype.itemsize > 2 or is_rdna:
+        tiles = [(64, 32), (64, 16), (32, 32)]
+    elif rows <= 64 or (target.vendor == "nvidia" and not target.has("wgmma") and row_bytes > 128):
+        tiles = [(64, 64), (128, 64), (64, 32)]
+    else:
+        tiles = [(128, 64), (64, 64), (64, 32)]
+    return [tile for tile in tiles if count_portable_forward_bytes(problem, target, tile, 1) <= target.lds_bytes]
+
+
+def _list_portable_forward(
+    problem: Problem, context: pt.ChoiceContext, given: TileFmhaShape | None
+) -> Iterator[Choice]:
+    sizes, target = context.sizes, context.target
+    all_rows = sizes["queries"] * problem.constants.group
+    for shape in [given] if given else map(TileFmhaShape, _portable_forward_tiles(problem, target, all_rows)):
+        tile = rows, _ = shape.block_tile
+        count_bytes = functools.partial(count_portable_forward_bytes, problem, target, tile)
+        most_stages = 1 if target.vendor == "amd" else 3 if rows <= _DECODING_ROWS else 2
+        shape = _completed(
+            shape, _portable_warps(rows, 8 if target.has("wgmma") else 4), most_stages, count_bytes, target
+        )
+        blocks = _portable_blocks_per_unit(shape, count_bytes(shape.stages or 1), target)
+        items = sizes["key_heads"] * lang.ceil_div(all_rows, rows)
+        splits = _splits(problem, context, blocks, items, sizes["keys"], min(rows, all_rows))
+        if rows <= _DECODING_ROWS and problem.keys.is_ragged and sizes["keys"] > splits * _MOST_RAGGED_KEYS:
+            splits = min(1 << (sizes["keys"] // _RAGGED_SPLIT_KEYS - 1).bit_length(), MOST_SPLITS)
+        yield Choice(PORTABLE, shape, splits)
+
+
+def list_forward(
+    problem: Problem, context: pt.ChoiceContext, pipeline: str | None, shape: TileFmhaShape | None
+) -> Iterator[Choice]:
+    lists = [_list_hopper_forward if pipeline == WARP_SPECIALIZED else _list_portable_forward]
+    suits_hopper = shape is None or why_not_hopper_forward(shape) is None
+    if pipeline is None and suits_hopper and why_not_warp_specialized(problem, context.target) is None:
+        lists.insert(0 if context.sizes["queries"] >= _LEAST_HOPPER_QUERIES else 1, _list_hopper_forward)
+    for list_choices in lists:
+        yield from list_choices(problem, context, shape)
 
 
 # ---- The backward pass ----
@@ -160,86 +198,89 @@ def sums_dk_with_dv(problem: Problem, target: pt.Target) -> bool:
     return sum(problem.padded_sizes()) <= _SUMMED_TOGETHER * target.warp_size // 32
 
 
-def adds_dq_atomically(problem: Problem, target: pt.Target, pipeline: str, atomic: bool) -> bool:
+def adds_dq_atomically(problem: Problem, pipeline: str, atomic: bool) -> bool:
     """On Hopper, large heads leave no room for it."""
     return atomic and (pipeline == PORTABLE or max(problem.padded_sizes()) <= 128)
 
 
 def backward_sizes(problem: Problem, pipeline: str, adds_dq: bool) -> tuple[int, int]:
     """Two warpgroups share the columns of dq, by whole panels."""
-    size, value_size = problem.padded_sizes()
-    return (problem.padded_sizes(64)[0], value_size) if pipeline == WARP_SPECIALIZED and adds_dq else (size, value_size)
+    if pipeline == WARP_SPECIALIZED and adds_dq:
+        size, value_size = problem.padded_sizes(64)
+        return max(size, value_size), value_size
+    return problem.padded_sizes()
 
 
-def why_not_hopper_backward(problem: Problem, shape: TileFmhaShape, adds_dq: bool) -> str | None:
+def _hopper_backward_tiles(problem: Problem, target: pt.Target, adds_dq: bool) -> list[Tile]:
+    """Small heads leave registers for more queries, unless a function needs them."""
+    sizes = backward_sizes(problem, WARP_SPECIALIZED, adds_dq)
+    tiles = [(64, 128)] if adds_dq else [(64, 128), (48, 128), (32, 128)]
+    if max(sizes) <= 64:
+        is_light = not (problem.score or problem.mask or problem.meaning.dropout)
+        tiles.insert(0 if is_light else 1, (128, 128))
+    return [tile for tile in tiles if count_backward_bytes(sizes, target, tile, adds_dq, 2) <= target.lds_bytes]
+
+
+def why_not_hopper_backward(problem: Problem, target: pt.Target, shape: TileFmhaShape, adds_dq: bool) -> str | None:
     keys = shape.block_tile[1]
     if keys not in (64, 128) or shape.warps not in (None, keys // LEAST_TILE):
         return f"it takes 64 or 128 keys, with a warp for each 16, and not {shape}"
-    needed = (64 if problem.padded_sizes(64)[0] == 128 else 128, 128)
-    if adds_dq and shape.block_tile != needed:
-        return f"with atomics and this head size it takes the tile {needed}, and not {shape.block_tile}"
+    if adds_dq and shape.block_tile not in (tiles := _hopper_backward_tiles(problem, target, adds_dq)):
+        return f"with atomics and this head size it takes the tile {' or '.join(map(str, tiles))}, and not {shape}"
     return None
 
 
-def _count_portable_backward_bytes(problem: Problem, target: pt.Target, tile: tuple[int, int], stages: int) -> int:
-    (queries, keys), itemsize = tile, problem.dtype.itemsize
-    row_bytes = sum(problem.padded_sizes()) * itemsize + 32
-    owned = 0 if keeps_owned_in_registers(target) else keys * row_bytes
-    copies = 2 if stages_both_ways(target, problem.dtype) else 1
-    exchanged = 2 * (queries + 8) * (keys + 8) * itemsize
-    if target.has("wgmma"):  # which takes the keys, for dq, from a buffer of its own
-        exchanged += keys * problem.padded_sizes()[0] * itemsize
-    return owned + stages * copies * queries * row_bytes + exchanged + 2048
+def _backward_splits(problem: Problem, context: pt.ChoiceContext, shape: TileFmhaShape, blocks_per_unit: int) -> int:
+    sizes, keys = context.sizes, shape.block_tile[1]
+    items, columns = sizes["key_heads"] * lang.ceil_div(sizes["keys"], keys), sizes["queries"] * problem.constants.group
+    most = max(1, sizes["queries"] // (2 * shape.block_tile[0]))  # each head's steps are split
+    return min(_splits(problem, context, blocks_per_unit, items, columns, keys), most)
 
 
-def complete_backward(
-    problem: Problem, target: pt.Target, pipeline: str, shape: TileFmhaShape, adds_dq: bool
-) -> TileFmhaShape:
-    queries, keys = tile = shape.block_tile
-    if pipeline == WARP_SPECIALIZED:
-        sizes = backward_sizes(problem, pipeline, adds_dq)
-        counts = [count_backward_bytes(sizes, target, (keys, queries), stages, adds_dq) for stages in (1, 2, 3)]
-        warps, stages = keys // LEAST_TILE, _most_stages(counts, target)
-    else:
-        wanted = 1 if target.vendor == "amd" else 2
-        counts = [_count_portable_backward_bytes(problem, target, tile, stages) for stages in range(1, wanted + 1)]
-        warps, stages = _portable_warps(keys, target), _most_stages(counts, target)
-    return attrs.evolve(shape, warps=shape.warps or warps, stages=shape.stages or stages)
+def _list_hopper_backward(
+    problem: Problem, context: pt.ChoiceContext, given: TileFmhaShape | None, adds_dq: bool
+) -> Iterator[Choice]:
+    target, sizes = context.target, backward_sizes(problem, WARP_SPECIALIZED, adds_dq)
+    for shape in [given] if given else map(TileFmhaShape, _hopper_backward_tiles(problem, target, adds_dq)):
+        count_bytes = functools.partial(count_backward_bytes, sizes, target, shape.block_tile, adds_dq)
+        shape = _completed(shape, shape.block_tile[1] // LEAST_TILE, 3, count_bytes, target)
+        yield Choice(WARP_SPECIALIZED, shape, _backward_splits(problem, context, shape, 1))
 
 
-def _hopper_backward_tiles(problem: Problem, target: pt.Target, adds_dq: bool) -> list[tuple[int, int]]:
-    sizes = backward_sizes(problem, WARP_SPECIALIZED, adds_dq)
-    if adds_dq:
-        return [(64 if sizes[0] == 128 else 128, 128)]
-    tiles = [(64, 128), (48, 128), (32, 128)]
-    if sum(sizes) <= 128:
-        tiles.insert(0, (128, 128))
-    return [tile for tile in tiles if count_backward_bytes(sizes, target, tile[::-1], 2, False) <= target.lds_bytes]
-
-
-def _portable_backward_tiles(problem: Problem, target: pt.Target) -> list[tuple[int, int]]:
+def _portable_backward_tiles(problem: Problem, target: pt.Target, adds_dq: bool) -> list[Tile]:
+    """More keys in a block make fewer atomics."""
+    size, value_size = problem.padded_sizes()
     tiles = [(32, 64), (16, 64), (16, 32), (16, 16)]
-    if sum(problem.padded_sizes()) * problem.dtype.itemsize > 512:
+    if (size + value_size) * problem.dtype.itemsize > 512:
         tiles = tiles[1:]
-    if problem.padded_sizes()[0] < 64:  # the warps could not share so small a tile of dq
-        tiles = [tile for tile in tiles if tile != (16, 64)]
-    fitting = [tile for tile in tiles if _count_portable_backward_bytes(problem, target, tile, 1) <= target.lds_bytes]
+    elif adds_dq and target.vendor == "nvidia" and size >= 64 and problem.dtype.itemsize == 2:
+        tiles.insert(0, (32, 128))
+    if size % 64:  # four warps could not share a tile of dq
+        tiles = [tile for tile in tiles if tile not in [(16, 64), (32, 128)]]
+    fitting = [tile for tile in tiles if count_portable_backward_bytes(problem, target, tile, 1) <= target.lds_bytes]
     return fitting or tiles[-1:]
 
 
+def _list_portable_backward(
+    problem: Problem, context: pt.ChoiceContext, given: TileFmhaShape | None, adds_dq: bool
+) -> Iterator[Choice]:
+    target = context.target
+    for shape in [given] if given else map(TileFmhaShape, _portable_backward_tiles(problem, target, adds_dq)):
+        count_bytes = functools.partial(count_portable_backward_bytes, problem, target, shape.block_tile)
+        is_amd = target.vendor == "amd"
+        warps = _portable_warps(shape.block_tile[1], 4 if is_amd else 8)
+        shape = _completed(shape, warps, 1 if is_amd else 2, count_bytes, target)
+        blocks = _portable_blocks_per_unit(shape, count_bytes(shape.stages or 1), target)
+        yield Choice(PORTABLE, shape, _backward_splits(problem, context, shape, blocks))
+
+
 def list_backward(
-    problem: Problem, target: pt.Target, pipeline: str | None, shape: TileFmhaShape | None, atomic: bool
-) -> Iterator[Mapping[str, object]]:
-    pipelines = [pipeline or PORTABLE]
-    if pipeline is None and why_not_warp_specialized(problem, target) is None:
-        adds_dq = adds_dq_atomically(problem, target, WARP_SPECIALIZED, atomic)
-        if shape is None or why_not_hopper_backward(problem, shape, adds_dq) is None:
-            pipelines.insert(0, WARP_SPECIALIZED)
-    for each in pipelines:
-        adds_dq = adds_dq_atomically(problem, target, each, atomic)
-        is_hopper = each == WARP_SPECIALIZED
-        tiles = (
-            _hopper_backward_tiles(problem, target, adds_dq) if is_hopper else _portable_backward_tiles(problem, target)
-        )
-        for open_shape in [shape] if shape else map(TileFmhaShape, tiles):
-            yield {"pipeline": each, "shape": complete_backward(problem, target, each, open_shape, adds_dq)}
+    problem: Problem, context: pt.ChoiceContext, pipeline: str | None, shape: TileFmhaShape | None, atomic: bool
+) -> Iterator[Choice]:
+    adds_dq = adds_dq_atomically(problem, WARP_SPECIALIZED, atomic)
+    suits_hopper = shape is None or why_not_hopper_backward(problem, context.target, shape, adds_dq) is None
+    may_be_hopper = pipeline is None and suits_hopper and why_not_warp_specialized(problem, context.target) is None
+    if pipeline == WARP_SPECIALIZED or may_be_hopper:
+        yield from _list_hopper_backward(problem, context, shape, adds_dq)
+    if pipeline != WARP_SPECIALIZED:
+        yield from _list_portable_backward(problem, context, shape, atomic)

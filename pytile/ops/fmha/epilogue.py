@@ -9,7 +9,7 @@ import pytile as pt
 from pytile import lang
 from pytile.ops.fmha.dropout import kept_scale
 from pytile.ops.fmha.problem import Problem
-from pytile.ops.fmha.sequences import Sequence, matrix_of, whole
+from pytile.ops.fmha.sequences import Sequence, matrix_of, one_split, whole
 from pytile.ops.fmha.softmax import RowSums, Units, finite
 from pytile.ops.fmha.tiling import Item, Tiling, scalar
 
@@ -75,10 +75,7 @@ class Epilogue:
         problem, pack, span = self.tiling.problem, self.tiling.pack, whole(item.sequence.queries)
         sums = sums._replace(total=_spoilt_if_unequal(problem, item.sequence, sums.total))
         if self.partials:
-            same = [lang.make_pass_through_transform(length) for length in self.partials.shape]
-            transforms = [*same[:3], lang.make_freeze_transform(item.split), same[4]]
-            own = self.partials.transform(transforms, [[0], [1], [2], [3], [4]], [[0], [1], [2], [], [3]])
-            matrix, width = matrix_of(own, span, item.head, pack), values.shape[1]
+            matrix, width = matrix_of(one_split(self.partials, item.split), span, item.head, pack), values.shape[1]
             for left, tile in [(0, values), (width, sums.largest), (width + 1, sums.total)]:
                 lang.store_tile(lang.make_tile_window(matrix, tile.shape, (top, left)), tile)
             return

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import attrs
 
@@ -116,4 +116,5 @@ class UserFunction:
         with lang.element_by_element(f"the {self.field} function", like), lang.fast_division():
             arguments = {name: self._argument(name, watch) for name in names}
             result = checked_result(self.field, self.function(*(+tile for tile in leading), **arguments))
-        return lang.make_tile(like.distribution or (), "float32" if self.field == "score" else "bool", result)
+        dtype = "float32" if self.field == "score" else "bool"
+        return lang.make_tile(like.distribution or (), dtype, cast(lang.Tile, result))

@@ -12,15 +12,14 @@ from pytile import lang
 from pytile.ops.fmha.array_gradients import ArrayGradients, Collector, Task, differentiate
 from pytile.ops.fmha.dropout import kept_in_kernel, kept_scale
 from pytile.ops.fmha.epilogue import store_rows
+from pytile.ops.fmha.key_sums import KeySums
 from pytile.ops.fmha.problem import LOG2_E, Problem
 from pytile.ops.fmha.query_sums import QuerySums
 from pytile.ops.fmha.sequences import matrix_of, whole
 from pytile.ops.fmha.softmax import Units, hide_on_edge, scores_of
-from pytile.ops.fmha.statistics import StatisticsArray
+from pytile.ops.fmha.statistics import CORRECTION, DELTA, LSE, StatisticsArray
 from pytile.ops.fmha.steps import Walk
 from pytile.ops.fmha.tiling import Block, Item, Tiling
-
-LSE, DELTA, CORRECTION = range(3)  # as in `Statistics`
 
 
 @attrs.frozen(eq=False)
@@ -31,6 +30,7 @@ class BackwardPass:
     statistics: StatisticsArray
     sizes: tuple[int, int]  # of the heads, padded
     results: tuple[str, ...]  # of "dq", "dk" and "dv", those that it sums in registers
+    key_sums: KeySums | None = None  # to which those go, if blocks share each tile's steps
     query_sums: QuerySums | None = None  # to which it adds its part of dq
     arrays: tuple[ArrayGradients, Task] | None = None
 
@@ -71,7 +71,8 @@ class BackwardPass:
 
     def store(self, item: Item, name: str, sums: lang.Tile) -> None:
         factor = kept_scale(self.problem.meaning.dropout) if name == "dv" else self.problem.scale
-        matrix = matrix_of(self.problem.views[name], whole(self.tiling.row_span(item.sequence)), self.owned_head(item))
+        result = self.key_sums.part(name, item.split) if self.key_sums else self.problem.views[name]
+        matrix = matrix_of(result, whole(self.tiling.row_span(item.sequence)), self.owned_head(item))
         store_rows(matrix, item.tile * self.tiling.rows, sums * factor)
 
 

@@ -24,17 +24,16 @@ from pytile.ops.fmha.hopper_feed import (
     share_registers,
 )
 from pytile.ops.fmha.query_sums import HOPPER_WARPS, QuerySums, hopper_warps
-from pytile.ops.fmha.statistics import Statistics
 from pytile.ops.fmha.tiling import Block, Item
 
 _BOX_WIDTH = 256  # the most that TMA takes
 
 
 def count_backward_bytes(
-    sizes: tuple[int, int], target: pt.Target, tile: tuple[int, int], stages: int, adds_dq: bool, items: int = 1
+    sizes: tuple[int, int], target: pt.Target, tile: tuple[int, int], adds_dq: bool, stages: int, items: int = 1
 ) -> int:
-    """The LDS for a `tile` of (rows, columns), with the owned rows of so many `items`."""
-    rows, columns = tile
+    """The LDS for a `tile` of (queries, keys), with the keys of so many `items`. The kernel for dq needs no more."""
+    columns, rows = tile
     total = 2 * (items * rows + stages * columns) * sum(sizes) + stages * columns * 16
     if adds_dq:
         total += 2 * 2 * rows * columns + 4 * columns * sizes[0]
@@ -95,7 +94,7 @@ class _Kernel:
         self.work = work
         tiling, problem, target = work.tiling, work.problem, lang.target()
         rows, columns = tiling.rows, tiling.columns
-        needed = count_backward_bytes(work.sizes, target, (rows, columns), stages, bool(work.query_sums), items=2)
+        needed = count_backward_bytes(work.sizes, target, (columns, rows), bool(work.query_sums), stages, items=2)
         items = 2 if needed <= target.lds_bytes else 1
 
         self.owned = [
@@ -153,7 +152,7 @@ class _Kernel:
         item: Item,
         owned_stage: lang.Index,
         sums: dict[str, lang.Tile],
-        of_rows: Statistics | None,
+        of_rows: list[lang.Tile] | None,
         collector: Collector | None,
     ) -> None:
         work, columns = self.work, self.work.tiling.columns

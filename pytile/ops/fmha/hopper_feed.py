@@ -23,7 +23,7 @@ _NO_ITEM = -1
 
 def share_registers(consumer_warps: int) -> tuple[int | None, int | None]:
     """A producer's and a consumer's. One warpgroup of consumers has all that it can address anyway."""
-    return {4: (None, None), 8: (40, 232), 12: (32, 160)}[consumer_warps]
+    return {4: (None, None), 8: (24, 240), 12: (32, 160)}[consumer_warps]
 
 
 class Box(NamedTuple):

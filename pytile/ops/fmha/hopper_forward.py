@@ -55,7 +55,7 @@ class _Kernel:
         self.items = ItemRing(tiling, items, warps)
         self.k_ring, self.v_ring = (lang.Ring(name, stages, writers=1, readers=warps) for name in "kv")
         self.step_notes = Notes("step_notes", stages, 1)
-        self.turns = lang.Turns("turn", self.teams, _TEAM_WARPS) if self.teams > 1 and TURNS else None
+        self.turns = lang.Turns("turn", self.teams, _TEAM_WARPS) if self.teams > 1 else None
 
     def produce(self, schedule: Schedule) -> None:
         tiling = self.walk.tiling
@@ -146,9 +146,6 @@ class _Kernel:
         lang.wait_group("wgmma", 0, [values])
         with lang.when(last > 0):
             finish_earlier(softmax.sums)
-
-
-TURNS = True
 
 
 def trace_hopper_forward(program: pt.ProgramTrace, walk: Walk, epilogue: Epilogue, warps: int, stages: int) -> None:

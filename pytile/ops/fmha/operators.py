@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
+from typing import Self
 
 import attrs
 import numpy as np
@@ -12,18 +13,20 @@ from pytile import fields
 from pytile.ops.fmha import defaults
 from pytile.ops.fmha.array_gradients import ArrayGradients, Task, plan_array_gradients
 from pytile.ops.fmha.binding import OWN_NAMES, Binder, is_float, user_keywords
-from pytile.ops.fmha.defaults import MOST_SPLITS, PORTABLE, WARP_SPECIALIZED
+from pytile.ops.fmha.defaults import PORTABLE, WARP_SPECIALIZED
 from pytile.ops.fmha.epilogue import plan_epilogue
 from pytile.ops.fmha.functions import keywords_of
 from pytile.ops.fmha.gradients import BackwardPass
 from pytile.ops.fmha.hopper_backward import trace_hopper_backward
 from pytile.ops.fmha.hopper_forward import trace_hopper_forward
+from pytile.ops.fmha.key_sums import plan_key_sums
 from pytile.ops.fmha.portable_backward import trace_portable_backward
 from pytile.ops.fmha.portable_forward import trace_portable_forward
 from pytile.ops.fmha.problem import Band, Meaning, Problem
 from pytile.ops.fmha.query_sums import plan_query_sums
 from pytile.ops.fmha.reference import Reference
 from pytile.ops.fmha.shape import LEAST_TILE, TileFmhaShape
+from pytile.ops.fmha.splitting import MOST_SPLITS
 from pytile.ops.fmha.statistics import find_statistics
 from pytile.ops.fmha.steps import plan_walk
 from pytile.ops.fmha.tiling import Tiling
@@ -44,6 +47,12 @@ def _is_window(value: object) -> bool:
 
 
 _is_function = fields.rule(callable, "a function")
+_is_split = fields.rule(lambda count: fields.is_int(count) and 1 <= count <= MOST_SPLITS, f"from 1 to {MOST_SPLITS}")
+
+
+def _nearby_splits(field: str, given: int | None, best: int | None) -> list[Mapping[str, object]]:
+    nearby = (best // 2, best * 2) if best and not given else ()
+    return [{field: splits} for splits in nearby if 1 <= splits <= MOST_SPLITS]
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -96,6 +105,9 @@ class _Fmha(pt.Operator):
     def check_values(self, arrays: Mapping[str, np.ndarray]) -> None:
         check_values(self._meaning, arrays)
 
+    def size_buckets(self, symbols: pt.Symbols, target: pt.Target) -> Mapping[str, pt.Bucket]:
+        return defaults.size_buckets(Problem(symbols, self._meaning))
+
     def _settled(self, problem: Problem, target: pt.Target, owned: int, why_not: str | None) -> tuple[int, int]:
         """The warps and the stages, once the pipeline has been seen to take the problem. `owned` are a block's rows."""
         assert self.shape and self.shape.warps and self.shape.stages
@@ -126,11 +138,7 @@ class FmhaForward(_Fmha):
     docs/attention.md has the rules.
     """
 
-    split_kv: int | None = attrs.field(
-        default=None,
-        converter=fields.plain,
-        validator=fields.rule(lambda n: fields.is_int(n) and 1 <= n <= MOST_SPLITS, f"from 1 to {MOST_SPLITS}"),
-    )
+    split_kv: int | None = attrs.field(default=None, converter=fields.plain, validator=_is_split)
 
     operand_names = ("q", "k", "v")
     kernel_name = "fmha_forward"
@@ -148,19 +156,13 @@ class FmhaForward(_Fmha):
             binder.bind_lse(is_output=True)
         return binder.binding()
 
-    def size_buckets(self, symbols: pt.Symbols, target: pt.Target) -> Mapping[str, pt.Bucket]:
-        return defaults.size_buckets(Problem(symbols, self._meaning))
-
     def list_candidates(self, context: pt.ChoiceContext) -> Iterator[Mapping[str, object]]:
-        for candidate in defaults.list_forward(
-            Problem(context.symbols, self._meaning), context, self.pipeline, self.shape
-        ):
-            yield {**candidate, "split_kv": self.split_kv or candidate["split_kv"]}
+        problem = Problem(context.symbols, self._meaning)
+        for pipeline, shape, splits in defaults.list_forward(problem, context, self.pipeline, self.shape):
+            yield {"pipeline": pipeline, "shape": shape, "split_kv": self.split_kv or splits}
 
-    def list_refinements(self, best: "FmhaForward") -> Iterator[Mapping[str, object]]:
-        if self.split_kv is None and best.split_kv:
-            nearby = (best.split_kv // 2, best.split_kv * 2)
-            yield from ({"split_kv": splits} for splits in nearby if 1 <= splits <= MOST_SPLITS)
+    def list_refinements(self, best: Self) -> list[Mapping[str, object]]:
+        return _nearby_splits("split_kv", self.split_kv, best.split_kv)
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
         assert self.shape and self.split_kv
@@ -188,16 +190,18 @@ class FmhaBackward(_Fmha):
     It takes the forward call's keywords, and its `o` and `lse`. The gradient of `score` is derived. `gradients` names
     arrays that `score` reads, or "sinks", whose gradients follow `dv`. Results repeat bit for bit, unless `atomic`
     lets blocks add in any order, which is faster. `dq`, `dk`, `dv` and `d_<name>` may be passed, to be written.
+    `split_q` blocks share the queries that each tile of keys meets.
     """
 
     atomic: bool = attrs.field(default=False, validator=fields.flag)
     gradients: tuple[str, ...] = attrs.field(
         default=(), converter=fields.plain, validator=fields.rule(_are_names, "a tuple of names, such as ('bias',)")
     )
+    split_q: int | None = attrs.field(default=None, converter=fields.plain, validator=_is_split)
 
     operand_names = ("q", "k", "v", "o", "lse", "do")
     kernel_name = "fmha_backward"
-    tuned_fields = ("pipeline", "shape")
+    tuned_fields = ("pipeline", "shape", "split_q")
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -231,25 +235,27 @@ class FmhaBackward(_Fmha):
             )
         return binder.binding()
 
-    def size_buckets(self, symbols: pt.Symbols, target: pt.Target) -> Mapping[str, pt.Bucket]:
-        return {}
-
     def list_candidates(self, context: pt.ChoiceContext) -> Iterator[Mapping[str, object]]:
         problem = Problem(context.symbols, self._meaning)
-        return defaults.list_backward(problem, context.target, self.pipeline, self.shape, self.atomic)
+        for pipeline, shape, splits in defaults.list_backward(problem, context, self.pipeline, self.shape, self.atomic):
+            yield {"pipeline": pipeline, "shape": shape, "split_q": self.split_q or splits}
+
+    def list_refinements(self, best: Self) -> list[Mapping[str, object]]:
+        return _nearby_splits("split_q", self.split_q, best.split_q)
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
-        assert self.shape and self.pipeline
+        assert self.shape and self.pipeline and self.split_q
         problem, target, (queries, keys) = Problem(symbols, self._meaning), program.target, self.shape.block_tile
-        adds_dq = defaults.adds_dq_atomically(problem, target, self.pipeline, self.atomic)
-        warps, stages = self._settled(
-            problem, target, keys, defaults.why_not_hopper_backward(problem, self.shape, adds_dq)
-        )
+        adds_dq = defaults.adds_dq_atomically(problem, self.pipeline, self.atomic)
+        why_not = defaults.why_not_hopper_backward(problem, target, self.shape, adds_dq)
+        warps, stages = self._settled(problem, target, keys, why_not)
         problem.require_limits(program)
-        sizes, of_keys = defaults.backward_sizes(problem, self.pipeline, adds_dq), Tiling(problem, True, keys, queries)
+        sizes = defaults.backward_sizes(problem, self.pipeline, adds_dq)
         trace = trace_portable_backward if self.pipeline == PORTABLE else trace_hopper_backward
+        of_keys = Tiling(problem, owns_keys=True, rows=keys, columns=queries, splits=self.split_q)
 
         # 1. What the kernels read, and the sums to which they add.
+        key_sums = plan_key_sums(program, of_keys, sizes) if self.split_q > 1 else None
         query_sums = plan_query_sums(program, of_keys, sizes[0], self.pipeline == WARP_SPECIALIZED) if adds_dq else None
         statistics = find_statistics(program, problem, queries, query_sums.view if query_sums else None)
         names = [name for name in self.gradients if name != "sinks"]
@@ -260,21 +266,24 @@ class FmhaBackward(_Fmha):
         def task(name: Task) -> tuple[ArrayGradients, Task] | None:
             return (arrays, name) if arrays else None
 
-        # 2. The kernels that own keys.
+        # 2. dk and dv.
         walk = plan_walk(program, of_keys, hides_spare_rows=True)
         is_together = defaults.sums_dk_with_dv(problem, target)
         first_task = task("add floats" if adds_dq else "find peaks")
         results = ("dk", "dv") if is_together else ("dk",)
-        trace(program, BackwardPass(walk, statistics, sizes, results, query_sums, first_task), warps, stages)
+        trace(program, BackwardPass(walk, statistics, sizes, results, key_sums, query_sums, first_task), warps, stages)
         if not is_together:
-            trace(program, BackwardPass(walk, statistics, sizes, ("dv",)), warps, stages)
+            trace(program, BackwardPass(walk, statistics, sizes, ("dv",), key_sums), warps, stages)
+        if key_sums:
+            key_sums.join(program)
 
         # 3. dq, and the arrays' gradients.
         if query_sums:
             query_sums.convert(program)
         else:
-            walk = plan_walk(program, Tiling(problem, False, keys, queries), hides_spare_rows=True)
-            trace(program, BackwardPass(walk, statistics, sizes, ("dq",), None, task("add integers")), warps, stages)
+            of_queries = Tiling(problem, owns_keys=False, rows=keys, columns=queries)
+            walk = plan_walk(program, of_queries, hides_spare_rows=True)
+            trace(program, BackwardPass(walk, statistics, sizes, ("dq",), arrays=task("add integers")), warps, stages)
         if arrays:
             arrays.convert(program)
 

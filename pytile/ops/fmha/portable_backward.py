@@ -5,18 +5,31 @@ from collections.abc import Iterable
 import pytile as pt
 from pytile import lang
 from pytile.ops.fmha.gradients import BackwardPass, GradientStep
+from pytile.ops.fmha.problem import Problem
 from pytile.ops.fmha.sequences import matrix_of
 from pytile.ops.fmha.tiling import Block, Item
 
 
-def keeps_owned_in_registers(target: pt.Target) -> bool:
+def _keeps_owned_in_registers(target: pt.Target) -> bool:
     """CDNA has twice the registers, twice the lanes to share a tile, and little LDS."""
     return target.warp_size == 64
 
 
-def stages_both_ways(target: pt.Target, dtype: lang.DType) -> bool:
+def _stages_both_ways(target: pt.Target, dtype: lang.DType) -> bool:
     """Each streamed tile is a factor both as it is and transposed, and AMD reads a transpose from LDS slowly."""
     return not target.has("ldmatrix") and dtype.itemsize == 2
+
+
+def count_portable_backward_bytes(problem: Problem, target: pt.Target, tile: tuple[int, int], stages: int) -> int:
+    """The most LDS that it may take."""
+    (queries, keys), itemsize = tile, problem.dtype.itemsize
+    row_bytes = sum(problem.padded_sizes()) * itemsize + 32
+    owned = 0 if _keeps_owned_in_registers(target) else keys * row_bytes
+    copies = 2 if _stages_both_ways(target, problem.dtype) else 1
+    exchanged = 2 * (queries + 8) * (keys + 8) * itemsize
+    if target.has("wgmma"):  # which takes the keys, for dq, from a buffer of its own
+        exchanged += keys * problem.padded_sizes()[0] * itemsize
+    return owned + stages * copies * queries * row_bytes + exchanged + 2048
 
 
 def _transposed(window: lang.TileWindow) -> lang.TileWindow:
@@ -25,7 +38,7 @@ def _transposed(window: lang.TileWindow) -> lang.TileWindow:
 
 def _held(window: lang.TileWindow, reader: lang.TileDistribution) -> lang.Tile | lang.TileWindow:
     """An operand that serves all of an item's steps. The loop's first barrier orders its stores."""
-    if keeps_owned_in_registers(lang.target()):
+    if _keeps_owned_in_registers(lang.target()):
         return lang.load_tile(window, distribution=reader)
     writer, layout = lang.choose_lds_layout(lang.default_distribution(window.lengths), reader, window.dtype)
     held = lang.make_tile_window(lang.allocate_lds(layout, window.dtype, "owned"), window.lengths)
@@ -71,7 +84,7 @@ class _Kernel:
 
     def _step(self, block: Block, is_edge: lang.Index, stages: tuple[lang.TileWindow, ...]) -> None:
         work, streamed = self.work, stages[:2]
-        if stages_both_ways(lang.target(), work.problem.dtype):
+        if _stages_both_ways(lang.target(), work.problem.dtype):
             turned = dict(zip(work.results, stages[2:]))
         else:
             turned = {name: _transposed(streamed[at]) for name, at in self.factors.items()}
@@ -111,7 +124,7 @@ class _Kernel:
                 lang.make_tile_window(matrix, (columns, size), (tile * columns, 0))
                 for matrix, size in zip(matrices, work.sizes)
             ]
-            if stages_both_ways(lang.target(), work.problem.dtype):
+            if _stages_both_ways(lang.target(), work.problem.dtype):
                 found += [_transposed(found[at]) for at in self.factors.values()]
             if work.tiling.owns_keys:
                 found.append(work.statistics.window(sequence, head, tile))

@@ -2,11 +2,21 @@
 
 import pytile as pt
 from pytile import lang
-from pytile.ops.fmha.epilogue import Epilogue
+from pytile.ops.fmha.epilogue import Epilogue, count_store_bytes
+from pytile.ops.fmha.problem import Problem
 from pytile.ops.fmha.sequences import matrix_of
 from pytile.ops.fmha.softmax import OnlineSoftmax
 from pytile.ops.fmha.steps import Walk
 from pytile.ops.fmha.tiling import Block
+
+
+def count_portable_forward_bytes(problem: Problem, target: pt.Target, tile: tuple[int, int], stages: int) -> int:
+    """The most LDS that it may take."""
+    (rows, columns), sizes, itemsize = tile, problem.padded_sizes(), problem.dtype.itemsize
+    padding = 16 * (columns + sizes[1]) if target.vendor == "amd" else 0
+    staged = stages * (columns * sum(sizes) * itemsize + padding)
+    exchanged = rows * (columns * itemsize + 16)  # where the probabilities have to change threads
+    return max(staged + exchanged, count_store_bytes(rows, sizes[1:], target, itemsize))
 
 
 def trace_portable_forward(program: pt.ProgramTrace, walk: Walk, epilogue: Epilogue, warps: int, stages: int) -> None:

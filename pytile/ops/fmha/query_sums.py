@@ -29,11 +29,12 @@ class QuerySums:
         """With the last axis as [query, size].
 
         On Hopper a tile lies as wgmma's sums do in their registers, a warp after another, so that each thread moves 16
-        bytes at a time and each warp one piece.
+        bytes at a time and each warp one piece. Elsewhere it is transposed, as neighbouring lanes hold neighbouring
+        rows, and their atomics should fill whole sectors.
         """
         *leading, _ = view.shape
         queries, rank = self.of_queries.rows, len(leading)
-        digits, of_rows, of_columns = [queries, self.size], [0], [1]
+        digits, of_rows, of_columns = [self.size, queries], [1], [0]
         if self.is_in_register_order:
             down, across = hopper_warps(queries)
             digits, of_rows, of_columns = [across, down, self.size // across // 8, 8, 4, 2, 2], [1, 5, 3], [0, 2, 4, 6]
@@ -56,7 +57,10 @@ class QuerySums:
                 gemm = lang.WarpgroupGemm((*lengths, 16), problem.dtype, block_warps=hopper_warps(tiling.rows))
                 store_rows(dq, top, lang.load_tile(window, distribution=gemm.c_distribution) * problem.scale, self.size)
             else:
-                lang.store_tile(lang.make_tile_window(dq, lengths, (top, 0)), lang.load_tile(window) * problem.scale)
+                by_columns = lang.default_distribution(lengths[::-1]).transposed()
+                part = lang.cast_tile(lang.load_tile(window, distribution=by_columns) * problem.scale, dq.dtype)
+                part = lang.redistribute(part, lang.default_distribution(lengths))
+                lang.store_tile(lang.make_tile_window(dq, lengths, (top, 0)), part)
 
 
 def plan_query_sums(program: pt.ProgramTrace, of_keys: Tiling, size: int, is_in_register_order: bool) -> QuerySums:

@@ -64,8 +64,8 @@ class Reference:
             if "key_lengths" in self._values:
                 keys = int(np.clip(self._values["key_lengths"][sequence], 0, keys))
             for head in range(heads):
-                of_queries = (*q_batch, head, slice(q_start, q_start + queries))
-                of_keys = (*k_batch, head // group, slice(k_start, k_start + keys))
+                of_queries: tuple[int | slice, ...] = (*q_batch, head, slice(q_start, q_start + queries))
+                of_keys: tuple[int | slice, ...] = (*k_batch, head // group, slice(k_start, k_start + keys))
                 scalars = (np.array(number, np.int32) for number in (sequence, head))
                 yield _Head(of_queries, of_keys, (*scalars, *np.indices((queries, keys), np.int32)))
 

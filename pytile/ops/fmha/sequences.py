@@ -128,3 +128,10 @@ def matrix_of(array: lang.TensorView | PagedView, span: Span, head: lang.Index, 
 def whole(span: Span) -> Span:
     """For results, which are written also where the positions take no part."""
     return span._replace(length=span.stored)
+
+
+def one_split(parts: lang.TensorView, split: lang.Index) -> lang.TensorView:
+    """Of partial results, which are [batch, head, position, split, size]."""
+    transforms = [lang.make_pass_through_transform(length) for length in parts.shape]
+    transforms[3] = lang.make_freeze_transform(split)
+    return parts.transform(transforms, [[0], [1], [2], [3], [4]], [[0], [1], [2], [], [3]])

@@ -1,7 +1,6 @@
 """The backward pass's first launch, which finds what each query contributes to the gradients of all its scores."""
 
 import math
-from typing import NamedTuple
 
 import attrs
 
@@ -20,12 +19,10 @@ _RECOUNTED_KEYS = 32  # in a step
 _SUMMED_SLOTS = 256
 
 
-class Statistics(NamedTuple):
-    """For each query, as tiles that broadcast against the scores."""
-
-    lse: lang.Tile  # in `Units`; +inf for a query that sees nothing, whose probabilities are then 0
-    delta: lang.Tile  # the sum of o * do
-    correction: lang.Tile | None = None  # to the base-2 logarithm of each probability
+# For each query:
+LSE = 0  # in `Units`; +inf for a query that sees nothing, whose probabilities are then 0
+DELTA = 1  # the sum of o * do
+CORRECTION = 2  # to the base-2 logarithm of each probability; only with a score function
 
 
 @attrs.frozen(eq=False)
@@ -58,14 +55,12 @@ class StatisticsArray:
 
     def for_rows(
         self, sequence: Sequence, head: lang.Index, top: lang.Index, scores: lang.TileDistribution
-    ) -> Statistics:
+    ) -> list[lang.Tile]:
         height, width = self.lengths
         queries = lang.tile_coordinates(lang.make_tile(scores.reduced(1), fill=0))[0] + top
         first = (queries // width + self.of_queries.slot_of(sequence, 0)) * height
         batch = sequence.queries.batch
-        return Statistics(
-            *(lang.gather(self.view, batch, head, first + at, queries % width) for at in range(self._count))
-        )
+        return [lang.gather(self.view, batch, head, first + at, queries % width) for at in range(self._count)]
 
 
 def _recounted(tiling: Tiling, sequence: Sequence, head: lang.Index, top: lang.Index, lse: lang.Tile) -> lang.Tile:
@@ -76,7 +71,8 @@ def _recounted(tiling: Tiling, sequence: Sequence, head: lang.Index, top: lang.I
     """
     problem, mask = tiling.problem, Mask(tiling, hides_spare_rows=False)
     size = problem.padded_sizes()[0]
-    correction = lang.make_tile(lse.distribution or (), fill=0)
+    assert lse.distribution is not None
+    correction = lang.make_tile(lse.distribution, fill=0)
     is_coarse = (abs(lse) > _COARSE_LSE) & (lse < math.inf)
     with lang.when(lang.reduce(is_coarse, "max")):
         gemm = lang.BlockGemm((tiling.rows, tiling.columns, size), problem.dtype)
