@@ -24,7 +24,7 @@ class SpecCall(NamedTuple):
     """A call that is yet to be made. A `TensorSpec` stands for a tensor that does not exist yet."""
 
     spec: KernelSpec
-    args: tuple[Tensor | TensorSpec, Tensor | TensorSpec]
+    args: tuple[Tensor | TensorSpec, ...]
     kwargs: Mapping[str, object]
 
 

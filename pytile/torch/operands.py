@@ -13,18 +13,23 @@ from pytile.core.errors import SpecError
 from pytile.torch.tensors import autocast
 
 LAYER_NAMES = ("input", "weight", "bias")
+_OPTIONAL_NAMES = ("bias", "attn_mask")  # these may also have a dtype of their own
 FAILURES = (SpecError, RuntimeError)  # PyTorch raises the second for a tensor that has no shape or no strides
 
 
 def cast_operands(names: Sequence[str], operands: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     """Applies autocast. A compiled call fails after its caller has returned, so it is checked here."""
-    for name, operand in zip(names, operands):
-        if not isinstance(operand, Tensor) and (operand is not None or name != "bias"):
-            raise SpecError(_why_no_tensor(name, operand))
+    require_tensors(names, operands)
     tensors = autocast(*operands)
     if is_compiling():
         check_operands(names, tensors)
     return tensors
+
+
+def require_tensors(names: Sequence[str], operands: Sequence[object]) -> None:
+    for name, operand in zip(names, operands):
+        if not isinstance(operand, Tensor) and (operand is not None or name not in _OPTIONAL_NAMES):
+            raise SpecError(_why_no_tensor(name, operand))
 
 
 def _why_no_tensor(name: str, value: object) -> str:
@@ -39,7 +44,7 @@ def check_operands(names: Sequence[str], operands: Sequence[Tensor | None]) -> N
     first_name, first = given[0]
     for name, tensor in given:
         reason = _why_not_dense(name, tensor) or _why_misplaced(name, tensor, first_name, first)
-        if not reason and name != "bias":  # which may have another dtype
+        if not reason and name not in _OPTIONAL_NAMES:
             reason = _why_wrong_dtype(name, tensor, first_name, first)
         if reason:
             raise SpecError(reason) from None
