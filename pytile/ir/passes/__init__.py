@@ -13,6 +13,7 @@ from pytile.ir.passes.held_operands import refresh_held_operands
 from pytile.ir.passes.narrowing import narrow_indices
 from pytile.ir.passes.overflow import overflow_limits
 from pytile.ir.passes.quads import widen_stores_by_quads
+from pytile.ir.passes.repeats import load_repeats_once
 from pytile.ir.passes.roles import settle_roles
 from pytile.ir.passes.sharing import name_shared_parts
 from pytile.ir.passes.variables import forward_variables
@@ -30,6 +31,7 @@ def _lowered(launch: Launch, program: Program) -> Launch:
     body = name_shared_parts(launch.body)
     body = forward_variables(body)
     body = forward_coordinates(body)
+    body = load_repeats_once(body)
     body = narrow_indices(body)
     body = branch_round_exits(body)
     body = widen_stores_by_quads(body, target)

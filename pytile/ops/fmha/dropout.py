@@ -1,7 +1,7 @@
 """Which probabilities are dropped. That follows from the seed and the position alone, on any tiles and target.
 
 Philox takes forty instructions for four words, of which a thread could use two, or in the backward pass one. So it only
-gives each head two keys, and a hash of ten instructions mixes them with the query and the key.
+gives each head two keys, and a hash of five instructions mixes them with the query and the key.
 """
 
 from typing import TypeVar
@@ -17,20 +17,24 @@ Elements = TypeVar("Elements", lang.Tile, np.ndarray)
 _GOLDEN = 0x9E3779B1  # spreads neighbouring positions over all the bits
 
 
-def _mixed(word: Elements) -> Elements:
-    """MurmurHash3's last step, in which each bit changes half of the result's."""
-    word = (word ^ (word >> 16)) * 0x85EBCA6B
-    word = (word ^ (word >> 13)) * 0xC2B2AE35
+def _folded(word: Elements) -> Elements:
     return word ^ (word >> 16)
+
+
+def _scrambled(word: Elements) -> Elements:
+    """Between two folds, this is MurmurHash3's last step. The upper bits are well mixed without the second."""
+    word = word * 0x85EBCA6B
+    return (word ^ (word >> 13)) * 0xC2B2AE35
 
 
 def is_kept(share: float, seed: Elements, batch: Elements, head: Elements, query: Elements, key: Elements) -> Elements:
     """`share` of them are dropped. A reference passes arrays."""
     counter = (lang.cast_tile(batch, "int64") << 32) + 2 * head
-    for_queries, for_keys = lang.random(seed, counter), lang.random(seed, counter + 1)
-    row = _mixed(lang.cast_tile(query, "uint32") * _GOLDEN + for_queries)
-    word = _mixed(row ^ (lang.cast_tile(key, "uint32") * _GOLDEN + for_keys))
-    return word >= min(round(share * 2**32), 2**32 - 1)
+    of_query, of_key = (
+        _folded(lang.bitcast(position, "uint32") * _GOLDEN + lang.random(seed, counter + at))
+        for at, position in enumerate((query, key))
+    )
+    return _scrambled(_folded(_scrambled(of_query)) ^ of_key) >= min(round(share * 2**32), 2**32 - 1)
 
 
 def kept_scale(share: float) -> float:

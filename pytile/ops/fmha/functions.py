@@ -9,7 +9,8 @@ import attrs
 import pytile as pt
 from pytile import lang
 
-LEADING = {"score": ("s", "batch", "head", "query", "key"), "mask": ("batch", "head", "query", "key")}
+_IS_MACHINERY = True  # so a read belongs to the line of the function that asks for it
+_LEADING = {"score": ("s", "batch", "head", "query", "key"), "mask": ("batch", "head", "query", "key")}
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -23,7 +24,7 @@ def keywords_of(field: str, function: Callable[..., object] | None) -> list[Keyw
     """The parameters that follow those which every such function has."""
     if function is None:
         return []
-    leading = LEADING[field]
+    leading = _LEADING[field]
     wanted = f"it must take ({', '.join(leading)}), and then any arrays and numbers, each under a name of its own"
     try:
         signature = inspect.signature(function)

@@ -12,7 +12,7 @@ import pytile as pt
 from pytile import lang
 from pytile.ops.fmha.functions import Position
 from pytile.ops.fmha.problem import Problem
-from pytile.ops.fmha.sequences import Sequence, Side, Span
+from pytile.ops.fmha.sequences import MOST_POSITIONS, Sequence, Side, Span
 
 
 class Item(NamedTuple):
@@ -119,7 +119,9 @@ class Tiling:
 
     def position(self, block: Block, like: lang.Tile) -> Position:
         rows, columns = lang.tile_coordinates(like)
-        return self.position_at(block.sequence, block.head, rows + block.top, columns + block.left)
+        # With these bounds, a function's reads of neighbouring elements are proved to be vectors.
+        top, left = (lang.bounded(at, 0, 2 * MOST_POSITIONS, "corner") for at in (block.top, block.left))
+        return self.position_at(block.sequence, block.head, rows + top, columns + left)
 
     def position_at(self, sequence: Sequence, head: lang.Index, rows: lang.Tile, columns: lang.Tile) -> Position:
         batch = scalar(sequence.number)
