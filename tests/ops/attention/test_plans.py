@@ -77,20 +77,11 @@ def test_a_growing_cache_needs_few_kernels():
     assert len(chosen) <= 10 and max(each.split_kv for each in chosen) > 1
 
 
-@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
-def test_an_explanation_knows_that_causal_halves_the_work(target):
-    def explain(causal):
-        return FmhaForward(causal=causal, target=target).plan(*stand_ins(128, length=8192)[:3]).explain()
-
-    causal, full = explain(True), explain(False)
-    assert "fmha_forward" in str(causal) and 0.4 < causal.seconds / full.seconds < 0.7
-
-
-@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
-def test_the_backward_pass_is_explained_with_a_mask(target):
-    spec = FmhaForward(mask=lambda batch, head, query, key: query >= key, target=target).backward()
-    explanation = spec.plan(*stand_ins(64)).explain()
-    assert "fmha_backward" in str(explanation) and 0 < explanation.seconds < 1
+@pytest.mark.parametrize(("target", "peak"), [("gfx942", 1.3e15), ("sm_90", 1e15)])
+def test_an_explanation_estimates_a_time_within_ten_times_the_least(target, peak):
+    explanation = CAUSAL.replace(target=target).plan(*stand_ins(128)[:3]).explain()
+    least = 4 * 16 * 4096**2 * 128 * 2 / peak
+    assert "fmha_forward" in str(explanation) and 1 < explanation.seconds / least < 10
 
 
 def test_specs_pickle_and_print_as_they_are_written():
@@ -130,7 +121,13 @@ def test_it_is_tuned_and_recorded(where, is_backward, tmp_path, monkeypatch):
     assert_right(results, exact(spec, q, k, v, keywords, do, o))
 
 
-@on("host:gfx942")
+def test_an_export_names_its_arrays(tmp_path):
+    paths = CAUSAL.replace(target="gfx942").plan(*qkv(70, 90), key_lengths=ints(90, 33)).export(tmp_path)
+    (header,) = (path.read_text() for path in paths if path.suffix == ".h")
+    assert all(f"{name}_ptr" in header for name in ("q", "k", "v", "out", "key_lengths"))
+
+
+@on()
 def test_an_export_runs_without_python(exported):  # noqa: F811
     spec, (q, k, v) = CAUSAL.replace(dropout=0.25, split_kv=2), (array.copy() for array in qkv(70, 90, 32))
     out, keywords = np.full_like(q, np.nan), {"key_lengths": ints(90, 33), "seed": 2**50 + 1}

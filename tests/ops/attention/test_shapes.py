@@ -33,6 +33,22 @@ def test_each_target_dtype_and_head_size(where, dtype, size, value_size):
     check(where, CAUSAL, *arrays, atomic=(size in (32, 96, 128, 192),))
 
 
+@pytest.mark.parametrize(
+    ("where", "dtype", "size", "queries", "atomic"),
+    [("gfx942", F16, 160, 20, (True,)), ("gfx1100", F32, 256, 1, ()), ("gfx1201", F32, 256, 40, (False,))],
+    indirect=["where"],
+    ids=str,
+)
+def test_the_default_tiles_suit_awkward_heads(where, dtype, size, queries, atomic):
+    check(where, CAUSAL, *qkv(queries, 20, size, batch=1, heads=(1, 1), dtype=dtype), atomic=atomic)
+
+
+@on("gfx942")
+def test_a_warp_may_own_32_queries_where_the_keys_are_no_multiple_of_32(where):
+    spec = CAUSAL.replace(shape=pt.TileFmhaShape((64, 48), warps=2))
+    check(where, spec, *qkv(70, 70, batch=1, heads=(1, 1)), atomic=())
+
+
 @on_pipelines()
 @pytest.mark.parametrize(
     ("dtype", "size", "value_size"),
@@ -45,7 +61,7 @@ def test_each_head_size_at_length(where, pipeline, dtype, size, value_size):
 
 
 @on()
-@pytest.mark.parametrize("size", [1, 20, 64, 128, 256])
+@pytest.mark.parametrize("size", [1, 20, 96, 128, 256])
 def test_float32_keeps_all_its_bits(where, size):
     check(where, CAUSAL, *qkv(150, 210, size, dtype=F32), atomic=BOTH)
 

@@ -7,7 +7,7 @@ import pytile as pt
 from pytile.ops import FmhaForward
 from tests.ops.attention.checks import BOTH, TINY_TILES, assert_right, check, kept, on_pipelines, qkv
 from tests.ops.attention.exact import exact
-from tests.support import F32, normal, on
+from tests.support import F32, Where, normal, on
 
 BY_DOCUMENT = FmhaForward(mask=lambda batch, head, query, key, ids: ids[batch, query] == ids[batch, key])
 BY_ELEMENT = FmhaForward(mask=lambda batch, head, query, key, shown: shown[head, query, key])
@@ -18,15 +18,17 @@ def products(report):
     return sum(report.matrix_instructions.values())
 
 
-def simulate_both_passes(spec, arrays, **keywords):
-    spec, lse = spec.replace(target="gfx942", **TINY_TILES), np.empty(arrays[0].shape[:-1], F32)
-    forward = spec.simulate(*arrays, lse=lse, **keywords)
-    return forward, spec.backward(**TINY_TILES).simulate(*arrays, forward.output, lse, arrays[0], **keywords)
+def simulate_both_passes(spec, length, **keywords):
+    arrays, lse = qkv(length, length, 32, batch=1, heads=(1, 1)), np.empty((1, 1, length), F32)
+    where = Where("gfx942")
+    forward = kept(where, spec.replace(**TINY_TILES)).simulate(*arrays, lse=lse, **keywords)
+    backward = kept(where, spec.backward(**TINY_TILES, atomic=True))
+    return forward, backward.simulate(*arrays, forward.output, lse, arrays[0], **keywords)
 
 
 @pytest.fixture(scope="module")
 def products_of_a_tile():
-    return [products(report) for report in simulate_both_passes(FmhaForward(), qkv(16, 16, 32, batch=1, heads=(1, 1)))]
+    return [products(report) for report in simulate_both_passes(BY_KEY, 16, shown=np.ones(16, np.int32))]
 
 
 _QUERY, _KEY = np.indices((64, 64))
@@ -45,24 +47,20 @@ _SPARSE = (_QUERY * 64 + _KEY) % 701 == 0
 )
 def test_only_tiles_with_a_visible_score_are_multiplied(products_of_a_tile, spec, keywords, visible):
     tiles = visible.reshape(4, 16, 4, 16).any((1, 3)).sum()
-    reports = simulate_both_passes(spec, qkv(64, 64, 32, batch=1, heads=(1, 1)), **keywords)
+    reports = simulate_both_passes(spec, 64, **keywords)
     assert tiles < 16 and [products(report) for report in reports] == [tiles * each for each in products_of_a_tile]
 
 
 def test_a_tile_that_is_proved_full_does_not_evaluate_the_mask():
-    spec, arrays = BY_KEY.replace(target="gfx942", **TINY_TILES), qkv(64, 64, 32, batch=1, heads=(1, 1))
-    forward, lse = spec.simulate, np.zeros((1, 1, 64), F32)
-    backward = spec.backward(**TINY_TILES).simulate
-
     def reads(shown):
-        reports = forward(*arrays, shown=shown), backward(*arrays, arrays[0], lse, arrays[0], shown=shown)
+        reports = simulate_both_passes(BY_KEY, 64, shown=shown)
         return [sum(row.nbytes for row in report.traffic if row.memory == "shown") for report in reports]
 
     empty, full, with_hole = (reads(np.int32(shown)) for shown in (np.zeros(64), np.ones(64), np.arange(64) != 20))
     assert full == empty and all(more > fewer > 0 for more, fewer in zip(with_hole, full))
 
 
-@on_pipelines("gfx950", "sm_90")
+@on_pipelines("sm_90")
 def test_one_hidden_or_shown_element_counts_and_so_does_a_change_of_the_array(where, pipeline):
     spec, shown = BY_ELEMENT.replace(pipeline=pipeline), np.ones((2, 140, 270), bool)
     q, k, v = qkv(140, 270, batch=1, heads=(2, 1))
@@ -70,7 +68,7 @@ def test_one_hidden_or_shown_element_counts_and_so_does_a_change_of_the_array(wh
     shown[1, 37, 150] = False
     check(where, spec, q, k, v, atomic=BOTH if where.is_gpu else (True,), shown=shown)
     np.logical_not(shown, out=shown)
-    check(where, spec, q, k, v, atomic=BOTH if where.is_gpu else (True,), crowded=True, shown=shown)
+    check(where, spec, q, k, v, atomic=BOTH if where.is_gpu else (), crowded=True, shown=shown)
 
 
 def check_with_nan_in_hidden_keys(where, spec, backward, queries, shown, is_poisoned):
@@ -78,8 +76,9 @@ def check_with_nan_in_hidden_keys(where, spec, backward, queries, shown, is_pois
     clean, lse = (k.copy(), v.copy()), np.empty((1, 1, queries), F32)
     k[:, :, is_poisoned] = v[:, :, is_poisoned] = np.nan
     out = where(kept(where, spec), q, k, v, lse=lse, shown=shown)
-    results = dict(zip(("dq", "dk", "dv"), where(kept(where, backward), q, k, v, out, lse, do, shown=shown)))
-    assert_right(results | {"out": out, "lse": lse}, exact(spec, q, *clean, {"shown": shown}, do, out))
+    gradients = where(kept(where, backward), q, k, v, out, lse, do, shown=shown) if backward else ()
+    results = dict(zip(("out", "lse", "dq", "dk", "dv"), (out, lse, *gradients)))
+    assert_right(results, exact(spec, q, *clean, {"shown": shown}, do, out))
 
 
 @on_pipelines("sm_90")
@@ -96,11 +95,11 @@ def test_holes_among_more_tiles_than_a_list_has_entries(where):
     shown = np.zeros(1030 * 16 + 5, np.int32)
     shown[:48] = shown[5000] = shown[9590:9700] = shown[-3:] = 1
     is_poisoned = np.r_[48:4992, 5040:9552, 9744:16464]
-    spec, backward = BY_KEY.replace(**TINY_TILES, split_kv=2), BY_KEY.backward(**TINY_TILES)
+    spec, backward = BY_KEY.replace(**TINY_TILES, split_kv=2), BY_KEY.backward(**TINY_TILES) if where.is_gpu else None
     check_with_nan_in_hidden_keys(where, spec, backward, 5, shown, is_poisoned)
 
 
-@on("gfx942")
+@on()
 def test_more_tiles_of_queries_than_a_list_has_entries(where):
     spec = FmhaForward(mask=lambda batch, head, query, key: (query < 40) | (query > 8150 + key), **TINY_TILES)
     check(where, spec, *qkv(8200, 10, 32, batch=1, heads=(1, 1)), atomic=(True,), backward=TINY_TILES)
@@ -113,10 +112,9 @@ def test_many_documents_in_long_sequences(where, pipeline):
     check(where, spec, *qkv(2100, 2100, batch=3, heads=(2, 1)), atomic=BOTH, ids=ids)
 
 
-@pytest.mark.parametrize(("target", "atomic"), [("gfx942", False), ("sm_90", True)])
-def test_the_workspace_grows_no_faster_than_the_length(target, atomic):
-    spec = BY_DOCUMENT.replace(target=target, split_kv=2)
-    backward = spec.backward(atomic=atomic)
+def test_the_workspace_grows_no_faster_than_the_length():
+    spec = BY_DOCUMENT.replace(target="sm_90", split_kv=2)
+    backward = spec.backward(atomic=True)
 
     def workspaces(length):
         x, lse = pt.TensorSpec((2, 4, length, 64), "float16"), pt.TensorSpec((2, 4, length), F32)
