@@ -7,7 +7,7 @@ import pytile as pt
 from pytile.ops import FmhaForward
 from tests.ops.attention.checks import BOTH, assert_right, check, ints, kept, on_pipelines, only_on_gpu, qkv
 from tests.ops.attention.exact import exact
-from tests.support import BF16, F16, F32, among_nan, among_sentinels, assert_only_wrote, normal, on
+from tests.support import BF16, F16, F32, among_nan, among_sentinels, assert_only_wrote, normal, on, unit
 
 CAUSAL = FmhaForward(causal="bottom_right")
 
@@ -74,6 +74,17 @@ def test_lengths_of_one_and_around_a_tile(where, pipeline):
         lengths += [(queries, keys) for queries in (127, 128, 129, 257) for keys in (127, 128, 129, 191, 192, 193, 321)]
     for queries, keys in lengths:
         check(where, spec, *qkv(queries, keys, heads=(2, 2), batch=1), backward={"shape": spec.shape})
+
+
+@pytest.mark.parametrize("where", ["gfx90a"], indirect=True)
+def test_small_probabilities_survive_matrix_units_that_flush_subnormals(where):
+    """Among 2048 keys, many a probability is below fp16's least normal number."""
+    (q, k, v), do = qkv(16, 2048, 32, batch=1, heads=(1, 1)), normal(1, 1, 16, 32, seed=3)
+    spec, expected = FmhaForward(), exact(FmhaForward(), q, k, v, {}, do)
+    o, lse = expected["out"].value.astype(F16), expected["lse"].value.astype(F32)
+    for name, gradient in zip(("dq", "dk", "dv"), where(spec.backward(atomic=True), q, k, v, o, lse, do)):
+        value = expected[name].value
+        assert np.linalg.norm(gradient - value) < 2 * unit(F16) * np.linalg.norm(value), name
 
 
 @on("gfx942")
