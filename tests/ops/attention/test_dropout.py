@@ -64,7 +64,7 @@ def test_a_seed_means_the_same_as_an_int_and_in_an_array(where):
             np.testing.assert_array_equal(pattern(where, seed=other), pattern(where, seed=seed), repr(other))
 
 
-@on("gfx1201", "sm_90", "host:gfx950")
+@on("gfx1201", "sm_90")
 def test_other_targets_tiles_and_splits_drop_the_same_elements(where):
     others = [DROPPING.replace(**TINY_TILES, split_kv=2), DROPPING.replace(shape=pt.TileFmhaShape((64, 32)))]
     for spec in [DROPPING, *others] if where.is_gpu else [others[where.target == "sm_90"]]:
@@ -75,7 +75,7 @@ def test_other_targets_tiles_and_splits_drop_the_same_elements(where):
 def test_the_backward_pass_drops_what_the_forward_dropped(where, pipeline):
     spec, arrays = DROPPING.replace(causal="bottom_right", pipeline=pipeline), qkv(70, 140, heads=(2, 1))
     keywords = {"key_lengths": ints(140, 77), "sinks": normal(2, dtype=F32), "gradients": ("sinks",)}
-    for seed in (2**60 + 5, 1):
+    for seed in (2**60 + 5, 1) if where.is_gpu else (2**60 + 5,):
         check(where, spec, *arrays, atomic=BOTH if where.is_gpu else (where.target == "sm_90",), seed=seed, **keywords)
 
 

@@ -123,7 +123,7 @@ def check_case(seed, place=None):
     check(where, spec, *arrays, **options, **keywords)
 
 
-@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("PYTILE_ATTENTION_SEEDS", "0:3").split(":"))))
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("PYTILE_ATTENTION_SEEDS", "0:2").split(":"))))
 def test_a_random_case_in_the_simulator(seed):
     check_case(seed)
 

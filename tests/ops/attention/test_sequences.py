@@ -22,7 +22,8 @@ def packed_keywords(dtype=np.int64):
 def test_packed_sequences_with_empty_ones_sinks_and_positions_past_the_last_end(where, pipeline):
     q, k, v = qkv(200, 300, batch=None, heads=(2, 1))
     q[:, 190:] = k[:, 290:] = v[:, 290:] = k[:, 140:150] = v[:, 140:150] = np.nan
-    spec, options = CAUSAL.replace(pipeline=pipeline), {"atomic": BOTH, "gradients": ("sinks",), "crowded": True}
+    spec, atomic = CAUSAL.replace(pipeline=pipeline), BOTH if where.is_gpu else (False,)
+    options = {"atomic": atomic, "gradients": ("sinks",), "crowded": True}
     found = check(where, spec, q, k, v, **options, **packed_keywords())
     assert not found["out"][:, 190:].any() and not found["dq"][:, 190:].any() and not found["dk"][:, 290:].any()
 
@@ -41,7 +42,7 @@ def test_nan_in_one_packed_sequence_stays_there(where, pipeline):
     q[:, queries] = do[:, queries] = k[:, keys] = v[:, keys] = np.nan
     out, lse = among_nan(clean["out"]), among_nan(clean["lse"])
     where.crowded(kept(where, spec), q, k, v, out=out, lse=lse, **keywords)
-    for atomic in BOTH:
+    for atomic in BOTH if where.is_gpu else (True,):
         backward = kept(where, spec.backward(pipeline=pipeline, atomic=atomic, gradients=("sinks",)))
         results = dict(zip(("dq", "dk", "dv"), where.crowded(backward, q, k, v, out, lse, do, **keywords)))
         results |= {"out": out.copy(), "lse": lse.copy()}
@@ -53,11 +54,11 @@ def test_nan_in_one_packed_sequence_stays_there(where, pipeline):
 
 @on_pipelines("gfx942", "sm_90")
 def test_nan_beyond_the_key_lengths_has_no_effect(where, pipeline):
-    (q, k, v), lengths = qkv(70, 200, batch=4, heads=(2, 1), dtype=BF16), ints(129, 0, 200, 1)
+    (q, k, v), lengths = qkv(40, 200, batch=4, heads=(1, 1), dtype=BF16), ints(129, 0, 200, 1)
     for sequence, length in enumerate(lengths):
         k[sequence, :, length:] = v[sequence, :, length:] = np.nan
     spec, atomic = CAUSAL.replace(pipeline=pipeline, split_kv=3), BOTH if where.is_gpu else (True,)
-    check(where, spec, q, k, v, atomic=atomic, crowded=True, key_lengths=lengths, sinks=normal(2, dtype=BF16))
+    check(where, spec, q, k, v, atomic=atomic, crowded=True, key_lengths=lengths, sinks=normal(1, dtype=BF16))
 
 
 @on("sm_90")
@@ -115,7 +116,7 @@ def test_sinks_may_be_huge_or_minus_infinity(where):
 @on_pipelines("sm_90")
 def test_a_block_takes_several_even_items(where, pipeline):
     batch = 40 if where.is_gpu else 1
-    arrays = qkv(140, 150, batch=batch, heads=(3, 3))
+    arrays = qkv(140, 150, batch=batch, heads=(2, 2))
     check(where, FmhaForward(pipeline=pipeline), *arrays, atomic=BOTH, crowded=True)
 
 

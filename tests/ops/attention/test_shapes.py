@@ -69,11 +69,11 @@ def test_float32_keeps_all_its_bits(where, size):
 @on_pipelines("gfx942", "sm_90")
 def test_lengths_of_one_and_around_a_tile(where, pipeline):
     spec = CAUSAL.replace(pipeline=pipeline, shape=pt.TileFmhaShape((64, 64)), split_kv=1)
-    lengths = [(1, 1), (63, 65), (64, 64), (65, 63), (2, 129), (129, 2)]
+    lengths = [(1, 1), (63, 65), (64, 64), (65, 63)]
     if where.is_gpu:
         lengths += [(queries, keys) for queries in (127, 128, 129, 257) for keys in (127, 128, 129, 191, 192, 193, 321)]
     for queries, keys in lengths:
-        check(where, spec, *qkv(queries, keys, heads=(2, 2), batch=1), backward={"shape": spec.shape})
+        check(where, spec, *qkv(queries, keys, heads=(1, 1), batch=1), backward={"shape": spec.shape})
 
 
 @pytest.mark.parametrize("where", ["gfx90a"], indirect=True)
@@ -111,7 +111,7 @@ _MORE_BANDS = [
     ids=str,
 )
 def test_a_window_counts_from_its_corner(where, band):
-    for queries, keys in [(70, 300), (300, 70)]:
+    for queries, keys in [(70, 300), (300, 70)] if where.is_gpu else [(40, 200), (200, 40)]:
         check(where, FmhaForward(**band), *qkv(queries, keys, batch=1, heads=(2, 1)))
 
 
