@@ -25,13 +25,12 @@ if __name__ == "__main__":
     backward = attend.backward(gradients=("bias",))
 
     # Recover a bias from the results that it gives.
-    start = np.array(0, "int32")
-    wanted = attend(q, k, v, bias=rng.standard_normal((HEADS, DISTANCES)).astype("float32"), first=start)
+    wanted = attend(q, k, v, bias=rng.standard_normal((HEADS, DISTANCES)).astype("float32"), first=0)
     bias, lse, losses = np.zeros((HEADS, DISTANCES), "float32"), np.empty(q.shape[:-1], "float32"), []
     for _ in range(5):
-        o = attend(q, k, v, lse=lse, bias=bias, first=start)
+        o = attend(q, k, v, lse=lse, bias=bias, first=0)
         losses.append(np.square(o - wanted, dtype="float32").sum() / 2)
-        *_, d_bias = backward(q, k, v, o, lse, o - wanted, bias=bias, first=start)
+        *_, d_bias = backward(q, k, v, o, lse, o - wanted, bias=bias, first=0)
         bias -= 0.02 * d_bias
     assert losses[-1] < losses[0] / 2
     print(f"the loss falls from {losses[0]:.0f} to {losses[-1]:.0f}")
@@ -40,6 +39,6 @@ if __name__ == "__main__":
     table = np.int32([[2, 0, 3, 1]])
     caches = [x[0].reshape(KEY_HEADS, -1, PAGE, SIZE).swapaxes(0, 1)[np.argsort(table[0])] for x in (k, v)]
     paged = [pt.Paged(cache, table) for cache in caches]
-    last = attend(q[:, :, -1:], *paged, bias=bias, first=np.array(LENGTH - 1, "int32"))
-    np.testing.assert_allclose(last, attend(q, k, v, bias=bias, first=start)[:, :, -1:], atol=2e-3)
+    last = attend(q[:, :, -1:], *paged, bias=bias, first=LENGTH - 1)
+    np.testing.assert_allclose(last, attend(q, k, v, bias=bias, first=0)[:, :, -1:], atol=2e-3)
     print("decoding gives the last row")

@@ -162,11 +162,13 @@ class Guesser:
             tile._replace(offsets=in_slots(tile.offsets, slots)) if isinstance(tile, _Loaded) else in_slots(tile, slots)
         )
 
-    def index(self, op: ops.ReadIndex) -> Table:
+    def index(self, op: ops.ReadIndex, values: Mapping[Var, Table]) -> Table:
         tile = self._tiles.get(op.source)
         if isinstance(tile, np.ndarray):
             return tile
         self.guesses.indices.append(op.origin)
+        if op.typical is not None:
+            return tabulate(op.typical, values)
         self._guessed.add(op.variable)
         if op.variable not in self._limits:
             self._unlimited.add(op.variable)

@@ -96,13 +96,14 @@ def _rounds_to_follow(loop: ops.Block) -> int:
     return min(max(2, _FOLLOWED_OPS // len(inside)), 64)
 
 
-def _after_rounds(history: Sequence[Table], rounds: Table) -> Table:
+def _after_rounds(history: Sequence[Table], rounds: Table, may_have_ended: bool) -> Table:
     """Beyond its history, a variable that has moved evenly goes on so, one that has stopped stays, and any other
-    repeats itself.
+    repeats itself. If the loop `may_have_ended` within the history, one round at rest counts as having stopped.
     """
     table = np.stack(np.broadcast_arrays(*history, rounds)[:-1])
     steps, followed = np.diff(table, axis=0), len(history) - 1
-    beyond = np.where(steps[followed // 2 :].any(0), rounds % followed, followed)
+    recent = steps[-1:] if may_have_ended else steps[followed // 2 :]
+    beyond = np.where(recent.any(0), rounds % followed, followed)
     repeating = np.take_along_axis(table, np.where(rounds <= followed, rounds, beyond)[None], axis=0)[0]
     return np.where((steps == steps[0]).all(0), table[0] + rounds * steps[0], repeating)
 
@@ -180,7 +181,7 @@ class Sampler:
             changes = narrowest(np.where(self._declared_under[op.variable], scope.active, anyone))
             self._values[op.variable] = np.where(changes, self._value(op.value), self._values[op.variable])
         elif isinstance(op, ops.ReadIndex):
-            self._values[op.variable] = self._guesser.index(op)
+            self._values[op.variable] = self._guesser.index(op, self._values)
 
     def _loop(self, op: ops.For, scope: Scope, visitor: Visitor | None) -> None:
         start, stop, step = map(self._value, (op.start, op.stop, op.step))
@@ -191,7 +192,8 @@ class Sampler:
             return attrs.evolve(scope.narrowed(number < rounds), loops=(*scope.loops, op))
 
         def restore(number: Table) -> None:
-            self._values.update({variable: _after_rounds(history, number) for variable, history in histories.items()})
+            for variable, history in histories.items():
+                self._values[variable] = _after_rounds(history, number, isinstance(op, ops.While))
 
         def goes_on(number: Table) -> Table:
             assert isinstance(op, ops.While)

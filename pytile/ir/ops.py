@@ -65,6 +65,7 @@ class ReadIndex(Op):
     source: Register
     uniform: bool = False  # the lanes of a warp are known to agree
     scalar: bool = False  # so the first lane's value is taken, which keeps loops and addresses off the vector unit
+    typical: "Index | None" = None  # what an estimate of the speed should take it to be
 
 
 @attrs.frozen(eq=False)

@@ -104,6 +104,10 @@ class Arguments:
         """Whether it was passed as a number, which the kernel gets as a float32."""
         return self._get(name) is NUMBER
 
+    def is_integer(self, name: str) -> bool:
+        """Whether it was passed as an int, under one of the operator's `integer_names` or `exact_names`."""
+        return not isinstance(self._get(name), ArrayLayout | Wrapped | _Number | Constant | list)
+
     def is_quantized(self, name: str) -> bool:
         """Whether it was passed as a `pt.Quantized`, or as gathered rows of one."""
         return isinstance(value := self._get(name), Wrapped) and value.form.is_quantized

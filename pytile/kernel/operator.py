@@ -82,8 +82,8 @@ class OperatorBase:
         return ()
 
     @property
-    def seed_names(self) -> Collection[str]:
-        """The arguments that are ints of up to 64 bits, or arrays. Cut an int into several sizes, with `//` and `%`."""
+    def exact_names(self) -> Collection[str]:
+        """The arguments for which an int stays one, of up to 64 bits, though they may be anything else as usual."""
         return ()
 
     def bind_arguments(self, given: Arguments) -> Binding:
@@ -170,7 +170,7 @@ def bound_by(spec: OperatorBase, given: Arguments) -> Binding:
 def check_class(spec: OperatorBase) -> None:
     """Refuses class attributes that an operator's author got wrong."""
     who, known = type(spec).__name__, attrs.fields_dict(type(spec))
-    for attribute in ("operand_names", "constant_names", "integer_names", "seed_names", "tuned_fields"):
+    for attribute in ("operand_names", "constant_names", "integer_names", "exact_names", "tuned_fields"):
         if isinstance(names := getattr(spec, attribute), str):
             raise SpecError(f"{who}.{attribute} is a string; write a tuple, with a comma, as in ({names!r},).")
     for name in spec.tuned_fields:

@@ -19,7 +19,7 @@ from pytile.runtime.adapters import library_owning
 from pytile.runtime.arrays import ArrayLayout, Library, Location, Place, TensorSpec, is_size
 
 _FLOAT32_LIMIT = float.fromhex("0x1.ffffffp127")  # from here on, float32 rounds to infinity
-SEEDS = range(-(2**63), 2**64)
+EXACT_INTEGERS = range(-(2**63), 2**64)
 
 
 class PassedArray(NamedTuple):
@@ -63,7 +63,11 @@ class _Describer:
         self.array_names: list[str] = []  # with those of TensorSpecs, and of the items of lists
         self.number_names: list[str] = []
         described: dict[str, Described] = {}
-        constant_names, integer_names = operator.constant_names, operator.integer_names
+        constant_names, integer_names, exact_names = (
+            operator.constant_names,
+            operator.integer_names,
+            operator.exact_names,
+        )
         for name, value in self.values.items():
             if name in constant_names and not library_owning(value):
                 described[name] = self._constant(name, value)
@@ -71,8 +75,8 @@ class _Describer:
                 continue
             elif name in integer_names:
                 described[name] = self._integers(name, value)
-            elif name in operator.seed_names and not (library_owning(value) or isinstance(value, TensorSpec)):
-                described[name] = self._seed(name, value)
+            elif name in exact_names and is_int(value):
+                described[name] = self._exact_integer(name, value)
             else:
                 described[name] = self._data(name, value)
         self.arguments = Arguments(operator.kernel_name, described)
@@ -119,9 +123,9 @@ class _Describer:
             raise SpecError(f"{name}={value!r}, but it must be an int between ±{MAX_SIZE}.")
         return int(value)
 
-    def _seed(self, name: str, value: object) -> int:
-        if not is_int(value) or int(value) not in SEEDS:
-            raise SpecError(f"{name}={value!r}, but it must be an int of up to 64 bits, or an array of one.")
+    def _exact_integer(self, name: str, value: int) -> int:
+        if int(value) not in EXACT_INTEGERS:
+            raise SpecError(f"{name}={value}, but an int may have 64 bits at most.")
         return int(value)
 
     def _stand_in(self, name: str, spec: TensorSpec) -> ArrayLayout:

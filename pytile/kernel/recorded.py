@@ -12,7 +12,7 @@ from pytile.kernel.call import Call
 from pytile.kernel.checks import check_sizes
 from pytile.kernel.names import ListItem, Part, part_name
 from pytile.kernel.operator import OperatorBase, bound_by
-from pytile.kernel.passed import SEEDS, PassedArray
+from pytile.kernel.passed import EXACT_INTEGERS, PassedArray
 from pytile.kernel.reading import USERS_CODE
 from pytile.kernel.sizes import Recording, value_of
 from pytile.kernel.wrappers import Wrapped
@@ -49,7 +49,7 @@ class RecordedArguments:
         self.wrappers: dict[str, str] = {}  # the variables of wrappers, whose names one of their arrays may have
         self.arrays: dict[str, RecordedArray] = {}
         self._keeps_sizes = keeps_sizes
-        self._seed_names = call.kernel.spec.seed_names
+        self._exact_names = call.kernel.spec.exact_names
         self._passed = call.passed.arrays | ({"workspace": workspace} if workspace else {})
         originals = described_in(call.passed.arguments)
         described = {name: self._take(name, original) for name, original in originals.items()}
@@ -79,8 +79,8 @@ class RecordedArguments:
             return described
         if self._keeps_sizes:
             return self.recording.constant(variable, described)
-        if name in self._seed_names:
-            self.recording.note(f"{SEEDS.start} <= {variable} < {SEEDS.stop}")
+        if name in self._exact_names:
+            self.recording.note(f"{EXACT_INTEGERS.start} <= {variable} < {EXACT_INTEGERS.stop}")
         else:
             self.recording.note(f"abs({variable}) <= {MAX_SIZE}")
         return self.recording.integer(variable, described)

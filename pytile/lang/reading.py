@@ -14,9 +14,9 @@ from pytile.lang.tile import Tile, with_dtype
 from pytile.lang.trace import emit, in_reference
 
 
-def _read(tile: Tile, slot: Index, variable: Var) -> Index:
+def _read(tile: Tile, slot: Index, variable: Var, typical: Index | None = None) -> Index:
     register = register_of(with_dtype(tile, I32))
-    emit(ops.ReadIndex, variable, register)
+    emit(ops.ReadIndex, variable, register, typical=typical)
     return element(variable, slot) if register.slots > 1 else variable
 
 
@@ -29,10 +29,17 @@ def index_in_slot(tile: Tile, slot: Index, name: str, saturates: bool) -> Index:
     return high * 2**31 + _read(tile & INT32_MAX, slot, Var(f"{name}_low", 0, INT32_MAX))
 
 
-def to_index(scalar: Tile, name: str = "index") -> Index:
-    """Turns a tile of one integer into an index, for a loop's limit or a window's origin. A bool gives a condition."""
+def to_index(scalar: Tile, name: str = "index", typical: Index | None = None) -> Index:
+    """Turns a tile of one integer into an index, for a loop's limit or a window's origin. A bool gives a condition.
+
+    `plan.explain()` has no data. For an int32, it takes the value to be `typical`, and else guesses.
+    """
     if not isinstance(scalar, Tile) or is_float(scalar.dtype) or np.prod(scalar.shape) != 1:
         refuse(f"lang.to_index takes an int32 tile of one element, or one of another integer type, not {scalar!r}.")
+    if typical is not None:
+        if scalar.dtype != I32:
+            refuse(f"lang.to_index takes `typical` for an int32, not {scalar!r}; convert it with lang.cast_tile.")
+        return _read(scalar, 0, Var(name), as_index(typical, "the typical value"))
     if scalar.dtype == BOOL:
         return marked(_read(scalar, 0, Var(name, 0, 1)), is_comparison=True)
     index = index_in_slot(scalar, 0, name, saturates=False)

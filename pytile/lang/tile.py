@@ -14,7 +14,7 @@ import numpy as np
 from pytile.core import dtypes
 from pytile.core.dtypes import BF16, BOOL, F16, F32, F64, I4, I32, I64, U4, U32, U64, DType, DTypeLike, arithmetic_type
 from pytile.core.index import Expr, Index, as_index, bounds, fits_int32, maximum, minimum, refuse_inverted_bool
-from pytile.core.known import Known
+from pytile.core.known import Known, Truth
 from pytile.core.origin import refuse
 from pytile.ir.values import Constant, Operand, Scalar
 from pytile.lang.control import in_32_bits
@@ -54,8 +54,13 @@ _REFLECTED_UFUNCS = {
 }
 
 
+def _has_own_operators(value: object) -> bool:
+    """NumPy's sign by which an operand asks to be left to its reflected methods. Indices mean only NumPy by it."""
+    return getattr(value, "__array_ufunc__", True) is None and not isinstance(value, Expr | Known | Truth)
+
+
 def _operator(function: str) -> Callable[[Tile, Value], Tile]:
-    return lambda self, other: arithmetic(function, self, other)
+    return lambda self, other: NotImplemented if _has_own_operators(other) else arithmetic(function, self, other)
 
 
 def _reflected(function: str) -> Callable[[Tile, Value], Tile]:
@@ -64,6 +69,8 @@ def _reflected(function: str) -> Callable[[Tile, Value], Tile]:
 
 def _in_place(operate: Callable[[Tile, Value], Tile]) -> Callable[[Tile, Value], Tile]:
     def update(self: Tile, other: Value) -> Tile:
+        if _has_own_operators(other):
+            return NotImplemented
         result = operate(self, other)
         if (result.dtype, result.shape) == (self.dtype, self.shape):
             self.assign(result)

@@ -295,3 +295,8 @@ extern "C" const char* host_describe(int opcode, int* facts, int (*k)[16], int (
 }
 
 }  // namespace host
+
+// On a CPU without bf16, clang carries a __bf16 from block to block as a float, and calls this to get it back.
+extern "C" __bf16 __truncsfbf2(float exact) {
+  return __builtin_bit_cast(__bf16, (unsigned short)(__builtin_bit_cast(unsigned, exact) >> 16));
+}

@@ -1,5 +1,7 @@
 """`view[i, j]`, and gathers of rows."""
 
+import re
+
 import attrs
 import numpy as np
 import pytest
@@ -136,3 +138,19 @@ def test_the_reference_reads_zero_outside_too():
     expected = np.pad(other, [(0, 1), (1, 0)])[1:, :-1]
     assert np.array_equal(gemm(a, b, other=other), expected)
     assert np.array_equal(gemm.reference(a, b, other=other), expected)
+
+
+@pt.kernel(grid=1, warps=4)
+def _same_document(ids, out: pt.Out):
+    window = lang.make_tile_window(out, (64, 48))
+    rows, columns = lang.tile_coordinates(lang.make_gemm((64, 48, 16), "float16", block_warps=(4, 1)).zeros())
+    lang.store_tile(window, ids[rows] * 100 + ids[columns - 3])
+
+
+@on("gfx942", "sm_80")
+def test_an_element_that_several_slots_gather_is_loaded_once(where):
+    ids = np.random.default_rng(0).integers(1, 100, 60).astype("int32")
+    out = where(_same_document, ids, np.empty((64, 48), "int32"))
+    assert np.array_equal(out, np.pad(ids, (0, 4))[:, None] * 100 + np.pad(ids, (3, 0))[:48])
+    source = _same_document.replace(target="sm_80").plan(ids, out).source
+    assert re.findall(r"pt_each\(i, (\d+)\) pt_put\(ids", source) == ["2", "12"]

@@ -80,3 +80,10 @@ def test_a_workspace_goes_by_its_users_name_and_no_two_by_the_same():
         program.workspace(name, "float32", (4,))
     names = [space.tensor.name for space in program_of(program).workspaces]
     assert names == ["workspace w", "workspace w 2", "workspace w 3"]
+
+
+def test_no_two_launches_go_by_the_same_name(program):
+    for _ in range(2):
+        with program.launch("clear", [1], 1):
+            pass
+    assert [launch.name for launch in program_of(program).launches] == ["clear", "clear_2"]

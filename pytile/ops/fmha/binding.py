@@ -6,7 +6,7 @@ import numpy as np
 
 import pytile as pt
 from pytile import lang
-from pytile.ops.fmha.functions import Keyword, keywords_of
+from pytile.ops.fmha.functions import Keyword, integer_size, keywords_of
 from pytile.ops.fmha.problem import SEED_PART_BITS, SEED_PARTS, Constants, Meaning
 
 SHARED_KEYWORDS = ("q_offsets", "kv_offsets", "key_lengths", "sinks", "seed")
@@ -50,6 +50,7 @@ class Binder:
         self.views: dict[str, pt.View] = {}
         self.results: dict[str, pt.ArrayLayout] = {}
         self._numbers: list[str] = []
+        self._integers: list[str] = []
         self._ranks: dict[str, int] = {}
 
         self.q = given.array("q")
@@ -195,7 +196,9 @@ class Binder:
             return
         if "seed" not in self.given:
             raise pt.SpecError(f"dropout={dropout} needs a seed; pass seed=1234, and the same to the backward pass.")
-        if not self.given.is_array("seed"):
+        if self.given.is_number("seed"):
+            raise pt.SpecError("seed is a float or a bool; pass an int, or an array of one.")
+        if self.given.is_integer("seed"):
             seed = self.given.integer("seed") % 2**64
             for at, name in enumerate(SEED_PARTS):
                 self.sizes[name] = seed // 2 ** (SEED_PART_BITS * at) % 2**SEED_PART_BITS
@@ -210,6 +213,13 @@ class Binder:
             return
         if self.given.is_number(name):
             self._numbers.append(name)
+            return
+        if self.given.is_integer(name):
+            value = self.given.integer(name)
+            if not -pt.MAX_SIZE <= value <= pt.MAX_SIZE:
+                raise pt.SpecError(f"{name}={value} is beyond ±{pt.MAX_SIZE}; pass a float, or an int64 with no axes.")
+            self._integers.append(integer_size(name))
+            self.sizes[integer_size(name)] = value
             return
         layout = self.given.array(name)
         self._ranks[name] = len(layout.shape)
@@ -252,7 +262,7 @@ class Binder:
     def binding(self) -> pt.Binding:
         group = self.given.specialize(self.q.shape[-3] // self.k_shape[-3])
         constants = Constants(self.size, self.value_size, group, tuple(self._ranks.items()))
-        return pt.Binding(self.sizes, self.views, self.results, self._numbers, constants)
+        return pt.Binding(self.sizes, self.views, self.results, self._numbers, constants, signed=self._integers)
 
 
 def ambiguity(meaning: Meaning) -> str:

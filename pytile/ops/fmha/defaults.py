@@ -42,15 +42,9 @@ def _rounded_up(size: int) -> int:
 
 
 def size_buckets(problem: Problem) -> Mapping[str, pt.Bucket]:
-    """Packed sequences count by their mean length."""
-    count = lang.maximum(problem.queries.sequences, 1)
-    queries, keys = (
-        side.positions if side.ends is None else lang.ceil_div(side.positions, count)
-        for side in (problem.queries, problem.keys)
-    )
     return {
-        "queries": pt.Bucket(queries, _rounded_up),
-        "keys": pt.Bucket(keys, _rounded_up),
+        "queries": pt.Bucket(problem.queries.mean_length, _rounded_up),
+        "keys": pt.Bucket(problem.keys.mean_length, _rounded_up),
         "key_heads": pt.Bucket(problem.queries.sequences * problem.key_heads, _rounded_up),
         "compute_units": pt.Bucket(problem.symbols.compute_units, None),
     }

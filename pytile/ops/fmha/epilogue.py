@@ -10,7 +10,7 @@ from pytile import lang
 from pytile.ops.fmha.dropout import kept_scale
 from pytile.ops.fmha.problem import Problem
 from pytile.ops.fmha.sequences import Sequence, matrix_of, one_split, whole
-from pytile.ops.fmha.softmax import RowSums, Units, finite
+from pytile.ops.fmha.softmax import Boost, RowSums, Units, finite
 from pytile.ops.fmha.tiling import Item, Tiling, scalar
 
 _STORED_COLUMNS = 64  # at a time, which bounds the LDS that they pass through
@@ -48,7 +48,7 @@ def as_column(view: lang.TensorView) -> lang.TensorView:
 def _normalized(problem: Problem, heads: lang.Tile, sums: RowSums) -> tuple[lang.Tile, lang.Tile]:
     """The factor for each row's sum of values, and its `lse`."""
     units, (largest, total) = Units.of(problem), sums
-    factor: lang.Tile | float = kept_scale(problem.meaning.dropout)
+    factor: lang.Tile | float = kept_scale(problem.meaning.dropout) / Boost.of(problem).probabilities
     if "sinks" in problem.views:
         sinks = units.from_natural(lang.gather(problem.views["sinks"], heads))
         larger = lang.maximum(largest, sinks)

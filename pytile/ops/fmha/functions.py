@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, NoReturn, cast
 
 import attrs
 
@@ -38,6 +38,11 @@ def keywords_of(field: str, function: Callable[..., object] | None) -> list[Keyw
     return [Keyword(parameter.name, parameter.default is not parameter.empty) for parameter in further]
 
 
+def integer_size(keyword: str) -> str:
+    """The name of the size as which an int reaches the kernel."""
+    return f"{keyword}_integer"
+
+
 def checked_result(field: str, result: object) -> object:
     if result is None or isinstance(result, tuple | list | str | IndexedArray):
         raise pt.SpecError(f"the {field} function returned {result!r}; it must return one value for each score.")
@@ -63,11 +68,16 @@ class IndexedArray:
             )
         return self.read(coordinates)
 
-    def _refuse_whole(self, *_: object) -> None:
+    def _refuse_whole(self, *_: object, **__: object) -> NoReturn:
         raise pt.SpecError(f"{self.name} is an array, so index it, as in {self.name}[head]; or pass a number.")
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse_whole
-    __lt__ = __le__ = __gt__ = __ge__ = __neg__ = __iter__ = __bool__ = _refuse_whole
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __neg__ = __abs__ = _refuse_whole
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = _refuse_whole
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse_whole
+    __iter__ = __bool__ = __float__ = __index__ = __array__ = _refuse_whole
+    __array_ufunc__ = None  # so tiles and NumPy's arrays leave their operators to those above
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"the array {self.name}"
@@ -98,6 +108,8 @@ class UserFunction:
     ranks: Mapping[str, int]  # of the arrays; one with no axes has a view of one element
 
     def _argument(self, name: str, watch: Watcher) -> object:
+        if integer_size(name) in self.symbols.sizes:
+            return lang.make_tile((), "int32", self.symbols.sizes[integer_size(name)])
         if name not in self.ranks:
             return self.symbols.number(name)
         view = self.symbols.views[name]
@@ -111,8 +123,9 @@ class UserFunction:
 
     def __call__(self, *leading: lang.Tile, watch: Watcher = _unwatched) -> lang.Tile:
         """The result is laid out as the last of the tiles. The function gets copies, which it may change."""
+        asked = [keyword.name for keyword in keywords_of(self.field, self.function)]
         given = (*self.ranks, *self.symbols.scalars)
-        names = [keyword.name for keyword in keywords_of(self.field, self.function) if keyword.name in given]
+        names = [name for name in asked if name in given or integer_size(name) in self.symbols.sizes]
         like = leading[-1]
         with lang.element_by_element(f"the {self.field} function", like), lang.fast_division():
             arguments = {name: self._argument(name, watch) for name in names}

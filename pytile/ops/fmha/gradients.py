@@ -16,7 +16,7 @@ from pytile.ops.fmha.key_sums import KeySums
 from pytile.ops.fmha.problem import LOG2_E, Problem
 from pytile.ops.fmha.query_sums import QuerySums
 from pytile.ops.fmha.sequences import matrix_of, whole
-from pytile.ops.fmha.softmax import Units, hide_on_edge, scores_of
+from pytile.ops.fmha.softmax import Boost, Units, hide_on_edge, scores_of
 from pytile.ops.fmha.statistics import CORRECTION, DELTA, LSE, StatisticsArray
 from pytile.ops.fmha.steps import Walk
 from pytile.ops.fmha.tiling import Block, Item, Tiling
@@ -70,7 +70,10 @@ class BackwardPass:
         return Collector(*self.arrays, scores) if self.arrays else None
 
     def store(self, item: Item, name: str, sums: lang.Tile) -> None:
-        factor = kept_scale(self.problem.meaning.dropout) if name == "dv" else self.problem.scale
+        boost = Boost.of(self.problem)
+        factor = self.problem.scale / boost.d_scores
+        if name == "dv":
+            factor = kept_scale(self.problem.meaning.dropout) / boost.probabilities
         result = self.key_sums.part(name, item.split) if self.key_sums else self.problem.views[name]
         matrix = matrix_of(result, whole(self.tiling.row_span(item.sequence)), self.owned_head(item))
         store_rows(matrix, item.tile * self.tiling.rows, sums * factor)
@@ -101,8 +104,12 @@ class GradientStep:
     def _centred(self, d_probabilities: lang.Tile) -> lang.Tile:
         return self._kept(d_probabilities) * kept_scale(self.work.problem.meaning.dropout) - self.statistic(DELTA)
 
-    def _narrowed(self, tile: lang.Tile) -> lang.Tile:
-        return lang.cast_tile(tile, self.work.problem.dtype)
+    def _as_weights(self, probabilities: lang.Tile) -> lang.Tile:
+        problem = self.work.problem
+        return lang.cast_tile(self._kept(probabilities) * Boost.of(problem).probabilities, problem.dtype)
+
+    def _as_factor(self, d_scores: lang.Tile) -> lang.Tile:
+        return lang.cast_tile(d_scores * Boost.of(self.work.problem).d_scores, self.work.problem.dtype)
 
     def run(
         self, products: lang.Tile, d_probabilities: Callable[[], lang.Tile], use_weights: Callable[[lang.Tile], None]
@@ -121,8 +128,8 @@ class GradientStep:
         hide_on_edge(mask, self.block, self.is_edge, scores)
         probabilities = self._probabilities(scores)
         if "dv" in work.results:
-            use_weights(self._narrowed(self._kept(probabilities)))
-        return self._narrowed(probabilities * self._centred(d_probabilities())) if work.needs_score_gradients else None
+            use_weights(self._as_weights(probabilities))
+        return self._as_factor(probabilities * self._centred(d_probabilities())) if work.needs_score_gradients else None
 
     def _through_function(self, products: lang.Tile, d_probabilities: lang.Tile) -> tuple[lang.Tile, lang.Tile]:
         """A function and its slope may be NaN where they are hidden, so an edge is masked last.
@@ -138,15 +145,13 @@ class GradientStep:
                 names = self.collector.names if self.collector else []
                 scores, pullback, reads = differentiate(function, names, products * work.problem.scale, position)
                 probabilities = self._probabilities(scores)
-                found = [self._kept(probabilities), *pullback(probabilities * self._centred(d_probabilities))]
-                # A score of -inf counts as hidden, though the function's slope there may be infinite.
-                is_seen = probabilities != 0
+                of_scores, *of_reads = pullback(probabilities * self._centred(d_probabilities))
                 if is_edge:
-                    is_seen = is_seen & work.walk.mask.visible(self.block, products)
-                    found[0] = lang.where(is_seen, found[0], 0.0)
-                weights.assign(found[0])
-                d_scores.assign(lang.where(is_seen, found[1], 0.0))
-                for read, terms in zip(reads, found[2:]):
+                    probabilities = lang.where(work.walk.mask.visible(self.block, products), probabilities, 0.0)
+                is_seen = probabilities != 0  # so a score of -inf counts as hidden too
+                weights.assign(self._as_weights(probabilities))
+                d_scores.assign(self._as_factor(lang.where(is_seen, of_scores, 0.0)))
+                for read, terms in zip(reads, of_reads):
                     assert self.collector is not None
                     self.collector.take(read, lang.where(is_seen, terms, 0.0))
         return weights, d_scores

@@ -90,8 +90,8 @@ class _QueryParts:
 
 
 class _Kernel:
-    def __init__(self, work: BackwardPass, warps: int, stages: int) -> None:
-        self.work = work
+    def __init__(self, work: BackwardPass, schedule: Schedule, warps: int, stages: int) -> None:
+        self.work, self.schedule = work, schedule
         tiling, problem, target = work.tiling, work.problem, lang.target()
         rows, columns = tiling.rows, tiling.columns
         needed = count_backward_bytes(work.sizes, target, (columns, rows), bool(work.query_sums), stages, items=2)
@@ -108,7 +108,7 @@ class _Kernel:
         self.parts = _QueryParts(work, work.query_sums) if work.query_sums else None
         if tiling.owns_keys:
             self.streamed.append(Stages("statistics", work.statistics.view, work.statistics.lengths, stages, False))
-        self.items = ItemRing(tiling, items, warps)
+        self.items = ItemRing(schedule, items, warps)
         self.ring = lang.Ring("steps", stages, writers=1, readers=warps)
         self.step_notes = Notes("step_notes", stages, 2)
 
@@ -123,10 +123,10 @@ class _Kernel:
         self.step_notes.write(self.ring.acquire(use), [2 * tile + is_edge, head])
         fill(self.ring, use, list(zip(self.streamed, boxes)))
 
-    def produce(self, schedule: Schedule) -> None:
+    def produce(self) -> None:
         work, tiling = self.work, self.work.tiling
         rounds, uses = lang.IndexVariable(0, "rounds"), lang.IndexVariable(0, "uses")
-        for item in schedule.each_item():
+        for item in self.schedule.each_item():
             round, count = counted(rounds.get()), lang.IndexVariable(0, "count")
             for member in lang.range(tiling.item_heads, name="member"):
                 count.set(count.get() + work.walk.steps(item, item.head + member).length)
@@ -224,8 +224,8 @@ class _Kernel:
 def trace_hopper_backward(program: pt.ProgramTrace, work: BackwardPass, warps: int, stages: int) -> None:
     schedule = Schedule.plan(program, work.tiling)
     with program.launch(work.name, schedule.grid, PRODUCER_WARPS + warps):
-        kernel = _Kernel(work, warps, stages)
+        kernel = _Kernel(work, schedule, warps, stages)
         with as_producer(warps):
-            kernel.produce(schedule)
+            kernel.produce()
         with lang.role("consumer", warps, registers=share_registers(warps)[1]):
             kernel.consume()

@@ -80,8 +80,8 @@ class Notes:
         for at, value in enumerate(values):
             lang.scatter(self._lds, lang.make_tile((), "int32", value), stage, at)
 
-    def read(self, stage: lang.Index, at: int) -> lang.Index:
-        return read_index(self._lds, stage, at)
+    def read(self, stage: lang.Index, at: int, typical: lang.Index = 0) -> lang.Index:
+        return read_index(self._lds, stage, at, typical=typical)
 
     def read_all(self, stage: lang.Index) -> list[lang.Index]:
         return [counted(self.read(stage, at)) for at in range(self._count)]
@@ -124,7 +124,8 @@ class Schedule:
             number.set(number.get() + lang.grid_size())
             if self.counter:
                 with lang.when(self.count > lang.grid_size()):
-                    number.set(lang.grid_size() + lang.to_index(lang.fetch_update(self.counter, 1, 0)))
+                    taken = lang.fetch_update(self.counter, 1, 0)
+                    number.set(lang.grid_size() + lang.to_index(taken, typical=number.get() - lang.grid_size()))
 
 
 class Handed(NamedTuple):
@@ -139,8 +140,8 @@ class Handed(NamedTuple):
 class ItemRing:
     """Hands over each item's note, with the tiles that stay in LDS for all its steps."""
 
-    def __init__(self, tiling: Tiling, stages: int, consumer_warps: int) -> None:
-        self._tiling = tiling
+    def __init__(self, schedule: Schedule, stages: int, consumer_warps: int) -> None:
+        self._tiling, self._count = schedule.tiling, schedule.count
         self.ring = lang.Ring("items", stages, writers=1, readers=consumer_warps)
         self._notes = Notes("item_notes", stages, _ITEM_NOTE)
 
@@ -152,13 +153,25 @@ class ItemRing:
         self._notes.write(self.ring.acquire(round), [_NO_ITEM])
         self.ring.commit(round)
 
+    def _read_steps(self, round: lang.Index) -> lang.Index:
+        tiling = self._tiling
+        steps = lang.ceil_div(tiling.typical_tiles, tiling.splits) * (tiling.item_heads if tiling.owns_keys else 1)
+        rounds = lang.ceil_div(self._count - lang.block_id(), lang.maximum(lang.grid_size(), 1))
+        typical = lang.where(round < rounds, steps, _NO_ITEM)
+        return self._notes.read(round % self.ring.stages, 0, typical)
+
     def each_item(self) -> Iterator[Handed]:
         """The caller releases each one."""
         rounds = lang.IndexVariable(0, "rounds")
-        for _ in lang.while_loop(lambda: self._notes.read(self.ring.wait(counted(rounds.get())), 0) != _NO_ITEM):
+
+        def is_item() -> lang.Index:
+            self.ring.wait(counted(rounds.get()))
+            return self._read_steps(counted(rounds.get())) != _NO_ITEM
+
+        for _ in lang.while_loop(is_item):
             round = counted(rounds.get())
-            steps, *note = self._notes.read_all(round % self.ring.stages)
-            yield Handed(round, round % self.ring.stages, steps, note)
+            stage = round % self.ring.stages
+            yield Handed(round, stage, counted(self._read_steps(round)), self._notes.read_all(stage)[1:])
             rounds.set(round + 1)
 
     def item_of(self, note: Sequence[lang.Index]) -> Item:

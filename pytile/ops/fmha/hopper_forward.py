@@ -40,8 +40,8 @@ def count_forward_bytes(problem: Problem, target: pt.Target, tile: tuple[int, in
 
 
 class _Kernel:
-    def __init__(self, walk: Walk, epilogue: Epilogue, stages: int) -> None:
-        self.walk, self.epilogue = walk, epilogue
+    def __init__(self, walk: Walk, schedule: Schedule, epilogue: Epilogue, stages: int) -> None:
+        self.walk, self.schedule, self.epilogue = walk, schedule, epilogue
         tiling, target = walk.tiling, lang.target()
         problem, rows, columns = tiling.problem, tiling.rows, tiling.columns
         size, value_size = problem.padded_sizes()
@@ -52,12 +52,12 @@ class _Kernel:
         self.q = Stages("q", problem.views["q"], (rows, size), items, is_ragged=False)  # its spare rows are dropped
         self.k = Stages("k", problem.views["k"], (columns, size), stages, is_ragged=False)  # and its scores hidden
         self.v = Stages("v", problem.views["v"], (columns, value_size), stages, problem.is_ragged)
-        self.items = ItemRing(tiling, items, warps)
+        self.items = ItemRing(schedule, items, warps)
         self.k_ring, self.v_ring = (lang.Ring(name, stages, writers=1, readers=warps) for name in "kv")
         self.step_notes = Notes("step_notes", stages, 1)
         self.turns = lang.Turns("turn", self.teams, _TEAM_WARPS) if self.teams > 1 else None
 
-    def produce(self, schedule: Schedule) -> None:
+    def produce(self) -> None:
         tiling = self.walk.tiling
         rounds, uses = lang.IndexVariable(0, "rounds"), lang.IndexVariable(0, "uses")
         # The values are a step behind the keys. The first step gets zeros, from beyond the array.
@@ -68,7 +68,7 @@ class _Kernel:
             batch, head, position, rows = (at.get() for at in values)
             fill(self.v_ring, use, [(self.v, Box(batch, head, counted(position), rows))])
 
-        for item in schedule.each_item():
+        for item in self.schedule.each_item():
             steps, keys = self.walk.steps(item, item.head), item.sequence.keys
             count = lang.maximum(steps.length, 1)  # an item that sees nothing takes a tile beyond the keys
             round, first = counted(rounds.get()), counted(uses.get())
@@ -151,8 +151,8 @@ class _Kernel:
 def trace_hopper_forward(program: pt.ProgramTrace, walk: Walk, epilogue: Epilogue, warps: int, stages: int) -> None:
     schedule = Schedule.plan(program, walk.tiling)
     with program.launch("fmha_forward", schedule.grid, PRODUCER_WARPS + warps):
-        kernel = _Kernel(walk, epilogue, stages)
+        kernel = _Kernel(walk, schedule, epilogue, stages)
         with as_producer(warps):
-            kernel.produce(schedule)
+            kernel.produce()
         with lang.role("consumer", _TEAM_WARPS, copies=kernel.teams, registers=share_registers(warps)[1]) as team:
             kernel.consume(team)

@@ -81,8 +81,6 @@ class _Fmha(pt.Operator):
         default=None, validator=fields.instance_of(TileFmhaShape, "pt.TileFmhaShape((128, 64))")
     )
 
-    seed_names = ("seed",)
-
     def __attrs_post_init__(self) -> None:
         who = type(self).__name__
         if self.corner and not self._meaning.band.hides_keys:
@@ -102,6 +100,10 @@ class _Fmha(pt.Operator):
         corner = self.causal if isinstance(self.causal, str) else self.corner
         return Meaning(Band(left, 0 if self.causal else right, corner), self.scale, self.score, self.mask, self.dropout)
 
+    @property
+    def exact_names(self) -> list[str]:
+        return ["seed", *(keyword.name for keyword in user_keywords(self._meaning))]
+
     def check_values(self, arrays: Mapping[str, np.ndarray]) -> None:
         check_values(self._meaning, arrays)
 
@@ -116,6 +118,12 @@ class _Fmha(pt.Operator):
             raise pt.SpecError(f"the pipeline {WARP_SPECIALIZED!r} cannot serve this call: {reason}.")
         if owned % (LEAST_TILE * self.shape.warps):
             raise pt.SpecError(f"{self.shape} has a block own {owned} positions, and each warp needs a multiple of 16.")
+        stepped = sum(self.shape.block_tile) - owned
+        if target.warp_size == 64 and owned % (32 * self.shape.warps) == 0 and stepped % 32:
+            raise pt.SpecError(
+                f"{self.shape} gives each warp a multiple of 32 positions, which on {target} needs steps of a multiple "
+                f"of 32 too, and not {stepped}; change that length, or use {owned // LEAST_TILE} warps."
+            )
         return self.shape.warps, self.shape.stages
 
     def name_plan(self, symbols: pt.Symbols) -> str:

@@ -36,10 +36,12 @@ def _transposed(window: lang.TileWindow) -> lang.TileWindow:
     return lang.make_tile_window(window.view.mT, window.lengths[::-1], window.origin[::-1])
 
 
-def _held(window: lang.TileWindow, reader: lang.TileDistribution) -> lang.Tile | lang.TileWindow:
+def _held(window: lang.TileWindow, reader: lang.TileDistribution, has_room: bool) -> lang.Tile | lang.TileWindow:
     """An operand that serves all of an item's steps. The loop's first barrier orders its stores."""
     if _keeps_owned_in_registers(lang.target()):
         return lang.load_tile(window, distribution=reader)
+    if not has_room:  # so each step reads it again, mostly from the cache
+        return window
     writer, layout = lang.choose_lds_layout(lang.default_distribution(window.lengths), reader, window.dtype)
     held = lang.make_tile_window(lang.allocate_lds(layout, window.dtype, "owned"), window.lengths)
     lang.store_tile(held, lang.load_tile(window, distribution=writer))
@@ -60,7 +62,10 @@ class _Kernel:
             lang.make_tile_window(matrix_of(work.problem.views[name], span, head), (rows, size), (self.top, 0))
             for name, size in zip(work.owned_names, work.sizes)
         ]
-        self.owned = [_held(window, gemm.a_distribution) for window, gemm in zip(windows, self.across)]
+        has_room = (
+            count_portable_backward_bytes(work.problem, lang.target(), (columns, rows), 1) <= lang.target().lds_bytes
+        )
+        self.owned = [_held(window, gemm.a_distribution, has_room) for window, gemm in zip(windows, self.across)]
 
         # 2. Those that give the results. Each takes the transpose of one streamed tile.
         self.factors = {name: 1 if name == "dv" else 0 for name in work.results}

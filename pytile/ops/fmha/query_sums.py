@@ -6,6 +6,7 @@ import pytile as pt
 from pytile import lang
 from pytile.ops.fmha.epilogue import store_rows
 from pytile.ops.fmha.sequences import matrix_of, whole
+from pytile.ops.fmha.softmax import Boost
 from pytile.ops.fmha.tiling import Tiling
 
 HOPPER_WARPS = 8
@@ -52,13 +53,14 @@ class QuerySums:
             lang.exit_if(tiling.holds_tile(item.sequence, item.tile) == 0)
             span, slot = whole(item.sequence.queries), tiling.slot_of(item.sequence, item.tile)
             window = lang.make_tile_window(self.as_tiles(self.view), lengths, (span.batch, item.head, slot, 0, 0))
+            scale = problem.scale / Boost.of(problem).d_scores
             dq, top = matrix_of(problem.views["dq"], span, item.head), item.tile * tiling.rows
             if self.is_in_register_order:
                 gemm = lang.WarpgroupGemm((*lengths, 16), problem.dtype, block_warps=hopper_warps(tiling.rows))
-                store_rows(dq, top, lang.load_tile(window, distribution=gemm.c_distribution) * problem.scale, self.size)
+                store_rows(dq, top, lang.load_tile(window, distribution=gemm.c_distribution) * scale, self.size)
             else:
                 by_columns = lang.default_distribution(lengths[::-1]).transposed()
-                part = lang.cast_tile(lang.load_tile(window, distribution=by_columns) * problem.scale, dq.dtype)
+                part = lang.cast_tile(lang.load_tile(window, distribution=by_columns) * scale, dq.dtype)
                 part = lang.redistribute(part, lang.default_distribution(lengths))
                 lang.store_tile(lang.make_tile_window(dq, lengths, (top, 0)), part)
 

@@ -71,6 +71,8 @@ class Reference:
 
     def _call(self, field: str, leading: Sequence[np.ndarray], watch: _Watcher | None = None) -> np.ndarray:
         def argument(name: str) -> object:
+            if self._given.is_integer(name):
+                return np.array(self._given.integer(name), np.int32)
             value = self._values[name]
             if self._given.is_number(name):
                 return value

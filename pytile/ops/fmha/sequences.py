@@ -29,9 +29,9 @@ class Sequence(NamedTuple):
     keys: Span
 
 
-def read_index(view: lang.TensorView, *coordinates: lang.Index) -> lang.Index:
-    """One integer, or 0 outside the view."""
-    return lang.to_index(lang.gather(view, *coordinates))
+def read_index(view: lang.TensorView, *coordinates: lang.Index, typical: lang.Index) -> lang.Index:
+    """One int32, or 0 outside the view."""
+    return lang.to_index(lang.gather(view, *coordinates), typical=typical)
 
 
 def _read_position(view: lang.TensorView, at: lang.Index, low: lang.Index, high: lang.Index) -> lang.Index:
@@ -60,6 +60,10 @@ class Side:
     @property
     def batches(self) -> lang.Index:
         return self.sequences if self.ends is None else 1
+
+    @property
+    def mean_length(self) -> lang.Index:
+        return self.positions if self.ends is None else lang.ceil_div(self.positions, lang.maximum(self.sequences, 1))
 
     def span(self, sequence: lang.Index) -> Span:
         is_real = sequence < self.sequences

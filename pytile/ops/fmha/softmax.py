@@ -34,6 +34,20 @@ class Units(NamedTuple):
         return lang.exp2(difference * self.after)
 
 
+class Boost(NamedTuple):
+    """Factors for what is rounded to 16 bits and then multiplied. The results are divided by them again.
+
+    gfx90a's matrix instructions take fp16 below 2**-14 for zero, and in a long row that is most probabilities.
+    """
+
+    probabilities: float
+    d_scores: float  # which have no bound, so a large factor would make them overflow
+
+    @staticmethod
+    def of(problem: Problem) -> "Boost":
+        return Boost(2.0**14, 2.0**6) if lang.target().name == "gfx90a" and problem.dtype == "float16" else Boost(1, 1)
+
+
 class RowSums(NamedTuple):
     """For each row: its largest score, in `Units`, and the sum of its powers relative to that."""
 
@@ -86,4 +100,4 @@ class OnlineSoftmax:
         largest.assign(larger)
         if tiling.problem.meaning.dropout:
             powers = lang.where(kept_in_kernel(tiling.problem, tiling.position(block, powers)), powers, 0.0)
-        return powers, shrink
+        return powers * Boost.of(tiling.problem).probabilities, shrink

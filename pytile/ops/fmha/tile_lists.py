@@ -56,11 +56,14 @@ class TileLists:
         place, run = self.place(sequence, head, tile), _run_length(self.tiling, sequence)
         # Offsets that are out of order can leave a list unwritten, and must not lead outside an array.
         tiles = lang.ceil_div(self.tiling.column_span(sequence).length, self.tiling.columns)
-        count = lang.bounded(lang.clip(read_index(self.lists, *place, 0), 0, tiles), 0, MOST_POSITIONS, "steps")
+        listed = read_index(self.lists, *place, 0, typical=self.tiling.typical_tiles)
+        count = lang.bounded(lang.clip(listed, 0, tiles), 0, MOST_POSITIONS, "steps")
 
         def read(step: lang.Index) -> tuple[lang.Index, lang.Index]:
             # The portable loop looks ahead, at the first step even where there is none.
-            entry = read_index(self.lists, *place, lang.where(step < count, 1 + step // run, 0))
+            entry = read_index(
+                self.lists, *place, lang.where(step < count, 1 + step // run, 0), typical=2 * (step // run)
+            )
             entry = lang.clip(entry, 0, 2 * _ENTRIES)
             return lang.let("listed_tile", entry // 2 * run + step % run), entry % 2
 

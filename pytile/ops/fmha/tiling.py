@@ -87,6 +87,16 @@ class Tiling:
         meaning = self.problem.meaning
         return not (meaning.band.hides_keys or meaning.mask or self.problem.is_ragged)
 
+    @property
+    def typical_tiles(self) -> lang.Index:
+        """Those that a tile of rows meets in each head, for estimates."""
+        (left, right, _), columns = self.problem.meaning.band, self.column_side.mean_length
+        if self.problem.mask or left is not None or right is not None:
+            columns -= lang.minimum(columns, self.row_side.mean_length) // 2
+        if left is not None and right is not None:
+            columns = lang.minimum(columns, min(left + right, MOST_POSITIONS) + self.rows)
+        return lang.ceil_div(columns, self.columns)
+
     def count_items(self, program: pt.ProgramTrace) -> lang.Index:
         count = self.row_side.batches * (self.problem.heads // self.item_heads) * self.slots * self.splits
         program.require_at_most(count, 2**30, f"there are {{}} tiles, and {2**30} may be; split the problem.")

@@ -134,3 +134,12 @@ def test_a_function_that_reads_a_rebound_variable_is_traced_again(where):
     narrow = check(where, spec, *arrays, atomic=())["out"]
     reach = 9
     assert np.any(check(where, spec, *arrays, atomic=())["out"] != narrow)
+
+
+@on("gfx942")
+def test_an_int_stays_an_int_and_so_can_index(where):
+    spec = where.spec(FmhaForward(mask=lambda batch, head, query, key, shown, shift: shown[key + shift]))
+    (q, k, v), shown = qkv(3, 20, batch=1, heads=(1, 1)), np.arange(30) == 12
+    for shift in (0, 7, -5):
+        assert np.array_equal(where(spec, q, k, v, shown=shown, shift=shift)[0, 0, 0], v[0, 0, 12 - shift])
+    assert np.array_equal(spec.reference(q, k, v, shown=shown, shift=3)[0, 0, 0], v[0, 0, 9])

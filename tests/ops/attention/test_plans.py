@@ -78,10 +78,10 @@ def test_a_growing_cache_needs_few_kernels():
 
 
 @pytest.mark.parametrize(("target", "peak"), [("gfx942", 1.3e15), ("sm_90", 1e15)])
-def test_an_explanation_estimates_a_time_within_ten_times_the_least(target, peak):
+def test_an_explanation_estimates_a_time_within_a_few_times_the_least(target, peak):
     explanation = CAUSAL.replace(target=target).plan(*stand_ins(128)[:3]).explain()
     least = 4 * 16 * 4096**2 * 128 * 2 / peak
-    assert "fmha_forward" in str(explanation) and 1 < explanation.seconds / least < 10
+    assert "fmha_forward" in str(explanation) and 1 < explanation.seconds / least < 6
 
 
 def test_specs_pickle_and_print_as_they_are_written():
@@ -134,3 +134,10 @@ def test_an_export_runs_without_python(exported):  # noqa: F811
     call = exported(spec, q, k, v, **keywords)
     assert call(q_ptr=q, k_ptr=k, v_ptr=v, out_ptr=out, key_lengths_ptr=keywords["key_lengths"]) is None
     assert_right({"out": out}, exact(spec, q, k, v, keywords))
+
+
+def test_an_explanation_counts_the_steps_of_both_backward_kernels():
+    q, k, v = stand_ins(128)[:3]
+    lse = pt.TensorSpec(q.shape[:-1], "float32")
+    seconds = CAUSAL.replace(target="sm_90").backward().plan(q, k, v, q, lse, q).explain().seconds
+    assert 1 < seconds / (7 * 4 * 16 * 4096**2 * 128 / 1e15) < 3

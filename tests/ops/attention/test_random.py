@@ -93,7 +93,8 @@ def _draw_tiles(rng):
     """The spec's own choice, the portable pipeline, or tiles so small that they suit every head."""
     tile, stages = rng.choice([(16, 16), (16, 32), (32, 16)]), rng.choice([None, 1])
     return rng.choices(
-        [{}, {"pipeline": "portable"}, {"pipeline": "portable", "shape": pt.TileFmhaShape(tile, 1, stages)}], [7, 2, 1]
+        [{}, {"pipeline": "portable"}, {"pipeline": "portable", "shape": pt.TileFmhaShape(tile, None, stages)}],
+        [7, 2, 1],
     )[0]
 
 

@@ -7,7 +7,19 @@ import pytile as pt
 from pytile.ops import FmhaForward
 from tests.ops.attention.checks import BOTH, assert_right, check, ints, kept, on_pipelines, only_on_gpu, qkv
 from tests.ops.attention.exact import exact
-from tests.support import BF16, F16, F32, among_nan, among_sentinels, assert_only_wrote, normal, on, unit
+from tests.support import (
+    BF16,
+    F16,
+    F32,
+    Where,
+    among_nan,
+    among_sentinels,
+    assert_only_wrote,
+    normal,
+    on,
+    refusal,
+    unit,
+)
 
 CAUSAL = FmhaForward(causal="bottom_right")
 
@@ -43,10 +55,11 @@ def test_the_default_tiles_suit_awkward_heads(where, dtype, size, queries, atomi
     check(where, CAUSAL, *qkv(queries, 20, size, batch=1, heads=(1, 1), dtype=dtype), atomic=atomic)
 
 
-@on("gfx942")
-def test_a_warp_may_own_32_queries_where_the_keys_are_no_multiple_of_32(where):
-    spec = CAUSAL.replace(shape=pt.TileFmhaShape((64, 48), warps=2))
-    check(where, spec, *qkv(70, 70, batch=1, heads=(1, 1)), atomic=())
+def test_a_warp_of_cdna_that_owns_32_queries_needs_steps_of_32_keys():
+    spec = CAUSAL.replace(shape=pt.TileFmhaShape((64, 48), warps=2), target="gfx942")
+    arrays = qkv(70, 70, batch=1, heads=(1, 1))
+    refusal(spec, "steps of a multiple of 32 too, and not 48; change that length, or use 4 warps", *arrays)
+    check(Where("gfx942"), spec.replace(shape=pt.TileFmhaShape((64, 48), warps=4)), *arrays, atomic=())
 
 
 @on_pipelines()
@@ -269,3 +282,10 @@ def test_both_passes_on_arrays_past_2_to_the_31_elements(where, pipeline):
         del gradients
     del x, out
     torch.cuda.empty_cache()
+
+
+@on_pipelines("gfx942", "sm_90")
+def test_blocks_may_share_the_queries_of_a_tile_of_keys(where, pipeline):
+    spec = FmhaForward(causal="bottom_right", pipeline=pipeline)
+    arrays, ends = qkv(300, 150, batch=None, heads=(2, 1)), {"q_offsets": ints(40, 290), "kv_offsets": ints(130, 145)}
+    check(where, spec, *arrays, atomic=(where.target == "sm_90",), backward={"split_q": 3}, **ends)
