@@ -42,12 +42,16 @@ class _SomeElements:
 
 @contextlib.contextmanager
 def element_by_element(who: str, values: object) -> Iterator[None]:
-    """`values` is the function's tile, or in a reference its array."""
+    """Refuses, inside it, whatever would depend on how a larger array was cut into tiles, and lookups of tiles.
+
+    `who` names the function in errors. `values` is its tile, or in a reference its array.
+    """
     if not isinstance(values, Tile) or values.distribution is None:
         yield
         return
     trace = kernel()
-    outer = trace.slice
+    outer = trace.slice, trace.refuses_lookups
     trace.slice = _SomeElements(who, values.distribution, number=-trace.op_count)
+    trace.refuses_lookups = True
     yield
-    trace.slice = outer
+    trace.slice, trace.refuses_lookups = outer

@@ -118,7 +118,7 @@ def reciprocal(x: Tile) -> Tile:
 def fast_division() -> Iterator[None]:
     """Inside it, `a / b` in fp32 is `a * reciprocal(b)`, or `a` times the rounded `1 / b` if `b` is a Python number.
 
-    It holds for the launch that is being traced, and changes nothing in fp64 or in a reference.
+    It changes nothing in fp64, in a reference, or for an `a` of integers, whose quotient may well be rounded down next.
     """
     if not is_tracing():
         yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from types import EllipsisType
@@ -15,7 +16,7 @@ from pytile.core import dtypes
 from pytile.core.dtypes import BF16, BOOL, F16, F32, F64, I4, I32, I64, U4, U32, U64, DType, DTypeLike, arithmetic_type
 from pytile.core.index import Expr, Index, as_index, bounds, fits_int32, maximum, minimum, refuse_inverted_bool
 from pytile.core.known import Known, Truth
-from pytile.core.origin import refuse
+from pytile.core.origin import is_built_in, refuse
 from pytile.ir.values import Constant, Operand, Scalar
 from pytile.lang.control import in_32_bits
 from pytile.lang.placement import default_distribution
@@ -115,7 +116,14 @@ class Tile(TileBase):
     __lshift__, __rlshift__ = _operator("shift_left"), _reflected("shift_left")
     __rshift__, __rrshift__ = _operator("shift_right"), _reflected("shift_right")
     __rpow__ = _reflected("pow")
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        if is_tracing() and kernel().refuses_lookups and not is_built_in(sys._getframe(1)):
+            refuse(
+                "a tile's values are known only when the kernel runs, so a set or a dict cannot look one up; write "
+                "`(x == 0) | (x == 1)`, lang.where, or an array that it indexes."
+            )
+        return object.__hash__(self)
 
     def __pow__(self, exponent: Value) -> Tile:
         if not isinstance(exponent, Real):
@@ -414,7 +422,13 @@ def _promoted_arithmetic(function: str, values: Sequence[Value]) -> Tile:
     if function in _SHIFTS:
         return _shifted(function, *values)
     dtype = float_type(*values) if function in _FLOAT_ONLY else common_type(*values)
-    if function == "div" and dtype == F32 and is_tracing() and kernel().divides_fast:
+    if (
+        function == "div"
+        and dtype == F32
+        and is_tracing()
+        and kernel().divides_fast
+        and dtypes.is_float(type_of(values[0]))
+    ):
         return _fast_quotient(*values)
     if not dtypes.is_float(dtype):
         first = values[0]

@@ -74,6 +74,7 @@ class KernelTrace:
     never_taken: list[ops.Op] = attrs.Factory(list)  # branches that are left out
     part: str = ""
     slice: Slice | None = None
+    refuses_lookups: bool = False  # of tiles in sets and dicts, which would go by identity; see elementwise.py
     has_looked_around: bool = False  # a function has asked where its slice lies, or looked across elements
     divides_fast: bool = False  # inside lang.fast_division
     op_count: int = 0

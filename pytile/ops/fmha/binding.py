@@ -9,8 +9,9 @@ from pytile import lang
 from pytile.ops.fmha.functions import Keyword, integer_size, keywords_of
 from pytile.ops.fmha.problem import SEED_PART_BITS, SEED_PARTS, Constants, Meaning
 
-SHARED_KEYWORDS = ("q_offsets", "kv_offsets", "key_lengths", "sinks", "seed")
-OWN_NAMES = ("q", "k", "v", "o", "lse", "do", "dq", "dk", "dv", *SHARED_KEYWORDS)
+MEANING_FIELDS = ("causal", "window", "corner", "scale", "score", "mask", "dropout")
+OWN_NAMES = ("q", "k", "v", "o", "lse", "do", "dq", "dk", "dv", "sinks", "seed")  # which no function may ask for
+_SEQUENCE_KEYWORDS = ("q_offsets", "kv_offsets", "key_lengths")
 _DTYPES = ("float16", "bfloat16", "float32")
 _LARGEST_HEAD = 256
 
@@ -41,9 +42,22 @@ class Binder:
 
     def __init__(self, given: pt.Arguments, meaning: Meaning, required: Sequence[str], optional: Sequence[str]) -> None:
         keywords = user_keywords(meaning)
+        for name in MEANING_FIELDS:
+            if name in given and all(keyword.name != name for keyword in keywords):
+                raise pt.SpecError(
+                    f"{name} is a field of the spec, and no keyword of its call; use FmhaForward({name}=...)."
+                )
+        if "do" in required and "do" not in given:
+            raise pt.SpecError("the backward pass needs (q, k, v, o, lse, do); pass the forward call an lse= to fill.")
         given.check_names(
             [*required, *(keyword.name for keyword in keywords if not keyword.is_optional)],
-            [*optional, *SHARED_KEYWORDS, *(keyword.name for keyword in keywords if keyword.is_optional)],
+            [
+                *optional,
+                *_SEQUENCE_KEYWORDS,
+                "sinks",
+                "seed",
+                *(keyword.name for keyword in keywords if keyword.is_optional),
+            ],
         )
         self.given = given
         self.sizes: dict[str, int] = {}
@@ -149,7 +163,7 @@ class Binder:
         for name, shape in [("q", self.q.shape), ("k", self.k_shape)]:
             if len(shape) == 4:
                 counts[name] = shape[0]
-        for name in ("q_offsets", "kv_offsets", "key_lengths"):
+        for name in _SEQUENCE_KEYWORDS:
             if name in self.given:
                 layout = self.given.array(name)
                 if len(layout.shape) != 1 or layout.dtype.name not in ("int32", "int64"):
@@ -171,7 +185,7 @@ class Binder:
         queries, keys = self.q.shape[-2], self.k_shape[-2]
         if len(self.q.shape) == len(self.k_shape) and queries == keys:
             return
-        found = f"there are {queries} queries and {keys} keys"
+        found = f"there are {queries} queries and {keys} keys, going by [..., head, position, size]"
         if len(self.q.shape) != len(self.k_shape):
             found = "only one of q and k is packed"
         raise pt.SpecError(f"{found}, so {ambiguity(meaning)}")
@@ -210,6 +224,9 @@ class Binder:
 
     def _bind_keyword(self, name: str) -> None:
         if name not in self.given:
+            return
+        if name in _SEQUENCE_KEYWORDS:  # which is bound already
+            self._ranks[name] = 1
             return
         if self.given.is_number(name):
             self._numbers.append(name)

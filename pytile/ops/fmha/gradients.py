@@ -4,6 +4,7 @@ With P the probabilities and dP = do v^T, the scores' gradient is dS = P (dP - d
 dq = dS k. A kernel that owns keys computes the transposes of P and dS, so that both are operands where they lie.
 """
 
+import math
 from collections.abc import Callable
 
 import attrs
@@ -132,26 +133,16 @@ class GradientStep:
         return self._as_factor(probabilities * self._centred(d_probabilities())) if work.needs_score_gradients else None
 
     def _through_function(self, products: lang.Tile, d_probabilities: lang.Tile) -> tuple[lang.Tile, lang.Tile]:
-        """A function and its slope may be NaN where they are hidden, so an edge is masked last.
-
-        Each case has a branch of its own, as a branch for the mask alone would hold whole tiles of float32 at once.
-        """
+        """A function and its slope may be anything where they are hidden, so a product of -inf marks those places."""
         work, function = self.work, self.work.problem.score
         assert function is not None
-        weights, d_scores = (lang.make_tile(products.distribution or (), work.problem.dtype, 0) for _ in range(2))
-        for is_edge in (False, True):
-            with lang.when(self.is_edge == int(is_edge)):
-                position = work.tiling.position(self.block, products)
-                names = self.collector.names if self.collector else []
-                scores, pullback, reads = differentiate(function, names, products * work.problem.scale, position)
-                probabilities = self._probabilities(scores)
-                of_scores, *of_reads = pullback(probabilities * self._centred(d_probabilities))
-                if is_edge:
-                    probabilities = lang.where(work.walk.mask.visible(self.block, products), probabilities, 0.0)
-                is_seen = probabilities != 0  # so a score of -inf counts as hidden too
-                weights.assign(self._as_weights(probabilities))
-                d_scores.assign(self._as_factor(lang.where(is_seen, of_scores, 0.0)))
-                for read, terms in zip(reads, of_reads):
-                    assert self.collector is not None
-                    self.collector.take(read, lang.where(is_seen, terms, 0.0))
-        return weights, d_scores
+        hide_on_edge(work.walk.mask, self.block, self.is_edge, products)
+        position, names = work.tiling.position(self.block, products), self.collector.names if self.collector else []
+        scores, pullback, reads = differentiate(function, names, products * work.problem.scale, position)
+        probabilities = lang.where(products == -math.inf, 0.0, self._probabilities(scores))
+        of_scores, *of_reads = pullback(probabilities * self._centred(d_probabilities))
+        is_seen = probabilities != 0  # so a score of -inf counts as hidden too
+        for read, terms in zip(reads, of_reads):
+            assert self.collector is not None
+            self.collector.take(read, lang.where(is_seen, terms, 0.0))
+        return self._as_weights(probabilities), self._as_factor(lang.where(is_seen, of_scores, 0.0))

@@ -12,7 +12,7 @@ import pytile as pt
 from pytile import fields
 from pytile.ops.fmha import defaults
 from pytile.ops.fmha.array_gradients import ArrayGradients, Task, plan_array_gradients
-from pytile.ops.fmha.binding import OWN_NAMES, Binder, is_float, user_keywords
+from pytile.ops.fmha.binding import MEANING_FIELDS, OWN_NAMES, Binder, is_float, user_keywords
 from pytile.ops.fmha.defaults import PORTABLE, WARP_SPECIALIZED
 from pytile.ops.fmha.epilogue import plan_epilogue
 from pytile.ops.fmha.functions import keywords_of
@@ -33,7 +33,6 @@ from pytile.ops.fmha.tiling import Tiling
 from pytile.ops.fmha.value_checks import check_values
 
 _CORNERS = ("top_left", "bottom_right")
-_MEANING_FIELDS = ("causal", "window", "corner", "scale", "score", "mask", "dropout")
 
 
 def _as_float(value: object) -> object:
@@ -46,7 +45,6 @@ def _is_window(value: object) -> bool:
     )
 
 
-_is_function = fields.rule(callable, "a function")
 _is_split = fields.rule(lambda count: fields.is_int(count) and 1 <= count <= MOST_SPLITS, f"from 1 to {MOST_SPLITS}")
 
 
@@ -69,8 +67,8 @@ class _Fmha(pt.Operator):
         converter=_as_float,
         validator=fields.rule(lambda value: isinstance(value, float) and math.isfinite(value), "a finite number"),
     )
-    score: Callable[..., object] | None = attrs.field(default=None, validator=_is_function)
-    mask: Callable[..., object] | None = attrs.field(default=None, validator=_is_function)
+    score: Callable[..., object] | None = None
+    mask: Callable[..., object] | None = None
     dropout: float = attrs.field(
         default=0.0,
         converter=_as_float,
@@ -80,6 +78,8 @@ class _Fmha(pt.Operator):
     shape: TileFmhaShape | None = attrs.field(
         default=None, validator=fields.instance_of(TileFmhaShape, "pt.TileFmhaShape((128, 64))")
     )
+
+    exports_other_sizes = True
 
     def __attrs_post_init__(self) -> None:
         who = type(self).__name__
@@ -152,9 +152,13 @@ class FmhaForward(_Fmha):
     kernel_name = "fmha_forward"
     tuned_fields = ("pipeline", "shape", "split_kv")
 
-    def backward(self, **changes: object) -> "FmhaBackward":
+    def backward(self, *arrays: object, **changes: object) -> "FmhaBackward":
         """The spec for the gradients of this one's result. `changes` are its fields, such as `atomic=True`."""
-        shared = {name: getattr(self, name) for name in (*_MEANING_FIELDS, "target")}
+        if arrays:
+            raise pt.SpecError(
+                "backward() makes a spec, which takes the arrays; write backward()(q, k, v, o, lse, do)."
+            )
+        shared = {name: getattr(self, name) for name in (*MEANING_FIELDS, "target")}
         return FmhaBackward(**shared).replace(**changes)
 
     def bind_arguments(self, given: pt.Arguments) -> pt.Binding:

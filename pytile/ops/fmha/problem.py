@@ -116,6 +116,21 @@ class Problem:
         for what, count in counts.items():
             reason = f"there are {{}} {what}, and {MOST_POSITIONS} may be; split the problem."
             program.require_at_most(count, MOST_POSITIONS, reason)
+        self._require_agreement(program)
+
+    def _require_agreement(self, program: pt.ProgramTrace) -> None:
+        """Binding has seen to this, but an exported launcher is given each size apart."""
+        equal = [
+            (f"heads must be {self.constants.group} times key_heads", self.heads, self.key_heads * self.constants.group)
+        ]
+        if self.meaning.band.hides_keys and not self.meaning.band.corner:
+            equal.append(("queries must equal keys", self.queries.positions, self.keys.positions))
+        for name in ("k", "v"):
+            if isinstance(paged := self.operand(name), PagedView):
+                capacity = paged.table.shape[1] * paged.pages.shape[2]
+                equal.append((f"keys must be what the table of {name} has room for", self.keys.positions, capacity))
+        for rule, one, other in equal:
+            program.require_at_most(lang.maximum(one - other, other - one), 0, f"{rule}, and is {{}} off.")
 
     # ---- Scores ----
 

@@ -143,3 +143,15 @@ def test_an_int_stays_an_int_and_so_can_index(where):
     for shift in (0, 7, -5):
         assert np.array_equal(where(spec, q, k, v, shown=shown, shift=shift)[0, 0, 0], v[0, 0, 12 - shift])
     assert np.array_equal(spec.reference(q, k, v, shown=shown, shift=3)[0, 0, 0], v[0, 0, 9])
+
+
+def in_last_block(batch, head, query, key, key_lengths, shown):
+    head //= 2  # after which it may index a shorter axis
+    return (lang.floor(key / 41) == lang.floor((key_lengths[batch] - 1) / 41)) & shown[head]
+
+
+@on("gfx942")
+def test_a_mask_may_read_the_lengths_change_its_positions_and_divide_exactly(where):
+    q, k, v = qkv(1, 50, batch=1, heads=(2, 1))
+    o = where(FmhaForward(mask=in_last_block), q, k, v, key_lengths=ints(42), shown=np.array([True]))
+    assert np.array_equal(o[0, :, 0], v[0, [0, 0], 41])
