@@ -42,7 +42,7 @@ def _launch_sizes(program: Program) -> Iterator[tuple[str, Index]]:
             yield f"the grid of {launch.name}", size
         for parameter in launch.parameters:
             if isinstance(parameter, TensorMap):
-                for size in (*parameter.lengths, *parameter.strides, parameter.start):
+                for size in (*parameter.lengths, *parameter.strides):
                     yield f"a bulk copy's view of {parameter.tensor.name}", size
 
 

@@ -110,7 +110,7 @@ class TensorMap:
     strides: tuple[Index, ...]
     box: tuple[int, ...]
     swizzle: int  # bytes; 16 is none
-    start: Index = 0  # it may lie before the tensor, if no copy reaches what is there
+    start: int = 0
     # With these it is an im2col map: its axes are the channel, the spatial ones and the image, and its box is
     # (channels, pixels), the pixels running on from row to row and from image to image.
     sweeps: tuple[Sweep, ...] = ()

@@ -147,7 +147,7 @@ class _Launcher:
         lists = [parameter.lengths, [stride * itemsize for stride in parameter.strides[1:]], parameter.box]
         lists += [[sweep[at] for sweep in parameter.sweeps] for at in range(3)]
         listed = ", ".join(f"{{{', '.join(map(self.expression, values))}}}" for values in lists)
-        start = f"{self._address(parameter.tensor)} + {self.expression(parameter.start * itemsize)}"
+        start = f"{self._address(parameter.tensor)} + {parameter.start * itemsize}"
         return f"tensor_map({start}, {map_type(parameter)}, {MAP_SWIZZLES[parameter.swizzle]}, {listed})"
 
 

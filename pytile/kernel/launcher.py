@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pytile.core.index import Var, same
+from pytile.core.index import Var
 from pytile.ir.host import HostWork
 from pytile.ir.values import Scalar, Tensor, TensorMap
 from pytile.kernel.script import Script, tuple_text
@@ -67,7 +67,7 @@ def launch_script(work: HostWork, variables: HostVariables, kernels: Sequence[Lo
     def map_text(tensor_map: TensorMap) -> str:
         itemsize = tensor_map.tensor.dtype.itemsize
         sizes = [*tensor_map.lengths, *(stride * itemsize for stride in tensor_map.strides[1:])]
-        start = "" if same(tensor_map.start, 0) else f" + {script.index(tensor_map.start * itemsize)}"
+        start = f" + {tensor_map.start * itemsize}" if tensor_map.start else ""
         return f"{addresses[tensor_map.tensor]}{start}, {tuple_text(map(script.index, sizes))}"
 
     for launch, loaded in zip(work.launches, kernels):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytile.core.dtypes import F32
-from pytile.core.index import Index, as_index, bounds, maximum, minimum, multiple_of, same, select, variables
+from pytile.core.index import Index, multiple_of, same, variables
 from pytile.core.origin import refuse
 from pytile.ir import ops
 from pytile.ir.values import Bounds, LdsBuffer, Mbarrier, Tensor, TensorMap
@@ -25,7 +25,6 @@ from pytile.lang.view import (
 )
 from pytile.lang.window import TileWindow, record_use
 from pytile.layout.affine import whole_axes
-from pytile.layout.descriptor import strided_axes
 from pytile.layout.swizzle import panel_shape, panel_swizzle
 
 MAX_BOX = 256
@@ -167,53 +166,6 @@ def _mapping_of_boxes(view: TensorView, lengths: Sequence[int], box: Sequence[in
     return found
 
 
-def _with_row_limit(plain: Mapping, window: TileWindow, rows: Index) -> Mapping:
-    """A map through which only the window's first `rows` rows are read.
-
-    It has two axes for the rows, with the same stride. The first is as long as the box, so TMA fills with zeros what
-    hangs over its end, and the second moves the box back to where it belongs. For a box of 4 rows, 3 of them valid:
-
-        on the first axis      1   2     3     4, which is outside
-        on the second          p + 3
-        the map starts at row  -4
-        so the rows read are   p   p + 1 p + 2
-    """
-    _check_row_limit(plain, window)
-    (columns, length, *outer_lengths), (_, stride, *outer_strides) = plain.lengths, plain.strides
-    width, height, *outer_box = plain.box
-    top = window.origin[-2]
-    # No axis of the map ends where the view does, so only the coordinates keep a copy inside it.
-    end = select(top < 0, top, minimum(top + rows, length))
-
-    def coordinates(start: Sequence[Index]) -> tuple[Index, ...]:
-        column, row, *outer = plain.coordinates(start)
-        valid = minimum(maximum(end - row, 0), height)
-        return column, height - valid, row + valid, *outer
-
-    # The map of a view with no rows has to stay empty, since such an array may have no address.
-    lengths = (columns, height, length + height * minimum(length, 1), *outer_lengths)
-    strides = (1, stride, stride, *outer_strides)
-    return Mapping(lengths, strides, (width, height, 1, *outer_box), (), coordinates, shift=-height * stride)
-
-
-def _check_row_limit(plain: Mapping, window: TileWindow) -> None:
-    view = window.view
-    axes = strided_axes(view.descriptor)
-    if axes is None or bands_of(view) or any(len(parts) != 1 for parts in axes):
-        reason = "it merges, pads or otherwise transforms its axes"
-    elif contiguous_axis(view) != 1:
-        reason = "its last axis is not the contiguous one"
-    elif same(axes[-2][0].stride, 0):
-        reason = "its rows have a stride of 0"
-    elif len(plain.lengths) >= _MOST_AXES:
-        reason = f"it has {len(plain.lengths)} axes in memory, and may have {_MOST_AXES - 1}"
-    elif bounds(window.origin[-2])[1] < 0:
-        reason = f"the window starts at row {window.origin[-2]}, before the view"
-    else:
-        return
-    refuse(f"bulk_load cannot take rows= for {view}: {reason}. Leave it out, or use load_tile and lang.where.")
-
-
 def _panel_box(view: TensorView, lengths: Sequence[int], contiguous: int, width: int) -> list[int]:
     """One panel's width, and the most rows that divide the window and that a box may have."""
     rows = lengths[1 - contiguous]
@@ -235,13 +187,14 @@ def why_no_bulk_copy(view: TensorView, lengths: Sequence[int]) -> str | None:
 
 def _tensor_map(view: TensorView, mapping: Mapping, span: int, round_to_tf32: bool, adds: bool) -> TensorMap:
     """Copies whose maps are equal share one, since each is a parameter of the kernel."""
-    tensor, start = tensor_of(view), start_of(view) + mapping.shift
+    tensor, start = tensor_of(view), start_of(view)
+    assert isinstance(start, int)  # or there would be no mapping
     fields = (mapping.lengths, mapping.strides, mapping.box, span, start, mapping.sweeps, round_to_tf32, adds)
     return kernel().tensor_maps.setdefault((tensor, repr(fields)), TensorMap(tensor, *fields))
 
 
 def _boxes(
-    lds: TileWindow, tensor: TileWindow, *, round_to_tf32: bool = False, adds: bool = False, rows: Index | None = None
+    lds: TileWindow, tensor: TileWindow, *, round_to_tf32: bool = False, adds: bool = False
 ) -> tuple[list[_Copy], Bounds | None]:
     """One copy for each panel of the LDS window, and that window's corners."""
     require("tma", "a bulk copy")
@@ -264,8 +217,6 @@ def _boxes(
     found = _mapping_of_boxes(tensor.view, lds.lengths, box)
     if isinstance(found, str):
         refuse(f"{tensor.view} cannot be bulk-copied: {found}. Use load_tile and store_tile.")
-    if rows is not None:
-        found = _with_row_limit(found, tensor, as_index(rows, "bulk_load's rows"))
     tensor_map = _tensor_map(tensor.view, found, swizzle.span, round_to_tf32, adds)
     copies = []
     corners = None
@@ -287,20 +238,15 @@ def bulk_load(
     multicast: bool = False,
     streaming: bool = False,
     round_to_tf32: bool = False,
-    rows: Index | None = None,
 ) -> None:
     """Starts a copy to LDS whose bytes count towards `barrier`. One thread issues it; outside the tensor it reads 0.
 
     With `multicast` it lands, and signals, in every block of the cluster. `streaming` marks data that is read once.
     With `round_to_tf32`, fp32 elements arrive as `lang.round_to_tf32` would make them, which costs nothing.
-
-    With `rows`, only that many of the window's first rows are read, and the others arrive as zeros; none is read if the
-    window starts before the view's first row. The barrier gets all the window's bytes. The view must have plain strided
-    axes, at most four of them with a stride other than 0, and the last one contiguous.
     """
     if round_to_tf32 and source.dtype != F32:
         refuse(f"round_to_tf32=True is for float32, and {source.view} is {source.dtype}; leave it out.")
-    copies, corners = _boxes(destination, source, round_to_tf32=round_to_tf32, rows=rows)
+    copies, corners = _boxes(destination, source, round_to_tf32=round_to_tf32)
     blocks = kernel().cluster if multicast else 1
     for copy in copies:
         emit(ops.BulkLoad, *copy, barrier, blocks, streaming, bounds=corners)

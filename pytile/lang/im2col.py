@@ -23,7 +23,6 @@ class Mapping(NamedTuple):
     box: tuple[int, ...]
     sweeps: tuple[Sweep, ...]
     coordinates: Callable[[Sequence[Index]], tuple[Index, ...]]
-    shift: Index = 0  # elements, from the view's start to the map's
 
 
 def _along(axis: int, parts: Sequence[Part], coordinate: Index) -> Index:

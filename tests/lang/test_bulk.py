@@ -1,6 +1,4 @@
-"""Bulk copies that add, and that read only some rows."""
-
-import types
+"""Bulk copies that add, and what TMA cannot do."""
 
 import attrs
 import numpy as np
@@ -9,10 +7,9 @@ import pytest
 import pytile as pt
 from pytile import lang
 from pytile.ir.values import TensorMap
-from pytile.kernel.launcher import launch_script
 from pytile.kernel.plan import kernel_of
 from pytile.runtime.tensor_maps import map_type
-from tests.support import F16, F32, among_nan, among_sentinels, assert_only_wrote, normal, on_hopper
+from tests.support import F16, F32, among_sentinels, assert_only_wrote, normal, on_hopper
 
 BOX = (16, 64)
 
@@ -125,93 +122,14 @@ def test_other_updates_are_refused(dtype, op, message):
         add_to(normal(1, *BOX, dtype=dtype), np.zeros(BOX, dtype), op)
 
 
-# ---- Reading some of the rows ----
+@pt.kernel(grid=1, warps=1, target="sm_90")
+def first_rows(x, out: pt.Out):
+    for _, stage in lang.pipelined(1, lambda step: lang.make_tile_window(x, BOX)):
+        lang.store_tile(lang.make_tile_window(out, BOX), lang.load_tile(stage))
 
 
-@pt.kernel(grid=lambda spans: spans.shape[0], warps=4, target="sm_90")
-def first_rows(x, spans, out: pt.Out, height: pt.Const, see: pt.Const = None, top: pt.Const = None):
-    """Block i copies `spans[i, 1]` rows from row `spans[i, 0]` of x's last matrix."""
-    x, block, lengths = see(x) if see else x, lang.block_id(), (height, 128)
-    start, count = (lang.to_index(spans[block, column]) for column in (0, 1))
-    origin = (*(length - 1 for length in x.shape[:-2]), start if top is None else top, 0)
-    lds = lang.allocate_lds(lang.make_panel_lds_descriptor(lengths, 2, lang.contiguous_axis(x)), x.dtype, "staged")
-    staged = lang.make_tile_window(lds, lengths, (0, 0))
-    full = lang.Mbarriers("full", 1, 1)
-    lang.fence_async_proxy()
-    lang.block_sync_lds()
-    with lang.when(lang.thread_id() == 0):
-        full.arrive(0, height * 128 * 2)
-        lang.bulk_load(staged, lang.make_tile_window(x, lengths, origin), full[0], rows=count)
-    full.wait(0, 0)
-    lang.store_tile(lang.make_tile_window(out, lengths, (block, 0, 0)), lang.load_tile(staged))
-
-
-def copy_first_rows(run, x, spans, height, **constants):
-    return run(x, np.array(spans, np.int32), np.empty((len(spans), height, 128), F16), height, **constants)
-
-
-def expected_rows(matrix, spans, height):
-    out = np.zeros((len(spans), height, 128), F16)
-    for tile, (start, count) in zip(out, spans):
-        rows = matrix[start : start + max(0, min(count, height))] if start >= 0 else matrix[:0]
-        tile[: len(rows), : matrix.shape[1]] = rows
-    return out
-
-
-LAYOUTS = {
-    "a matrix": lambda: among_nan(normal(50, 104)),
-    "heads inside positions": lambda: among_nan(normal(2, 50, 3, 128)).swapaxes(1, 2),
-    "broadcast": lambda: np.broadcast_to(among_nan(normal(3, 50, 128)), (2, 2, 3, 50, 128)),
-}
-
-
-@on_hopper
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_rows_past_the_count_or_the_view_arrive_as_zeros(where, layout):
-    x = LAYOUTS[layout]()
-    spans = [(0, 16), (0, 1), (3, 7), (9, 0), (9, -5), (20, 2**31 - 1), (43, 16), (50, 4), (2**31 - 1, 9), (-2, 9)]
-    out = copy_first_rows(lambda *args: where(first_rows, *args), x, spans, 16)
-    np.testing.assert_array_equal(out, expected_rows(x[(-1,) * (x.ndim - 2)], spans, 16))
-
-
-@on_hopper
-def test_the_count_runs_on_through_a_window_of_several_boxes(where):
-    x, spans = among_nan(normal(400, 128)), [(5, 100), (5, 161), (130, 320), (-1, 320)]
-    out = copy_first_rows(lambda *args: where(first_rows, *args), x, spans, 320)
-    np.testing.assert_array_equal(out, expected_rows(x, spans, 320))
-
-
-@on_hopper
-def test_one_kernel_counts_rows_of_any_stride(where):
-    spec, spans = where.spec(first_rows), [(2, 5)]
-    for width in (128, 256, 128):
-        x = normal(20, width)[:, :128]
-        x[7:] = np.nan
-        out = copy_first_rows(lambda *args: where(spec, *args), x, spans, 16)
-        np.testing.assert_array_equal(out, expected_rows(x, spans, 16))
-
-
-def test_the_launchers_start_the_map_before_the_array(tmp_path):
-    plan = copy_first_rows(first_rows.plan, normal(20, 128), [(0, 1)], 16)
-    plan.compile()
-    kernel, filled = kernel_of(plan), []
-    loaded = types.SimpleNamespace(steps=(lambda *_: None, lambda *map: filled.append(map), lambda *_: None))
-    sizes = [{"x.shape[0]": 20, "x_stride0": 256}.get(size.name, 128) for size in kernel.variables.in_order]
-    launch_script(kernel.work, kernel.variables, [loaded]).function()(0, 0, 2**20, 0, 0, *sizes)
-    assert filled == [(2**20 - 16 * 512, (128, 16, 36, 512, 512))]
-    plan.export(tmp_path, "rows")
-    assert "tensor_map((char*)x.x_ptr + (-32 * x.x_stride0_elements)," in (tmp_path / "rows.cpp").read_text()
-
-
-@pytest.mark.parametrize(
-    ("shape", "constants", "message"),
-    [
-        ((2, 2, 2, 16, 128), {}, "5 axes in memory, and may have 4"),
-        ((2, 2, 16, 128), {"see": lambda x: x.merge([0, 1], [2], [3])}, "it merges"),
-        ((128, 64), {"see": lambda x: x.mT}, "last axis is not the contiguous one"),
-        ((16, 128), {"top": -1}, "starts at row -1"),
-    ],
-)
-def test_views_that_cannot_count_rows_are_refused(shape, constants, message):
-    with pytest.raises(pt.SpecError, match=message):
-        copy_first_rows(first_rows, normal(*shape), [(0, 1)], 64, **constants)
+def test_a_bulk_copy_on_an_empty_array_is_an_error_as_it_is_on_a_gpu():
+    x, out = normal(3, 64), np.empty(BOX, F16)
+    assert np.array_equal(first_rows(x, out, mode="sim"), np.pad(x, [(0, 13), (0, 0)]))
+    with pytest.raises(pt.OutOfBoundsError, match="bulk copy on x, which is empty"):
+        first_rows(x[:0], out, mode="sim")

@@ -10,6 +10,7 @@ import pytile as pt
 from pytile import lang
 from pytile.ops.fmha.hopper_backward import count_backward_bytes
 from pytile.ops.fmha.hopper_forward import count_forward_bytes
+from pytile.ops.fmha.owned import has_matrix_units
 from pytile.ops.fmha.portable_backward import count_portable_backward_bytes
 from pytile.ops.fmha.portable_forward import count_portable_forward_bytes
 from pytile.ops.fmha.problem import Problem
@@ -144,13 +145,16 @@ def _portable_forward_tiles(problem: Problem, target: pt.Target, rows: int) -> l
             _DECODING_STEP_BYTES // row_bytes // LEAST_TILE * LEAST_TILE, LEAST_TILE, 32 if is_rdna else 64
         )
         tiles = [(height, keys), (height, 2 * keys)]
+    elif not has_matrix_units(target, problem.dtype):
+        tiles = [(64, 16), (32, 16)]
     elif row_bytes > 256 or problem.dtype.itemsize > 2 or is_rdna:
         tiles = [(64, 32), (64, 16), (32, 32)]
     elif rows <= 64 or (target.vendor == "nvidia" and not target.has("wgmma") and row_bytes > 128):
         tiles = [(64, 64), (128, 64), (64, 32)]
     else:
         tiles = [(128, 64), (64, 64), (64, 32)]
-    return [tile for tile in tiles if count_portable_forward_bytes(problem, target, tile, 1) <= target.lds_bytes]
+    fitting = [tile for tile in tiles if count_portable_forward_bytes(problem, target, tile, 1) <= target.lds_bytes]
+    return fitting or [(LEAST_TILE, LEAST_TILE)]
 
 
 def _list_portable_forward(
@@ -245,7 +249,7 @@ def _portable_backward_tiles(problem: Problem, target: pt.Target, adds_dq: bool)
     """More keys in a block make fewer atomics."""
     size, value_size = problem.padded_sizes()
     tiles = [(32, 64), (16, 64), (16, 32), (16, 16)]
-    if (size + value_size) * problem.dtype.itemsize > 512:
+    if (size + value_size) * problem.dtype.itemsize > 512 or not has_matrix_units(target, problem.dtype):
         tiles = tiles[1:]
     elif adds_dq and target.vendor == "nvidia" and size >= 64 and problem.dtype.itemsize == 2:
         tiles.insert(0, (32, 128))

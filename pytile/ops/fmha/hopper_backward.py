@@ -19,6 +19,7 @@ from pytile.ops.fmha.hopper_feed import (
     Schedule,
     Stages,
     as_producer,
+    clear_beyond,
     counted,
     fill,
     share_registers,
@@ -98,16 +99,15 @@ class _Kernel:
         items = 2 if needed <= target.lds_bytes else 1
 
         self.owned = [
-            Stages(name, problem.views[name], (rows, size), items, problem.is_ragged)
-            for name, size in zip(work.owned_names, work.sizes)
+            Stages(name, problem.views[name], (rows, size), items) for name, size in zip(work.owned_names, work.sizes)
         ]
         self.streamed = [
-            Stages(name, problem.views[name], (columns, size), stages, problem.is_ragged)
+            Stages(name, problem.views[name], (columns, size), stages)
             for name, size in zip(work.streamed_names, work.sizes)
         ]
         self.parts = _QueryParts(work, work.query_sums) if work.query_sums else None
         if tiling.owns_keys:
-            self.streamed.append(Stages("statistics", work.statistics.view, work.statistics.lengths, stages, False))
+            self.streamed.append(Stages("statistics", work.statistics.view, work.statistics.lengths, stages))
         self.items = ItemRing(schedule, items, warps)
         self.ring = lang.Ring("steps", stages, writers=1, readers=warps)
         self.step_notes = Notes("step_notes", stages, 2)
@@ -119,7 +119,7 @@ class _Kernel:
         boxes = [Box.of(tiling.column_span(item.sequence), work.streamed_head(head), tile * tiling.columns)] * 2
         if tiling.owns_keys:
             batch, _, top, _ = work.statistics.window(item.sequence, head, tile).origin
-            boxes.append(Box(batch, head, top, work.statistics.lengths[0]))
+            boxes.append(Box(batch, head, top))
         self.step_notes.write(self.ring.acquire(use), [2 * tile + is_edge, head])
         fill(self.ring, use, list(zip(self.streamed, boxes)))
 
@@ -159,12 +159,14 @@ class _Kernel:
 
         # 1. Start the scores and dP.
         stage, across = self.ring.wait(use), []
+        note, head = self.step_notes.read_all(stage)
+        block = Block(item.sequence, head, item.tile * work.tiling.rows, note // 2 * columns)
+        if work.problem.is_ragged:
+            clear_beyond(self.streamed[:2], stage, work.tiling.column_span(item.sequence).length - block.left, columns)
         for owned, streamed, size in zip(self.owned, self.streamed, work.sizes):
             gemm = self._gemm(columns, size)
             across.append(lang.make_tile(gemm.c_distribution, name="products"))
             gemm(across[-1], owned.window(owned_stage), streamed.window(stage), accumulate=False)
-        note, head = self.step_notes.read_all(stage)
-        block = Block(item.sequence, head, item.tile * work.tiling.rows, note // 2 * columns)
 
         def statistic(at: int) -> lang.Tile:
             return (
@@ -205,6 +207,9 @@ class _Kernel:
             sums = {
                 name: self._gemm(work.sizes[1 if name == "dv" else 0], tiling.columns).zeros() for name in work.results
             }
+            if work.problem.is_ragged:
+                rows = tiling.row_span(item.sequence).length - item.tile * tiling.rows
+                clear_beyond(self.owned, handed.stage, rows, tiling.rows)
             of_rows = None
             if not tiling.owns_keys:
                 of_rows = work.statistics.for_rows(item.sequence, item.head, item.tile * tiling.rows, scores)

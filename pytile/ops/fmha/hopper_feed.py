@@ -19,6 +19,7 @@ PRODUCER_WARPS = 4
 BARRIER_BYTES = 1024  # with the notes
 _ITEM_NOTE = 5
 _NO_ITEM = -1
+_STRIP = 16  # rows that are cleared at a time
 
 
 def share_registers(consumer_warps: int) -> tuple[int | None, int | None]:
@@ -32,21 +33,19 @@ class Box(NamedTuple):
     batch: lang.Index
     head: lang.Index
     position: lang.Index
-    rows: lang.Index  # that belong to the sequence
 
     @staticmethod
     def of(span: Span, head: lang.Index, first: lang.Index) -> "Box":
-        return Box(span.batch, head, span.start + first, span.length - first)
+        return Box(span.batch, head, span.start + first)
 
 
 class Stages:
-    """LDS for tiles of one array. If it `is_ragged`, what follows a sequence may be anything, and arrives as zeros."""
+    """LDS for tiles of one array."""
 
-    def __init__(self, name: str, view: lang.TensorView, lengths: tuple[int, int], count: int, is_ragged: bool) -> None:
-        self._view, self._lengths, self.is_ragged = view, lengths, is_ragged
-        self._lds = lang.allocate_lds(
-            lang.make_panel_lds_descriptor(lengths, view.dtype.itemsize), view.dtype, name, count
-        )
+    def __init__(self, name: str, view: lang.TensorView, lengths: tuple[int, int], count: int) -> None:
+        self._view, self._lengths = view, lengths
+        layout = lang.make_panel_lds_descriptor(lengths, view.dtype.itemsize)
+        self._lds = lang.allocate_lds(layout, view.dtype, name, count)
         self.nbytes = lengths[0] * lengths[1] * view.dtype.itemsize
 
     def window(self, stage: lang.Index) -> lang.TileWindow:
@@ -58,15 +57,35 @@ class Stages:
         return lang.make_tile_window(self._lds.stage(stage).with_descriptor(layout), lengths)
 
     def source(self, box: Box) -> lang.TileWindow:
-        return lang.make_tile_window(self._view, self._lengths, (box.batch, box.head, box.position, 0))
+        return lang.make_tile_window(self._view, self._lengths, (*box, 0))
+
+    def clear(self, stage: lang.Index) -> None:
+        for top in lang.range(0, self._lengths[0], _STRIP, name="strip"):
+            lang.store_tile(self.window(stage).at((top, 0), (_STRIP, self._lengths[1])), 0)
+
+    def clear_from(self, stage: lang.Index, row: lang.Index) -> None:
+        """Sets that row and all later ones to 0."""
+        height, width = self._lengths
+        for top in lang.range(lang.maximum(row, 0) // _STRIP * _STRIP, height, _STRIP, name="strip"):
+            strip = self.window(stage).at((top, 0), (_STRIP, width))
+            tile = lang.load_tile(strip)
+            lang.store_tile(strip, lang.where(lang.tile_coordinates(tile)[0] + top < row, tile, 0))
 
 
 def fill(ring: lang.Ring, use: lang.Index, copies: Sequence[tuple[Stages, Box]]) -> None:
     """Commits the ring's stage, which must have been acquired."""
     full = ring.commit(use, sum(stages.nbytes for stages, _ in copies))
     for stages, box in copies:
-        rows = box.rows if stages.is_ragged else None
-        lang.bulk_load(stages.window(use % ring.stages), stages.source(box), full, rows=rows)
+        lang.bulk_load(stages.window(use % ring.stages), stages.source(box), full)
+
+
+def clear_beyond(arrays: Sequence[Stages], stage: lang.Index, rows: lang.Index, height: int) -> None:
+    """For a team: TMA stops only at an array's end, and a NaN that follows a sequence would survive a weight of 0."""
+    with lang.when(rows < height):
+        for stages in arrays:
+            stages.clear_from(stage, rows)
+        lang.fence_async_proxy()
+        lang.block_sync_lds()
 
 
 class Notes:

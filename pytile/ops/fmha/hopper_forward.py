@@ -19,6 +19,7 @@ from pytile.ops.fmha.hopper_feed import (
     Schedule,
     Stages,
     as_producer,
+    clear_beyond,
     counted,
     fill,
     share_registers,
@@ -49,24 +50,35 @@ class _Kernel:
         warps = self.teams * _TEAM_WARPS
         items = 2 if count_forward_bytes(problem, target, (rows, columns), stages, items=2) <= target.lds_bytes else 1
 
-        self.q = Stages("q", problem.views["q"], (rows, size), items, is_ragged=False)  # its spare rows are dropped
-        self.k = Stages("k", problem.views["k"], (columns, size), stages, is_ragged=False)  # and its scores hidden
-        self.v = Stages("v", problem.views["v"], (columns, value_size), stages, problem.is_ragged)
+        self.q = Stages("q", problem.views["q"], (rows, size), items)
+        self.k = Stages("k", problem.views["k"], (columns, size), stages)
+        self.v = Stages("v", problem.views["v"], (columns, value_size), stages)
         self.items = ItemRing(schedule, items, warps)
         self.k_ring, self.v_ring = (lang.Ring(name, stages, writers=1, readers=warps) for name in "kv")
         self.step_notes = Notes("step_notes", stages, 1)
         self.turns = lang.Turns("turn", self.teams, _TEAM_WARPS) if self.teams > 1 else None
 
+        # TMA cannot read an array of no keys at all, not even for its zeros.
+        self.has_keys = problem.keys.positions > 0
+        for stage in lang.range(lang.where(self.has_keys, 0, stages), name="stage"):
+            for array in (self.k, self.v):
+                array.clear(stage)
+
+    def _bring(self, ring: lang.Ring, use: lang.Index, array: Stages, box: Box) -> None:
+        with lang.when(self.has_keys):
+            fill(ring, use, [(array, box)])
+        with lang.when(self.has_keys == 0):
+            ring.commit(use)
+
     def produce(self) -> None:
         tiling = self.walk.tiling
         rounds, uses = lang.IndexVariable(0, "rounds"), lang.IndexVariable(0, "uses")
         # The values are a step behind the keys. The first step gets zeros, from beyond the array.
-        values = [lang.IndexVariable(at, "v_box") for at in Box(0, 0, tiling.problem.keys.positions, 0)]
+        values = [lang.IndexVariable(at, "v_box") for at in Box(0, 0, tiling.problem.keys.positions)]
 
         def bring_values(use: lang.Index) -> None:
             self.v_ring.acquire(use)
-            batch, head, position, rows = (at.get() for at in values)
-            fill(self.v_ring, use, [(self.v, Box(batch, head, counted(position), rows))])
+            self._bring(self.v_ring, use, self.v, Box(*(counted(at.get()) for at in values)))
 
         for item in self.schedule.each_item():
             steps, keys = self.walk.steps(item, item.head), item.sequence.keys
@@ -80,7 +92,7 @@ class _Kernel:
                 box = Box.of(keys, item.head // tiling.problem.constants.group, tile * tiling.columns)
                 note = 2 * tile + lang.where(steps.length > 0, is_edge, 1)
                 self.step_notes.write(self.k_ring.acquire(first + step), [note])
-                fill(self.k_ring, first + step, [(self.k, box)])
+                self._bring(self.k_ring, first + step, self.k, box)
                 bring_values(first + step)
                 for variable, at in zip(values, box):
                     variable.set(at)
@@ -102,6 +114,14 @@ class _Kernel:
         uses = lang.IndexVariable(0, "uses")
         earlier_note = [lang.IndexVariable(0, "earlier") for _ in range(4)]
 
+        value_rows = lang.IndexVariable(columns, "value_rows")  # that the sequence has in the next tile of values
+
+        def wait_for_values(use: lang.Index) -> lang.Index:
+            stage = self.v_ring.wait(use)
+            if tiling.problem.is_ragged:  # the turns order the first team's stores before the others' products
+                clear_beyond([self.v], stage, lang.where(team == 0, value_rows.get(), columns), columns)
+            return stage
+
         def finish_earlier(sums: RowSums) -> None:
             item = self.items.item_of([counted(at.get()) for at in earlier_note])
             self.epilogue.finish(item, item.tile * tiling.rows + team * TEAM_ROWS, sums, values)
@@ -112,7 +132,7 @@ class _Kernel:
             for step in lang.range(handed.steps):
                 # 1. Start both products.
                 use = first + step
-                k_stage, v_stage = self.k_ring.wait(use), self.v_ring.wait(use)
+                k_stage, v_stage = self.k_ring.wait(use), wait_for_values(use)
                 products = lang.make_tile(q_by_k.c_distribution, name="products")
                 with self._turn(use, team):
                     q_by_k(products, q, self.k.window(k_stage), accumulate=False)
@@ -126,6 +146,7 @@ class _Kernel:
                 with lang.when(step == handed.steps - 1):
                     self.items.ring.release(handed.round)
                 block = Block(item.sequence, item.head, item.tile * tiling.rows + team * TEAM_ROWS, note // 2 * columns)
+                value_rows.set(item.sequence.keys.length - block.left)
                 powers, shrink = softmax.absorb(block, note % 2, products)
 
                 # 3. The sums of values. Without a branch before it, ptxas moves the wait above the whole softmax.
@@ -142,7 +163,9 @@ class _Kernel:
                 variable.set(at)
 
         last = counted(uses.get())
-        p_by_v(values, weights, self.v.transposed(self.v_ring.wait(last)))
+        v_stage = wait_for_values(last)
+        with self._turn(last, team):
+            p_by_v(values, weights, self.v.transposed(v_stage))
         lang.wait_group("wgmma", 0, [values])
         with lang.when(last > 0):
             finish_earlier(softmax.sums)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import pytile as pt
 from pytile import lang
 from pytile.ops.fmha.gradients import BackwardPass, GradientStep
+from pytile.ops.fmha.owned import OwnedTile, Place
 from pytile.ops.fmha.problem import Problem
 from pytile.ops.fmha.sequences import matrix_of
 from pytile.ops.fmha.tiling import Block, Item
@@ -36,16 +37,11 @@ def _transposed(window: lang.TileWindow) -> lang.TileWindow:
     return lang.make_tile_window(window.view.mT, window.lengths[::-1], window.origin[::-1])
 
 
-def _held(window: lang.TileWindow, reader: lang.TileDistribution, has_room: bool) -> lang.Tile | lang.TileWindow:
-    """An operand that serves all of an item's steps. The loop's first barrier orders its stores."""
-    if _keeps_owned_in_registers(lang.target()):
-        return lang.load_tile(window, distribution=reader)
-    if not has_room:  # so each step reads it again, mostly from the cache
-        return window
-    writer, layout = lang.choose_lds_layout(lang.default_distribution(window.lengths), reader, window.dtype)
-    held = lang.make_tile_window(lang.allocate_lds(layout, window.dtype, "owned"), window.lengths)
-    lang.store_tile(held, lang.load_tile(window, distribution=writer))
-    return held
+def _place_of_owned(work: BackwardPass) -> Place:
+    target, tile = lang.target(), (work.tiling.columns, work.tiling.rows)
+    if _keeps_owned_in_registers(target):
+        return "registers"
+    return "lds" if count_portable_backward_bytes(work.problem, target, tile, 1) <= target.lds_bytes else "memory"
 
 
 class _Kernel:
@@ -55,19 +51,15 @@ class _Kernel:
         rows, columns = tiling.rows, tiling.columns
         self.top = item.tile * rows
 
-        # 1. The products that give the scores and dP, with the factors that the item owns.
-        self.across = [lang.make_gemm((rows, columns, size), dtype, block_warps=by_rows) for size in work.sizes]
+        # 1. The factors of the scores and of dP that the item owns.
         span, head = tiling.row_span(item.sequence), work.owned_head(item)
         windows = [
             lang.make_tile_window(matrix_of(work.problem.views[name], span, head), (rows, size), (self.top, 0))
             for name, size in zip(work.owned_names, work.sizes)
         ]
-        has_room = (
-            count_portable_backward_bytes(work.problem, lang.target(), (columns, rows), 1) <= lang.target().lds_bytes
-        )
-        self.owned = [_held(window, gemm.a_distribution, has_room) for window, gemm in zip(windows, self.across)]
+        self.owned = [OwnedTile(window, columns, _place_of_owned(work)) for window in windows]
 
-        # 2. Those that give the results. Each takes the transpose of one streamed tile.
+        # 2. The products that give the results. Each takes the transpose of one streamed tile.
         self.factors = {name: 1 if name == "dv" else 0 for name in work.results}
         self.gemms = {
             name: lang.make_gemm((rows, work.sizes[at], columns), dtype, block_warps=by_rows)
@@ -76,13 +68,13 @@ class _Kernel:
         self.sums = {name: gemm.zeros() for name, gemm in self.gemms.items()}
         if work.query_sums:
             self.dq_gemm = lang.make_gemm((columns, work.sizes[0], rows), dtype)
-            keys = self.owned[0]
+            keys = self.owned[0].operand
             if isinstance(keys, lang.TileWindow):
                 self.turned_keys: lang.Tile | lang.TileWindow = _transposed(keys)
             else:
                 self.turned_keys = lang.load_tile(_transposed(windows[0]), distribution=self.dq_gemm.b_distribution)
 
-        scores = self.across[0].c_distribution
+        scores = self.owned[0].scores
         self.collector = work.make_collector(scores)
         if not tiling.owns_keys:
             self.of_rows = work.statistics.for_rows(item.sequence, item.head, self.top, scores)
@@ -95,9 +87,7 @@ class _Kernel:
             turned = {name: _transposed(streamed[at]) for name, at in self.factors.items()}
 
         def multiply_across(at: int) -> lang.Tile:
-            result = self.across[at].zeros()
-            self.across[at](result, self.owned[at], streamed[at])
-            return result
+            return self.owned[at].times(streamed[at])
 
         def add_to(name: str, factor: lang.Tile) -> None:
             self.gemms[name](self.sums[name], factor, turned[name])

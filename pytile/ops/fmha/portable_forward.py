@@ -3,6 +3,7 @@
 import pytile as pt
 from pytile import lang
 from pytile.ops.fmha.epilogue import Epilogue, count_store_bytes
+from pytile.ops.fmha.owned import OwnedTile, has_matrix_units
 from pytile.ops.fmha.problem import Problem
 from pytile.ops.fmha.sequences import matrix_of
 from pytile.ops.fmha.softmax import OnlineSoftmax
@@ -16,7 +17,8 @@ def count_portable_forward_bytes(problem: Problem, target: pt.Target, tile: tupl
     padding = 16 * (columns + sizes[1]) if target.vendor == "amd" else 0
     staged = stages * (columns * sum(sizes) * itemsize + padding)
     exchanged = rows * (columns * itemsize + 16)  # where the probabilities have to change threads
-    return max(staged + exchanged, count_store_bytes(rows, sizes[1:], target, itemsize))
+    owned = 0 if has_matrix_units(target, problem.dtype) else rows * (sizes[0] * itemsize + 16)
+    return owned + max(staged + exchanged, count_store_bytes(rows, sizes[1:], target, itemsize))
 
 
 def trace_portable_forward(program: pt.ProgramTrace, walk: Walk, epilogue: Epilogue, warps: int, stages: int) -> None:
@@ -28,10 +30,10 @@ def trace_portable_forward(program: pt.ProgramTrace, walk: Walk, epilogue: Epilo
         sequence, top = item.sequence, item.tile * rows
         lang.exit_if(tiling.holds_tile(sequence, item.tile) == 0)
         steps = walk.steps(item, item.head)
-        q_by_k = lang.make_gemm((rows, columns, size), problem.dtype, block_warps=(warps, 1))
         p_by_v = lang.make_gemm((rows, value_size, columns), problem.dtype, block_warps=(warps, 1))
         q_matrix = matrix_of(problem.operand("q"), sequence.queries, item.head, tiling.pack)
-        q = lang.load_tile(lang.make_tile_window(q_matrix, (rows, size), (top, 0), q_by_k.a_distribution))
+        q_window = lang.make_tile_window(q_matrix, (rows, size), (top, 0))
+        q = OwnedTile(q_window, columns, "registers" if has_matrix_units(program.target, problem.dtype) else "lds")
         key_head = item.head // problem.constants.group
         k_matrix = matrix_of(problem.operand("k"), sequence.keys, key_head)
         v_matrix = matrix_of(problem.operand("v"), sequence.keys, key_head).mT
@@ -41,12 +43,10 @@ def trace_portable_forward(program: pt.ProgramTrace, walk: Walk, epilogue: Epilo
             k_window = lang.make_tile_window(k_matrix, (columns, size), (left, 0))
             return k_window, lang.make_tile_window(v_matrix, (value_size, columns), (0, left))
 
-        softmax, values = OnlineSoftmax(walk.mask, q_by_k.c_distribution), p_by_v.zeros()
+        softmax, values = OnlineSoftmax(walk.mask, q.scores), p_by_v.zeros()
         for step, (k, v) in lang.pipelined(steps.length, windows, stages):
             tile, is_edge = steps.at(step)
-            products = q_by_k.zeros()
-            q_by_k(products, q, k)
-            weights, shrink = softmax.absorb(Block(sequence, item.head, top, tile * columns), is_edge, products)
+            weights, shrink = softmax.absorb(Block(sequence, item.head, top, tile * columns), is_edge, q.times(k))
             values *= shrink
             p_by_v(values, lang.cast_tile(weights, problem.dtype), v)
         epilogue.finish(item, top, softmax.sums, values)

@@ -34,7 +34,6 @@ class BoxPort:
         self.box = op.map.box[::-1]
         self.lengths = [int(evaluate(length, machine.host_values)) for length in reversed(op.map.lengths)]
         self.strides = [int(evaluate(stride, machine.host_values)) for stride in reversed(op.map.strides)]
-        self.start = int(evaluate(op.map.start, machine.host_values))
         self.itemsize = op.buffer.dtype.itemsize
         self.nbytes = math.prod(self.box) * self.itemsize
         self._is_load = isinstance(op, ops.BulkLoad)
@@ -81,6 +80,11 @@ class BoxPort:
 
     def clip(self, threads: Threads, copy: Copy, signals: Phase | None = None) -> tuple[tuple[slice, ...], Touch]:
         """The part of the box that lies inside the tensor, and its elements."""
+        if 0 in self.lengths:
+            raise OutOfBoundsError(
+                f"{self.op.origin}: {threads.who(copy.row)} starts a bulk copy on {self.memory.name}, which is empty; "
+                "TMA has no map of such an array, and a GPU would fault. Skip the copy when a length is 0."
+            )
         if copy.start[-1] * self.itemsize % 16:
             raise OutOfBoundsError(
                 f"{self.op.origin}: {threads.who(copy.row)} starts a bulk copy at element {copy.start[-1]} of a row of "
@@ -90,7 +94,7 @@ class BoxPort:
         if inside not in self._offsets:
             by_axis = np.ix_(*(np.arange(*limits) * stride for limits, stride in zip(inside, self.strides)))
             self._offsets[inside] = np.ravel(sum(by_axis))
-        base = self.start + sum(at * stride for at, stride in zip(copy.start, self.strides))
+        base = self.op.map.start + sum(at * stride for at, stride in zip(copy.start, self.strides))
         touch = self._touch(threads, copy, base, self._offsets[inside], signals)
         return tuple(slice(*limits) for limits in inside), touch
 
@@ -147,7 +151,7 @@ class Im2colPort(BoxPort):
         is_inside = ((places >= 0) & (places < self.lengths[:-1])).all(1)
         first_channel = copy.start[-1]
         channels = np.arange(first_channel, min(first_channel + self.box[1], self.lengths[-1]))
-        offsets = self.start + (places[is_inside] @ self.strides[:-1])[:, None] + channels
+        offsets = self.op.map.start + (places[is_inside] @ self.strides[:-1])[:, None] + channels
         self.memory.check(self._touch(threads, copy, 0, offsets.ravel(), signals))
         box = np.zeros(self.box, self.memory.flat.dtype)
         box[is_inside, : len(channels)] = self.memory.flat[self.memory.zero + offsets]
