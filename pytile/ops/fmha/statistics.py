@@ -15,7 +15,7 @@ from pytile.ops.fmha.softmax import Units, scores_of
 from pytile.ops.fmha.tiling import Block, Tiling
 
 _COARSE_LSE = 2.0**13  # from here on, rounding it to float32 changes the probabilities by more than fp16 would
-_RECOUNTED_KEYS = 32  # in a step
+_RECOUNTED_KEYS, _RECOUNTED_DEPTH = 16, 32  # of one product; few, so that this rare code compiles quickly
 _SUMMED_SLOTS = 256
 
 
@@ -75,19 +75,23 @@ def _recounted(tiling: Tiling, sequence: Sequence, head: lang.Index, top: lang.I
     correction = lang.make_tile(lse.distribution, fill=0)
     is_coarse = (abs(lse) > _COARSE_LSE) & (lse < math.inf)
     with lang.when(lang.reduce(is_coarse, "max")):
-        gemm = lang.BlockGemm((tiling.rows, tiling.columns, size), problem.dtype)
+        gemm = lang.BlockGemm((tiling.rows, tiling.columns, _RECOUNTED_DEPTH), problem.dtype)
         origin = lang.redistribute(lse, gemm.c_distribution.reduced(1))
         total = lang.make_tile(gemm.c_distribution.reduced(1), fill=0)
         if "sinks" in problem.views:
             total += lang.exp(lang.gather(problem.views["sinks"], head) - origin)
-        q = lang.make_tile_window(
-            matrix_of(problem.operand("q"), sequence.queries, head), (tiling.rows, size), (top, 0)
-        )
+        q_matrix = matrix_of(problem.operand("q"), sequence.queries, head)
         k_matrix = matrix_of(problem.operand("k"), sequence.keys, head // problem.constants.group)
         first, count = mask.reached_tiles(sequence, top)
         for tile in lang.range(first, first + count, name="tile"):
             block, products = Block(sequence, head, top, tile * tiling.columns), gemm.zeros()
-            gemm(products, q, lang.make_tile_window(k_matrix, (tiling.columns, size), (block.left, 0)))
+            for depth in lang.range(0, size, _RECOUNTED_DEPTH, name="depth"):
+                q = lang.make_tile_window(q_matrix, (tiling.rows, _RECOUNTED_DEPTH), (top, depth))
+                gemm(
+                    products,
+                    q,
+                    lang.make_tile_window(k_matrix, (tiling.columns, _RECOUNTED_DEPTH), (block.left, depth)),
+                )
             powers = lang.exp2((scores_of(mask, block, products) - origin) * LOG2_E)
             total += lang.reduce(lang.where(mask.visible(block, products), powers, 0.0), "sum", 1, keepdims=True)
         found = lang.redistribute(-lang.log2(total), lse.distribution)
