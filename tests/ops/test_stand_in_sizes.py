@@ -76,7 +76,7 @@ CALLS = {
 def test_the_recording_pins_only_what_the_kernel_is_specialised_on(name):
     spec, arguments, specialised = CALLS[name]
     passed = Passed(spec, (), arguments)
-    call = types.SimpleNamespace(passed=passed, binding=bind(spec, passed))
+    call = types.SimpleNamespace(passed=passed, binding=bind(spec, passed), kernel=types.SimpleNamespace(spec=spec))
     recorded, binding = record(spec, call, None, lambda each: Kind.of(each) == Kind.of(call.binding))
     assert any(isinstance(size, Size) for size in binding.sizes.values())
     equalities = [re.fullmatch(r"(.*) == (\d+)", condition) for condition in recorded.recording.conditions]

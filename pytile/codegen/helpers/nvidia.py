@@ -347,7 +347,7 @@ PT_DEVICE void pt_pin(int& x) { asm volatile("" : "+r"(x) :: "memory"); }
     ),
     Helper(
         names=["pt_refresh"],
-        needs=["pt_float"],
+        needs=["pt_bits", "pt_float"],
         text="""
 // Changes nothing, as every lane is active. Without it, ptxas may overwrite a wgmma's operand that a loop still needs.
 template <int COUNT> PT_DEVICE void pt_refresh(unsigned (&words)[COUNT]) {
