@@ -70,11 +70,15 @@ def _without_repeats(op: ops.Load) -> list[ops.Op]:
     ]
 
 
+def _is_users_masked_load(op: ops.Load) -> bool:
+    is_users = isinstance(op.access.memory, Tensor) and not op.origin.is_built_in
+    return is_users and not same(op.access.mask, 1) and op.access.bounds is None
+
+
 def load_repeats_once(body: tuple[ops.Op, ...]) -> tuple[ops.Op, ...]:
     def visit(block: list[ops.Op]) -> Iterator[ops.Op]:
         for op in block:
-            is_users = isinstance(op, ops.Load) and isinstance(op.access.memory, Tensor) and not op.origin.is_built_in
-            if is_users and isinstance(op, ops.Load) and not same(op.access.mask, 1) and op.access.bounds is None:
+            if isinstance(op, ops.Load) and _is_users_masked_load(op):
                 yield from _without_repeats(op)
             else:
                 yield op

@@ -11,6 +11,7 @@ import numpy as np
 from pytile import lang
 from pytile.ops.fmha.functions import Position
 from pytile.ops.fmha.problem import SEED_PART_BITS, SEED_PARTS, Problem
+from pytile.ops.fmha.tiling import Block, Tiling
 
 Elements = TypeVar("Elements", lang.Tile, np.ndarray)
 
@@ -42,10 +43,17 @@ def kept_scale(share: float) -> float:
     return 1 / (1 - share) if share < 1 else 0.0
 
 
-def kept_in_kernel(problem: Problem, position: Position) -> lang.Tile:
+def _kept_in_kernel(problem: Problem, position: Position) -> lang.Tile:
     if "seed" in problem.views:
         seed = lang.gather(problem.views["seed"], 0)
     else:
         low, middle, high = (lang.make_tile((), "uint64", problem.symbols.sizes[name]) for name in SEED_PARTS)
         seed = (((high << SEED_PART_BITS) | middle) << SEED_PART_BITS) | low
     return is_kept(problem.meaning.dropout, seed, *position)
+
+
+def with_dropout(tiling: Tiling, block: Block, tile: lang.Tile) -> lang.Tile:
+    """The block's tile, with 0 where a probability is dropped."""
+    if not tiling.problem.meaning.dropout:
+        return tile
+    return lang.where(_kept_in_kernel(tiling.problem, tiling.position(block, tile)), tile, 0.0)

@@ -11,7 +11,7 @@ import attrs
 
 from pytile import lang
 from pytile.ops.fmha.array_gradients import ArrayGradients, Collector, Task, differentiate
-from pytile.ops.fmha.dropout import kept_in_kernel, kept_scale
+from pytile.ops.fmha.dropout import kept_scale, with_dropout
 from pytile.ops.fmha.epilogue import store_rows
 from pytile.ops.fmha.key_sums import KeySums
 from pytile.ops.fmha.problem import LOG2_E, Problem
@@ -91,13 +91,11 @@ class GradientStep:
     collector: Collector | None
 
     def _kept(self, tile: lang.Tile) -> lang.Tile:
-        problem = self.work.problem
-        if not problem.meaning.dropout:
-            return tile
-        return lang.where(kept_in_kernel(problem, self.work.tiling.position(self.block, tile)), tile, 0.0)
+        return with_dropout(self.work.tiling, self.block, tile)
 
     def _probabilities(self, scores: lang.Tile) -> lang.Tile:
-        units, shifted = Units.of(self.work.problem), scores * Units.of(self.work.problem).before - self.statistic(LSE)
+        units = Units.of(self.work.problem)
+        shifted = scores * units.before - self.statistic(LSE)
         if self.work.problem.score:
             return lang.exp2(shifted * LOG2_E + self.statistic(CORRECTION))
         return units.power(shifted)

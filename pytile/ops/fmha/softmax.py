@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from pytile import lang
-from pytile.ops.fmha.dropout import kept_in_kernel
+from pytile.ops.fmha.dropout import with_dropout
 from pytile.ops.fmha.mask import Mask
 from pytile.ops.fmha.problem import LOG2_E, Problem
 from pytile.ops.fmha.tiling import Block
@@ -98,6 +98,5 @@ class OnlineSoftmax:
         powers, shrink = units.power(scores * units.before - origin), units.power(largest - origin)
         total.assign(total * shrink + lang.reduce(powers, "sum", 1, keepdims=True))
         largest.assign(larger)
-        if tiling.problem.meaning.dropout:
-            powers = lang.where(kept_in_kernel(tiling.problem, tiling.position(block, powers)), powers, 0.0)
+        powers = with_dropout(tiling, block, powers)
         return powers * Boost.of(tiling.problem).probabilities, shrink
