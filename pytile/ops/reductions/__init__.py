@@ -1,0 +1,1 @@
+"""Operators that combine many elements into few: reductions, top-k and pooling, and their gradients."""
