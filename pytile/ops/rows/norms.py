@@ -1,0 +1,199 @@
+"""`RmsNorm`, `LayerNorm` and their gradients."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
+
+import attrs
+import numpy as np
+
+import pytile as pt
+from pytile import fields, lang
+from pytile.ops.rows.binding import RowBinder, float_array
+from pytile.ops.rows.defaults import Needs
+from pytile.ops.rows.gradient_sums import sums_across_rows
+from pytile.ops.rows.launches import RowKernel, trace_rows
+from pytile.ops.rows.norm_epilogue import NormEpilogue
+from pytile.ops.rows.norm_kernels import NormKernels
+from pytile.ops.rows.norm_reference import NormReference
+from pytile.ops.rows.operator import RowOperator, are_names, as_float, check_gradients, refuse_arrays
+
+_OPTIONAL = ("weight", "bias", "residual")
+_STREAMED = ("x", "residual", "d_out", "d_total")
+
+
+def _as_dtype(value: lang.DTypeLike | None) -> lang.DType | None:
+    return None if value is None else lang.element_type(value)
+
+
+def _words(symbols: pt.Symbols, names: Sequence[str]) -> float:
+    """The registers that hold one element of each of those arrays that the call has."""
+    return sum(symbols.views[name].dtype.itemsize for name in names if name in symbols.views) / 4
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class _Norm(RowOperator):
+    epsilon: float = attrs.field(
+        default=1e-5,
+        converter=as_float,
+        validator=fields.rule(
+            lambda value: isinstance(value, float) and 0 <= value < math.inf, "finite, and 0 or more"
+        ),
+    )
+    epilogue: Callable[..., object] | None = None
+
+    subtracts_mean: ClassVar[bool]
+
+    def __attrs_post_init__(self) -> None:
+        if self._epilogue:
+            self._epilogue.check_keywords()
+
+    @property
+    def _who(self) -> str:
+        return "LayerNorm" if self.subtracts_mean else "RmsNorm"
+
+    @property
+    def _epilogue(self) -> NormEpilogue | None:
+        return None if self.epilogue is None else NormEpilogue(self._who, self.epilogue)
+
+    @property
+    def _epilogue_names(self) -> list[str]:
+        return [keyword.name for keyword in self._epilogue.keywords] if self._epilogue else []
+
+    def _start_binding(self, given: pt.Arguments, required: Sequence[str], optional: Sequence[str]) -> RowBinder:
+        keywords = self._epilogue.keywords if self._epilogue else []
+        given.check_names(
+            [*required, *(keyword.name for keyword in keywords if not keyword.optional)],
+            [*_OPTIONAL, *optional, *(keyword.name for keyword in keywords if keyword.optional)],
+        )
+        binder = RowBinder(given, "x")
+        if "residual" in given:
+            binder.rows("residual")
+        for name in ("weight", "bias"):
+            if name in given and (shape := float_array(given, name).shape) != binder.shape[-1:]:
+                raise pt.SpecError(
+                    f"{name} has the shape {shape}, but the rows of x have {binder.shape[-1]} elements; pass a vector "
+                    "of that length, or let an epilogue apply an array that broadcasts in another way."
+                )
+        for name in ("weight", "bias", *self._epilogue_names):
+            if name in given:
+                binder.broadcast(name)
+        return binder
+
+    def _kernels(self, symbols: pt.Symbols) -> NormKernels:
+        return NormKernels(symbols, self.subtracts_mean, self.epsilon, self._epilogue)
+
+    def _reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> NormReference:
+        return NormReference(values, given, self.subtracts_mean, self.epsilon, self._epilogue)
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class NormBackward(_Norm):
+    """`backward(x, weight, d_out)` gives the `gradients`, in their order. Make it by a norm's `backward()`.
+
+    It takes the forward call's inputs, and finds the rows' statistics again. Where that call kept a `total`, it may
+    stand for `x` and `residual`, and its gradient `d_total` is added to theirs. `d_<name>` may be passed, to be
+    written.
+    """
+
+    gradients: tuple[str, ...] = attrs.field(default=("x", "weight"), converter=fields.plain, validator=are_names)
+
+    operand_names = ("x", "weight", "d_out")
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        check_gradients(f"{self._who}.backward", self.gradients, ["x", *_OPTIONAL, *self._epilogue_names])
+
+    def bind_arguments(self, given: pt.Arguments) -> pt.Binding:
+        binder = self._start_binding(given, ["x", "d_out"], ["d_total", *(f"d_{name}" for name in self.gradients)])
+        binder.rows("d_out")
+        if "d_total" in given:
+            if not {"x", "residual"} & set(self.gradients):
+                raise pt.SpecError(
+                    "d_total is added to the gradient of x, which gradients does not name; leave it out."
+                )
+            binder.rows("d_total")
+        for name in self.gradients:
+            binder.gradient(name)
+        return binder.binding(in_place=[("d_out", "d_x"), ("d_total", "d_x")])
+
+    def describe_needs(self, symbols: pt.Symbols) -> Needs:
+        carried = sums_across_rows(symbols)
+        ahead = _words(symbols, _STREAMED) if carried else 0
+        arrays = sum(name in symbols.views for name in self._epilogue_names)
+        registers = 3 + carried + ahead + _words(symbols, ["d_total"]) + (1 + 2 * arrays if self.epilogue else 0)
+        return Needs(usual=16, registers=registers, is_persistent=carried > 0)
+
+    def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
+        kernels, streamed = self._kernels(symbols), [name for name in _STREAMED if name in symbols.views]
+        kernel = RowKernel(self.kernel_name, kernels.backward, kernels.backward_questions, streamed)
+        trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
+
+    def compute_reference(
+        self, values: Mapping[str, np.ndarray], given: pt.Arguments
+    ) -> np.ndarray | tuple[np.ndarray, ...]:
+        gradients = self._reference(values, given).backward(self.gradients)
+        return gradients[0] if len(gradients) == 1 else tuple(gradients)
+
+
+class RmsNormBackward(NormBackward):
+    kernel_name = "rms_norm_backward"
+    subtracts_mean = False
+
+
+class LayerNormBackward(NormBackward):
+    kernel_name = "layer_norm_backward"
+    subtracts_mean = True
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class NormForward(_Norm):
+    out_dtype: lang.DType | None = attrs.field(default=None, converter=_as_dtype)
+
+    operand_names = ("x", "weight")
+
+    def backward(self, *arrays: object, **changes: object) -> NormBackward:
+        """The spec for the gradients of this one's result. `changes` are its fields, such as `gradients=("x",)`."""
+        refuse_arrays(arrays, "x, weight, d_out")
+        kind = LayerNormBackward if self.subtracts_mean else RmsNormBackward
+        return kind(epsilon=self.epsilon, epilogue=self.epilogue, target=self.target).replace(**changes)
+
+    def bind_arguments(self, given: pt.Arguments) -> pt.Binding:
+        binder = self._start_binding(given, ["x"], ["out", "total"])
+        if "total" in given:
+            if "residual" not in given:
+                raise pt.SpecError("total keeps x + residual, and there is no residual; pass one, or leave total out.")
+            binder.rows("total", "output")
+        unnamed_dtype = given.array("out").dtype if "out" in given else binder.dtype
+        binder.result("out", unnamed_dtype if self.out_dtype is None else self.out_dtype)
+        return binder.binding(in_place=[(read, written) for read in ("x", "residual") for written in ("out", "total")])
+
+    def describe_needs(self, symbols: pt.Symbols) -> Needs:
+        others = _words(symbols, ["weight", "bias", *self._epilogue_names])
+        return Needs(usual=16, registers=1 + max(0.5, others, _words(symbols, ["residual"])))
+
+    def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
+        kernel = RowKernel(self.kernel_name, self._kernels(symbols).forward, questions=1)
+        trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
+
+    def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:
+        return self._reference(values, given).forward()
+
+
+class RmsNorm(NormForward):
+    """`norm(x, weight, bias=)` gives `x / sqrt(mean(x ** 2) + epsilon) * weight + bias`, along the last axis.
+
+    `weight` and `bias` are optional. `residual=` is added to x first, and `total=` keeps that sum. `epilogue(y, ...)`
+    changes each element of the result; its further parameters are keywords of the call, which take numbers or arrays
+    that broadcast against the result. docs/rows.md has the rules.
+    """
+
+    kernel_name = "rms_norm"
+    subtracts_mean = False
+
+
+class LayerNorm(NormForward):
+    """As `RmsNorm`, after each row's mean has been subtracted from it."""
+
+    kernel_name = "layer_norm"
+    subtracts_mean = True
