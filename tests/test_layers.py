@@ -29,7 +29,7 @@ STANDARD_NAMES = {"_replace", "_make", "_asdict", "_fields", "_fields_", "_getfr
 # PyTorch has no public way to these that is quick enough, or none at all.
 TORCH_NAMES = {"_C", "_cuda_getCurrentRawStream", "_current_level", "_reversed_padding_repeated_twice"}
 TORCH_NAMES |= {"_are_functorch_transforms_active", "_is_torch_function_mode_enabled", "_len_torch_dispatch_stack"}
-TORCH_NAMES |= {"_has_storage", "_is_any_autocast_enabled", "_is_tracing", "_is_zerotensor"}
+TORCH_NAMES |= {"_has_storage", "_is_alias_of", "_is_any_autocast_enabled", "_is_tracing", "_is_zerotensor"}
 TORCH_NAMES |= {"_dynamo", "_empty_strided_cuda", "_cuda_getDevice", "_maybe_min_seqlen", "_maybe_max_seqlen"}
 
 

@@ -3,7 +3,7 @@
 from pytile.epilogue.chainer import EpilogueChainer, EpilogueOp, NarrowingOp
 from pytile.epilogue.context import EpilogueContext
 from pytile.epilogue.gated import GatedEpilogue, GatedOp
-from pytile.epilogue.keywords import Keyword, function_keywords
+from pytile.epilogue.keywords import Keyword, call_with_keywords, function_keywords
 from pytile.epilogue.ops import (
     CastAndStoreToLdsOp,
     CShuffleEpilogue,
@@ -41,5 +41,6 @@ __all__ = [
     "ScaleScalarOp",
     "SliceShape",
     "StoreOp",
+    "call_with_keywords",
     "function_keywords",
 ]

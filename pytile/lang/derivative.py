@@ -7,7 +7,7 @@ registers, which the caller is therefore free to change.
 
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import cast, overload
+from typing import NamedTuple, cast, overload
 
 import numpy as np
 
@@ -85,12 +85,14 @@ def _require_one_value(function: object, value: object) -> None:
         )
 
 
-def _of_tiles(
-    function: Callable[..., object], given: Sequence[Value]
-) -> tuple[Tile, Callable[[Value], tuple[Tile, ...]]]:
-    _require_floats(given, type_of)
-    arguments = [+tile if isinstance(tile, Tile) else with_dtype(tile, F32) for tile in given]
-    dtypes = [float_type(tile) for tile in arguments]
+class Differentiated(NamedTuple):
+    value: Tile
+    slopes: list[Slope | None]  # by each argument; two that are bound to be equal may share their tiles
+    functions: set[str]  # all that it called, by their names in slopes.py if they have any
+
+
+def differentiate(function: Callable[..., object], arguments: Sequence[Tile]) -> Differentiated:
+    """The function may change the arguments in place."""
     tape = TileTape(arguments)
     with recording_on(tape):
         returned = function(*arguments)
@@ -104,13 +106,26 @@ def _of_tiles(
             return make_tile(layout or (), term.dtype, term)
         return term
 
+    found = _sweep(tape.nodes, tape.finish(value), spread)
+    slopes = [found.get(node) for node in tape.nodes[: len(arguments)]]
+    return Differentiated(value, slopes, tape.functions)
+
+
+def _of_tiles(
+    function: Callable[..., object], given: Sequence[Value]
+) -> tuple[Tile, Callable[[Value], tuple[Tile, ...]]]:
+    _require_floats(given, type_of)
+    arguments = [+tile if isinstance(tile, Tile) else with_dtype(tile, F32) for tile in given]
+    dtypes = [float_type(tile) for tile in arguments]
+    value, shared_slopes, _ = differentiate(function, arguments)
+    layout = value.distribution
+
     def own(slope: Slope) -> Slope:
         """A copy, since either part may be the value, or a tile of the caller's."""
         factor, mask = slope
         return Slope(+factor if isinstance(factor, Tile) else factor, +mask if isinstance(mask, Tile) else mask)
 
-    found = _sweep(tape.nodes, tape.finish(value), spread)
-    slopes = [own(found[node]) if node in found else None for node in tape.nodes[: len(arguments)]]
+    slopes = [None if slope is None else own(slope) for slope in shared_slopes]
 
     def gradient(cotangent: Value, slope: Slope | None, dtype: DType) -> Tile:
         scaled = make_tile(layout or (), dtype, cotangent)

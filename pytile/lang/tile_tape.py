@@ -91,6 +91,10 @@ class TileTape:
         call = _Call(function, tuple(map(_kept, operands)), pinned(result), 1, here(kernel().part))
         self._calls[self._scope.body[-1]] = call
 
+    @property
+    def functions(self) -> set[str]:
+        return {*(call.function for call in self._calls.values()), *self._names.values()}
+
     def finish(self, value: Tile) -> Source:
         """The ops are emitted anew, with a copy before each that overwrites a register which a rule may read."""
         body = self._scope.body

@@ -4,6 +4,7 @@ from pytile.torch.attention import scaled_dot_product_attention
 from pytile.torch.contractions import einsum, linear, matmul
 from pytile.torch.convolutions import conv1d, conv2d, conv3d
 from pytile.torch.custom import register
+from pytile.torch.derived.function import function
 from pytile.torch.experts import moe
 from pytile.torch.modules import convert
 
@@ -13,6 +14,7 @@ __all__ = [
     "conv3d",
     "convert",
     "einsum",
+    "function",
     "linear",
     "matmul",
     "moe",

@@ -124,10 +124,10 @@ def _backward_spec(inputs: Inputs, wants_mask: bool) -> FmhaBackward:
     return backward_spec(_kind(inputs), not torch.are_deterministic_algorithms_enabled(), wants_mask)
 
 
-def _suits_tma(grad: Tensor) -> bool:
+def has_tma_strides(grad: Tensor) -> bool:
     """Any other, such as the gradient of a sum, would need a slower kernel of its own."""
     *strides, last_stride = grad.stride()
-    if last_stride != 1 or grad.data_ptr() % _TMA_ALIGNMENT:
+    if last_stride != 1:
         return False
     multiple = _TMA_ALIGNMENT // grad.element_size()
     return all(length == 1 or (stride and stride % multiple == 0) for length, stride in zip(grad.shape, strides))
@@ -146,7 +146,7 @@ def _gradients(*args: Tensor) -> list[Tensor]:
     inputs, (out, lse, grad, wants_mask) = Inputs._make(args[:_SHARED]), args[_SHARED:]
     if _is_empty(inputs):
         return _new_gradients(*args)
-    if not _suits_tma(grad):
+    if not has_tma_strides(grad) or grad.data_ptr() % _TMA_ALIGNMENT:
         grad = torch.empty_like(out).copy_(grad)
     call = SpecCall(_backward_spec(inputs, wants_mask), (*inputs[:3], out, lse, grad), _keywords(inputs))
     gradients = run_if_warm(*call)

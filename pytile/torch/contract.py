@@ -46,7 +46,7 @@ def contract_eagerly(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None,
 
 
 @functools.lru_cache(maxsize=1024)
-def _spec(subscripts: str, has_bias: bool, precision: str) -> BatchedContraction:
+def contraction_spec(subscripts: str, has_bias: bool, precision: str) -> BatchedContraction:
     return BatchedContraction(subscripts, epilogue=add_bias if has_bias else None, precision=precision)
 
 
@@ -75,7 +75,7 @@ class _Gradient(NamedTuple):
     is_transposed: bool  # the product is the transpose of the gradient
 
 
-def _plan_gradient(subscripts: str, position: int, shape: Sequence[int], strides: Sequence[int]) -> _Gradient:
+def plan_gradient(subscripts: str, position: int, shape: Sequence[int], strides: Sequence[int]) -> _Gradient:
     """An axis along which the operand was broadcast is summed, and one that only it had is filled."""
     unit_axes = tuple([axis for axis, length in enumerate(shape) if length == 1]) if 1 in shape else ()
     is_column_major = len(shape) == 2 and bool(strides[0] == 1) and bool(strides[1] != 1)
@@ -101,7 +101,7 @@ def _gradient_of_form(subscripts: str, position: int, unit_axes: tuple[int, ...]
 def _gradient(
     ctx: "_Context", position: int, shape: Sequence[int], strides: Sequence[int], grad: Tensor, other: Tensor
 ) -> Tensor:
-    product, grad_is_first, missing_axes, is_transposed = _plan_gradient(ctx.subscripts, position, shape, strides)
+    product, grad_is_first, missing_axes, is_transposed = plan_gradient(ctx.subscripts, position, shape, strides)
     first, second = (grad, other) if grad_is_first else (other, grad)
     total = contract(product, first, second, None, ctx.precision)
     if is_transposed:
@@ -125,7 +125,7 @@ def bias_gradient(grad: Tensor, axis: int) -> Tensor:
 def bias_gradient_call(grad: TensorSpec, axis: int, bias: Tensor) -> SpecCall:
     """The bias stands for its gradient, so that the call has a device. It is only compiled, so nothing is written."""
     subscripts, shape = _summing(grad.shape, axis)
-    return SpecCall(_spec(subscripts, False, "exact"), (TensorSpec(shape, grad.dtype), grad), {"out": bias})
+    return SpecCall(contraction_spec(subscripts, False, "exact"), (TensorSpec(shape, grad.dtype), grad), {"out": bias})
 
 
 class _Context(Context, Protocol):
@@ -164,7 +164,7 @@ def _backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _run(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, is_recorded: bool) -> Tensor:
     if precision != "exact":
         precision = precision_for(a, precision)
-    spec = _spec(subscripts, bias is not None, precision)
+    spec = contraction_spec(subscripts, bias is not None, precision)
     keywords = {} if bias is None else {"bias": bias}
     result = run_if_warm(spec, (a, b), keywords)
     if result is not NO_ENTRY:
@@ -191,9 +191,9 @@ def _backward_calls(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None, 
     grad = TensorSpec(tuple(_result_shape(subscripts, a, b)), a.dtype)
     for position, (own, other) in enumerate([(a, b), (b, a)]):
         if own.requires_grad:
-            gradient = _plan_gradient(subscripts, position, own.shape, own.stride())
+            gradient = plan_gradient(subscripts, position, own.shape, own.stride())
             operands = (grad, other) if gradient.grad_is_first else (other, grad)
-            yield SpecCall(_spec(gradient.subscripts, False, precision), operands, {})
+            yield SpecCall(contraction_spec(gradient.subscripts, False, precision), operands, {})
     if bias is not None and bias.requires_grad:
         yield bias_gradient_call(grad, len(grad.shape) - 1, bias)
 
@@ -227,7 +227,7 @@ def contract_op(subscripts: str, a: Tensor, b: Tensor, bias: Tensor | None = Non
     refuse_forward_mode()
     if a.element_size() == 1 and not a.is_floating_point():
         raise SpecError(f"products of {a.dtype} need a wider result; use pytile.ops.Gemm, which gives int32.")
-    spec = _spec(subscripts, bias is not None, precision_for(a, precision))
+    spec = contraction_spec(subscripts, bias is not None, precision_for(a, precision))
     keywords = {"bias": bias, "out": _new_result(subscripts, a, b)}
     result = run_if_warm(spec, (a, b), keywords)
     return run_first_call(SpecCall(spec, (a, b), keywords), []) if result is NO_ENTRY else result

@@ -73,14 +73,18 @@ def _is_launched(call: Call) -> bool:
     return not call.is_empty and choose_mode(None, call.passed.place) == "gpu"
 
 
+def start_compiling(foreseen: SpecCall) -> None:
+    with contextlib.suppress(SpecError):  # if that call is ever made, it raises this again
+        call = call_of_spec(*foreseen)
+        if _is_launched(call):
+            _workers.start(call)
+
+
 def _compile_together(own: Call, foreseen: Sequence[SpecCall]) -> None:
     if foreseen:
         _workers.start(own)  # it compiles while the others are traced
     for each in foreseen:
-        with contextlib.suppress(SpecError):  # if that call is ever made, it raises this again
-            later = call_of_spec(*each)
-            if _is_launched(later):
-                _workers.start(later)
+        start_compiling(each)
     _workers.wait(own)
 
 

@@ -1,0 +1,1 @@
+"""Functions of broadcast arrays, element by element, and their gradients."""
