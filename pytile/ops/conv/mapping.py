@@ -43,7 +43,7 @@ class _Mapped(lang.Transform):
         return self.mapping(*upper)[1]
 
 
-def mapped(view: TensorView, lengths: Sequence[int], mapping: Mapping) -> TensorView:
+def mapped(view: TensorView, lengths: Sequence[Index], mapping: Mapping) -> TensorView:
     transform = _Mapped(tuple(lengths), (None,) * len(view.shape), mapping)
     return view.transform([transform], [range(len(view.shape))], [range(len(lengths))])
 

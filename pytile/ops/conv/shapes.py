@@ -114,7 +114,7 @@ def is_padding(value: object) -> bool:
     return value in ("same", "valid") if isinstance(value, str) else is_sizes(value, 0)
 
 
-def _for_each_axis(name: str, value: T | tuple[T, ...], rank: int) -> tuple[T, ...]:
+def for_each_axis(name: str, value: T | tuple[T, ...], rank: int) -> tuple[T, ...]:
     if not isinstance(value, tuple):
         return (value,) * rank
     if len(value) != rank:
@@ -152,9 +152,9 @@ def convolution(spec: ConvFields, names: Sequence[str], x_shape: Sequence[int], 
         raise refusal(f"so a filter has {per_group} channels where a group has {channels // groups}.{advice}")
 
     # 3. The space.
-    strides = _for_each_axis("stride", spec.stride, rank)
-    dilations = _for_each_axis("dilation", spec.dilation, rank)
-    pads: tuple[Pad, ...] = _for_each_axis("padding", spec.padding, rank)
+    strides = for_each_axis("stride", spec.stride, rank)
+    dilations = for_each_axis("dilation", spec.dilation, rank)
+    pads: tuple[Pad, ...] = for_each_axis("padding", spec.padding, rank)
     space = []
     for size, count, stride, dilation, pad in zip(sizes, taps, strides, dilations, pads):
         left, right = pads_of(pad, count, stride, dilation)
