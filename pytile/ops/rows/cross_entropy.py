@@ -27,10 +27,6 @@ class _Targets(NamedTuple):
     column: lang.Tile  # -1 for a target that is no class
     is_ignored: lang.Tile
 
-    def mark(self, piece: Piece) -> lang.Tile:
-        """Whether each element is its row's target."""
-        return lang.make_tile(piece.tiling.distribution, "int32", piece.columns()) == self.column - piece.left
-
     def guard(self, value: lang.Tile) -> lang.Tile:
         """The value for a row whose target is a class, and otherwise NaN."""
         return lang.where(self.column >= 0, value, math.nan)
@@ -91,7 +87,7 @@ class _CrossEntropy(RowOperator):
         gradient = lang.exp(shifted) * lang.reciprocal(total)
         if self.label_smoothing:
             gradient -= self.label_smoothing / lang.make_tile((), "float32", piece.extent.length)
-        gradient = lang.where(targets.mark(piece), gradient - (1 - self.label_smoothing), gradient)
+        gradient = lang.where(piece.is_column(targets.column), gradient - (1 - self.label_smoothing), gradient)
         piece.store("d_logits", lang.where(targets.is_ignored, 0.0, gradient * targets.guard(d_loss)))
 
     def compute_both(self, values: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -154,7 +150,7 @@ class CrossEntropy(_CrossEntropy):
         d_loss = self.load_d_loss(symbols, piece)
         summed = [logits] if smoothing else []
         if has_gradient:  # the target's logit may be overwritten before another thread could read it from memory
-            summed.append(lang.where(targets.mark(piece), logits, 0.0))
+            summed.append(lang.where(piece.is_column(targets.column), logits, 0.0))
         logits = piece.padded_with(-math.inf, logits)
         peak, total, *sums = yield exponentials_of(logits, *summed)
 

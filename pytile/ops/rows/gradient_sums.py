@@ -40,9 +40,11 @@ class GradientSums:
         return {name: lang.make_tile(self._tiling.distribution, "float32", 0.0) for name in names}
 
     def _store_partial(self, name: str, piece: Piece, down: lang.Index, tile: lang.Tile) -> None:
-        has_columns = self._gradients[name].has_columns
+        _, _, has_inner_axes, has_columns = self._gradients[name]
         if not has_columns:
-            tile = lang.reduce(piece.padded_with(0.0, tile), "sum", 1, keepdims=True)
+            tile = piece.padded_with(0.0, tile)
+        axes = [axis for axis, is_kept in enumerate([has_inner_axes, has_columns]) if not is_kept]
+        tile = lang.reduce(tile, "sum", axes, keepdims=True)
         view = self._partial[name].merge(range(self._outer_axes), [self._outer_axes], [self._outer_axes + 1])
         origin = (piece.outer, down, piece.left if has_columns else piece.number)
         lang.store_tile(lang.make_tile_window(view, tile.shape, origin), tile)
@@ -58,7 +60,7 @@ class GradientSums:
 
     def finish(self, running: Mapping[str, lang.Tile], piece: Piece, split: lang.Index) -> None:
         for name, total in running.items():
-            self._store_partial(name, piece, split, lang.reduce(total, "sum", 0, keepdims=True))
+            self._store_partial(name, piece, split, total)
 
     def _as_matrix(self, gradient: SummedGradient) -> lang.TensorView:
         """The partial sums as [terms, the gradient's elements]."""

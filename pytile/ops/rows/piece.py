@@ -72,9 +72,20 @@ class Piece:
         """[rows, 1]: their positions along the inner axis."""
         return lang.tile_coordinates(lang.make_tile(self.tiling.distribution.reduced(1)))[0] + self.top
 
-    def columns(self) -> lang.Tile:
-        """[1, width]: their positions within the piece."""
-        return lang.tile_coordinates(lang.make_tile(self.tiling.distribution.reduced(0)))[1]
+    def _column_terms(self) -> tuple[lang.Tile, lang.Tile, lang.Tile]:
+        """Three tiles that add up to each element's column: a step for each vector, its place there, and the rest.
+
+        The first two are constants and the third is alike for all of a thread's elements, so comparisons are cheap.
+        """
+        threads, vector, shape = self.tiling.threads, self.tiling.vector, self.tiling.distribution.lengths
+        unfolded = lang.reshape(lang.make_tile(self.tiling.distribution, "int32", 0), (shape[0], -1, threads, vector))
+        _, step, thread, place = (lang.reshape(tile, shape) for tile in lang.tile_coordinates(unfolded))
+        return step * (threads * vector), place, thread * vector + self.left
+
+    def is_column(self, column: lang.Tile) -> lang.Tile:
+        """Whether each element lies in that column of its row."""
+        step, place, first = self._column_terms()
+        return step + place == column - first
 
     def count(self) -> lang.Tile:
         """The number of its columns that are no padding, as a float."""
@@ -83,7 +94,8 @@ class Piece:
     def padded_with(self, fill: float, tile: lang.Tile) -> lang.Tile:
         """The tile, with `fill` past the end of each row."""
         # A vector lies wholly inside a row or outside it, so one comparison serves all its elements.
-        return lang.where(self.columns() & -self.tiling.vector < self.extent.length - self.left, tile, fill)
+        step, _, first = self._column_terms()
+        return lang.where(step < self.extent.length - first, tile, fill)
 
     def without_spare_rows(self, tile: lang.Tile) -> lang.Tile:
         """The tile, with zeros past the last row."""
