@@ -60,8 +60,6 @@ class RowBinder:
         self._scalars: list[str] = []
         self._own_axes: dict[str, list[bool]] = {}  # of each gradient: for each axis, whether it is not summed over
         layout = float_array(given, first)
-        if layout.dtype.itemsize > 4:
-            raise pt.SpecError(f"{first} is {layout.dtype}, but rows are computed in float32; convert it to that.")
         if not layout.shape:
             raise pt.SpecError(f"{first} has no axes, and the rows lie along the last; pass [..., length].")
         self.shape, self.dtype = layout.shape, layout.dtype

@@ -12,9 +12,9 @@ import pytile as pt
 from pytile import fields, lang
 from pytile.ops.rows.binding import RowBinder, float_array
 from pytile.ops.rows.defaults import Needs
-from pytile.ops.rows.launches import RowKernel, trace_rows
+from pytile.ops.rows.launches import Finish, RowKernel, Terms, trace_rows
 from pytile.ops.rows.operator import RowOperator, are_names, as_float, check_gradients, refuse_arrays
-from pytile.ops.rows.piece import Piece
+from pytile.ops.rows.piece import Piece, Reader
 from pytile.ops.rows.softmax import log_softmax
 from pytile.ops.rows.summaries import Asking, exponentials_of, finite_peak
 
@@ -30,6 +30,10 @@ class _Targets(NamedTuple):
     def guard(self, value: lang.Tile) -> lang.Tile:
         """The value for a row whose target is a class, and otherwise NaN."""
         return lang.where(self.column >= 0, value, math.nan)
+
+
+def _padded_logits(chunk: Piece) -> lang.Tile:
+    return chunk.padded_with(-math.inf, chunk.load("logits"))
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -81,14 +85,17 @@ class _CrossEntropy(RowOperator):
             return lang.cast_tile(piece.load_per_row("d_loss"), "float32")
         return symbols.number("d_loss") if "d_loss" in symbols.scalars else lang.make_tile((), "float32", 1.0)
 
-    def store_gradient(
-        self, piece: Piece, shifted: lang.Tile, total: lang.Tile, targets: _Targets, d_loss: lang.Tile
-    ) -> None:
-        gradient = lang.exp(shifted) * lang.reciprocal(total)
-        if self.label_smoothing:
-            gradient -= self.label_smoothing / lang.make_tile((), "float32", piece.extent.length)
-        gradient = lang.where(piece.is_column(targets.column), gradient - (1 - self.label_smoothing), gradient)
-        piece.store("d_logits", lang.where(targets.is_ignored, 0.0, gradient * targets.guard(d_loss)))
+    def finish_gradient(self, peak: lang.Tile, total: lang.Tile, targets: _Targets, d_loss: lang.Tile) -> Finish:
+        shift, scale = finite_peak(peak), lang.where(targets.is_ignored, 0.0, targets.guard(d_loss))
+        of_powers = lang.where(targets.is_ignored, 0.0, scale * lang.reciprocal(total))
+
+        def finish(chunk: Piece) -> Terms:
+            of_others = self.label_smoothing / lang.make_tile((), "float32", chunk.extent.length) * scale
+            of_target = of_others + (1 - self.label_smoothing) * scale
+            expected = lang.where(chunk.is_column(targets.column), of_target, of_others)
+            return {"d_logits": lang.exp(chunk.load("logits") - shift) * of_powers - expected}
+
+        return finish
 
     def compute_both(self, values: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """The reference's losses and gradient."""
@@ -144,15 +151,13 @@ class CrossEntropy(_CrossEntropy):
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
         return Needs(usual=32, registers=1.5, rereads="d_logits" in symbols.views)
 
-    def _trace_piece(self, symbols: pt.Symbols, piece: Piece) -> Asking[None]:
+    def _trace_piece(self, symbols: pt.Symbols, piece: Piece) -> Asking[Finish]:
         has_gradient, smoothing = "d_logits" in symbols.views, self.label_smoothing
-        logits, targets = piece.load("logits"), self.load_targets(piece)
-        d_loss = self.load_d_loss(symbols, piece)
-        summed = [logits] if smoothing else []
+        targets, d_loss = self.load_targets(piece), self.load_d_loss(symbols, piece)
+        summed: list[Reader] = [lambda chunk: chunk.load("logits")] if smoothing else []
         if has_gradient:  # the target's logit may be overwritten before another thread could read it from memory
-            summed.append(lang.where(piece.is_column(targets.column), logits, 0.0))
-        logits = piece.padded_with(-math.inf, logits)
-        peak, total, *sums = yield exponentials_of(logits, *summed)
+            summed.append(lambda chunk: lang.where(chunk.is_column(targets.column), chunk.load("logits"), 0.0))
+        peak, total, *sums = yield exponentials_of(piece, _padded_logits, *summed)
 
         shift = finite_peak(peak)
         chosen = sums[-1] if has_gradient else lang.gather(piece.views["logits"], 0, piece.rows(), targets.column)
@@ -164,12 +169,11 @@ class CrossEntropy(_CrossEntropy):
         if "statistics" in symbols.views:
             piece.store_per_row("statistics", peak, 0)
             piece.store_per_row("statistics", total, 1)
-        if has_gradient:
-            self.store_gradient(piece, logits - shift, total, targets, d_loss)
+        return self.finish_gradient(peak, total, targets, d_loss) if has_gradient else lambda chunk: {}
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
         body = functools.partial(self._trace_piece, symbols)
-        kernel = RowKernel(self.kernel_name, body, questions=1, writes_rows="d_logits" in symbols.views)
+        kernel = RowKernel(self.kernel_name, body, ["logits"], questions=1, writes_rows="d_logits" in symbols.views)
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:
@@ -204,19 +208,17 @@ class CrossEntropyBackward(_CrossEntropy):
             return Needs(usual=16, registers=1.5, rereads=False)
         return Needs(usual=32, registers=1.5)
 
-    def _trace_piece(self, symbols: pt.Symbols, piece: Piece) -> Asking[None]:
-        logits, targets = piece.load("logits"), self.load_targets(piece)
-        d_loss = self.load_d_loss(symbols, piece)
+    def _trace_piece(self, symbols: pt.Symbols, piece: Piece) -> Asking[Finish]:
+        targets, d_loss = self.load_targets(piece), self.load_d_loss(symbols, piece)
         if "statistics" in symbols.views:
             peak, total = (piece.load_per_row("statistics", column) for column in range(STATISTICS))
         else:
-            logits = piece.padded_with(-math.inf, logits)
-            peak, total = yield exponentials_of(logits)
-        self.store_gradient(piece, logits - finite_peak(peak), total, targets, d_loss)
+            peak, total = yield exponentials_of(piece, _padded_logits)
+        return self.finish_gradient(peak, total, targets, d_loss)
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
         body = functools.partial(self._trace_piece, symbols)
-        kernel = RowKernel(self.kernel_name, body, questions=0 if "statistics" in symbols.views else 1)
+        kernel = RowKernel(self.kernel_name, body, ["logits"], questions=0 if "statistics" in symbols.views else 1)
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:

@@ -6,7 +6,7 @@ row takes a launch for each question, and one more; each traces the kernel from 
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import attrs
 
@@ -15,25 +15,27 @@ from pytile import lang
 from pytile.ops.rows.binding import constants_of
 from pytile.ops.rows.exchange import Exchange
 from pytile.ops.rows.gradient_sums import GradientSums, sums_across_rows
+from pytile.ops.rows.holding import hold, walk
 from pytile.ops.rows.piece import Piece
 from pytile.ops.rows.summaries import Asking, Question, Summary
 from pytile.ops.rows.tiling import ANY, RowTiling, extent_of
 
-# The kernel returns, by the name of each gradient that the binding has, its terms before any are summed.
+# By their names, a chunk of each result that has the rows' shape, and the terms of each gradient that is summed.
 Terms: TypeAlias = Mapping[str, lang.Tile]
+Finish: TypeAlias = Callable[[Piece], Terms]
 
 
 @attrs.frozen
 class RowKernel:
-    """`body` asks `questions` times. `streamed` are the arrays that a persistent block loads one step ahead.
+    """`body` asks `questions` times, and returns what finishes each chunk. Chunks `load` the `held` arrays.
 
     Unless it `writes_rows`, the body stores only a few values for each row, so one piece is enough to finish it.
     """
 
     name: str
-    body: Callable[[Piece], Asking[Terms | None]]
+    body: Callable[[Piece], Asking[Finish]]
+    held: Sequence[str]
     questions: int
-    streamed: Sequence[str] = ()
     writes_rows: bool = True
 
 
@@ -52,7 +54,7 @@ class _Launches:
             if name not in [gradient.name for gradient in summed]
         }
 
-    def _place(self, splits: lang.Index, pieces: lang.Index, is_last_read: bool) -> tuple[Piece, lang.Index]:
+    def _place(self, splits: lang.Index, pieces: lang.Index) -> tuple[Piece, lang.Index]:
         """This block's first piece, and which of the `splits` that share the inner rows it is."""
         number, rest = lang.block_id() % pieces, lang.block_id() // pieces
         outer, split = (rest // splits, rest % splits) if constants_of(self._symbols).outer_axes else (0, rest)
@@ -60,7 +62,7 @@ class _Launches:
         if not isinstance(pieces, int):
             number = lang.bounded(number, 0, pt.MAX_SIZE // tiling.width)
         split = lang.bounded(split, 0, pt.MAX_SIZE // tiling.rows)
-        return Piece(self._views, tiling, self._extent, outer, split * tiling.rows, number, is_last_read), split
+        return Piece(self._views, tiling, self._extent, outer, split * tiling.rows, number), split
 
     def _answer(self, piece: Piece, question: Question, position: int) -> Summary:
         if self._tiling.pieces == 1:
@@ -72,7 +74,7 @@ class _Launches:
         lang.cluster_sync()
         return exchange.collect(piece, question)
 
-    def _run(self, piece: Piece, answers: int) -> Question | Terms:
+    def _run(self, piece: Piece, answers: int) -> Question | Finish:
         """Traces the body up to the question after so many answers, or to its end."""
         body = self._kernel.body(piece)
         try:
@@ -80,7 +82,7 @@ class _Launches:
             for position in range(answers):
                 question = body.send(self._answer(piece, question, position))
         except StopIteration as end:
-            return end.value or {}
+            return cast(Finish, end.value)
         return question
 
     def trace_summaries(self) -> None:
@@ -88,8 +90,8 @@ class _Launches:
         kernel, tiling = self._kernel, self._tiling
         blocks = self._extent.outer * self._steps * self._pieces
         with self._program.launch(f"{kernel.name}_summaries", [blocks], tiling.warps, auxiliary=kernel.writes_rows):
-            piece, _ = self._place(self._steps, self._pieces, is_last_read=not kernel.writes_rows)
-            question = self._run(piece, len(self._published))
+            piece, _ = self._place(self._steps, self._pieces)
+            question = self._run(hold(piece, kernel.held), len(self._published))
             assert isinstance(question, Question)
             exchange = Exchange(self._program, tiling, self._extent, question)
             exchange.publish(piece, question)
@@ -103,43 +105,41 @@ class _Launches:
         fitting = blocks // lang.maximum(1, self._extent.outer * self._pieces)
         return lang.minimum(self._steps, lang.maximum(1, fitting))
 
-    def _finish(self, sums: GradientSums, running: Terms, piece: Piece) -> None:
-        terms = self._run(piece, self._kernel.questions)
-        assert not isinstance(terms, Question)
-        for name, tile in terms.items():
-            sums.add(running, piece, name, tile)
+    def _finish(self, sums: GradientSums, running: Sequence[Terms], piece: Piece) -> None:
+        finish = self._run(piece, self._kernel.questions)
+        assert not isinstance(finish, Question)
+        for chunk, own in zip(piece.chunks, running):
+            for name, tile in finish(chunk).items():
+                sums.add(own, chunk, name, tile)
 
-    def _walk(self, first: Piece, split: lang.Index, splits: lang.Index, finish: Callable[[Piece], None]) -> None:
-        """Takes every `splits`-th step. The next step's loads are under way while this one's sums are waited for."""
-        rows = self._tiling.rows
-        ahead = {name: first.fetch(name) for name in self._kernel.streamed}
-        for step in lang.range(split, self._steps, splits):
-            piece = attrs.evolve(first, top=step * rows, fetched={name: _copy(tile) for name, tile in ahead.items()})
-            following = attrs.evolve(first, top=lang.minimum(step + splits, self._steps) * rows)
-            for name, tile in ahead.items():
-                tile.assign(following.fetch(name))
-            finish(piece)
+    def _walk(self, first: Piece, split: lang.Index, splits: lang.Index, visit: Callable[[Piece], None]) -> None:
+        """Takes every `splits`-th step."""
+
+        def piece_at(turn: lang.Index) -> Piece:
+            most = pt.MAX_SIZE // self._tiling.rows
+            step = lang.bounded(lang.minimum(split + turn * splits, self._steps), 0, most)
+            return attrs.evolve(first, top=step * self._tiling.rows)
+
+        walk(piece_at, lang.ceil_div(self._steps - split, splits), self._kernel.held, visit)
 
     def trace_last(self) -> None:
         kernel, tiling = self._kernel, self._tiling
         is_persistent = sums_across_rows(self._symbols) > 0
         splits = self._persistent_splits() if is_persistent else self._steps
-        pieces = 1 if tiling.pieces == ANY and not kernel.writes_rows else self._pieces
+        is_alone = tiling.pieces == ANY and not kernel.writes_rows
+        pieces = 1 if is_alone else self._pieces
         sums = GradientSums(self._program, self._symbols, tiling, splits)
         grid = [self._extent.outer * splits * pieces]
         with self._program.launch(kernel.name, grid, tiling.warps, tiling.cluster, tiling.blocks_per_cu):
-            piece, split = self._place(splits, pieces, is_last_read=True)
-            running = sums.start()
+            piece, split = self._place(splits, pieces)
+            running = [sums.start() for _ in piece.chunks]
             if is_persistent:
                 self._walk(piece, split, splits, functools.partial(self._finish, sums, running))
             else:
-                self._finish(sums, running, piece)
-            sums.finish(running, piece, split)
+                self._finish(sums, running, piece if is_alone else hold(piece, kernel.held))
+            for chunk, own in zip(piece.chunks, running):
+                sums.finish(own, chunk, split)
         sums.join(f"{kernel.name}_sums")
-
-
-def _copy(tile: lang.Tile) -> lang.Tile:
-    return lang.cast_tile(tile, tile.dtype)
 
 
 def trace_rows(program: pt.ProgramTrace, symbols: pt.Symbols, tiling: RowTiling, kernel: RowKernel) -> None:

@@ -13,7 +13,7 @@ from pytile.ops.rows.binding import is_float
 from pytile.ops.rows.piece import Piece
 
 _IS_MACHINERY = True  # so an error belongs to a line of the user's function
-_OWN_NAMES = ("x", "weight", "bias", "residual", "total")
+_OWN_NAMES = ("x", "weight", "bias", "residual", "total", "scales")
 Values = TypeVar("Values", lang.Tile, np.ndarray)
 
 
@@ -45,7 +45,7 @@ class NormEpilogue:
     def load_arguments(self, symbols: pt.Symbols, piece: Piece) -> dict[str, lang.Tile]:
         names = [keyword.name for keyword in self.keywords]
         numbers = {name: symbols.number(name) for name in names if name in symbols.scalars}
-        return numbers | {name: _widened(piece.load_broadcast(name)) for name in names if name in symbols.views}
+        return numbers | {name: _widened(piece.fetch(name)) for name in names if name in symbols.views}
 
     def pick_arguments(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> dict[str, np.ndarray]:
         """For a reference, which gets bools and narrow integers as float64."""

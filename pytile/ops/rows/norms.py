@@ -17,13 +17,18 @@ from pytile.ops.rows.norm_epilogue import NormEpilogue
 from pytile.ops.rows.norm_kernels import NormKernels
 from pytile.ops.rows.norm_reference import NormReference
 from pytile.ops.rows.operator import RowOperator, are_names, as_float, check_gradients, refuse_arrays
+from pytile.ops.rows.quantizing import reference_codes, require_code_type
 
 _OPTIONAL = ("weight", "bias", "residual")
-_STREAMED = ("x", "residual", "d_out", "d_total")
+_HELD = ("x", "residual", "d_out", "d_total")
 
 
 def _as_dtype(value: lang.DTypeLike | None) -> lang.DType | None:
     return None if value is None else lang.element_type(value)
+
+
+def _held(symbols: pt.Symbols) -> list[str]:
+    return [name for name in _HELD if name in symbols.views]
 
 
 def _words(symbols: pt.Symbols, names: Sequence[str]) -> float:
@@ -119,14 +124,14 @@ class NormBackward(_Norm):
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
         carried = sums_across_rows(symbols)
-        ahead = _words(symbols, _STREAMED) if carried else 0
+        ahead = _words(symbols, _HELD) if carried else 0
         arrays = sum(name in symbols.views for name in self._epilogue_names)
         registers = 3 + carried + ahead + _words(symbols, ["d_total"]) + (1 + 2 * arrays if self.epilogue else 0)
         return Needs(usual=16, registers=registers, is_persistent=carried > 0)
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
-        kernels, streamed = self._kernels(symbols), [name for name in _STREAMED if name in symbols.views]
-        kernel = RowKernel(self.kernel_name, kernels.backward, kernels.backward_questions, streamed)
+        kernels = self._kernels(symbols)
+        kernel = RowKernel(self.kernel_name, kernels.backward, _held(symbols), kernels.backward_questions)
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(
@@ -158,14 +163,19 @@ class NormForward(_Norm):
         kind = LayerNormBackward if self.subtracts_mean else RmsNormBackward
         return kind(epsilon=self.epsilon, epilogue=self.epilogue, target=self.target).replace(**changes)
 
+    def _result_dtype(self, given: pt.Arguments) -> lang.DType:
+        return given.array("out" if "out" in given else "x").dtype if self.out_dtype is None else self.out_dtype
+
     def bind_arguments(self, given: pt.Arguments) -> pt.Binding:
-        binder = self._start_binding(given, ["x"], ["out", "total"])
+        binder = self._start_binding(given, ["x"], ["out", "total", "scales"])
         if "total" in given:
             if "residual" not in given:
                 raise pt.SpecError("total keeps x + residual, and there is no residual; pass one, or leave total out.")
             binder.rows("total", "output")
-        unnamed_dtype = given.array("out").dtype if "out" in given else binder.dtype
-        binder.result("out", unnamed_dtype if self.out_dtype is None else self.out_dtype)
+        binder.result("out", self._result_dtype(given))
+        if "scales" in given:
+            require_code_type(self._result_dtype(given))
+            binder.per_row_floats("scales", 1, "output")
         return binder.binding(in_place=[(read, written) for read in ("x", "residual") for written in ("out", "total")])
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
@@ -173,11 +183,13 @@ class NormForward(_Norm):
         return Needs(usual=16, registers=1 + max(0.5, others, _words(symbols, ["residual"])))
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
-        kernel = RowKernel(self.kernel_name, self._kernels(symbols).forward, questions=1)
+        questions = 2 if "scales" in symbols.views else 1
+        kernel = RowKernel(self.kernel_name, self._kernels(symbols).forward, _held(symbols), questions)
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:
-        return self._reference(values, given).forward()
+        result = self._reference(values, given).forward()
+        return reference_codes(result, self._result_dtype(given)) if "scales" in given else result
 
 
 class RmsNorm(NormForward):
@@ -185,7 +197,8 @@ class RmsNorm(NormForward):
 
     `weight` and `bias` are optional. `residual=` is added to x first, and `total=` keeps that sum. `epilogue(y, ...)`
     changes each element of the result; its further parameters are keywords of the call, which take numbers or arrays
-    that broadcast against the result. docs/rows.md has the rules.
+    that broadcast against the result. With `scales=` and an `out_dtype` of 8 bits, each row is quantized.
+    docs/rows.md has the rules.
     """
 
     kernel_name = "rms_norm"

@@ -9,6 +9,7 @@ import attrs
 import pytile as pt
 from pytile import fields
 from pytile.ops.rows import defaults
+from pytile.ops.rows.gradient_sums import sums_across_rows
 from pytile.ops.rows.tiling import ANY, CLUSTERS, RowTiling, extent_of, vector_of
 
 
@@ -52,8 +53,9 @@ class RowOperator(pt.Operator):
         default=None, converter=fields.plain, validator=fields.one_of(1, *CLUSTERS, ANY)
     )
     blocks_per_cu: int | None = attrs.field(default=None, converter=fields.plain, validator=fields.at_least(1))
+    stages: int | None = attrs.field(default=None, converter=fields.plain, validator=fields.at_least(0))
 
-    tuned_fields = ("threads", "per_thread", "pieces", "blocks_per_cu")
+    tuned_fields = ("threads", "per_thread", "pieces", "blocks_per_cu", "stages")
     exports_other_sizes = True
 
     def describe_needs(self, symbols: pt.Symbols) -> defaults.Needs:
@@ -73,12 +75,20 @@ class RowOperator(pt.Operator):
         chooser = defaults.Chooser(needs, rows, length, vector, context.target)
         given = self.threads, self.per_thread, self.pieces, self.blocks_per_cu
         for choice in dict.fromkeys(chooser.choose(share, *given) for share in chooser.list_shares()):
-            yield choice._asdict()
+            yield choice._asdict() | {"stages": self.stages or 0}
 
     def settle_tiling(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> RowTiling:
         """Refuses fields that the target or the call cannot meet."""
-        assert self.threads and self.per_thread and self.pieces and self.blocks_per_cu
+        assert self.threads and self.per_thread and self.pieces and self.blocks_per_cu and self.stages is not None
         target, lanes = program.target, program.target.warp_size
+        name, first = next(iter(symbols.views.items()))
+        if first.dtype.itemsize > 4:  # not refused by the binding, so that one reference can take another's result
+            raise pt.SpecError(f"{name} is {first.dtype}, but rows are computed in float32; convert it to that.")
+        if self.stages > 1 and not sums_across_rows(symbols):
+            raise pt.SpecError(
+                f"stages={self.stages} would load further rows ahead, but a block takes those only to sum a gradient "
+                "over them; give 0 or 1."
+            )
         if self.threads % lanes and (lanes % self.threads or self.pieces != 1):
             raise pt.SpecError(
                 f"threads={self.threads} with pieces={self.pieces!r}, but a warp of {target} has {lanes} lanes; give a "
@@ -87,7 +97,7 @@ class RowOperator(pt.Operator):
         if self.pieces in CLUSTERS and not target.has("tma"):
             raise pt.SpecError(f"pieces={self.pieces} needs clusters, which {target} lacks; give 1 or {ANY!r}.")
         vector = math.gcd(vector_of(symbols), self.per_thread)
-        tiling = RowTiling(self.threads, self.per_thread, self.pieces, self.blocks_per_cu, vector, lanes)
+        tiling = RowTiling(self.threads, self.per_thread, self.pieces, self.blocks_per_cu, self.stages, vector, lanes)
         outer, inner, length = extent_of(symbols)
         program.require_at_most(
             outer * inner, pt.MAX_SIZE, f"there are {{}} rows, and {pt.MAX_SIZE} may be; split them."

@@ -1,19 +1,18 @@
 """The part of some rows that a block holds at one time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import attrs
 
 from pytile import lang
 from pytile.ops.rows.tiling import Extent, RowTiling
 
+_EARLY_ELEMENTS = 8  # a thread has registers to spare for so many
+
 
 @attrs.frozen(eq=False)
 class Piece:
-    """Piece `number` of the rows from `top` on. `views` are [outer, inner, columns].
-
-    `fetched` has the arrays that have been loaded ahead. With `is_last_read`, the caches need not keep what it loads.
-    """
+    """Piece `number` of the rows from `top` on. `views` are [outer, inner, columns]."""
 
     views: Mapping[str, lang.TensorView]
     tiling: RowTiling
@@ -21,14 +20,20 @@ class Piece:
     outer: lang.Index
     top: lang.Index
     number: lang.Index
-    is_last_read: bool
-    fetched: Mapping[str, lang.Tile] = attrs.Factory(dict)
+    read: Callable[[str, int], lang.Tile] | None = None  # gives an array that the block holds, in one of the chunks
+    position: int = 0  # of a chunk, in its piece
+
+    @property
+    def chunks(self) -> list["Piece"]:
+        """Its parts, from left to right. Only those can `load`."""
+        count, tiling = self.tiling.chunks, self.tiling.of_chunk
+        return [attrs.evolve(self, tiling=tiling, number=self.number * count + at, position=at) for at in range(count)]
 
     @property
     def left(self) -> lang.Index:
         return self.number * self.tiling.width
 
-    def _window(self, name: str) -> lang.TileWindow:
+    def window(self, name: str) -> lang.TileWindow:
         distribution = self.tiling.distribution
         origin = (self.outer, self.top, self.left)
         return lang.make_tile_window(self.views[name], distribution.lengths, origin, distribution)
@@ -39,29 +44,30 @@ class Piece:
         return lang.make_tile_window(self.views[name], distribution.lengths, origin, distribution)
 
     def fetch(self, name: str) -> lang.Tile:
-        """The elements of an array that is read once, in their own type. Padding is 0."""
-        return lang.load_tile(self._window(name), streaming=self.is_last_read)
+        """An array's elements, from memory and in their own type. Padding is 0."""
+        return lang.load_tile(self.window(name))
 
     def load(self, name: str) -> lang.Tile:
-        """The same in float32."""
-        return lang.cast_tile(self.fetched[name] if name in self.fetched else self.fetch(name), "float32")
+        """The elements of an array that the block holds, in float32. Ask again for each pass over them."""
+        assert self.read is not None
+        return lang.cast_tile(self.read(name, self.position), "float32")
 
-    def load_broadcast(self, name: str) -> lang.Tile:
-        """The elements of an array that other blocks may read too, in their own type."""
-        return lang.load_tile(self._window(name))
-
-    def load_columns(self, name: str) -> lang.Tile:
-        """[1, width], of an array that is alike in every row."""
+    def _fetch_columns(self, name: str) -> lang.Tile:
         distribution = self.tiling.distribution.reduced(0)
-        return lang.load_tile(
-            lang.make_tile_window(self.views[name], distribution.lengths, (0, 0, self.left), distribution)
-        )
+        origin = (0, 0, self.left)
+        return lang.load_tile(lang.make_tile_window(self.views[name], distribution.lengths, origin, distribution))
+
+    def column_reader(self, name: str) -> "Reader":
+        """For the [1, width] float32 of an array that is alike in every row. It is loaded now if there is room."""
+        is_early = self.tiling.chunks == 1 and self.tiling.per_thread <= _EARLY_ELEMENTS
+        early = self._fetch_columns(name) if is_early else None
+        return lambda chunk: lang.cast_tile(chunk._fetch_columns(name) if early is None else early, "float32")
 
     def load_per_row(self, name: str, column: int = 0) -> lang.Tile:
         return lang.load_tile(self._row_window(name, column))
 
     def store(self, name: str, tile: lang.Tile) -> None:
-        lang.store_tile(self._window(name), tile)
+        lang.store_tile(self.window(name), tile)
 
     def store_per_row(self, name: str, tile: lang.Tile, column: int = 0) -> None:
         """Every piece of a row has the value, and the first stores it."""
@@ -100,3 +106,6 @@ class Piece:
     def without_spare_rows(self, tile: lang.Tile) -> lang.Tile:
         """The tile, with zeros past the last row."""
         return tile if self.tiling.rows == 1 else lang.where(self.rows() < self.extent.inner, tile, 0.0)
+
+
+Reader = Callable[[Piece], lang.Tile]  # of a chunk

@@ -10,7 +10,7 @@ import pytile as pt
 from pytile import fields, lang
 from pytile.ops.rows.binding import RowBinder
 from pytile.ops.rows.defaults import Needs
-from pytile.ops.rows.launches import RowKernel, trace_rows
+from pytile.ops.rows.launches import Finish, RowKernel, Terms, trace_rows
 from pytile.ops.rows.operator import RowOperator, are_names, check_gradients, refuse_arrays
 from pytile.ops.rows.piece import Piece
 from pytile.ops.rows.summaries import Asking, exponentials_of, finite_peak, sums_of
@@ -47,14 +47,21 @@ class Softmax(RowOperator):
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
         return Needs(usual=32, registers=1.5)
 
-    def _trace_piece(self, piece: Piece) -> Asking[None]:
-        x = piece.padded_with(-math.inf, piece.load("x"))
-        peak, total = yield exponentials_of(x)
-        shifted = x - finite_peak(peak)
-        piece.store("out", shifted - lang.log(total) if self.log else lang.exp(shifted) * lang.reciprocal(total))
+    def _trace_piece(self, piece: Piece) -> Asking[Finish]:
+        def x(chunk: Piece) -> lang.Tile:
+            return chunk.padded_with(-math.inf, chunk.load("x"))
+
+        peak, total = yield exponentials_of(piece, x)
+        shift, scale = finite_peak(peak), lang.log(total) if self.log else lang.reciprocal(total)
+
+        def finish(chunk: Piece) -> Terms:
+            shifted = x(chunk) - shift
+            return {"out": shifted - scale if self.log else lang.exp(shifted) * scale}
+
+        return finish
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
-        kernel = RowKernel(self.kernel_name, self._trace_piece, questions=1)
+        kernel = RowKernel(self.kernel_name, self._trace_piece, self.operand_names, questions=1)
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:
@@ -88,13 +95,20 @@ class SoftmaxBackward(RowOperator):
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
         return Needs(usual=16, registers=2.5)
 
-    def _trace_piece(self, piece: Piece) -> Asking[None]:
-        y, d_out = piece.load("y"), piece.load("d_out")
-        (total,) = yield sums_of(d_out if self.log else d_out * y)
-        piece.store("d_x", d_out - lang.exp(y) * total if self.log else (d_out - total) * y)
+    def _trace_piece(self, piece: Piece) -> Asking[Finish]:
+        def terms(chunk: Piece) -> list[lang.Tile]:
+            return [chunk.load("d_out") if self.log else chunk.load("d_out") * chunk.load("y")]
+
+        (total,) = yield sums_of(piece, 1, terms)
+
+        def finish(chunk: Piece) -> Terms:
+            y, d_out = chunk.load("y"), chunk.load("d_out")
+            return {"d_x": d_out - lang.exp(y) * total if self.log else (d_out - total) * y}
+
+        return finish
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
-        kernel = RowKernel(self.kernel_name, self._trace_piece, questions=1)
+        kernel = RowKernel(self.kernel_name, self._trace_piece, self.operand_names, questions=1)
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:

@@ -1,11 +1,12 @@
 """What a kernel may ask about whole rows. Each piece summarises its own elements, and the summaries are merged."""
 
+import functools
 import math
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from pytile import lang
-from pytile.ops.rows.piece import Piece
+from pytile.ops.rows.piece import Piece, Reader
 
 Summary: TypeAlias = tuple[lang.Tile, ...]  # each has one float32 for each row
 Result = TypeVar("Result")
@@ -17,15 +18,15 @@ class Question(NamedTuple):
     empty: tuple[float, ...]  # the summary of no elements, which `merge` gets only on the right
 
 
-# Yields questions, and is sent the summary of the whole row for each. It stores nothing before its last question, since
-# it may be traced once for each of them.
+# Yields questions, and is sent the summary of the whole row for each.
 Asking: TypeAlias = Generator[Question, Summary, Result]
 
 
-def _row_sums(tiles: Sequence[lang.Tile]) -> Summary:
+def _row_sums(piece: Piece, terms: Callable[[Piece], Sequence[lang.Tile]]) -> Summary:
     """Stacked, they pass the barriers of one reduction together."""
-    if len(tiles) <= 1:
-        return tuple(lang.reduce(tile, "sum", 1, keepdims=True) for tile in tiles)
+    tiles = functools.reduce(_added, (tuple(terms(chunk)) for chunk in piece.chunks))
+    if len(tiles) == 1:
+        return (lang.reduce(tiles[0], "sum", 1, keepdims=True),)
     sums = lang.reduce(lang.join([lang.reshape(tile, (1, *tile.shape)) for tile in tiles], 0), "sum", 2, keepdims=True)
     return tuple(lang.reshape(part, part.shape[1:]) for part in lang.split(sums, len(tiles), 0))
 
@@ -34,9 +35,9 @@ def _added(left: Summary, right: Summary) -> Summary:
     return tuple(one + other for one, other in zip(left, right))
 
 
-def sums_of(*tiles: lang.Tile) -> Question:
-    """Their padding must be 0."""
-    return Question(lambda: _row_sums(tiles), _added, (0.0,) * len(tiles))
+def sums_of(piece: Piece, count: int, terms: Callable[[Piece], Sequence[lang.Tile]]) -> Question:
+    """Of `count` tiles for each chunk, whose padding is 0."""
+    return Question(lambda: _row_sums(piece, terms), _added, (0.0,) * count)
 
 
 def finite_peak(peak: lang.Tile) -> lang.Tile:
@@ -51,12 +52,13 @@ def _merge_exponentials(left: Summary, right: Summary) -> Summary:
     return peak, total, *_added(left[2:], right[2:])
 
 
-def exponentials_of(x: lang.Tile, *others: lang.Tile) -> Question:
+def exponentials_of(piece: Piece, x: Reader, *others: Reader) -> Question:
     """The largest x, the sum of `exp(x - finite_peak(largest))`, and the others' sums. The padding of x is -inf."""
 
     def summarize() -> Summary:
-        peak = lang.reduce(x, "max", 1, keepdims=True)
-        return peak, *_row_sums([lang.exp(x - finite_peak(peak)), *others])
+        peak = lang.reduce(functools.reduce(lang.maximum, map(x, piece.chunks)), "max", 1, keepdims=True)
+        shift = finite_peak(peak)
+        return peak, *_row_sums(piece, lambda chunk: [lang.exp(x(chunk) - shift), *(read(chunk) for read in others)])
 
     return Question(summarize, _merge_exponentials, (-math.inf, 0.0) + (0.0,) * len(others))
 
@@ -76,7 +78,7 @@ def _merge_moments(left: Summary, right: Summary) -> Summary:
     return *merged, left_total + right_total, products
 
 
-def moments_of(piece: Piece, x: lang.Tile, g: lang.Tile | None) -> Question:
+def moments_of(piece: Piece, x: Reader, g: Reader | None) -> Question:
     """The count, a centre, the mean's offset from it, and the sum of `(x - mean) ** 2`. The padding is 0.
 
     With `g`, the sums of g and of `g * (x - mean)` follow. The mean is kept in two parts because one float32 cannot
@@ -86,9 +88,16 @@ def moments_of(piece: Piece, x: lang.Tile, g: lang.Tile | None) -> Question:
     def summarize() -> Summary:
         count = piece.count()
         share = lang.reciprocal(lang.maximum(count, 1.0))
-        centre = lang.reduce(x, "sum", 1, keepdims=True) * share
-        near = piece.padded_with(0.0, x - centre)
-        total, squares, *weighted = _row_sums([near, near * near, *([] if g is None else [g, g * near])])
+        centre = _row_sums(piece, lambda chunk: [x(chunk)])[0] * share
+
+        def terms(chunk: Piece) -> list[lang.Tile]:
+            near = chunk.padded_with(0.0, x(chunk) - centre)
+            if g is None:
+                return [near, near * near]
+            weights = g(chunk)
+            return [near, near * near, weights, weights * near]
+
+        total, squares, *weighted = _row_sums(piece, terms)
         offset = total * share
         if weighted:
             weighted[1] = weighted[1] - offset * weighted[0]

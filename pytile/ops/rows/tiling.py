@@ -11,7 +11,8 @@ from pytile.ops.rows.binding import constants_of
 
 ANY = "any"  # as `pieces`: as many as a row needs, which meet between launches
 CLUSTERS = (2, 4, 8)
-_BLOCK_THREADS = 256  # short rows share a block of about this many
+_CHUNK_ELEMENTS = 8
+_BLOCK_THREADS = 128  # short rows share a block of about this many
 
 
 class Extent(NamedTuple):
@@ -44,12 +45,22 @@ class RowTiling:
     per_thread: int
     pieces: int | str
     blocks_per_cu: int
+    stages: int
     vector: int
     lanes: int
 
     @property
     def width(self) -> int:
         return self.threads * self.per_thread
+
+    @property
+    def chunks(self) -> int:
+        """The parts in which a thread goes over what it keeps in LDS, so that few of its elements are in registers."""
+        return self.per_thread // math.gcd(self.per_thread, _CHUNK_ELEMENTS) if self.stages else 1
+
+    @property
+    def of_chunk(self) -> "RowTiling":
+        return attrs.evolve(self, per_thread=self.per_thread // self.chunks)
 
     @property
     def rows(self) -> int:

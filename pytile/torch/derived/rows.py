@@ -42,6 +42,8 @@ class NormRule(Rule[NormForward]):
         self._backward: dict[Wanted, NormBackward] = {}
 
     def forward(self, run: Run, arguments: Arguments, wanted: Wanted) -> Made:
+        if "scales" in arguments:
+            raise SpecError("codes have no gradient, so a function takes no scales; call the spec itself for them.")
         further = {}
         if "total" in arguments and isinstance(x := arguments.get("x"), Tensor):
             further["total"] = output_for(arguments, "total", x, x.shape, _total_dtype(arguments))

@@ -56,16 +56,20 @@ def gated_twin(y, gate, scale, shift=0.25):
 
 
 @pytest.mark.parametrize(
-    ("where", "kind", "pieces", "length"),
-    across(("sm_90", LayerNorm, 4, 1100), ("sm_90", RmsNorm, 2, 1024), ("host:gfx942", LayerNorm, "any", 1100)),
+    ("where", "kind", "threads", "pieces", "stages", "length"),
+    across(
+        ("sm_90", LayerNorm, 32, 4, 1, 1100),
+        ("sm_90", RmsNorm, 64, 2, 0, 1024),
+        ("host:gfx942", LayerNorm, 64, "any", 0, 1100),
+    ),
     indirect=["where"],
 )
 @pytest.mark.parametrize("has_epilogue", [False, True])
-def test_rows_in_pieces(where, kind, pieces, length, has_epilogue):
+def test_rows_in_pieces(where, kind, threads, pieces, stages, length, has_epilogue):
     """The pieces' means differ, and the last of four is empty."""
     if pieces != "any" and where.is_gpu and where.target != "sm_90":
         pytest.skip("needs clusters")
-    norm, arrays = kind(threads=64, per_thread=8, pieces=pieces), affine(3, length)
+    norm, arrays = kind(threads=threads, per_thread=512 // threads, pieces=pieces, stages=stages), affine(3, length)
     arrays["x"] += np.linspace(-3, 5, length, dtype=F32)
     if has_epilogue:
         arrays |= {"gate": normal(3, 1, dtype=F32), "scale": np.array(1.5, F32)}
@@ -155,6 +159,28 @@ def test_the_dtype_of_the_result(where):
     for result in (where(RmsNorm(out_dtype="float32"), x), where(RmsNorm(), x, out=np.empty(x.shape, F32))):
         assert result.dtype == F32
         assert_close(result, RmsNorm().reference(x), 2.0**-20)
+
+
+@pytest.mark.parametrize(
+    ("where", "dtype", "largest", "tiling"),
+    across(
+        ("gfx942", "int8", 127, {}), ("sm_90", "float8_e4m3fn", 448, {"threads": 64, "per_thread": 2, "pieces": "any"})
+    ),
+    indirect=["where"],
+)
+def test_rows_are_quantized(where, dtype, largest, tiling):
+    arrays, scales = affine(4, 300), np.empty((4, 1), F32)
+    arrays["x"][3, 7] = np.nan
+    smooth = 1 + np.abs(normal(300, dtype=F32))
+    norm = LayerNorm(epilogue=lambda y, smooth: y / smooth, out_dtype=dtype, **tiling)
+    codes = where(norm, **arrays, smooth=smooth, scales=scales)
+    x, weight, bias = (torch.tensor(f64(array)) for array in arrays.values())
+    exact = f64(functional.layer_norm(x[:3], (300,), weight, bias)) / smooth
+    np.testing.assert_allclose(scales[:3], np.abs(exact).max(1, keepdims=True) / largest, rtol=1e-5)
+    assert np.isnan(scales[3]) and not f64(codes[3]).any()
+    half_step = 0.5 if dtype == "int8" else 2.0**-4 * np.abs(exact / scales[:3]) + 2.0**-10
+    for found in (codes, norm.reference(**arrays, smooth=smooth, scales=scales)):
+        assert (np.abs(f64(found[:3]) - exact / scales[:3]) <= half_step + 1e-3).all()
 
 
 @on("sm_90")

@@ -19,7 +19,7 @@ def random_targets(logits, dtype=np.int64):
 def in_pieces(where, pieces):
     if pieces in (2, 4, 8) and where.target != "sm_90":
         pytest.skip("needs clusters")
-    return {"threads": 64, "per_thread": 4, "pieces": pieces} if pieces else {}
+    return {"threads": 64, "per_thread": 4, "pieces": pieces, "stages": 1} if pieces else {}
 
 
 def extreme_rows(length):
@@ -124,7 +124,7 @@ class Unchecked(CrossEntropy):
 @on("gfx942")
 def test_a_target_that_is_no_class(where):
     logits, targets = normal(5, 10, dtype=F32), np.array([3, 10, -1, 2**32 + 3, -100])
-    logits[4] = np.nan
+    logits[4] = -np.inf
     with pytest.raises(pt.SpecError, match=r"targets\[1\] is 10, but logits has 10 classes"):
         where(CrossEntropy(), logits, targets)
     d_logits, is_bad = np.empty_like(logits), [False, True, True, True, False]

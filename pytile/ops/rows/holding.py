@@ -1,0 +1,90 @@
+"""Where a block keeps its piece of the arrays that it reads more than once: in registers, or in LDS.
+
+In registers, the compiler keeps each element as a float32 from its first use to its last. LDS keeps it in its own type,
+and leaves the registers to further blocks, whose loads then go on while this one waits for its sums. A thread reads
+only what it put there itself, so neither way needs a barrier.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+
+import pytile as pt
+from pytile import lang
+from pytile.ops.rows.piece import Piece
+
+
+def copies_straight_to_lds(target: pt.Target, view: lang.TensorView, vector: int) -> bool:
+    """AMD's copies lay a wave's elements side by side, in an order of their own."""
+    moved = min(vector * view.dtype.itemsize, lang.vector_bytes(view, len(view.shape) - 1))
+    return target.vendor == "nvidia" and moved >= 4
+
+
+def _in_registers(piece: Piece, tiles: Mapping[str, lang.Tile]) -> Piece:
+    return attrs.evolve(piece, read=lambda name, _: tiles[name])
+
+
+class _Stages:
+    def __init__(self, piece: Piece, names: Sequence[str], count: int) -> None:
+        self._tiling = piece.tiling
+        lengths = piece.tiling.distribution.lengths
+        self._buffers = {name: lang.allocate_lds(lengths, piece.views[name].dtype, name, count) for name in names}
+        self._is_async = all(
+            copies_straight_to_lds(lang.target(), piece.views[name], piece.tiling.vector) for name in names
+        )
+
+    def _window(self, name: str, stage: lang.Index, position: int) -> lang.TileWindow:
+        chunk = self._tiling.of_chunk
+        buffer = self._buffers[name].stage(stage)
+        return lang.make_tile_window(buffer, (chunk.rows, chunk.width), (0, position * chunk.width), chunk.distribution)
+
+    def fill(self, stage: lang.Index, piece: Piece) -> None:
+        places = [(name, chunk) for name in self._buffers for chunk in piece.chunks]
+        if self._is_async:
+            for name, chunk in places:
+                lang.async_load_tile(self._window(name, stage, chunk.position), chunk.window(name))
+            lang.commit_group("copy")
+        else:
+            for (name, chunk), tile in zip(places, [chunk.fetch(name) for name, chunk in places]):
+                lang.store_tile(self._window(name, stage, chunk.position), tile)
+
+    def wait(self, pending: int) -> None:
+        if self._is_async:
+            lang.wait_group("copy", pending)
+
+    def holding(self, stage: lang.Index, piece: Piece) -> Piece:
+        return attrs.evolve(piece, read=lambda name, position: lang.load_tile(self._window(name, stage, position)))
+
+
+def hold(piece: Piece, names: Sequence[str]) -> Piece:
+    if not piece.tiling.stages:
+        return _in_registers(piece, {name: piece.fetch(name) for name in names})
+    stages = _Stages(piece, names, 1)
+    stages.fill(0, piece)
+    stages.wait(0)
+    return stages.holding(0, piece)
+
+
+def walk(
+    piece_at: Callable[[lang.Index], Piece], count: lang.Index, names: Sequence[str], visit: Callable[[Piece], None]
+) -> None:
+    """Visits `count` pieces, with the later ones' loads under way. `piece_at` gives an empty one after the last."""
+    first = piece_at(0)
+    if not first.tiling.stages:
+        ahead = {name: first.fetch(name) for name in names}
+        for turn in lang.range(count):
+            held = {name: lang.cast_tile(tile, tile.dtype) for name, tile in ahead.items()}
+            for name, tile in ahead.items():
+                tile.assign(piece_at(turn + 1).fetch(name))
+            visit(_in_registers(piece_at(turn), held))
+        return
+
+    lead = first.tiling.stages - 1
+    stages = _Stages(first, names, lead + 1)
+    for stage in range(lead):
+        stages.fill(stage, piece_at(stage))
+    for turn in lang.range(count):
+        stages.fill((turn + lead) % (lead + 1), piece_at(turn + lead))
+        stages.wait(lead)
+        visit(stages.holding(turn % (lead + 1), piece_at(turn)))
+    stages.wait(0)
