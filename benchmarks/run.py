@@ -3,7 +3,7 @@
 Usage: python benchmarks/run.py [suite ...]
 
 A ratio is the peer's time over ours, so above 1 is a win: the median over the rounds, then their range.
-The suite int4 needs the package humming-kernels, and moe needs liger-kernel.
+The suite int4 needs the package humming-kernels, and moe and rows need liger-kernel.
 """
 
 import statistics
@@ -12,15 +12,18 @@ from collections import defaultdict
 
 import attention_suite
 import everyday_suites
+import gradients_suite
 import language_suite
 import model_suites
 import moe_suite
+import rows_suite
 import suites
 import torch
 from measure import Case, interleaved
 
 SUITES = suites.SUITES | everyday_suites.SUITES | language_suite.SUITES | model_suites.SUITES | moe_suite.SUITES
-SUITES |= attention_suite.SUITES
+SUITES |= rows_suite.SUITES
+SUITES |= attention_suite.SUITES | gradients_suite.SUITES
 
 
 def wrong_results(case: Case) -> list[str]:

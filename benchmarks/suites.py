@@ -70,7 +70,7 @@ def fp8() -> Iterator[Case]:
         yield fp8_case(**case)
 
 
-def _fused_formula(a, weight, bias, gate, residual):
+def fused_formula(a, weight, bias, gate, residual):
     return F.gelu(F.linear(a, weight, bias), approximate="tanh") * gate + residual
 
 
@@ -81,17 +81,17 @@ def fused_function(c, bias, gate, residual):
 def fused_case(m: int, n: int, k: int, spec: ops.Gemm | None = None) -> Case:
     inputs = a, weight, bias, gate, residual = randn(m, k), randn(n, k), randn(n), randn(m, n), randn(m, n)
     spec = (spec or ops.Gemm()).replace(epilogue=fused_function)
-    compiled, b = torch.compile(_fused_formula, dynamic=False), weight.T
+    compiled, b = torch.compile(fused_formula, dynamic=False), weight.T
 
     def check(e: torch.Tensor) -> bool:
         # GELU's slope is at most 1.13.
         magnitude = (a.double().abs() @ b.double().abs()) * 1.13 * gate.double().abs() + residual.double().abs()
-        return within_tolerance(e, _fused_formula(*(x.double() for x in inputs)), magnitude)
+        return within_tolerance(e, fused_formula(*(x.double() for x in inputs)), magnitude)
 
     return Case(
         f"{m}x{n}x{k}",
         functools.partial(spec, a, b, bias=bias, gate=gate, residual=residual),
-        {"eager": lambda: _fused_formula(*inputs), "torch.compile": lambda: compiled(*inputs)},
+        {"eager": lambda: fused_formula(*inputs), "torch.compile": lambda: compiled(*inputs)},
         check,
     )
 

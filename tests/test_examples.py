@@ -14,6 +14,7 @@ import pytile as pt
 
 EXAMPLES = sorted((Path(__file__).resolve().parents[1] / "examples").glob("*.py"))
 [PARALLEL] = [path for path in EXAMPLES if "torchrun" in path.read_text()]
+LLAMA = PARALLEL.with_name("llama.py")  # test_llama.py runs it
 
 
 def run_alone(path, capsys, monkeypatch, tmp_path):
@@ -36,7 +37,7 @@ def run_on_two_ranks(path):
     assert (result.returncode, result.stdout.count("the sum is right")) == (0, 2), result.stderr
 
 
-@pytest.mark.parametrize("path", [path for path in EXAMPLES if path != PARALLEL], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [path for path in EXAMPLES if path not in (PARALLEL, LLAMA)], ids=lambda path: path.stem)
 def test_it_runs_and_says_what_it_did(path, capsys, monkeypatch, tmp_path):
     run_alone(path, capsys, monkeypatch, tmp_path)
 

@@ -6,7 +6,7 @@ import attrs
 
 from pytile.core.dtypes import I32, I64
 from pytile.core.errors import SpecError
-from pytile.kernel.wrappers import Form, Wrapper, outline_of, tagged_like
+from pytile.kernel.wrappers import Form, Wrapper, can_check_arrays, outline_of, tagged_like
 from pytile.runtime.arrays import ArrayLayout
 
 
@@ -22,6 +22,20 @@ class PagedForm(Form):
         return tagged_like((batch, heads, page_count * page_length, size), pages.dtype, pages)
 
 
+_PAGED = PagedForm()  # torch.compile could not trace its making
+
+
+def _check_paged(pages: object, table: object) -> None:
+    stored, numbers = outline_of("Paged: pages", pages), outline_of("Paged: table", table)
+    if len(stored.shape) != 4:
+        raise SpecError(f"Paged: pages has the shape {stored.shape}; pass a view of [page, head, position, size].")
+    if len(numbers.shape) != 2 or numbers.dtype not in (I32, I64):
+        raise SpecError(
+            f"Paged: table is {numbers.dtype} of the shape {numbers.shape}; pass [batch, pages of a sequence], of "
+            "int32 or int64."
+        )
+
+
 class Paged(Wrapper):
     """Stands for a [batch, head, position, size] array whose positions lie in pages, as a cache of keys or values does.
 
@@ -30,15 +44,9 @@ class Paged(Wrapper):
     """
 
     def __init__(self, pages: object, table: object) -> None:
-        stored, numbers = outline_of("Paged: pages", pages), outline_of("Paged: table", table)
-        if len(stored.shape) != 4:
-            raise SpecError(f"Paged: pages has the shape {stored.shape}; pass a view of [page, head, position, size].")
-        if len(numbers.shape) != 2 or numbers.dtype not in (I32, I64):
-            raise SpecError(
-                f"Paged: table is {numbers.dtype} of the shape {numbers.shape}; pass [batch, pages of a sequence], of "
-                "int32 or int64."
-            )
-        self.form = PagedForm()
+        if can_check_arrays():
+            _check_paged(pages, table)
+        self.form = _PAGED
         self.arrays = {"pages": pages, "table": table}
 
     @property

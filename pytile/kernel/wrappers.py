@@ -1,5 +1,6 @@
 """Arguments that stand for an array, and hold several: `Gathered`, `PerGroup`, and the base of the others."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 
 import attrs
@@ -37,6 +38,12 @@ def outline_of(name: str, array: object) -> ArrayLayout:
     if library is None:
         raise SpecError(f"{name} is a {type(array).__name__}; pass a NumPy array or a tensor.")
     return library.outline(name, array)
+
+
+def can_check_arrays() -> bool:
+    """torch.compile cannot trace a constructor's checks. `pytile.torch` makes its wrappers again, which checks them."""
+    torch = sys.modules.get("torch")
+    return torch is None or not torch.compiler.is_dynamo_compiling()
 
 
 @attrs.frozen
@@ -145,6 +152,21 @@ class GatheredForm(Form):
             )
 
 
+_GATHERED_PLAIN = GatheredForm(None)  # torch.compile could not trace its making
+
+
+def _check_gathered(array: object, rows: object) -> None:
+    indices = outline_of("Gathered: rows", rows)
+    if len(indices.shape) != 1 or indices.dtype not in (I32, I64):
+        raise SpecError(
+            f"Gathered: rows is {indices.dtype} of the shape {indices.shape}; pass a vector of int32 or int64."
+        )
+    if isinstance(array, Gathered) or (isinstance(array, Wrapper) and not array.form.is_quantized):
+        raise SpecError(f"Gathered got a {array.form.title}; pass an array, or a pt.Quantized.")
+    if not isinstance(array, Wrapper) and not outline_of("Gathered: array", array).shape:
+        raise SpecError("Gathered: array has no axes, and so no rows; pass a vector or a matrix.")
+
+
 class Gathered(Wrapper):
     """Stands for `array[rows]`, with no copy made: as a GEMM's operand, its `out`, or an array of its epilogue.
 
@@ -153,20 +175,13 @@ class Gathered(Wrapper):
     """
 
     def __init__(self, array: object, rows: object) -> None:
-        indices = outline_of("Gathered: rows", rows)
-        if len(indices.shape) != 1 or indices.dtype not in (I32, I64):
-            raise SpecError(
-                f"Gathered: rows is {indices.dtype} of the shape {indices.shape}; pass a vector of int32 or int64."
-            )
-        if isinstance(array, Gathered) or (isinstance(array, Wrapper) and not array.form.is_quantized):
-            raise SpecError(f"Gathered got a {array.form.title}; pass an array, or a pt.Quantized.")
+        if can_check_arrays():
+            _check_gathered(array, rows)
         if isinstance(array, Wrapper):
             self.form = GatheredForm(array.form)
             self.arrays = {**array.arrays, "rows": rows}
         else:
-            if not outline_of("Gathered: array", array).shape:
-                raise SpecError("Gathered: array has no axes, and so no rows; pass a vector or a matrix.")
-            self.form = GatheredForm(None)
+            self.form = _GATHERED_PLAIN
             self.arrays = {"array": array, "rows": rows}
         self._array = array
 
@@ -198,6 +213,9 @@ class PerGroupForm(Form):
         return layouts[""]
 
 
+_PER_GROUP = PerGroupForm()
+
+
 class PerGroup(Wrapper):
     """An array of a grouped GEMM's epilogue whose first axis is the group: `bias=pt.PerGroup(biases)` for [E, N].
 
@@ -205,9 +223,9 @@ class PerGroup(Wrapper):
     """
 
     def __init__(self, array: object) -> None:
-        if not outline_of("PerGroup: array", array).shape:
+        if can_check_arrays() and not outline_of("PerGroup: array", array).shape:
             raise SpecError("PerGroup: array has no axes; pass one whose first axis is the group.")
-        self.form = PerGroupForm()
+        self.form = _PER_GROUP
         self.arrays = {"": array}
 
     @property

@@ -70,12 +70,12 @@ def captured_by(function: object) -> list[object]:
         values += (function.__kwdefaults__ or {}).values()
     else:
         return []
-    return [each for value in values if value is not function for each in (_fixed(value), *captured_by(value))]
+    return [each for value in values if value is not function for each in (fixed_number(value), *captured_by(value))]
 
 
-def _fixed(value: object) -> object:
+def fixed_number(value: object) -> object:
     """A number that has changed between calls becomes symbolic, and a kernel needs its value."""
-    if isinstance(value, float):
+    if isinstance(value, float) and _COMPILER_READS_CAPTURES:  # an older one leaves floats as they are
         return float.fromhex(value.hex())
     return range(value).stop if isinstance(value, int) else value
 

@@ -9,6 +9,7 @@ from pytile import epilogue as ep
 from pytile import lang, ops
 
 torch = pytest.importorskip("torch")
+from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
@@ -71,7 +72,7 @@ def test_both_ops_pass_opcheck(device, call, make):
 
 def test_one_compiled_graph_serves_every_size(device):
     torch._dynamo.reset()
-    backend = torch._dynamo.testing.CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
+    backend = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
     compiled = torch.compile(call_layer, backend=backend, fullgraph=True, dynamic=True)
     for rows in (5, 11):
         check(compiled, layer_by_torch, layer_leaves(device, rows))
@@ -79,6 +80,7 @@ def test_one_compiled_graph_serves_every_size(device):
     check(torch.compile(attend, backend="aot_eager", fullgraph=True), attend_by_torch, attention_leaves(device), 1e-4)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its compiler takes no spec for a constant")
 def test_a_function_and_wrappers_may_be_made_in_compiled_code():
     spec = ops.GroupedGemm(
         epilogue=ep.ElementwiseOp(lambda c, bias: c + bias) >> ep.StoreOp(to="z") >> ep.ElementwiseOp(lang.tanh)

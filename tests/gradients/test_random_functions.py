@@ -44,7 +44,7 @@ def random_function(rng):
             values = [c, p, q]
             for step, first, second in program:
                 values.append(step(values[first], values[second]))
-            return values[-1]
+            return values[-1] + 0.1 * p * q
 
         return evaluate
 

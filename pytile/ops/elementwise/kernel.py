@@ -52,7 +52,7 @@ def length_of(group: Axes, symbols: pt.Symbols) -> lang.Index:
     return _product(symbols.sizes[axis] for axis in group)
 
 
-def _seen_by_groups(view: lang.TensorView, axes: Axes, groups: Sequence[Axes]) -> lang.TensorView:
+def _seen_by_groups(view: lang.TensorView, axes: Axes, groups: Sequence[Sequence[str]]) -> lang.TensorView:
     return view.merge(*([axes.index(axis) for axis in group] for group in groups))
 
 

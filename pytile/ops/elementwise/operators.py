@@ -199,7 +199,7 @@ class Elementwise(_OfParameters):
         arrays = _arrays_among(inputs)
         shape = broadcast_shape(self.kernel_name, arrays)
         if "out" in given and self.out_dtype is None:
-            return bind_map(shape, inputs, {"out": given.output("out", shape)})
+            return bind_map(shape, inputs, {"out": given.output("out", shape, wrapped=True)})
         new = pt.ArrayLayout.of(pt.TensorSpec(shape, self.out_dtype or _natural_type(list(arrays.values()))))
         out = given.result("out", dense_like(new, memory_order(shape, list(arrays.values()))))
         binding = bind_map(shape, inputs, {"out": out})

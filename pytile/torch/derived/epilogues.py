@@ -1,6 +1,7 @@
 """Takes the gradients of a GEMM's outputs back through its epilogue, one step at a time."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -85,7 +86,7 @@ class EpilogueGradients:
         array = self._items[name]
         if isinstance(array, PerGroup):
             if grad.dim() == 3:  # the groups lie along K, and are the result's first axis
-                return Target(self._aligned_shapes[name], array.array.dtype)
+                return Target(self._aligned_shapes[name], cast(Tensor, array.array).dtype)
             return Target(grad.shape, self._outline.kept_dtype)
         target = target_of(array)
         return target._replace(shape=self._aligned_shapes.get(name, target.shape))

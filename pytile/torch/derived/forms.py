@@ -50,7 +50,7 @@ def _form_of(name: str, value: object, flat: Flat) -> Form:
     if isinstance(value, Wrapper) and isinstance(value.form, QuantizedForm):
         for array in value.arrays.values():
             _form_of(name, array, flat)
-        return ("quantized", value.form.spelling, *value.arrays)
+        return ("quantized", *[value.form.spelling, *value.arrays])
     raise SpecError(f"pytile.torch takes tensors, not {type(value).__name__}; convert {name} with torch.as_tensor.")
 
 
@@ -105,7 +105,7 @@ def name_tensors(forms: Forms) -> tuple[str, ...]:
 
 def by_item(arguments: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """With each list's items in its place, under their own names."""
-    items = {}
+    items: dict[str, Tensor] = {}
     for name, value in arguments.items():
         if isinstance(value, Sequence):
             items |= by_item({ListItem(name, position): item for position, item in enumerate(value)})

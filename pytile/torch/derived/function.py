@@ -1,5 +1,6 @@
 """`function`. torch.compile traces this module."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from pytile.torch.derived.forms import Flat, take_apart
 from pytile.torch.derived.op import function_op, order_results, record
 from pytile.torch.derived.passes import Request, passes_named, passes_of
 from pytile.torch.experts import moe
+from pytile.torch.functions import fixed_number
 from pytile.torch.tensors import autocast, is_plain
 
 _CALL_OPTIONS = ("mode", "stream", "workspace")
@@ -123,8 +125,8 @@ def function(spec: KernelSpec) -> Callable[..., Tensor]:
     """
     if isinstance(spec, ops.FusedMoe):
         return _of_experts(spec)
-    description = _Description(*_describe(spec, torch.compiler.is_compiling()))  # type: ignore[arg-type]
-    alive = None if torch.compiler.is_compiling() else passes_named(description.name)
+    description = _Description(*_describe(spec, torch.compiler.is_dynamo_compiling()))  # type: ignore[arg-type]
+    alive = None if torch.compiler.is_dynamo_compiling() else passes_named(description.name)
 
     def call(*args: object, **kwargs: object) -> Tensor:
         return _call(description, args, kwargs)
@@ -134,9 +136,28 @@ def function(spec: KernelSpec) -> Callable[..., Tensor]:
     return call
 
 
-def _of_experts(spec: ops.FusedMoe) -> Callable[..., Tensor]:
-    def call(*args: Tensor, **kwargs: Tensor) -> Tensor:
-        tiling = {"up": spec.up, "down": spec.down, "copy_rows": spec.copy_rows}
-        return moe(*args, activation=spec.activation, pairing=spec.pairing, **tiling, **kwargs)
+@functools.lru_cache(maxsize=1024)
+def _function_made_by(make: Callable[..., KernelSpec], *fields: object) -> Callable[..., Tensor]:
+    return function(make(*fields))
 
-    return call
+
+def _describe_made(make: Callable[..., KernelSpec], *fields: object) -> tuple[object, ...]:
+    """torch.compile runs this once and does not trace it."""
+    return _describe(vars(_function_made_by(make, *fields))["passes"].spec, is_for_a_graph=True)
+
+
+vars(_describe_made)["_dynamo_marked_constant"] = True
+
+
+def function_made_by(make: Callable[..., KernelSpec], *fields: object) -> Callable[..., Tensor]:
+    """`function(make(*fields))`, made once for each value of the fields. torch.compile cannot trace a spec's making."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _function_made_by(make, *fields)
+    description = _Description(*_describe_made(make, *[fixed_number(each) for each in fields]))  # type: ignore[arg-type]
+    return lambda *args, **kwargs: _call(description, args, kwargs)
+
+
+def _of_experts(spec: ops.FusedMoe) -> Callable[..., Tensor]:
+    return functools.partial(
+        moe, activation=spec.activation, pairing=spec.pairing, up=spec.up, down=spec.down, copy_rows=spec.copy_rows
+    )

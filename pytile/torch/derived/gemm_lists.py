@@ -62,7 +62,7 @@ class GroupedGemmRule(GemmRule):
         groups = self._split(arguments)
         if groups is None:
             return super().backward(run, arguments, kept, grads, wanted)
-        gradients = {}
+        gradients: dict[str, Tensor] = {}
         for group, own in enumerate(groups):
             if (grad := grads.get(ListItem("out", group))) is not None:
                 suffix = f"[{group}]"

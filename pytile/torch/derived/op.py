@@ -224,11 +224,10 @@ def _save_for_op(
     ctx.mark_non_differentiable(*others)
 
 
-def _backward_of_op(ctx: _Context, grads: Sequence[Tensor | None], _: Sequence[Tensor | None]) -> tuple[object, ...]:
+def _backward_of_op(ctx: _Context, grads: Sequence[Tensor | None], _: object) -> tuple[object, ...]:
     gradients = _gradients(ctx, grads)
-    # PyTorch wants a list of Nones for an empty list, which it takes for one of tensors.
-    _, floats, integers, _ = ctx.needs_input_grad
-    return gradients, *([] if isinstance(need, list) else None for need in (floats, integers)), None
+    # PyTorch takes an empty list of numbers for one of tensors, and wants a list of gradients for it.
+    return gradients, *([] if isinstance(need, list) else None for need in ctx.needs_input_grad[1:])
 
 
 function_op.register_autograd(_backward_of_op, setup_context=_save_for_op)

@@ -8,6 +8,7 @@ from typing import NamedTuple, NoReturn
 
 from torch import Tensor
 
+from pytile import ops
 from pytile.core.bounded_dicts import remember
 from pytile.core.errors import SpecError
 from pytile.kernel.captures import Captures
@@ -48,7 +49,7 @@ class _Kept(dict[str, Tensor]):
 class Passes:
     def __init__(self, spec: KernelSpec) -> None:
         if type(spec) not in RULES:
-            kinds = ", ".join(sorted(kind.__name__ for kind in RULES))
+            kinds = ", ".join(sorted(kind.__name__ for kind in RULES if kind.__name__ in ops.__all__))
             raise SpecError(
                 f"pytile.torch.function got {spec!r}, but it derives the gradients of a spec of {kinds} or FusedMoe; "
                 "make any other an op by pytile.torch.register."

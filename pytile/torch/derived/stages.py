@@ -61,7 +61,8 @@ class Stage:
 
     def list_inputs(self, given: Iterable[str]) -> list[str]:
         """The arrays and numbers that it reads, among those of a call."""
-        names, inputs = set(given), []
+        names = set(given)
+        inputs: list[str] = []
         for name, keyword in self.keywords.items():
             if keyword.use == "inputs":
                 inputs += items_of(name, names)
