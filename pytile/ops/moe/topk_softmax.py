@@ -8,6 +8,7 @@ import numpy as np
 import pytile as pt
 from pytile import fields, lang
 from pytile.ops.moe.flat_axes import bind_flat_axes
+from pytile.ops.moe.topk_softmax_backward import TopkSoftmaxBackward
 
 _MOST_EXPERTS = 8192  # a row stays in registers
 _THREADS = 256
@@ -68,6 +69,10 @@ class TopkSoftmax(pt.Operator):
     operand_names = ("logits",)
     kernel_name = "topk_softmax"
     exports_other_sizes = True
+
+    def backward(self) -> TopkSoftmaxBackward:
+        """The spec for the gradient of the logits."""
+        return TopkSoftmaxBackward(renormalize=self.renormalize, target=self.target)
 
     def bind_arguments(self, given: pt.Arguments) -> pt.Binding:
         given.check_names(["logits"], optional=["weights", "ids"])

@@ -48,7 +48,7 @@ class Patches(NamedTuple):
     def _place(self, patch: lang.Index) -> list[lang.Index]:
         """The image, the group of channels, and the place along each spatial axis."""
         order = self.geometry.memory_order
-        found = digits(patch, [max(self._counts[axis - 1], 1) for axis in order[1:]])
+        found = digits(patch, [self._counts[axis - 1] for axis in order[1:]])
         return [found[order.index(axis)] for axis in range(len(order))]
 
     def _window(self, view: lang.TensorView, length: int) -> lang.TileWindow:

@@ -37,7 +37,7 @@ class Pool(PoolFields):
         geometry = self.find_geometry("x", x.shape, x)
         out = given.result("out", geometry.new_array(x.shape[0], geometry.outputs, x.dtype))
         views = {"x": geometry.view(x, geometry.sizes), "out": geometry.view(out, geometry.outputs, is_output=True)}
-        return pt.Binding({"batch": x.shape[0]}, views, {"out": out}, constants=geometry)
+        return geometry.binding(x.shape[0], views, {"out": out})
 
     def choose_fields(self, context: pt.ChoiceContext) -> Mapping[str, object]:
         return choose_window_fields(context) if self.tiling is None else {}

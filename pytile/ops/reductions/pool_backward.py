@@ -58,7 +58,7 @@ class PoolBackward(PoolFields):
             views[name] = geometry.view(layout, geometry.sizes if name == "x" else geometry.outputs)
         dx = given.result("dx", geometry.new_array(shape[0], geometry.sizes, dtype))
         views["dx"] = geometry.view(dx, geometry.sizes, is_output=True)
-        return pt.Binding({"batch": shape[0]}, views, {"dx": dx}, constants=geometry)
+        return geometry.binding(shape[0], views, {"dx": dx})
 
     def choose_fields(self, context: pt.ChoiceContext) -> Mapping[str, object]:
         return choose_window_fields(context) if self.op == "max" and self.tiling is None else {}

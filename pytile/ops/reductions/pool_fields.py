@@ -69,10 +69,14 @@ class Geometry(NamedTuple):
 
     def view(self, layout: pt.ArrayLayout, space: Sequence[int], is_output: bool = False) -> pt.View:
         """The batch's stride is kept for a single image too, so that every batch gets the same kernel."""
+        axes: list[str | int] = ["batch", self.channels or 1, *space]
         strides = [layout.strides[self.order[0]], *(layout.used_strides[at] for at in self.order[1:])]
-        return pt.View(
-            layout, ["batch", self.channels, *space], strides, "output" if is_output else "input", is_static=True
-        )
+        return pt.View(layout, axes, strides, "output" if is_output else "input", is_static=True)
+
+    def binding(self, batch: int, views: Mapping[str, pt.View], results: Mapping[str, pt.ArrayLayout]) -> pt.Binding:
+        """The kernels see images with no channels as no images."""
+        constants = self._replace(channels=self.channels or 1)
+        return pt.Binding({"batch": batch if self.channels else 0}, views, results, constants=constants)
 
 
 def geometry_of(symbols: pt.Symbols) -> Geometry:
@@ -80,7 +84,7 @@ def geometry_of(symbols: pt.Symbols) -> Geometry:
 
 
 def _has_empty_window(axis: Axis) -> bool:
-    """One that starts inside the input is not, and the further right one starts, the likelier it lies past the end."""
+    """Only those that start in the left pad can be, and the last."""
     starts = [*range(-axis.left, 0, axis.stride)[: axis.outputs], (axis.outputs - 1) * axis.stride - axis.left]
     firsts = [start % axis.dilation if start < 0 else start for start in starts]
     reach = filter_reach(axis.taps, axis.dilation)
@@ -137,10 +141,12 @@ class PoolFields(pt.Operator):
                 )
             space.append(axis)
 
-        # 3. The order in memory.
-        channel_step, *steps = (like.used_strides[at] for at in order[1:]) if len(like.shape) == len(shape) else [None]
-        is_last = channel_step is not None and all(step is None or abs(channel_step) < abs(step) for step in steps)
-        return Geometry(channels, tuple(space), order, bool(is_last))
+        # 3. The order in memory. An image of one position does not tell it, unless the input is one too.
+        is_last = False
+        if len(like.shape) == len(shape) and (channel_step := like.used_strides[order[1]]) is not None:
+            steps = [step for at in order[2:] if (step := like.used_strides[at]) is not None]
+            is_last = all(abs(channel_step) < abs(step) for step in steps) if steps else math.prod(sizes) == 1
+        return Geometry(channels, tuple(space), order, is_last)
 
     def size_buckets(self, symbols: pt.Symbols, target: pt.Target) -> Mapping[str, pt.Bucket]:
         return {"batch": pt.Bucket(symbols.sizes["batch"]), "compute_units": pt.Bucket(symbols.compute_units, None)}

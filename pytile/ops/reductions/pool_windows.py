@@ -64,7 +64,7 @@ def _as_matrix(geometry: Geometry, x: lang.TensorView) -> lang.TensorView:
     order, counts = geometry.memory_order, [geometry.channels, *geometry.outputs]
 
     def locate(window: lang.Index, tap: lang.Index) -> tuple[list[lang.Index], lang.Index]:
-        found = digits(window, [max(counts[axis - 1], 1) for axis in order[1:]])
+        found = digits(window, [counts[axis - 1] for axis in order[1:]])
         number, channel, *outputs = (found[order.index(axis)] for axis in range(len(order)))
         taps = digits(tap, [axis.taps for axis in geometry.space[1:]])
         coordinates = [number, channel]
