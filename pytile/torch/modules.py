@@ -17,6 +17,7 @@ from pytile.core.dtypes import PRECISIONS
 from pytile.core.errors import SpecError
 from pytile.torch.contractions import linear_in
 from pytile.torch.convolutions import convolve
+from pytile.torch.rows import layer_norm, rms_norm
 
 Model = TypeVar("Model", bound=nn.Module)
 _Reduced = tuple[object, tuple[object, ...], *tuple[object, ...]]  # for pickle: a function, its arguments and the state
@@ -61,12 +62,23 @@ class Conv3d(nn.Conv3d):
         return _padded_convolution(3, self, input, weight, bias)
 
 
+class LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
 _OURS = {nn.Linear: Linear, nn.Conv1d: Conv1d, nn.Conv2d: Conv2d, nn.Conv3d: Conv3d}
+_OURS |= {nn.LayerNorm: LayerNorm, nn.RMSNorm: RMSNorm}
 _converted: dict[type[nn.Module], type[nn.Module]] = dict(_OURS)
 
 
 def convert(model: Model, *, precision: str = "exact") -> Model:
-    """Sends a model's linear and convolution modules to pytile, in place, and returns it.
+    """Sends a model's linear, convolution and norm modules to pytile, in place, and returns it.
 
     Parameters, `state_dict` and hooks stay, and so does `isinstance`. A subclass keeps the methods that it overrides.
     Modules are left alone if their parameters are now tensor subclasses, sparse, or not fp32, fp16 or bf16.
