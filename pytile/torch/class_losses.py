@@ -1,14 +1,13 @@
 """`cross_entropy`. torch.compile traces this module."""
 
-import operator
-
 import torch
 from torch import Tensor
 
 from pytile.core.errors import SpecError
 from pytile.kernel.wrappers import Gathered
+from pytile.torch.functions import fixed_number
 from pytile.torch.row_specs import function_named
-from pytile.torch.rows import check_floats, check_tensor, dtype_name, fixed_number, move_axis
+from pytile.torch.rows import check_floats, check_number, check_tensor, dtype_name, move_axis
 
 _WHO = "cross_entropy"
 
@@ -16,9 +15,9 @@ _WHO = "cross_entropy"
 def _choose_reduction(reduction: str, size_average: bool | None, reduce: bool | None) -> str:
     """The two older arguments win, as in PyTorch."""
     if size_average is not None or reduce is not None:
-        return (
-            "none" if reduce is not None and not reduce else "mean" if size_average is None or size_average else "sum"
-        )
+        if reduce is not None and not reduce:
+            return "none"
+        return "mean" if size_average is None or size_average else "sum"
     if reduction not in ("none", "mean", "sum"):
         raise SpecError(f"reduction is {reduction!r}, but it must be 'none', 'mean' or 'sum'.")
     return reduction
@@ -85,7 +84,8 @@ def cross_entropy(
     # 1. The arguments.
     if not isinstance(ignore_index, int):
         raise SpecError(f"ignore_index is a {type(ignore_index).__name__}; pass an int.")
-    ignore_index, smoothing = operator.index(ignore_index), fixed_number("label_smoothing", label_smoothing)
+    check_number("label_smoothing", label_smoothing)
+    smoothing = fixed_number(label_smoothing)
     if not 0 <= smoothing <= 1:
         raise SpecError(f"label_smoothing is {smoothing}, but it must be from 0 to 1.")
     _check_tensors(input, target, weight, ignore_index)

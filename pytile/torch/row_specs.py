@@ -1,15 +1,13 @@
 """The specs behind the norms, softmax and cross-entropy, by name, so that torch.compile need not trace their making."""
 
-import functools
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from pytile import lang, ops
 from pytile.kernel.spec import KernelSpec
 from pytile.lang import Tile
-from pytile.torch.derived.function import function
+from pytile.torch.derived.function import function_made_by
 
 
 def _counting_targets(ignore_index: int) -> KernelSpec:
@@ -47,29 +45,10 @@ _MAKERS: dict[str, Callable[..., KernelSpec]] = {
 }
 
 
-class _InGraphs:
-    """Holds the functions that torch.compile has met, since it can guard on an attribute and not on a result."""
-
-
-@functools.lru_cache(maxsize=1024)
-def _make_function(name: str, *fields: object) -> Callable[..., Tensor]:
-    return function(_MAKERS[name](*fields))
-
-
-def _show_to_compiler(name: str, *fields: object) -> str:
-    attribute = "_" + repr((name, *fields)).encode().hex()
-    if not hasattr(_InGraphs, attribute):
-        setattr(_InGraphs, attribute, _make_function(name, *fields))
-    return attribute
-
-
-# As `torch.compiler.assume_constant_result` does, which would import the compiler, and take a second or two.
-vars(_show_to_compiler)["_dynamo_marked_constant"] = True
+def _make(name: str, *fields: object) -> KernelSpec:
+    return _MAKERS[name](*fields)
 
 
 def function_named(name: str, *fields: object) -> Callable[..., Tensor]:
     """The differentiable function of a spec of `_MAKERS`."""
-    if not torch.compiler.is_dynamo_compiling():
-        return _make_function(name, *fields)
-    found: Callable[..., Tensor] = getattr(_InGraphs, _show_to_compiler(name, *fields))
-    return found
+    return function_made_by(_make, name, *fields)

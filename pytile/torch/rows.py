@@ -42,14 +42,9 @@ def is_autocast_on_gpu(tensor: Tensor) -> bool:
     return bool(tensor.is_cuda and torch.is_autocast_enabled("cuda"))
 
 
-def fixed_number(name: str, value: float) -> float:
-    """As a constant, since each value has kernels of its own. torch.compile may have made it symbolic."""
+def check_number(name: str, value: object) -> None:
     if not isinstance(value, (int, float)):
         raise SpecError(f"{name} is a {type(value).__name__}; pass a number.")
-    if not torch.compiler.is_dynamo_compiling():
-        return value
-    numerator, denominator = float(value).as_integer_ratio()
-    return numerator / denominator
 
 
 def _normalize(
@@ -75,7 +70,7 @@ def _normalize(
                     f"{name} has the shape {tensor.shape}, but normalized_shape is {shape}; make them equal."
                 )
             vectors[name] = tensor if len(shape) == 1 else tensor.flatten()
-    eps = fixed_number("eps", eps)
+    check_number("eps", eps)
     if not 0 <= eps < math.inf:
         raise SpecError(f"eps is {eps}, but pytile's {who} takes one that is finite, and 0 or more.")
     normalize = function_named(who, eps, "float32" if is_widened else None)

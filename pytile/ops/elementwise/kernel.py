@@ -14,7 +14,7 @@ from pytile import lang
 from pytile.ops.elementwise.binding import Roles
 
 THREADS = 256
-_BLOCKS_PER_CU = 16  # where rows are summed: enough to even out the end, and few enough that the parts stay small
+_BLOCKS_PER_CU = 6  # where rows are summed: whole waves if two or three fit, and so few that the parts stay small
 _PARTS_TILE = (128, 32)  # parts by totals
 _PARTS_OF_ONE_TOTAL = (2048, 1)
 
@@ -64,6 +64,16 @@ def _vector(symbols: pt.Symbols) -> int:
 
 def _distribution(tile: tuple[int, int], vector: int, target: pt.Target) -> lang.TileDistribution:
     return lang.make_raked_distribution(tile, THREADS // target.warp_size, target.warp_size, vector, "block_raked")
+
+
+def _by_columns(tile: Sequence[int], target: pt.Target) -> lang.TileDistribution:
+    """Each thread has as much of a column as can be, so that summing the rows needs few exchanges."""
+    rows, columns = tile
+    lanes = min(columns, target.warp_size)
+    warps = min(columns, THREADS) // lanes
+    down = [rows * lanes * warps // THREADS, THREADS // target.warp_size // warps, target.warp_size // lanes]
+    along = [columns // (lanes * warps), warps, lanes]
+    return lang.make_tile_distribution([down, along], [[(1, 1), (2, 1)], [(1, 2), (2, 2)]], [(1, 0), (2, 0)])
 
 
 def _widened(tile: lang.Tile) -> lang.Tile:
@@ -121,7 +131,7 @@ class _Sum:
         tile = _PARTS_OF_ONE_TOTAL if self._is_one_total else _PARTS_TILE
         grid = [lang.ceil_div(self._out.shape[0], tile[1])]
         with program.launch(f"{kernel_name}_sums", grid, THREADS // program.target.warp_size, auxiliary=True):
-            left, distribution = lang.block_id() * tile[1], _distribution(tile, 4, program.target)
+            left, distribution = lang.block_id() * tile[1], _by_columns(tile, program.target)
             total = self.zeros(distribution)
             for top in lang.range(0, parts.shape[0], tile[0]):
                 total += lang.load_tile(lang.make_tile_window(parts, tile, (top, left), distribution))
@@ -167,11 +177,12 @@ def trace_map(
         totals = {output: each.zeros(distribution) for output, each in sums.items() if each.sums_rows}
         left = block[-1] * tile[1]
 
+        def window_of(array: str, top: lang.Index) -> lang.TileWindow:
+            return lang.make_tile_window(views[array], tile, (*block[:-2], top, left), distribution)
+
         def work_on_tile(top: lang.Index) -> None:
-            origin = (*block[:-2], top, left)
-            windows = {each: lang.make_tile_window(view, tile, origin, distribution) for each, view in views.items()}
             inputs = {
-                each: _widened(lang.load_tile(windows[each])) if each in windows else symbols.number(each)
+                each: _widened(lang.load_tile(window_of(each, top))) if each in views else symbols.number(each)
                 for each in roles.inputs
             }
             with lang.element_by_element(who, lang.make_tile(distribution)):
@@ -179,15 +190,15 @@ def trace_map(
             for (output, _), value in zip(roles.kept, values, strict=True):
                 dtype = value.dtype if isinstance(value, lang.Tile) else symbols.views[output].dtype
                 spread = lang.make_tile(distribution, dtype, value)
-                if output in windows:
-                    lang.store_tile(windows[output], spread)
+                if output in views:
+                    lang.store_tile(window_of(output, top), spread)
                     continue
                 down, along = lang.tile_coordinates(spread)
                 terms = lang.where((down < rows - top) & (along < columns - left), spread, 0)
                 if output in totals:
                     totals[output] += terms
                 else:
-                    sums[output].store_part(terms, origin, block)
+                    sums[output].store_part(terms, (*block[:-2], top, left), block)
 
         # 4. Its tiles, and its part of each sum over rows.
         if has_row_sums:
@@ -196,7 +207,8 @@ def trace_map(
         else:
             work_on_tile(block[-2] * tile[0])
         for output, total in totals.items():
-            sums[output].store_part(total, (*block[:-2], 0, left), block)
+            by_columns = lang.redistribute(total, _by_columns(tile, program.target)) if tile[0] > 1 else total
+            sums[output].store_part(by_columns, (*block[:-2], 0, left), block)
 
     for each in sums.values():
         each.add_parts(program, name)

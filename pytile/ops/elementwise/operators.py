@@ -21,7 +21,7 @@ _MANY_ARRAYS = 4  # from so many on, one vector of each keeps enough loads in fl
 def _is_tile(value: object) -> bool:
     if not isinstance(value, tuple) or len(value) != 2 or not all(fields.is_int(each) and each > 0 for each in value):
         return False
-    return bool(value[0] * value[1] <= 64 * THREADS)
+    return value[0] * value[1] in [THREADS << power for power in range(7)]
 
 
 def _is_names(value: object) -> bool:
@@ -64,7 +64,9 @@ class _Map(pt.Operator):
         default=None,
         kw_only=True,
         converter=fields.plain,
-        validator=fields.rule(_is_tile, f"rows and columns, of up to {64 * THREADS} elements"),
+        validator=fields.rule(
+            _is_tile, f"rows and columns that are powers of two, of {THREADS} to {64 * THREADS} elements"
+        ),
     )
 
     tuned_fields = ("tile",)

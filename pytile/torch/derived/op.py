@@ -13,7 +13,7 @@ from pytile.torch.derived.copies import copy_into
 from pytile.torch.derived.forms import Flat, name_tensors
 from pytile.torch.derived.passes import Passes, Request, passes_named
 from pytile.torch.derived.rule import Made, Run
-from pytile.torch.derived.running import Launching, Outlining
+from pytile.torch.derived.running import Outlining, launch
 from pytile.torch.tensors import Context, bare_apply, is_plain, refuse_forward_mode, refuse_mixed_devices
 
 _SHARED_SCHEMA = "Tensor[] tensors, float[] floats, SymInt[] integers, str request"
@@ -120,7 +120,7 @@ def _run_backward(
     grads: list[Tensor],
     names: str,
 ) -> list[Tensor]:
-    return _backward(Flat(tensors, floats, integers), request, kept, grads, names, Launching())
+    return _backward(Flat(tensors, floats, integers), request, kept, grads, names, launch)
 
 
 def _outline_backward(

@@ -19,7 +19,7 @@ from pytile.ops.reductions.sum_gathered import SumGathered
 from pytile.torch.derived.forms import Flat, Forms, by_item, name_tensors, put_together
 from pytile.torch.derived.rule import Made, Rule, Run, Wanted
 from pytile.torch.derived.rules import RULES
-from pytile.torch.derived.running import Foreseeing, Launching
+from pytile.torch.derived.running import Foreseeing, NotWarm, launch, launch_if_warm
 
 _MOST_RECENT = 256
 _CHANGED = (
@@ -98,9 +98,12 @@ class Passes:
         self.latest_forward_version = self._find_version()
         arguments, wanted = put_together(request.forms, flat), request.wanted
         self._check_wanted(wanted)
-        foresees = bool(wanted) and flat.tensors[0].is_cuda
-        run = run or Launching((lambda: self._foresee(request, flat)) if foresees else None)
-        return self.rule.forward(self._on_target(run), arguments, wanted)
+        if run is None and wanted and flat.tensors[0].is_cuda:
+            # A pass writes only new tensors, so it can be given up, and its memory freed, and be started again.
+            with contextlib.suppress(NotWarm):
+                return self.rule.forward(self._on_target(launch_if_warm), arguments, wanted)
+            self._foresee(request, flat)
+        return self.rule.forward(self._on_target(run or launch), arguments, wanted)
 
     def _foresee(self, request: Request, flat: Flat) -> None:
         """Starts to compile both passes' kernels, for a gradient that lies as the first result does."""
@@ -126,7 +129,7 @@ class Passes:
         """For each of the call's tensors."""
         if self._find_version() != version:
             raise SpecError(_CHANGED)
-        run, wanted = self._on_target(run or Launching()), request.wanted
+        run, wanted = self._on_target(run or launch), request.wanted
         outputs = (*self.rule.result_names, *self.rule.output_names)
         arguments = {name: value for name, value in put_together(request.forms, flat).items() if name not in outputs}
         gradients = dict(self.rule.backward(run, arguments, _Kept(kept), grads, wanted))

@@ -94,7 +94,7 @@ class Pullback:
     def __call__(
         self, run: Run, cotangent: Tensor, sources: Mapping[str, object], targets: Mapping[str, Target]
     ) -> dict[str, Tensor]:
-        """`sources` has the `reads`. Gradients that are bound to be equal are one tensor, which may be the cotangent."""
+        """`sources` has the `reads`. Gradients that must be equal are one tensor, which may be the cotangent."""
         gradients, written = {}, {}
         known: list[tuple[float | str, Tensor]] = [(1.0, cotangent)]
         for name, (shape, dtype, into) in targets.items():

@@ -50,13 +50,13 @@ class Rule(Generic[Spec]):
         raise NotImplementedError
 
     def list_unread(self, arguments: Arguments, wanted: Wanted) -> Collection[str]:
-        """The tensors whose values `backward` does not need. They are not kept alive, and come to it with strides of 0."""
+        """The tensors whose values `backward` does not need. They are not kept, and come to it with strides of 0."""
         return ()
 
     def backward(
         self, run: Run, arguments: Arguments, kept: Mapping[str, Tensor], grads: Mapping[str, Tensor], wanted: Wanted
     ) -> Mapping[str, Tensor]:
-        """Each wanted gradient, with its array's shape and dtype; for a `pt.Gathered`, with the shape that it stands for.
+        """Each wanted gradient, with its array's shape and dtype; for a `pt.Gathered`, that of the gathered rows.
 
         `arguments` lacks the outputs. `grads` has one or more of the results' gradients, and lacks those of unused
         results. One that is left out of the answer is zero. One tensor may serve twice, and may be one of `grads`.

@@ -1,6 +1,4 @@
-"""Three ways for a rule to call specs: for real, for the results' shapes alone, and to compile ahead."""
-
-from collections.abc import Callable
+"""The ways for a rule to call specs: for real, for the results' shapes alone, and to compile ahead."""
 
 from torch import Tensor
 
@@ -14,18 +12,20 @@ from pytile.torch.derived.rule import torch_type
 from pytile.torch.first_calls import SpecCall, run_first_call, start_compiling
 
 
-class Launching:
-    def __init__(self, before_first_call: Callable[[], None] | None = None) -> None:
-        self._before_first_call = before_first_call
+class NotWarm(Exception):
+    """The call would be a first call."""
 
-    def __call__(self, spec: KernelSpec, /, *args: object, **kwargs: object) -> Tensor:
-        result = run_if_warm(spec, args, kwargs)
-        if result is not NO_ENTRY:
-            return result
-        prepare, self._before_first_call = self._before_first_call, None
-        if prepare:
-            prepare()
-        return run_first_call(SpecCall(spec, args, kwargs), [])
+
+def launch_if_warm(spec: KernelSpec, /, *args: object, **kwargs: object) -> Tensor:
+    result = run_if_warm(spec, args, kwargs)
+    if result is NO_ENTRY:
+        raise NotWarm
+    return result
+
+
+def launch(spec: KernelSpec, /, *args: object, **kwargs: object) -> Tensor:
+    result = run_if_warm(spec, args, kwargs)
+    return run_first_call(SpecCall(spec, args, kwargs), []) if result is NO_ENTRY else result
 
 
 class Outlining:
