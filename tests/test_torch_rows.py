@@ -285,3 +285,17 @@ def test_a_function_with_no_derivative_is_refused_in_the_forward_pass():
     )
     with pytest.raises(pt.SpecError, match="bitcast"):
         total(randn(4).requires_grad_())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("frozen", [None, 0, 1])
+def test_a_warm_norm_gives_what_its_first_call_gave(frozen):
+    tensors = [torch.randn(shape, device="cuda") for shape in [(3, 5, 64), (64,), (64,)]]
+    wanted = [each.requires_grad_() for at, each in enumerate(tensors) if at != frozen]
+    grad, eps = torch.randn(3, 5, 64, device="cuda"), 0.01 * (2 + (frozen or 0) + (frozen is None) * 5)
+    outs = [ptt.layer_norm(tensors[0], (64,), *tensors[1:], eps) for _ in range(3)]
+    assert "WarmNorm" not in outs[0].grad_fn.name() and "WarmNorm" in outs[1].grad_fn.name()
+    first, *others = (torch.autograd.grad(out, wanted, grad, create_graph=out is outs[2]) for out in outs)
+    assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
+    with pytest.raises(pt.SpecError, match="make them equal"):
+        ptt.layer_norm(tensors[0], (64,), tensors[1][:1], tensors[2], eps)

@@ -9,6 +9,7 @@ from torch import Tensor
 from pytile.core.errors import SpecError
 from pytile.torch.nested import map_rows
 from pytile.torch.row_specs import function_named
+from pytile.torch.warm_norms import normalize_if_warm
 
 _DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 # Older versions of PyTorch leave rms_norm out of autocast.
@@ -61,6 +62,11 @@ def _normalize(
             f"normalized_shape is {shape}, but input has the shape {input.shape}; pass a list of one or more of its "
             "last lengths."
         )
+    check_number("eps", eps)
+    if not 0 <= eps < math.inf:
+        raise SpecError(f"eps is {eps}, but pytile's {who} takes one that is finite, and 0 or more.")
+    if len(shape) == 1 and (warm := normalize_if_warm(who, input, weight, bias, eps)) is not None:
+        return warm
     vectors = {}
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None:
@@ -70,9 +76,6 @@ def _normalize(
                     f"{name} has the shape {tensor.shape}, but normalized_shape is {shape}; make them equal."
                 )
             vectors[name] = tensor if len(shape) == 1 else tensor.flatten()
-    check_number("eps", eps)
-    if not 0 <= eps < math.inf:
-        raise SpecError(f"eps is {eps}, but pytile's {who} takes one that is finite, and 0 or more.")
     normalize = function_named(who, eps, "float32" if is_widened else None)
     if len(shape) == 1:
         return normalize(input, **vectors)

@@ -1,6 +1,6 @@
 """What the products and the convolutions share. torch.compile traces these functions too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -74,6 +74,15 @@ def has_plain_memory(tensor: Tensor | None) -> bool:
 def is_plain(tensor: Tensor | None) -> bool:
     """Whether a spec may be called on it directly."""
     return tensor is None or (not needs_dispatcher(tensor, tensor, None) and has_plain_memory(tensor))
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """`is_plain` of each, in fewer steps."""
+    if needs_dispatcher(tensors[0], tensors[0], None):
+        return False
+    return all(
+        [type(each) in _PLAIN_TYPES and not each._is_zerotensor() and has_plain_memory(each) for each in tensors]
+    )
 
 
 def records_gradient(first: Tensor, second: Tensor, bias: Tensor | None) -> bool:

@@ -303,3 +303,10 @@ def test_a_transposed_convolution_and_a_weights_gradient(device):
         lambda x, dy: F.conv1d(x.transpose(0, 1), dy.transpose(0, 1)).transpose(0, 1).tanh(),
         leaves(device=device, x=(2, 3, 9), dy=(2, 4, 7)),
     )
+
+
+def test_two_vectors_with_equal_gradients_do_not_share_one():
+    tensors = leaves(x=(1, 2, 5), w=(3, 2, 3), one=(3,), other=(3,))
+    function(ops.ConvForward(epilogue=lambda c, one, other: c + one + other))(**tensors).sum().backward()
+    tensors["one"].grad.zero_()
+    assert tensors["other"].grad.tolist() == [3, 3, 3]

@@ -1,7 +1,6 @@
 """Takes the gradients of a GEMM's outputs back through its epilogue, one step at a time."""
 
 from collections.abc import Mapping, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -84,12 +83,14 @@ class EpilogueGradients:
 
     def _target(self, name: str, grad: Tensor) -> Target:
         array = self._items[name]
-        if isinstance(array, PerGroup):
-            if grad.dim() == 3:  # the groups lie along K, and are the result's first axis
-                return Target(self._aligned_shapes[name], cast(Tensor, array.array).dtype)
+        if isinstance(array, PerGroup) and grad.dim() == 2:  # each group's rows are summed afterwards
             return Target(grad.shape, self._outline.kept_dtype)
-        target = target_of(array)
-        return target._replace(shape=self._aligned_shapes.get(name, target.shape))
+        target = target_of(array.array if isinstance(array, PerGroup) else array)
+        if name not in self._aligned_shapes:
+            return target
+        # A tensor of its own, since autograd would take two views of one for two gradients that it may change.
+        shape = self._aligned_shapes[name]
+        return Target(shape, target.dtype, grad.new_empty(shape, dtype=target.dtype))
 
     def _through_stage(self, plan: StepPlan, grad: Tensor, dtype: torch.dtype) -> Tensor | None:
         assert plan.pullback is not None
@@ -137,6 +138,6 @@ def _refuse_dead_ends(plans: Sequence[StepPlan], grads: Mapping[str, Tensor]) ->
     for name in grads:
         if argument_of(name) not in (*followed, "out"):
             raise SpecError(
-                f"a gradient has reached {name}, but only StoreOp and ReduceOp('sum') with no block pass one on; detach "
-                "that output."
+                f"a gradient has reached {name}, but only StoreOp and ReduceOp('sum') with no block pass one on; "
+                "detach that output."
             )

@@ -13,10 +13,10 @@ from pytile.kernel.spec import KernelSpec
 from pytile.kernel.wrappers import Gathered
 from pytile.torch.derived.forms import Flat, take_apart
 from pytile.torch.derived.op import function_op, order_results, record
-from pytile.torch.derived.passes import Request, passes_named, passes_of
+from pytile.torch.derived.passes import Passes, Request, passes_named, passes_of
 from pytile.torch.experts import moe
 from pytile.torch.functions import fixed_number
-from pytile.torch.tensors import autocast, is_plain
+from pytile.torch.tensors import are_plain, autocast
 
 _CALL_OPTIONS = ("mode", "stream", "workspace")
 
@@ -92,7 +92,7 @@ def _call(description: _Description, args: Sequence[object], kwargs: Mapping[str
     request = Request(description.name, forms, requires_grad)
 
     # 2. The quickest way that PyTorch allows.
-    if brought or not all([is_plain(tensor) for tensor in flat.tensors]):
+    if brought or not are_plain(flat.tensors):
         results = function_op(flat.tensors, flat.floats, flat.integers, repr((request.name, forms, requires_grad)))[0]
     elif any(requires_grad):
         results = record(request, Flat([], flat.floats, flat.integers), *flat.tensors)
@@ -136,6 +136,11 @@ def function(spec: KernelSpec) -> Callable[..., Tensor]:
     return call
 
 
+def passes_behind(made: Callable[..., Tensor]) -> Passes:
+    passes: Passes = vars(made)["passes"]
+    return passes
+
+
 @functools.lru_cache(maxsize=1024)
 def _function_made_by(make: Callable[..., KernelSpec], *fields: object) -> Callable[..., Tensor]:
     return function(make(*fields))
@@ -143,7 +148,7 @@ def _function_made_by(make: Callable[..., KernelSpec], *fields: object) -> Calla
 
 def _describe_made(make: Callable[..., KernelSpec], *fields: object) -> tuple[object, ...]:
     """torch.compile runs this once and does not trace it."""
-    return _describe(vars(_function_made_by(make, *fields))["passes"].spec, is_for_a_graph=True)
+    return _describe(passes_behind(_function_made_by(make, *fields)).spec, is_for_a_graph=True)
 
 
 vars(_describe_made)["_dynamo_marked_constant"] = True

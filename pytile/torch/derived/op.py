@@ -14,7 +14,7 @@ from pytile.torch.derived.forms import Flat, name_tensors
 from pytile.torch.derived.passes import Passes, Request, passes_named
 from pytile.torch.derived.rule import Made, Run
 from pytile.torch.derived.running import Outlining, launch
-from pytile.torch.tensors import Context, bare_apply, is_plain, refuse_forward_mode, refuse_mixed_devices
+from pytile.torch.tensors import Context, are_plain, bare_apply, refuse_forward_mode, refuse_mixed_devices
 
 _SHARED_SCHEMA = "Tensor[] tensors, float[] floats, SymInt[] integers, str request"
 _read = functools.lru_cache(maxsize=4096)(ast.literal_eval)
@@ -202,7 +202,7 @@ def _gradients(ctx: _Context, all_grads: Sequence[Tensor | None]) -> list[Tensor
     saved, like = iter(ctx.saved_tensors), next(iter(grads.values()))
     tensors = [next(saved) if its is None else like.new_empty((), dtype=its.dtype).expand(its.shape) for its in unread]
     kept, listed = list(saved), list(grads.values())
-    if not torch.is_grad_enabled() and all(map(is_plain, [*listed, *tensors, *kept])):
+    if not torch.is_grad_enabled() and are_plain([*listed, *tensors, *kept]):
         return passes.backward(request, numbers._replace(tensors=tensors), dict(zip(kept_names, kept)), grads, version)
     names = repr((kept_names, list(grads)))
     return _unmarked(function_backward_op(tensors, *numbers[1:], repr(tuple(request)), kept, listed, names), listed)

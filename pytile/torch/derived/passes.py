@@ -1,6 +1,7 @@
 """A spec's two passes, on the lists that an op takes. An op can be passed no function, so each has a name."""
 
 import contextlib
+import functools
 import secrets
 import weakref
 from collections.abc import Collection, Mapping
@@ -38,7 +39,12 @@ class Request(NamedTuple):
 
     @property
     def wanted(self) -> Wanted:
-        return tuple(name for name, is_wanted in zip(name_tensors(self.forms), self.requires_grad) if is_wanted)
+        return _name_wanted(self.forms, self.requires_grad)
+
+
+@functools.lru_cache(maxsize=1024)
+def _name_wanted(forms: Forms, requires_grad: tuple[bool, ...]) -> Wanted:
+    return tuple(name for name, is_wanted in zip(name_tensors(forms), requires_grad) if is_wanted)
 
 
 class _Kept(dict[str, Tensor]):

@@ -41,6 +41,11 @@ class NormRule(Rule[NormForward]):
         self._epilogue = FunctionGradients(spec.epilogue, "x") if spec.epilogue else None
         self._backward: dict[Wanted, NormBackward] = {}
 
+    def backward_spec(self, names: Wanted) -> NormBackward:
+        if names not in self._backward:
+            self._backward[names] = self.spec.backward(gradients=names)
+        return self._backward[names]
+
     def forward(self, run: Run, arguments: Arguments, wanted: Wanted) -> Made:
         if "scales" in arguments:
             raise SpecError("codes have no gradient, so a function takes no scales; call the spec itself for them.")
@@ -63,11 +68,9 @@ class NormRule(Rule[NormForward]):
             return {name: _converted(run, grads["total"], arguments[name].dtype) for name in summands}
         source = {name: "x" if name == "residual" and _have_one_dtype(arguments) else name for name in wanted}
         names = tuple(dict.fromkeys(source.values()))
-        if names not in self._backward:
-            self._backward[names] = self.spec.backward(gradients=names)
         inputs = {**arguments, "x": kept["total"], "residual": None} if "total" in kept else arguments
         d_total = grads.get("total") if summands else None
-        results = run(self._backward[names], **inputs, d_out=grads["out"], d_total=d_total)
+        results = run(self.backward_spec(names), **inputs, d_out=grads["out"], d_total=d_total)
         gradients = dict(zip(names, results if len(names) > 1 else [results]))
         return {name: gradients[source[name]] for name in wanted}
 
