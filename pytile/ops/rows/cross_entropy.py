@@ -49,6 +49,8 @@ class _CrossEntropy(RowOperator):
         validator=fields.rule(lambda value: isinstance(value, float) and 0 <= value <= 1, "a share from 0 to 1"),
     )
 
+    held_names = ("logits",)
+
     def start_binding(self, given: pt.Arguments) -> RowBinder:
         binder, targets = RowBinder(given, "logits"), given.array("targets")
         if targets.dtype.kind not in "iu":
@@ -149,7 +151,10 @@ class CrossEntropy(_CrossEntropy):
         return binder.binding(in_place=[("logits", "d_logits")])
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
-        return Needs(usual=32, registers=1.5, rereads="d_logits" in symbols.views)
+        has_gradient = "d_logits" in symbols.views
+        return Needs(
+            self.count_held_bytes(symbols), registers=1.5 if has_gradient else 1, rounds=2, rereads=has_gradient
+        )
 
     def _trace_piece(self, symbols: pt.Symbols, piece: Piece) -> Asking[Finish]:
         has_gradient, smoothing = "d_logits" in symbols.views, self.label_smoothing
@@ -173,7 +178,9 @@ class CrossEntropy(_CrossEntropy):
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
         body = functools.partial(self._trace_piece, symbols)
-        kernel = RowKernel(self.kernel_name, body, ["logits"], questions=1, writes_rows="d_logits" in symbols.views)
+        kernel = RowKernel(
+            self.kernel_name, body, self.held_names, questions=1, writes_rows="d_logits" in symbols.views
+        )
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:
@@ -204,9 +211,7 @@ class CrossEntropyBackward(_CrossEntropy):
         return binder.binding(in_place=[("logits", "d_logits")])
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
-        if "statistics" in symbols.views:
-            return Needs(usual=16, registers=1.5, rereads=False)
-        return Needs(usual=32, registers=1.5)
+        return Needs(self.count_held_bytes(symbols), registers=1.5, rereads="statistics" not in symbols.views)
 
     def _trace_piece(self, symbols: pt.Symbols, piece: Piece) -> Asking[Finish]:
         targets, d_loss = self.load_targets(piece), self.load_d_loss(symbols, piece)
@@ -218,7 +223,7 @@ class CrossEntropyBackward(_CrossEntropy):
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
         body = functools.partial(self._trace_piece, symbols)
-        kernel = RowKernel(self.kernel_name, body, ["logits"], questions=0 if "statistics" in symbols.views else 1)
+        kernel = RowKernel(self.kernel_name, body, self.held_names, questions=0 if "statistics" in symbols.views else 1)
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:

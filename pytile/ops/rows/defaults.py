@@ -1,26 +1,33 @@
-"""Chooses a tiling by rule, from the rows' length and number and from what the kernel keeps in registers."""
+"""Chooses a tiling by rule, from the rows' length and number and from what the kernel holds.
+
+These kernels are as fast as the bytes that a compute unit has under way. So a thread takes few elements, and is held to
+few registers, which lets many blocks load while others wait for their sums.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import pytile as pt
-from pytile.ops.rows.tiling import ANY, CLUSTERS, rows_of_block
+from pytile.ops.rows.tiling import ANY, CHUNK_ELEMENTS, CLUSTERS, rows_of_block
 
-_USUAL_THREADS = 256
-_MOST_THREADS = 512
+_USUAL_THREADS, _MOST_THREADS = 256, 512
 _SECTOR_THREADS = 4  # fewer neighbours than these would waste much of each memory transaction
 _BUSY_THREADS = 512  # on each compute unit. Until there are so many, less work for each thread ends sooner
-_REGISTERS = 128  # of a thread in a block of _MOST_THREADS
-_SPARE_REGISTERS = 32  # for addresses, masks and the sums of a row
+_RESIDENT_THREADS, _RESIDENT_BLOCKS = 1536, 16  # that a compute unit of any target can hold
+_SPARE_REGISTERS = 24  # for addresses, masks and the sums of a row
+_SPARE_LDS = 3072  # bytes of each block, for its reductions and for what the driver keeps
+_SHARES = (8, 16, 32, 64)
 
 
 class Needs(NamedTuple):
-    """What a kernel asks of a tiling."""
+    """What a kernel asks of a tiling. Registers are counted for each of a thread's elements."""
 
-    usual: int  # elements for each thread, where the length leaves a choice
-    registers: float  # that a thread needs for each of its elements
+    held_bytes: int  # of a column, in all the arrays that a block holds
+    registers: float  # that it works in
+    carried: int = 0  # sums that a block takes from row to row, each with a register
+    rounds: int = 1  # of reductions. More of them favour fewer threads
     rereads: bool = True  # whether it needs a row's elements again once it has their sums
-    is_persistent: bool = False  # whether a block goes on to further rows
+    has_function: bool = False  # a user's, whose registers are not known
 
 
 class Choice(NamedTuple):
@@ -28,12 +35,23 @@ class Choice(NamedTuple):
     per_thread: int
     pieces: int | str
     blocks_per_cu: int
+    stages: int
+
+
+class Given(NamedTuple):
+    """The fields of a spec, of which None is open."""
+
+    threads: int | None
+    per_thread: int | None
+    pieces: int | str | None
+    blocks_per_cu: int | None
+    stages: int | None
 
 
 def round_length(length: int) -> int:
     """Up to three significant bits, so that a fifth of a tile at most is padding."""
     step = 1 << max(0, length.bit_length() - 3)
-    return max(1, -(-length // step) * step)
+    return max(1, _round_up(length, step))
 
 
 def round_rows(rows: int) -> int:
@@ -45,58 +63,104 @@ def _round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-def _threads_for(width: int, per_thread: int, vector: int, lanes: int) -> int:
-    threads = max(-(-width // per_thread), min(_SECTOR_THREADS, -(-width // vector)))
-    return 1 << (threads - 1).bit_length() if threads <= lanes else min(_MOST_THREADS, _round_up(threads, lanes))
-
-
 class Chooser:
-    """Completes the fields that a spec leaves open."""
+    """`can_copy` says whether the held arrays go straight to LDS, and not through registers."""
 
-    def __init__(self, needs: Needs, rows: int, length: int, vector: int, target: pt.Target) -> None:
-        self._needs, self._rows, self._length, self._vector, self._target = needs, rows, length, vector, target
+    def __init__(self, needs: Needs, rows: int, length: int, vector: int, can_copy: bool, target: pt.Target) -> None:
+        self._needs, self._length, self._vector, self._can_copy, self._target = needs, length, vector, can_copy, target
+        self._is_busy = rows * length >= 16 * _BUSY_THREADS * target.compute_units
+
+    # ---- What a tiling takes ----
+
+    def _registers(self, per_thread: int, stages: int) -> float:
+        needs = self._needs
         # An element that is loaded alone has a register and a mask to itself.
-        self._registers = needs.registers + (1 if vector == 1 else 0)
-        self._most = max(vector, int((_REGISTERS - _SPARE_REGISTERS) / self._registers) // vector * vector)
-
-    def list_shares(self) -> Iterator[int]:
-        """Numbers of elements for each thread to aim at, the best first."""
-        share = min(self._needs.usual, self._most)
-        busy = _BUSY_THREADS * self._target.compute_units
-        while share > 8 and self._rows * self._length < share * busy:
-            share //= 2
-        yield share
-        yield from (other for other in (8, 16, 32, 64) if other != share and other <= self._most)
-
-    def _pieces(self, share: int, threads: int | None, per_thread: int | None) -> int | str:
-        usual_width = (threads or _USUAL_THREADS) * (per_thread or share)
-        widest = (threads or _MOST_THREADS) * (per_thread or self._most)
-        if self._length <= widest and (self._needs.rereads or self._length <= 4 * usual_width):
-            return 1
-        if not self._needs.rereads or not self._target.has("tma") or self._length > widest * CLUSTERS[-1]:
-            return ANY
-        return next((count for count in CLUSTERS if self._length <= count * usual_width), CLUSTERS[-1])
-
-    def choose(
-        self, share: int, threads: int | None, per_thread: int | None, pieces: int | str | None, blocks: int | None
-    ) -> Choice:
-        lanes = self._target.warp_size
-        pieces = pieces or self._pieces(share, threads, per_thread)
-        if isinstance(pieces, int):
-            width = -(-self._length // pieces)
+        loading = needs.held_bytes / 4 if self._vector > 1 else needs.held_bytes / 2 + 0.5
+        if stages:
+            count = CHUNK_ELEMENTS * (max(needs.registers, 1.5) + 1 + needs.carried) + per_thread * needs.carried
+            count += 0 if self._can_copy else per_thread * loading / 2
+        elif needs.carried:  # it has the present row as it was loaded, and the next
+            count = per_thread * (max(needs.registers, needs.held_bytes / 4 + 1) + needs.carried + loading)
         else:
-            width = (threads or _USUAL_THREADS) * (per_thread or min(self._needs.usual, self._most))
-            share = width // (threads or _USUAL_THREADS)
-        if threads is None:
-            threads = _threads_for(width, per_thread or max(self._vector, share), self._vector, lanes)
-            threads = threads if pieces == 1 else max(threads, lanes)
-        per_thread = per_thread or _round_up(-(-width // threads), self._vector)
-        return Choice(threads, per_thread, pieces, blocks or self._resident_blocks(threads, per_thread, pieces))
+            count = per_thread * (needs.registers + (loading if self._vector == 1 else 0))
+        count += _SPARE_REGISTERS * (2 if needs.has_function else 1)
+        return count if self._target.vendor == "nvidia" else 1.5 * count
 
-    def _resident_blocks(self, threads: int, per_thread: int, pieces: int | str) -> int:
-        """A persistent grid must know how many blocks fit. For any other the compiler may take what it likes."""
-        if not self._needs.is_persistent:
-            return 1
-        warps = -(-rows_of_block(threads, pieces) * threads // self._target.warp_size)
-        needed = self._registers * per_thread + _SPARE_REGISTERS
-        return next((count for count in (4, 3, 2) if self._target.registers_per_thread(count * warps) >= needed), 1)
+    def _fitting_blocks(self, threads: int, per_thread: int, pieces: int | str, stages: int) -> int:
+        """On one compute unit; 0 if not even one would, without spilling."""
+        target, block = self._target, rows_of_block(threads, pieces) * threads
+        lds = stages * block * per_thread * self._needs.held_bytes + _SPARE_LDS
+        if self._needs.carried and block > threads:
+            lds += 4 * block * (CHUNK_ELEMENTS if stages else per_thread)  # where the block adds up its rows
+        most = min(_RESIDENT_BLOCKS, _RESIDENT_THREADS // block, target.lds_bytes // lds)
+        warps, needed = -(-block // target.warp_size), self._registers(per_thread, stages)
+        return next((count for count in range(most, 0, -1) if target.registers_per_thread(count * warps) >= needed), 0)
+
+    # ---- Completing one ----
+
+    def _complete(self, given: Given, share: int, pieces: int | str, stages: int) -> Choice:
+        """With about `share` elements for each thread. Its `blocks_per_cu` is 0 if it does not fit."""
+        lanes = self._target.warp_size
+        pieces = given.pieces or pieces
+        stages = stages if given.stages is None else given.stages
+        share = given.per_thread or share
+        width = -(-self._length // pieces) if isinstance(pieces, int) else (given.threads or _USUAL_THREADS) * share
+        threads = given.threads or max(-(-width // share), min(_SECTOR_THREADS, -(-width // self._vector)))
+        if not given.threads:
+            is_short = threads <= lanes and pieces == 1
+            threads = 1 << (threads - 1).bit_length() if is_short else min(_MOST_THREADS, _round_up(threads, lanes))
+        per_thread = given.per_thread or _round_up(-(-width // threads), CHUNK_ELEMENTS if stages else self._vector)
+        fits = threads * per_thread >= width and per_thread <= 2 * _SHARES[-1]
+        blocks = self._fitting_blocks(threads, per_thread, pieces, stages) if fits else 0
+        return Choice(threads, per_thread, pieces, blocks, stages)
+
+    def _ways(self) -> Iterator[tuple[int, int | str, int, int]]:
+        """The best first: a share, the pieces, the stages, and the blocks that must fit for it to be worth taking."""
+        needs, length, lanes = self._needs, self._length, self._target.warp_size
+        # AMD has more registers than LDS. And LDS is of no use to what is read once.
+        uses_lds = self._target.vendor == "nvidia" and needs.rereads
+        stages = 3 if needs.carried and self._can_copy else 1
+        share = 32 if needs.carried or not self._can_copy or not self._is_busy else 64
+
+        # 1. Short rows, in registers.
+        if not self._is_busy and length <= 8 * _MOST_THREADS:
+            yield 8, 1, 0, 1
+        if needs.rounds > 1 and not needs.carried and 16 * lanes < length <= 32 * lanes:
+            yield 32, 1, 0, 1  # one warp needs no barrier
+        if length <= 8 * (_MOST_THREADS if needs.carried else _USUAL_THREADS) and (needs.carried or needs.rounds == 1):
+            yield 8, 1, 0, 2
+        if length <= 16 * _USUAL_THREADS:
+            yield 16, 1, 0, 2
+
+        # 2. Longer ones, in one block if several of those fit, and else in a cluster.
+        if uses_lds:
+            yield next((each for each in (16, 32) if length <= each * _USUAL_THREADS), share), 1, stages, 2
+            if needs.carried:  # it loads ahead, so it needs no other block beside it
+                yield share, 1, stages, 1
+                yield share, 1, min(stages, 2), 1
+            beside = (1,) if needs.carried else (5, 3, 2, 1)
+            for blocks in beside if self._target.has("tma") else ():
+                yield from ((share, count, stages, blocks) for count in CLUSTERS)
+            yield share, 1, stages, 1
+        elif needs.rereads or length <= 32 * _USUAL_THREADS:
+            yield 16, 1, 0, 1
+
+        # 3. Any length.
+        if self._is_busy and not needs.rereads and not needs.carried:
+            yield 32, ANY, 0, 3
+        yield 16, ANY, 0, 1
+        yield 8, ANY, 0, 1
+
+    def list_choices(self, given: Given) -> list[Choice]:
+        """The first is the default, and the others are for the tuner."""
+        ways = [(self._complete(given, share, pieces, stages), least) for share, pieces, stages, least in self._ways()]
+        best = next((choice for choice, least in ways if choice.blocks_per_cu >= least), ways[-1][0])
+        nearby = [self._complete(given, share, best.pieces, best.stages) for share in _SHARES]
+        others = [choice for choice in (*nearby, *(choice for choice, _ in ways)) if choice.blocks_per_cu]
+        return list(dict.fromkeys(self._limited(choice, given) for choice in (best, *others)))
+
+    def _limited(self, choice: Choice, given: Given) -> Choice:
+        """A persistent grid must know how many blocks fit. Any other sets a limit only where its needs are known."""
+        is_known = self._target.vendor == "nvidia" and not self._needs.has_function
+        blocks = choice.blocks_per_cu if self._needs.carried or is_known else 1
+        return choice._replace(blocks_per_cu=given.blocks_per_cu or max(1, blocks))

@@ -20,20 +20,10 @@ from pytile.ops.rows.operator import RowOperator, are_names, as_float, check_gra
 from pytile.ops.rows.quantizing import reference_codes, require_code_type
 
 _OPTIONAL = ("weight", "bias", "residual")
-_HELD = ("x", "residual", "d_out", "d_total")
 
 
 def _as_dtype(value: lang.DTypeLike | None) -> lang.DType | None:
     return None if value is None else lang.element_type(value)
-
-
-def _held(symbols: pt.Symbols) -> list[str]:
-    return [name for name in _HELD if name in symbols.views]
-
-
-def _words(symbols: pt.Symbols, names: Sequence[str]) -> float:
-    """The registers that hold one element of each of those arrays that the call has."""
-    return sum(symbols.views[name].dtype.itemsize for name in names if name in symbols.views) / 4
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -47,6 +37,7 @@ class _Norm(RowOperator):
     )
     epilogue: Callable[..., object] | None = None
 
+    held_names = ("x", "residual", "d_out", "d_total")
     subtracts_mean: ClassVar[bool]
 
     def __attrs_post_init__(self) -> None:
@@ -84,6 +75,11 @@ class _Norm(RowOperator):
             if name in given:
                 binder.broadcast(name)
         return binder
+
+    def _needs(self, symbols: pt.Symbols, registers: float) -> Needs:
+        registers += sum(name in symbols.views for name in (*self._epilogue_names, "scales"))
+        rounds = 2 if self.subtracts_mean else 1
+        return Needs(self.count_held_bytes(symbols), registers, rounds=rounds, has_function=self.epilogue is not None)
 
     def _kernels(self, symbols: pt.Symbols) -> NormKernels:
         return NormKernels(symbols, self.subtracts_mean, self.epsilon, self._epilogue)
@@ -123,15 +119,12 @@ class NormBackward(_Norm):
         return binder.binding(in_place=[("d_out", "d_x"), ("d_total", "d_x")])
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
-        carried = sums_across_rows(symbols)
-        ahead = _words(symbols, _HELD) if carried else 0
-        arrays = sum(name in symbols.views for name in self._epilogue_names)
-        registers = 3 + carried + ahead + _words(symbols, ["d_total"]) + (1 + 2 * arrays if self.epilogue else 0)
-        return Needs(usual=16, registers=registers, is_persistent=carried > 0)
+        registers = 2.5 if "d_total" in symbols.views else 2
+        return self._needs(symbols, registers + (2 if self.epilogue else 0))._replace(carried=sums_across_rows(symbols))
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
         kernels = self._kernels(symbols)
-        kernel = RowKernel(self.kernel_name, kernels.backward, _held(symbols), kernels.backward_questions)
+        kernel = RowKernel(self.kernel_name, kernels.backward, self.list_held(symbols), kernels.backward_questions)
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(
@@ -179,12 +172,11 @@ class NormForward(_Norm):
         return binder.binding(in_place=[(read, written) for read in ("x", "residual") for written in ("out", "total")])
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
-        others = _words(symbols, ["weight", "bias", *self._epilogue_names])
-        return Needs(usual=16, registers=1 + max(0.5, others, _words(symbols, ["residual"])))
+        return self._needs(symbols, 1.5 if self.subtracts_mean or "residual" in symbols.views else 1)
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
         questions = 2 if "scales" in symbols.views else 1
-        kernel = RowKernel(self.kernel_name, self._kernels(symbols).forward, _held(symbols), questions)
+        kernel = RowKernel(self.kernel_name, self._kernels(symbols).forward, self.list_held(symbols), questions)
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:

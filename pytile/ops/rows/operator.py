@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
+from typing import ClassVar
 
 import attrs
 
@@ -10,6 +11,7 @@ import pytile as pt
 from pytile import fields
 from pytile.ops.rows import defaults
 from pytile.ops.rows.gradient_sums import sums_across_rows
+from pytile.ops.rows.holding import copies_straight_to_lds
 from pytile.ops.rows.tiling import ANY, CLUSTERS, RowTiling, extent_of, vector_of
 
 
@@ -45,6 +47,7 @@ class RowOperator(pt.Operator):
     """A row is cut into `pieces`, each of which `threads` threads of one block hold, with `per_thread` elements each.
 
     2, 4 or 8 pieces are a cluster. With "any" there are as many as the row needs, and it is read again after each sum.
+    A piece lies in registers, or in `stages` stages of LDS. `blocks_per_cu` blocks should fit a compute unit.
     """
 
     threads: int | None = attrs.field(default=None, converter=fields.plain, validator=fields.at_least(1))
@@ -57,6 +60,14 @@ class RowOperator(pt.Operator):
 
     tuned_fields = ("threads", "per_thread", "pieces", "blocks_per_cu", "stages")
     exports_other_sizes = True
+    held_names: ClassVar[tuple[str, ...]]
+
+    def list_held(self, symbols: pt.Symbols) -> list[str]:
+        """The arrays of the rows' shape that the kernel reads."""
+        return [name for name in self.held_names if name in symbols.views]
+
+    def count_held_bytes(self, symbols: pt.Symbols) -> int:
+        return sum(symbols.views[name].dtype.itemsize for name in self.list_held(symbols))
 
     def describe_needs(self, symbols: pt.Symbols) -> defaults.Needs:
         raise NotImplementedError
@@ -72,10 +83,11 @@ class RowOperator(pt.Operator):
         # The tuner gives exact sizes, and what it records must hold the longest row of the bucket.
         rows, length = context.sizes["rows"], defaults.round_length(context.sizes["length"])
         needs, vector = self.describe_needs(context.symbols), vector_of(context.symbols)
-        chooser = defaults.Chooser(needs, rows, length, vector, context.target)
-        given = self.threads, self.per_thread, self.pieces, self.blocks_per_cu
-        for choice in dict.fromkeys(chooser.choose(share, *given) for share in chooser.list_shares()):
-            yield choice._asdict() | {"stages": self.stages or 0}
+        held = [context.symbols.views[name] for name in self.list_held(context.symbols)]
+        can_copy = all(copies_straight_to_lds(context.target, view, vector) for view in held)
+        chooser = defaults.Chooser(needs, rows, length, vector, can_copy, context.target)
+        given = defaults.Given(self.threads, self.per_thread, self.pieces, self.blocks_per_cu, self.stages)
+        return (choice._asdict() for choice in chooser.list_choices(given))
 
     def settle_tiling(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> RowTiling:
         """Refuses fields that the target or the call cannot meet."""

@@ -7,8 +7,6 @@ import attrs
 from pytile import lang
 from pytile.ops.rows.tiling import Extent, RowTiling
 
-_EARLY_ELEMENTS = 8  # a thread has registers to spare for so many
-
 
 @attrs.frozen(eq=False)
 class Piece:
@@ -57,9 +55,8 @@ class Piece:
         origin = (0, 0, self.left)
         return lang.load_tile(lang.make_tile_window(self.views[name], distribution.lengths, origin, distribution))
 
-    def column_reader(self, name: str) -> "Reader":
-        """For the [1, width] float32 of an array that is alike in every row. It is loaded now if there is room."""
-        is_early = self.tiling.chunks == 1 and self.tiling.per_thread <= _EARLY_ELEMENTS
+    def column_reader(self, name: str, is_early: bool) -> "Reader":
+        """For the [1, width] float32 of an array that is alike in every row. It is loaded now, or else at each use."""
         early = self._fetch_columns(name) if is_early else None
         return lambda chunk: lang.cast_tile(chunk._fetch_columns(name) if early is None else early, "float32")
 

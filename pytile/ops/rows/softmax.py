@@ -30,7 +30,7 @@ class Softmax(RowOperator):
 
     log: bool = attrs.field(default=False, converter=fields.plain, validator=fields.flag)
 
-    operand_names = ("x",)
+    operand_names = held_names = ("x",)
     kernel_name = "softmax"
 
     def backward(self, *arrays: object, **changes: object) -> "SoftmaxBackward":
@@ -45,7 +45,7 @@ class Softmax(RowOperator):
         return binder.binding(in_place=[("x", "out")])
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
-        return Needs(usual=32, registers=1.5)
+        return Needs(self.count_held_bytes(symbols), registers=1)
 
     def _trace_piece(self, piece: Piece) -> Asking[Finish]:
         def x(chunk: Piece) -> lang.Tile:
@@ -61,7 +61,7 @@ class Softmax(RowOperator):
         return finish
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
-        kernel = RowKernel(self.kernel_name, self._trace_piece, self.operand_names, questions=1)
+        kernel = RowKernel(self.kernel_name, self._trace_piece, self.held_names, questions=1)
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:
@@ -79,7 +79,7 @@ class SoftmaxBackward(RowOperator):
     log: bool = attrs.field(default=False, converter=fields.plain, validator=fields.flag)
     gradients: tuple[str, ...] = attrs.field(default=("x",), converter=fields.plain, validator=are_names)
 
-    operand_names = ("y", "d_out")
+    operand_names = held_names = ("y", "d_out")
     kernel_name = "softmax_backward"
 
     def __attrs_post_init__(self) -> None:
@@ -93,7 +93,7 @@ class SoftmaxBackward(RowOperator):
         return binder.binding(in_place=[("y", "d_x"), ("d_out", "d_x")])
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
-        return Needs(usual=16, registers=2.5)
+        return Needs(self.count_held_bytes(symbols), registers=2)
 
     def _trace_piece(self, piece: Piece) -> Asking[Finish]:
         def terms(chunk: Piece) -> list[lang.Tile]:
@@ -108,7 +108,7 @@ class SoftmaxBackward(RowOperator):
         return finish
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
-        kernel = RowKernel(self.kernel_name, self._trace_piece, self.operand_names, questions=1)
+        kernel = RowKernel(self.kernel_name, self._trace_piece, self.held_names, questions=1)
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:

@@ -11,7 +11,7 @@ from pytile.ops.rows.binding import constants_of
 
 ANY = "any"  # as `pieces`: as many as a row needs, which meet between launches
 CLUSTERS = (2, 4, 8)
-_CHUNK_ELEMENTS = 8
+CHUNK_ELEMENTS = 8
 _BLOCK_THREADS = 128  # short rows share a block of about this many
 
 
@@ -56,7 +56,7 @@ class RowTiling:
     @property
     def chunks(self) -> int:
         """The parts in which a thread goes over what it keeps in LDS, so that few of its elements are in registers."""
-        return self.per_thread // math.gcd(self.per_thread, _CHUNK_ELEMENTS) if self.stages else 1
+        return self.per_thread // math.gcd(self.per_thread, CHUNK_ELEMENTS) if self.stages else 1
 
     @property
     def of_chunk(self) -> "RowTiling":

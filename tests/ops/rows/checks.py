@@ -41,8 +41,8 @@ def tuned(spec):
     return {name: getattr(spec, name) for name in spec.tuned_fields}
 
 
-def check_norm(where, norm, arrays, gradients=(), twin=None, d_total=None):
-    """`twin` is the epilogue in PyTorch. The backward spec gets the tuned fields of `norm`."""
+def check_norm(where, norm, arrays, gradients=(), twin=None, d_total=None, **fields):
+    """`twin` is the epilogue in PyTorch. The backward spec gets the tuned fields of `norm`, or else `fields`."""
     leaves = {name: leaf(array) if np.ndim(array) or name in gradients else array for name, array in arrays.items()}
     total = leaves["x"] + leaves.get("residual", 0)
     is_centred = isinstance(norm, LayerNorm)
@@ -61,7 +61,7 @@ def check_norm(where, norm, arrays, gradients=(), twin=None, d_total=None):
     if d_total is not None:
         loss = loss + (total * torch.tensor(f64(d_total))).sum()
     g, *wanted = torch.autograd.grad(loss, [values, *(leaves[name] for name in gradients)])
-    backward = norm.backward(gradients=gradients, **tuned(norm))
+    backward = norm.backward(gradients=gradients, **(fields or tuned(norm)))
     given = arrays | {"d_out": d_out, "d_total": d_total}
     results, references = where(backward, **given), backward.reference(**given)
     if len(gradients) == 1:

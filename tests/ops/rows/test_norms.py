@@ -94,11 +94,13 @@ def test_a_large_mean_and_constant_rows(where, norm):
     check_norm(where, norm, {"x": x}, ("x",))
 
 
-@on("sm_90")
-def test_a_block_takes_many_steps_and_repeats_its_bits(where):
-    arrays, backward = affine(75, 520, dtype=BF16, weights=F32), LayerNorm(epsilon=0).backward(gradients=AFFINE)
+@pytest.mark.parametrize(("where", "stages"), across(("sm_90", 0), ("sm_90", 3), ("gfx942", 2)), indirect=["where"])
+def test_a_block_takes_many_steps_and_repeats_its_bits(where, stages):
+    tiling = {"threads": 64, "per_thread": 16, "blocks_per_cu": 2, "stages": stages}
+    arrays, norm = affine(75, 520, dtype=BF16, weights=F32), LayerNorm(epsilon=0)
+    backward = norm.backward(gradients=AFFINE, **tiling)
     given = arrays | {"d_out": normal(75, 520, dtype=BF16)}
-    check_norm(where.crowded, LayerNorm(epsilon=0), arrays, AFFINE)
+    check_norm(where.crowded, norm, arrays, AFFINE, **tiling)
     for one, other in zip(where.crowded(backward, **given), where.crowded(backward, **given)):
         assert one.tobytes() == other.tobytes()
 
@@ -201,7 +203,7 @@ def test_empty_arrays_have_zero_gradients(where, shape):
 @pytest.mark.parametrize("kind", [RmsNorm, LayerNorm])
 @pytest.mark.parametrize(
     ("rows", "length", "dtype"),
-    [(70001, 96, BF16), (3001, 4096, BF16), (700, 5120, F32), (300, 16384, F16), (70, 50257, BF16), (40, 128256, BF16)],
+    [(30001, 96, BF16), (1101, 4096, BF16), (900, 5120, F32), (300, 16384, F16), (50, 50257, BF16), (40, 128256, BF16)],
 )
 def test_large_arrays(where, kind, rows, length, dtype):
     check_norm(where, kind(), affine(rows, length, dtype=dtype), AFFINE)
