@@ -134,10 +134,12 @@ class Chooser:
 
         # 2. Longer ones, in one block if several of those fit, and else in a cluster.
         if uses_lds:
-            yield next((each for each in (16, 32) if length <= each * _USUAL_THREADS), share), 1, stages, 2
-            if needs.carried:  # it loads ahead, so it needs no other block beside it
-                yield share, 1, stages, 1
-                yield share, 1, min(stages, 2), 1
+            least_share = next((each for each in (16, 32) if length <= each * _USUAL_THREADS), share)
+            yield least_share, 1, stages, 2
+            if needs.carried:  # it loads ahead, so it can do without another block beside it
+                yield least_share, 1, min(stages, 2), 2
+                yield 16, 1, stages, 1
+                yield 16, 1, min(stages, 2), 1
             beside = (1,) if needs.carried else (5, 3, 2, 1)
             for blocks in beside if self._target.has("tma") else ():
                 yield from ((share, count, stages, blocks) for count in CLUSTERS)

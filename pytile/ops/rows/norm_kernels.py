@@ -71,7 +71,7 @@ class NormKernels:
 
         def values(chunk: Piece) -> lang.Tile:
             x = _load_total(chunk)
-            return (chunk.padded_with(0.0, x - centre) - offset if self.subtracts_mean else x) * scale
+            return (chunk.padded_again(0.0, x - centre) - offset if self.subtracts_mean else x) * scale
 
         return _Normalized(values, scale, sums)
 

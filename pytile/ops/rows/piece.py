@@ -100,6 +100,10 @@ class Piece:
         step, _, first = self._column_terms()
         return lang.where(step < self.extent.length - first, tile, fill)
 
+    def padded_again(self, fill: float, tile: lang.Tile) -> lang.Tile:
+        """Where padding no longer matters. In registers, it lets the compiler reuse what an earlier pass computed."""
+        return tile if self.tiling.stages else self.padded_with(fill, tile)
+
     def without_spare_rows(self, tile: lang.Tile) -> lang.Tile:
         """The tile, with zeros past the last row."""
         return tile if self.tiling.rows == 1 else lang.where(self.rows() < self.extent.inner, tile, 0.0)

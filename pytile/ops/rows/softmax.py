@@ -55,7 +55,7 @@ class Softmax(RowOperator):
         shift, scale = finite_peak(peak), lang.log(total) if self.log else lang.reciprocal(total)
 
         def finish(chunk: Piece) -> Terms:
-            shifted = x(chunk) - shift
+            shifted = chunk.padded_again(-math.inf, chunk.load("x")) - shift
             return {"out": shifted - scale if self.log else lang.exp(shifted) * scale}
 
         return finish
