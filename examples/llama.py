@@ -2,17 +2,14 @@
 
 Usage: python examples/llama.py [--model NAME_OR_FOLDER] [--int4] [--tokens N] [PROMPT]
 
-It needs transformers, for the files and the tokenizer. Without a GPU it runs in the simulator, slowly.
+It needs transformers 5, for the files and the tokenizer. Without a GPU it runs in the simulator, slowly.
 """
 
 import argparse
 import math
-from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors.torch import load_file
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pytile as pt
 from pytile import epilogue as ep
@@ -20,8 +17,9 @@ from pytile import lang, ops
 from pytile.torch import function, linear_cross_entropy
 
 PAGE = 16  # positions
+ROTATIONS = ("default", "llama3")
 copy, best = ops.Elementwise(lambda x: x), ops.TopK(1)
-embed = function(copy)
+embed = function(ops.Elementwise(lambda x, token, pad=-1: lang.where(token == pad, lang.stop_gradient(x), x)))
 attend = function(ops.FmhaForward(causal="bottom_right"))
 swiglu = function(ops.Gemm(epilogue=ep.GatedEpilogue(lambda gate, up: lang.silu(gate) * up)))
 project, project_down, project_to_logits = (function(ops.Gemm()) for _ in range(3))
@@ -65,23 +63,20 @@ class Cache:
 
 
 class Llama(torch.nn.Module):
+    """With `int4` its matrices are no parameters, so it has no loss, and cannot be moved or saved."""
+
     def __init__(self, name_or_folder, device="cpu", dtype=torch.bfloat16, int4=False):
         super().__init__()
-        self.config = config = AutoConfig.from_pretrained(name_or_folder)
+        checkpoint = AutoModelForCausalLM.from_pretrained(name_or_folder, dtype=dtype)  # only to read its files
+        self.config = config = checkpoint.config
         is_plain = config.model_type == "llama" and not (config.attention_bias or config.mlp_bias)
-        if (
-            not is_plain
-            or config.hidden_act != "silu"
-            or config.rope_parameters["rope_type"] not in ("default", "llama3")
-        ):
-            raise ValueError(f"{name_or_folder} is no Llama with SwiGLU, no biases, and plain or Llama 3's rotation.")
-        is_folder = Path(name_or_folder).is_dir()
-        folder = name_or_folder if is_folder else snapshot_download(name_or_folder, allow_patterns="model*.safetensors")
-        stored = {name: w for file in Path(folder).glob("model*.safetensors") for name, w in load_file(file).items()}
+        if not (is_plain and config.hidden_act == "silu" and config.rope_parameters["rope_type"] in ROTATIONS):
+            raise ValueError(f"{name_or_folder} is no Llama with SwiGLU, no biases, and a rotation of {ROTATIONS}.")
+        stored = checkpoint.state_dict()
 
         def load(prefix, *names):
             """Matrices that read the same input become one, of [inputs, outputs]."""
-            weight = torch.cat([stored.pop(f"{prefix}{name}.weight").to(device, dtype) for name in names]).t()
+            weight = torch.cat([stored[f"{prefix}{name}.weight"].to(device) for name in names]).t()
             return quantized(weight) if int4 and weight.dim() == 2 else torch.nn.Parameter(weight)
 
         self.layers = torch.nn.ModuleList(torch.nn.Module() for _ in range(config.num_hidden_layers))
@@ -95,8 +90,8 @@ class Llama(torch.nn.Module):
             layer.o, layer.down = load(prefix, "self_attn.o_proj"), load(prefix, "mlp.down_proj")
             layer.gate_up = load(prefix + "mlp.", "gate_proj", "up_proj")
         self.last_norm = load("model.", "norm")
-        self.embedding = torch.nn.Parameter(stored["model.embed_tokens.weight"].to(device, dtype))
-        if not config.tie_word_embeddings:
+        self.embedding = torch.nn.Parameter(stored["model.embed_tokens.weight"].to(device))
+        if checkpoint.lm_head.weight is not checkpoint.model.embed_tokens.weight:
             self.head = load("", "lm_head")
         else:
             self.head = quantized(self.embedding.detach().T) if int4 else None
@@ -116,7 +111,7 @@ class Llama(torch.nn.Module):
             slots = (cache.table.gather(1, positions // PAGE) * PAGE + positions % PAGE).flatten()
             cache.lengths += length
         cos, sin = (copy(pt.Gathered(table, positions.flatten())) for table in self.tables)
-        x = embed(pt.Gathered(self.embedding, tokens.flatten()))
+        x = embed(pt.Gathered(self.embedding, tokens.flatten()), tokens.reshape(-1, 1), self.config.pad_token_id)
         total = torch.zeros_like(x)
         for number, layer in enumerate(self.layers):
             # Each norm first adds the last branch to the residual stream.

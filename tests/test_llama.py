@@ -47,8 +47,9 @@ def greedy(model, prompts, count):
 @on_both
 def test_a_tiny_model_has_the_loss_and_the_gradients_of_transformers(tmp_path, device):
     rope = {**LLAMA_3, "original_max_position_embeddings": 32}
-    theirs = save_tiny(tmp_path, tie_word_embeddings=True, rope_parameters=rope).double()
+    theirs = save_tiny(tmp_path, tie_word_embeddings=True, rope_parameters=rope, pad_token_id=7).double()
     ours, tokens = Llama(tmp_path, device, torch.float32), torch.randint(101, (2, 10))
+    tokens[0, 3] = 7
     loss = ours(tokens[:, :-1].to(device), tokens[:, 1:].to(device))
     expected = theirs(tokens, labels=tokens).loss
     (loss + expected.to(device)).backward()

@@ -84,6 +84,7 @@ class Memo:
     def __init__(self) -> None:
         self.state: State | None = None
         self.traces: dict[Hashable, Trace] = {}  # so that an equal trace is not lowered, compiled and loaded again
+        self.attached: dict[str, object] = {}  # by later layers, to last as long as the spec does
         self._has_warned = False
 
     def __reduce__(self) -> tuple[type["Memo"], tuple[()]]:

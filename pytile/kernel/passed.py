@@ -75,7 +75,7 @@ class _Describer:
                 continue
             elif name in integer_names:
                 described[name] = self._integers(name, value)
-            elif name in exact_names and is_int(value):
+            elif name in exact_names and is_size(value):
                 described[name] = self._exact_integer(name, value)
             else:
                 described[name] = self._data(name, value)
@@ -147,6 +147,9 @@ class Outlined(_Describer):
 
     def _integer(self, name: str, value: object) -> int:
         return cast(int, value) if is_size(value) and not is_int(value) else super()._integer(name, value)
+
+    def _exact_integer(self, name: str, value: int) -> int:
+        return super()._exact_integer(name, value) if is_int(value) else value
 
     def _array(self, name: str, array: object, library: Library[object]) -> ArrayLayout:
         return library.outline(name, array)

@@ -148,6 +148,10 @@ def run_if_warm(spec: KernelSpec, args: Sequence[object], kwargs: Mapping[str, o
     return state.entries.search(args, kwargs, None, None, None) if result is NO_ENTRY else result
 
 
+def attached_to(spec: KernelSpec) -> dict[str, object]:
+    return spec._memo.attached
+
+
 def prepare_call(spec: KernelSpec, args: Sequence[object], kwargs: Mapping[str, object]) -> Prepared:
     return _prepare(spec, Passed(spec, args, kwargs), warns=True)[0]
 

@@ -327,6 +327,12 @@ def logistic(x: Elements, alpha: Elements | float = 1.0) -> Elements:
 
 
 @recorded
+def stop_gradient(x: Elements) -> Elements:
+    """The same values, which derived gradients take for constants."""
+    return +x
+
+
+@recorded
 def relu(x: Elements) -> Elements:
     """`maximum(x, 0)`; NaN stays NaN."""
     return maximum(x, 0)

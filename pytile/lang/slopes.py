@@ -137,7 +137,7 @@ RULES: dict[str, tuple[Callable[..., Slope] | None, ...]] = {
 # These are constant between their jumps, so what they give does not count as depending on an argument.
 FLAT = (
     *("lt", "le", "eq", "ne", "floor", "ceil", "rint", "whole_quotient", "to_integer"),
-    *("argmax", "argmin", "tile_coordinates"),
+    *("argmax", "argmin", "tile_coordinates", "stop_gradient"),
 )
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from pytile import lang, ops
 from pytile.kernel.spec import KernelSpec
 from pytile.lang import Tile
-from pytile.torch.derived.function import function_made_by
+from pytile.torch.derived.function import function_made_by, spec_made_by
 
 
 def _counting_targets(ignore_index: int) -> KernelSpec:
@@ -52,3 +52,7 @@ def _make(name: str, *fields: object) -> KernelSpec:
 def function_named(name: str, *fields: object) -> Callable[..., Tensor]:
     """The differentiable function of a spec of `_MAKERS`."""
     return function_made_by(_make, name, *fields)
+
+
+def spec_named(name: str, *fields: object) -> KernelSpec:
+    return spec_made_by(_make, name, *fields)

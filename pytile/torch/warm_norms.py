@@ -9,10 +9,10 @@ from torch import Tensor
 
 from pytile.kernel.entry import NO_ENTRY
 from pytile.kernel.spec import run_if_warm
-from pytile.torch.derived.function import passes_behind
+from pytile.torch.derived.passes import passes_of
 from pytile.torch.derived.rows import NormRule
 from pytile.torch.derived.running import launch
-from pytile.torch.row_specs import function_named
+from pytile.torch.row_specs import function_named, spec_named
 from pytile.torch.tensors import Context, bare_apply, is_autocasting, is_plain, needs_dispatcher
 
 _NAMES = ("x", "weight", "bias")
@@ -56,8 +56,7 @@ _record = bare_apply(WarmNorm)
 
 @functools.lru_cache(maxsize=256)
 def _function_and_rule(who: str, eps: float) -> tuple[Callable[..., Tensor], NormRule]:
-    function = function_named(who, eps, None)
-    rule = passes_behind(function).rule
+    function, rule = function_named(who, eps, None), passes_of(spec_named(who, eps, None)).rule
     assert isinstance(rule, NormRule)
     return function, rule
 

@@ -1,6 +1,11 @@
 """A derived function among PyTorch's other parts, and what it refuses."""
 
+import contextlib
+import copy
+import gc
 import os
+import pickle
+import weakref
 
 import pytest
 
@@ -172,6 +177,7 @@ def bits(x):
         (ops.Gemm(epilogue=lambda c, bias: c + bias), "needs the argument 'bias'"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*traced again")
 def test_what_has_no_gradient_is_refused_by_name(spec, match):
     with pytest.raises(pt.SpecError, match=match):
         function(spec)(**leaves(a=(8, 8), b=(8, 8)))
@@ -204,3 +210,86 @@ def test_no_gradient_is_dropped_in_silence():
 def test_bad_arguments_are_refused_in_the_specs_words(changes, match):
     with pytest.raises(pt.SpecError, match=match):
         layer(**{**layer_leaves(), "gain": 1.0, **changes})
+
+
+@pytest.mark.parametrize("is_seen", [False, True])
+def test_a_second_gradient_is_refused_though_nothing_that_was_kept_requires_one(is_seen):
+    a, b = leaves(a=(4, 8), b=(8, 4)).values()
+    with Recorder() if is_seen else contextlib.nullcontext():
+        result = function(ops.Gemm(epilogue=lang.gelu))(a, b.detach())
+    [first] = torch.autograd.grad(result.sum(), a, create_graph=True)
+    with pytest.raises(pt.SpecError, match="no second gradients"):
+        torch.autograd.grad(first.square().sum() + result.sum(), a)
+
+
+@pytest.mark.filterwarnings("ignore:.*traced again")
+def test_a_function_of_pytorchs_is_told_what_to_use():
+    with pytest.raises(pt.SpecError) as caught:
+        function(ops.Gemm(epilogue=lambda c: F.gelu(c)))(**leaves(a=(4, 8), b=(8, 4)))
+    assert "lang" in str(caught.value) and "unseen" not in str(caught.value)
+
+
+# ---- Modules and programs ----
+
+
+class Scaling(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = function(ops.Gemm(epilogue=self.scale))
+
+    def scale(self, c):
+        return 2 * c if self.training else c
+
+    def forward(self, a, b):
+        return self.layer(a, b)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_a_modules_copy_has_a_function_that_reads_the_copy(duplicate):
+    module, tensors = Scaling(), leaves(a=(4, 8), b=(8, 4))
+    check(duplicate(module).eval(), lambda a, b: a @ b, tensors)
+    check(module, lambda a, b: 2 * a @ b, tensors)
+
+
+def test_a_function_keeps_no_module_alive():
+    module = Scaling()
+    module(**leaves(a=(4, 8), b=(8, 4))).sum().backward()
+    reference = weakref.ref(module)
+    del module
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_program_that_was_exported_without_gradients_has_them():
+    class Model(torch.nn.Module):
+        def forward(self, a, b, bias, residual):
+            return call_layer(a, b, bias, residual)
+
+    with torch.no_grad():
+        program = torch.export.export(Model(), tuple(layer_leaves().values())).module()
+    check(lambda **tensors: program(*tensors.values()), layer_by_torch, layer_leaves())
+
+
+def test_a_seed_may_change_under_torch_compile():
+    dropping = function(ops.FmhaForward(dropout=0.5))
+    compiled = torch.compile(lambda q, seed: dropping(q, q, q, seed=seed), backend="aot_eager", fullgraph=True)
+    q = attention_leaves()["q"]
+    for seed in (1, 2, 2**40):
+        assert torch.equal(compiled(q, seed), dropping(q, q, q, seed=seed))
+
+
+def test_a_kept_total_changes_no_gradient_of_a_norm():
+    tensors = leaves(torch.bfloat16, x=(4, 64), weight=(64,), residual=(4, 64))
+    tensors["residual"] = (tensors["residual"].detach() + 100).requires_grad_()
+    check(
+        lambda **named: function(ops.LayerNorm())(**named, total=True)[0],
+        lambda x, weight, residual: F.layer_norm(x + residual, (64,), weight),
+        tensors,
+    )
+
+
+def test_a_straight_through_estimator():
+    spec = ops.Elementwise(lambda x: x + lang.stop_gradient(lang.rint(x) - x))
+    check(spec, lambda x: x + (x.round() - x).detach(), leaves(x=(9,)))
+    x = torch.tensor([0.3, 1.6])
+    assert spec.backward().reference(x, d_out=x).tolist() == x.tolist()

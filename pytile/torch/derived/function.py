@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from pytile.kernel.spec import KernelSpec
 from pytile.kernel.wrappers import Gathered
 from pytile.torch.derived.forms import Flat, take_apart
 from pytile.torch.derived.op import function_op, order_results, record
-from pytile.torch.derived.passes import Passes, Request, passes_named, passes_of
+from pytile.torch.derived.passes import Request, passes_named, passes_of
 from pytile.torch.experts import moe
 from pytile.torch.functions import fixed_number
 from pytile.torch.tensors import are_plain, autocast
@@ -30,11 +30,22 @@ class _Description(NamedTuple):
     cast_names: tuple[str, ...]
 
 
-def _describe(spec: KernelSpec, is_for_a_graph: bool) -> tuple[object, ...]:
+_Names = tuple[str, ...]
+_Described = tuple[str, str, _Names, _Names, _Names, _Names]  # a plain tuple, which torch.compile takes for a constant
+
+
+def _describe(spec: KernelSpec, is_for_a_graph: bool) -> _Described:
     """torch.compile runs this once and does not trace it."""
-    rule = passes_named(passes_of(spec).name, is_for_a_graph).rule
-    lists = (spec.operand_names, rule.result_names, rule.output_names, rule.cast_names)
-    return passes_of(spec).name, spec.kernel_name, *(tuple(names) for names in lists)
+    name = passes_of(spec).name
+    rule = passes_named(name, is_for_a_graph).rule
+    return (
+        name,
+        spec.kernel_name,
+        (*spec.operand_names,),
+        (*rule.result_names,),
+        (*rule.output_names,),
+        (*rule.cast_names,),
+    )
 
 
 # As `torch.compiler.assume_constant_result` does, which would import the compiler, and take a second or two.
@@ -95,7 +106,7 @@ def _call(description: _Description, args: Sequence[object], kwargs: Mapping[str
     if brought or not are_plain(flat.tensors):
         results = function_op(flat.tensors, flat.floats, flat.integers, repr((request.name, forms, requires_grad)))[0]
     elif any(requires_grad):
-        results = record(request, Flat([], flat.floats, flat.integers), *flat.tensors)
+        results = record(request, Flat([], flat.floats, flat.integers), *flat.tensors)[:-1]
     else:
         passes = passes_named(request.name)
         results = order_results(passes, request, passes.forward(request, flat))
@@ -117,6 +128,22 @@ def _call(description: _Description, args: Sequence[object], kwargs: Mapping[str
     return own[0] if count == 1 and not asked else (*own, *asked)
 
 
+class _Function:
+    def __init__(self, description: _Description, spec: KernelSpec | None) -> None:
+        self._description = description
+        self.spec = spec
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Tensor:
+        return _call(self._description, args, kwargs)
+
+    def __reduce__(self) -> tuple[object, tuple[KernelSpec | None]]:
+        """A deep copy of a module gets a copy of the spec, whose functions may be that module's methods."""
+        return function, (self.spec,)
+
+    def __repr__(self) -> str:
+        return f"function({self.spec!r})"
+
+
 def function(spec: KernelSpec) -> Callable[..., Tensor]:
     """A differentiable function with the spec's arguments, for any built-in operator. See docs/gradients.md.
 
@@ -124,31 +151,26 @@ def function(spec: KernelSpec) -> Callable[..., Tensor]:
     for a further output, as in `total=True`, to have it returned after the result.
     """
     if isinstance(spec, ops.FusedMoe):
-        return _of_experts(spec)
-    description = _Description(*_describe(spec, torch.compiler.is_dynamo_compiling()))  # type: ignore[arg-type]
-    alive = None if torch.compiler.is_dynamo_compiling() else passes_named(description.name)
-
-    def call(*args: object, **kwargs: object) -> Tensor:
-        return _call(description, args, kwargs)
-
-    if alive:
-        vars(call)["passes"] = alive
-    return call
-
-
-def passes_behind(made: Callable[..., Tensor]) -> Passes:
-    passes: Passes = vars(made)["passes"]
-    return passes
+        return functools.partial(
+            moe, activation=spec.activation, pairing=spec.pairing, up=spec.up, down=spec.down, copy_rows=spec.copy_rows
+        )
+    return _Function(_Description(*_describe(spec, torch.compiler.is_dynamo_compiling())), spec)
 
 
 @functools.lru_cache(maxsize=1024)
-def _function_made_by(make: Callable[..., KernelSpec], *fields: object) -> Callable[..., Tensor]:
-    return function(make(*fields))
+def _function_made_by(make: Callable[..., KernelSpec], *fields: object) -> _Function:
+    spec = make(*fields)
+    return _Function(_Description(*_describe(spec, is_for_a_graph=False)), spec)
 
 
-def _describe_made(make: Callable[..., KernelSpec], *fields: object) -> tuple[object, ...]:
+def spec_made_by(make: Callable[..., KernelSpec], *fields: object) -> KernelSpec:
+    """That of `function_made_by`."""
+    return cast(KernelSpec, _function_made_by(make, *fields).spec)
+
+
+def _describe_made(make: Callable[..., KernelSpec], *fields: object) -> _Described:
     """torch.compile runs this once and does not trace it."""
-    return _describe(passes_behind(_function_made_by(make, *fields)).spec, is_for_a_graph=True)
+    return _describe(spec_made_by(make, *fields), is_for_a_graph=True)
 
 
 vars(_describe_made)["_dynamo_marked_constant"] = True
@@ -158,11 +180,4 @@ def function_made_by(make: Callable[..., KernelSpec], *fields: object) -> Callab
     """`function(make(*fields))`, made once for each value of the fields. torch.compile cannot trace a spec's making."""
     if not torch.compiler.is_dynamo_compiling():
         return _function_made_by(make, *fields)
-    description = _Description(*_describe_made(make, *[fixed_number(each) for each in fields]))  # type: ignore[arg-type]
-    return lambda *args, **kwargs: _call(description, args, kwargs)
-
-
-def _of_experts(spec: ops.FusedMoe) -> Callable[..., Tensor]:
-    return functools.partial(
-        moe, activation=spec.activation, pairing=spec.pairing, up=spec.up, down=spec.down, copy_rows=spec.copy_rows
-    )
+    return _Function(_Description(*_describe_made(make, *[fixed_number(each) for each in fields])), None)

@@ -86,11 +86,12 @@ class LinearLossRule(Rule[LinearLoss]):
             own = slice(start, start + step)
             logits = buffer[: len(x[own])]
             run(_logits if bias is None else _biased_logits, x[own], weight.T, bias=bias, out=logits)
-            if not wanted:
-                run(self._loss, logits, targets[own], out=losses[own])
-                continue
             d_loss = d_losses[own] if isinstance(d_losses, Tensor) else d_losses
-            run(self._loss, logits, targets[own], out=losses[own], d_logits=logits, d_loss=d_loss)
+            in_place = {"d_logits": logits, "d_loss": d_loss} if wanted else {}
+            try:
+                run(self._loss, logits, targets[own], out=losses[own], **in_place)
+            except pt.SpecError as error:
+                raise pt.SpecError(f"among the targets from number {start} on: {error}") from None
             if "x" in wanted:
                 run(_for_x, logits, weight, out=gradients["x"][own])
             if "weight" in wanted and number == 0:

@@ -10,11 +10,10 @@ from typing import NamedTuple, NoReturn
 from torch import Tensor
 
 from pytile import ops
-from pytile.core.bounded_dicts import remember
 from pytile.core.errors import SpecError
 from pytile.kernel.captures import Captures
 from pytile.kernel.names import Part
-from pytile.kernel.spec import KernelSpec
+from pytile.kernel.spec import KernelSpec, attached_to
 from pytile.kernel.wrappers import Gathered
 from pytile.ops.reductions.sum_gathered import SumGathered
 from pytile.torch.derived.forms import Flat, Forms, by_item, name_tensors, put_together
@@ -22,7 +21,6 @@ from pytile.torch.derived.rule import Made, Rule, Run, Wanted
 from pytile.torch.derived.rules import RULES
 from pytile.torch.derived.running import Foreseeing, NotWarm, launch, launch_if_warm
 
-_MOST_RECENT = 256
 _CHANGED = (
     "something that the spec's functions read has changed since the forward pass, so its gradients would be wrong; "
     "pass a number that changes as a keyword, or change it after the backward pass and compile the model again."
@@ -54,37 +52,24 @@ class _Kept(dict[str, Tensor]):
 
 class Passes:
     def __init__(self, spec: KernelSpec) -> None:
-        if type(spec) not in RULES:
-            kinds = ", ".join(sorted(kind.__name__ for kind in RULES if kind.__name__ in ops.__all__))
-            raise SpecError(
-                f"pytile.torch.function got {spec!r}, but it derives the gradients of a spec of {kinds} or FusedMoe; "
-                "make any other an op by pytile.torch.register."
-            )
         self.spec = spec
         # A name that another process could give to another spec would let a saved program run that one.
         self.name = f"{spec.kernel_name} {secrets.token_hex(8)}"
         self.rule: Rule[KernelSpec] = RULES[type(spec)](spec)
         self._retargeted: dict[int, tuple[KernelSpec, KernelSpec]] = {}  # by the first's address
-        self._captures = Captures(spec, "the spec")
+        # Made at the first call, since a module that a function reads may be only half copied now.
+        self._captures: Captures | None = None
         self._version = self.latest_forward_version = 0
 
     def _find_version(self) -> int:
         """What a rule has learnt of the functions holds until something that they read changes."""
-        if self._captures.changed():
+        if self._captures is None:
+            self._captures = Captures(self.spec, "the spec")
+        elif self._captures.changed():
             self._captures = self._captures.anew()
             self.rule = RULES[type(self.spec)](self.spec)
             self._version += 1
         return self._version
-
-    def _check_wanted(self, wanted: Wanted) -> None:
-        for name in wanted:
-            if isinstance(name, Part):
-                raise SpecError(f"{name} requires a gradient, and no array of its kind has one; detach it.")
-        if wanted and (unwatchable := self._captures.unwatchable):
-            raise SpecError(
-                f"{unwatchable.site} is {unwatchable.what}, which could change unseen before the backward pass; read "
-                "it into a plain variable outside the spec's functions, or pass it in the call."
-            )
 
     def _on_target(self, run: Run) -> Run:
         """A spec that names its target has it for every kernel of both passes."""
@@ -102,8 +87,20 @@ class Passes:
     def forward(self, request: Request, flat: Flat, run: Run | None = None) -> Made:
         """Without `run` it launches the kernels."""
         self.latest_forward_version = self._find_version()
+        for name in request.wanted:
+            if isinstance(name, Part):
+                raise SpecError(f"{name} requires a gradient, and no array of its kind has one; detach it.")
+        made = self._run_forward(request, flat, run)
+        # Only now, since the trace has more to say of a function that cannot run at all, as one that calls PyTorch.
+        if request.wanted and self._captures and (unwatchable := self._captures.unwatchable):
+            raise SpecError(
+                f"{unwatchable.site} leads to {unwatchable.what}, which could change unseen before the backward "
+                "pass; read it into a plain variable outside the spec's functions, or pass it in the call."
+            )
+        return made
+
+    def _run_forward(self, request: Request, flat: Flat, run: Run | None) -> Made:
         arguments, wanted = put_together(request.forms, flat), request.wanted
-        self._check_wanted(wanted)
         if run is None and wanted and flat.tensors[0].is_cuda:
             # A pass writes only new tensors, so it can be given up, and its memory freed, and be started again.
             with contextlib.suppress(NotWarm):
@@ -152,14 +149,21 @@ def _sum_into_rows(run: Run, gradient: Tensor, gathered: Gathered) -> Tensor:
     return out
 
 
-_recent: dict[int, Passes] = {}  # by the spec's address, which stays its own while it is here
 _in_graphs: dict[str, Passes] = {}  # a graph holds only the name, and may run at any time
 _by_name: weakref.WeakValueDictionary[str, Passes] = weakref.WeakValueDictionary()
 
 
 def passes_of(spec: KernelSpec) -> Passes:
-    passes = _recent.get(id(spec)) or remember(_recent, id(spec), Passes(spec), _MOST_RECENT)
-    _by_name[passes.name] = passes
+    if not isinstance(spec, KernelSpec) or type(spec) not in RULES:
+        kinds = ", ".join(sorted(kind.__name__ for kind in RULES if kind.__name__ in ops.__all__))
+        raise SpecError(
+            f"pytile.torch.function got {spec!r}, but it derives the gradients of a spec of {kinds} or FusedMoe; "
+            "make any other an op by pytile.torch.register."
+        )
+    passes = attached_to(spec).get("passes")
+    if not isinstance(passes, Passes):
+        passes = attached_to(spec)["passes"] = Passes(spec)
+        _by_name[passes.name] = passes
     return passes
 
 

@@ -28,11 +28,6 @@ def _have_one_dtype(arguments: Arguments) -> bool:
     return "residual" in arguments and arguments["x"].dtype == arguments["residual"].dtype
 
 
-def _keeps_total(arguments: Arguments) -> bool:
-    """Whether the total stands for x and the residual in the backward pass, so that neither need be kept."""
-    return "total" in arguments and _have_one_dtype(arguments) and _total_dtype(arguments) == arguments["x"].dtype
-
-
 class NormRule(Rule[NormForward]):
     output_names = ("total",)
 
@@ -55,10 +50,7 @@ class NormRule(Rule[NormForward]):
         out = run(self.spec, **{**arguments, **further})
         if self._epilogue and wanted and out.is_floating_point():
             self._epilogue.find_pullback(arguments, ("x", *wanted))  # which refuses a function with no derivative
-        return Made({"out": out, **further}, further if wanted and _keeps_total(arguments) else {})
-
-    def list_unread(self, arguments: Arguments, wanted: Wanted) -> Collection[str]:
-        return _SUMMANDS if _keeps_total(arguments) else ()
+        return Made({"out": out, **further}, {})  # the total is rounded, so it cannot stand for its summands
 
     def backward(
         self, run: Run, arguments: Arguments, kept: Mapping[str, Tensor], grads: Mapping[str, Tensor], wanted: Wanted
@@ -68,9 +60,8 @@ class NormRule(Rule[NormForward]):
             return {name: _converted(run, grads["total"], arguments[name].dtype) for name in summands}
         source = {name: "x" if name == "residual" and _have_one_dtype(arguments) else name for name in wanted}
         names = tuple(dict.fromkeys(source.values()))
-        inputs = {**arguments, "x": kept["total"], "residual": None} if "total" in kept else arguments
         d_total = grads.get("total") if summands else None
-        results = run(self.backward_spec(names), **inputs, d_out=grads["out"], d_total=d_total)
+        results = run(self.backward_spec(names), **arguments, d_out=grads["out"], d_total=d_total)
         gradients = dict(zip(names, results if len(names) > 1 else [results]))
         return {name: gradients[source[name]] for name in wanted}
 
