@@ -82,10 +82,8 @@ class Llama(torch.nn.Module):
         self.layers = torch.nn.ModuleList(torch.nn.Module() for _ in range(config.num_hidden_layers))
         for number, layer in enumerate(self.layers):
             prefix = f"model.layers.{number}."
-            layer.attention_norm, layer.mlp_norm = (
-                load(prefix, "input_layernorm"),
-                load(prefix, "post_attention_layernorm"),
-            )
+            layer.attention_norm = load(prefix, "input_layernorm")
+            layer.mlp_norm = load(prefix, "post_attention_layernorm")
             layer.qkv = load(prefix + "self_attn.", "q_proj", "k_proj", "v_proj")
             layer.o, layer.down = load(prefix, "self_attn.o_proj"), load(prefix, "mlp.down_proj")
             layer.gate_up = load(prefix + "mlp.", "gate_proj", "up_proj")

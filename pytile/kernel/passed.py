@@ -76,7 +76,7 @@ class _Describer:
             elif name in integer_names:
                 described[name] = self._integers(name, value)
             elif name in exact_names and is_size(value):
-                described[name] = self._exact_integer(name, value)
+                described[name] = self._exact_integer(name, cast(int, value))
             else:
                 described[name] = self._data(name, value)
         self.arguments = Arguments(operator.kernel_name, described)

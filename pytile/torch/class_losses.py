@@ -5,7 +5,6 @@ from torch import Tensor
 
 from pytile.core.errors import SpecError
 from pytile.kernel.wrappers import Gathered
-from pytile.torch.functions import fixed_number
 from pytile.torch.row_specs import function_named
 from pytile.torch.rows import check_floats, check_number, check_tensor, dtype_name, move_axis
 
@@ -85,9 +84,8 @@ def cross_entropy(
     if not isinstance(ignore_index, int):
         raise SpecError(f"ignore_index is a {type(ignore_index).__name__}; pass an int.")
     check_number("label_smoothing", label_smoothing)
-    smoothing = fixed_number(label_smoothing)
-    if not 0 <= smoothing <= 1:
-        raise SpecError(f"label_smoothing is {smoothing}, but it must be from 0 to 1.")
+    if not 0 <= label_smoothing <= 1:
+        raise SpecError(f"label_smoothing is {label_smoothing}, but it must be from 0 to 1.")
     _check_tensors(input, target, weight, ignore_index)
     reduction = _choose_reduction(reduction, size_average, reduce)
     has_probabilities = target.is_floating_point()
@@ -102,12 +100,12 @@ def cross_entropy(
     count = None
     if has_probabilities:
         shares = target.movedim(1, -1) if input.dim() > 2 else target
-        losses = _losses_of_probabilities(logits.to(dtype), shares, weight, smoothing)
+        losses = _losses_of_probabilities(logits.to(dtype), shares, weight, label_smoothing)
     elif weight is not None:
-        losses, weights = _weighted_losses(logits, target, weight, ignore_index, smoothing)
+        losses, weights = _weighted_losses(logits, target, weight, ignore_index, label_smoothing)
         count = function_named("reduce", "sum", "float32")(weights) if reduction == "mean" else None
     else:
-        losses = function_named("cross entropy", ignore_index, smoothing)(logits, target)
+        losses = function_named("cross entropy", ignore_index, label_smoothing)(logits, target)
         count = function_named("count targets", ignore_index)(target) if reduction == "mean" else None
 
     # 3. The reduction. The mean of no losses is NaN.

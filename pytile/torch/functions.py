@@ -75,8 +75,11 @@ def captured_by(function: object) -> list[object]:
 
 def fixed_number(value: object) -> object:
     """A number that has changed between calls becomes symbolic, and a kernel needs its value."""
-    if isinstance(value, float) and _COMPILER_READS_CAPTURES:  # an older one leaves floats as they are
+    if isinstance(value, float) and _COMPILER_READS_CAPTURES:
         return float.fromhex(value.hex())
+    if isinstance(value, float):  # an older compiler cannot trace that, and meets only finite numbers here
+        numerator, denominator = value.as_integer_ratio()
+        return numerator / denominator
     return range(value).stop if isinstance(value, int) else value
 
 
