@@ -80,7 +80,7 @@ def fixed_number(value: object) -> object:
     if isinstance(value, float):  # an older compiler cannot trace that, and meets only finite numbers here
         numerator, denominator = value.as_integer_ratio()
         return numerator / denominator
-    return range(value).stop if isinstance(value, int) else value
+    return range(value).stop if isinstance(value, int) and not isinstance(value, bool) else value
 
 
 def refuse_unguarded_captures(function: object) -> None:
