@@ -211,7 +211,9 @@ class CrossEntropyBackward(_CrossEntropy):
         return binder.binding(in_place=[("logits", "d_logits")])
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
-        return Needs(self.count_held_bytes(symbols), registers=1.5, rereads="statistics" not in symbols.views)
+        if "statistics" in symbols.views:
+            return Needs(self.count_held_bytes(symbols), registers=1.5, rounds=0, rereads=False)
+        return Needs(self.count_held_bytes(symbols), registers=1.5, rounds=2)
 
     def _trace_piece(self, symbols: pt.Symbols, piece: Piece) -> Asking[Finish]:
         targets, d_loss = self.load_targets(piece), self.load_d_loss(symbols, piece)

@@ -14,6 +14,7 @@ _USUAL_THREADS, _MOST_THREADS = 256, 512
 _SECTOR_THREADS = 4  # fewer neighbours than these would waste much of each memory transaction
 _BUSY_THREADS = 512  # on each compute unit. Until there are so many, less work for each thread ends sooner
 _RESIDENT_THREADS, _RESIDENT_BLOCKS = 1536, 16  # that a compute unit of any target can hold
+_PERSISTENT_THREADS = 1024  # more would only add partial sums
 _SPARE_REGISTERS = 24  # for addresses, masks and the sums of a row
 _SPARE_LDS = 3072  # bytes of each block, for its reductions and for what the driver keeps
 _SHARES = (8, 16, 32, 64)
@@ -25,6 +26,7 @@ class Needs(NamedTuple):
     held_bytes: int  # of a column, in all the arrays that a block holds
     registers: float  # that it works in
     carried: int = 0  # sums that a block takes from row to row, each with a register
+    column_bytes: int = 0  # of a column, in the arrays that such a block keeps for all its rows
     rounds: int = 1  # of reductions. More of them favour fewer threads
     rereads: bool = True  # whether it needs a row's elements again once it has their sums
     has_function: bool = False  # a user's, whose registers are not known
@@ -78,11 +80,13 @@ class Chooser:
         loading = needs.held_bytes / 4 if self._vector > 1 else needs.held_bytes / 2 + 0.5
         if stages:
             count = CHUNK_ELEMENTS * (max(needs.registers, 1.5) + 1 + needs.carried) + per_thread * needs.carried
-            count += 0 if self._can_copy else per_thread * loading / 2
+            count += 0 if self._can_copy else min(per_thread, 32) * needs.held_bytes / 4
         elif needs.carried:  # it has the present row as it was loaded, and the next
             count = per_thread * (max(needs.registers, needs.held_bytes / 4 + 1) + needs.carried + loading)
         else:
             count = per_thread * (needs.registers + (loading if self._vector == 1 else 0))
+            if per_thread > 16 and needs.rereads:  # so many do not leave the compiler the same room
+                count += 4 * needs.held_bytes
         count += _SPARE_REGISTERS * (2 if needs.has_function else 1)
         return count if self._target.vendor == "nvidia" else 1.5 * count
 
@@ -90,13 +94,27 @@ class Chooser:
         """On one compute unit; 0 if not even one would, without spilling."""
         target, block = self._target, rows_of_block(threads, pieces) * threads
         lds = stages * block * per_thread * self._needs.held_bytes + _SPARE_LDS
+        if self._needs.carried:
+            lds += threads * per_thread * self._needs.column_bytes
         if self._needs.carried and block > threads:
             lds += 4 * block * (CHUNK_ELEMENTS if stages else per_thread)  # where the block adds up its rows
-        most = min(_RESIDENT_BLOCKS, _RESIDENT_THREADS // block, target.lds_bytes // lds)
+        resident = _PERSISTENT_THREADS if self._needs.carried else _RESIDENT_THREADS
+        most = min(_RESIDENT_BLOCKS, resident // block, target.lds_bytes // lds)
         warps, needed = -(-block // target.warp_size), self._registers(per_thread, stages)
         return next((count for count in range(most, 0, -1) if target.registers_per_thread(count * warps) >= needed), 0)
 
     # ---- Completing one ----
+
+    @property
+    def _only_sums(self) -> bool:
+        return not self._needs.rereads and self._needs.rounds > 0
+
+    @property
+    def _any_threads(self) -> int:
+        """For a row in any number of pieces. A small block waits less at its barriers."""
+        if not self._only_sums:
+            return _USUAL_THREADS
+        return 128 if self._vector > 1 else 64
 
     def _complete(self, given: Given, share: int, pieces: int | str, stages: int) -> Choice:
         """With about `share` elements for each thread. Its `blocks_per_cu` is 0 if it does not fit."""
@@ -104,7 +122,7 @@ class Chooser:
         pieces = given.pieces or pieces
         stages = stages if given.stages is None else given.stages
         share = given.per_thread or share
-        width = -(-self._length // pieces) if isinstance(pieces, int) else (given.threads or _USUAL_THREADS) * share
+        width = -(-self._length // pieces) if isinstance(pieces, int) else (given.threads or self._any_threads) * share
         threads = given.threads or max(-(-width // share), min(_SECTOR_THREADS, -(-width // self._vector)))
         if not given.threads:
             is_short = threads <= lanes and pieces == 1
@@ -120,24 +138,28 @@ class Chooser:
         # AMD has more registers than LDS. And LDS is of no use to what is read once.
         uses_lds = self._target.vendor == "nvidia" and needs.rereads
         stages = 3 if needs.carried and self._can_copy else 1
-        share = 32 if needs.carried or not self._can_copy or not self._is_busy else 64
+        is_heavy = needs.carried > 0 or (not self._can_copy and needs.held_bytes > 2)
+        share = 32 if is_heavy or not self._is_busy else 64
 
         # 1. Short rows, in registers.
         if not self._is_busy and length <= 8 * _MOST_THREADS:
             yield 8, 1, 0, 1
         if needs.rounds > 1 and not needs.carried and 16 * lanes < length <= 32 * lanes:
             yield 32, 1, 0, 1  # one warp needs no barrier
-        if length <= 8 * (_MOST_THREADS if needs.carried else _USUAL_THREADS) and (needs.carried or needs.rounds == 1):
+        if length <= 8 * (_MOST_THREADS if needs.carried else _USUAL_THREADS) and (needs.carried or needs.rounds <= 1):
             yield 8, 1, 0, 2
         if length <= 16 * _USUAL_THREADS:
             yield 16, 1, 0, 2
 
         # 2. Longer ones, in one block if several of those fit, and else in a cluster.
+        if not self._is_busy and needs.rereads:  # no other block could use the registers that LDS would spare
+            yield 16, CLUSTERS[-1] if length > 32 * _MOST_THREADS and self._target.has("tma") else 1, 0, 1
         if uses_lds:
             least_share = next((each for each in (16, 32) if length <= each * _USUAL_THREADS), share)
             yield least_share, 1, stages, 2
-            if needs.carried:  # it loads ahead, so it can do without another block beside it
+            if needs.carried == 1:
                 yield least_share, 1, min(stages, 2), 2
+            if needs.carried:  # it loads ahead, so it can do without another block beside it
                 yield 16, 1, stages, 1
                 yield 16, 1, min(stages, 2), 1
             beside = (1,) if needs.carried else (5, 3, 2, 1)
@@ -148,7 +170,7 @@ class Chooser:
             yield 16, 1, 0, 1
 
         # 3. Any length.
-        if self._is_busy and not needs.rereads and not needs.carried:
+        if self._is_busy and self._only_sums:
             yield 32, ANY, 0, 3
         yield 16, ANY, 0, 1
         yield 8, ANY, 0, 1

@@ -2,7 +2,7 @@
 
 In registers, the compiler keeps each element as a float32 from its first use to its last. LDS keeps it in its own type,
 and leaves the registers to further blocks, whose loads then go on while this one waits for its sums. A thread reads
-only what it put there itself, so neither way needs a barrier.
+only the part of a row that it put there itself, so neither way needs a barrier.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -65,26 +65,47 @@ def hold(piece: Piece, names: Sequence[str]) -> Piece:
     return stages.holding(0, piece)
 
 
+def hold_columns(piece: Piece, names: Sequence[str]) -> Piece:
+    """Keeps arrays that all rows share in LDS. Loaded anew for each row, they would queue behind the next row."""
+    distribution = piece.tiling.of_chunk.distribution.reduced(0)
+    buffers = {name: lang.allocate_lds((1, piece.tiling.width), piece.views[name].dtype, name) for name in names}
+
+    def window(name: str, position: int) -> lang.TileWindow:
+        origin = (0, position * distribution.lengths[1])
+        return lang.make_tile_window(buffers[name], distribution.lengths, origin, distribution)
+
+    for name in names:
+        for chunk in piece.chunks:
+            lang.store_tile(window(name, chunk.position), chunk.fetch_columns(name))
+    lang.block_sync_lds()  # of the threads that have the same columns, one has stored them
+    return attrs.evolve(piece, read_columns=lambda name, position: lang.load_tile(window(name, position)))
+
+
 def walk(
-    piece_at: Callable[[lang.Index], Piece], count: lang.Index, names: Sequence[str], visit: Callable[[Piece], None]
+    first: Piece, start: lang.Index, stride: lang.Index, names: Sequence[str], visit: Callable[[Piece], None]
 ) -> None:
-    """Visits `count` pieces, with the later ones' loads under way. `piece_at` gives an empty one after the last."""
-    first = piece_at(0)
+    """Visits every `stride`-th of the steps down the inner rows, with the later ones' loads under way."""
+    rows, lead = first.tiling.rows, first.tiling.stages - 1
+    steps = lang.ceil_div(first.extent.inner, rows)
+
+    def piece_at(step: lang.Index) -> Piece:
+        """After the last step it is empty."""
+        return attrs.evolve(first, top=lang.bounded(lang.minimum(step, steps), 0, pt.MAX_SIZE // rows) * rows)
+
     if not first.tiling.stages:
         ahead = {name: first.fetch(name) for name in names}
-        for turn in lang.range(count):
+        for step in lang.range(start, steps, stride):
             held = {name: lang.cast_tile(tile, tile.dtype) for name, tile in ahead.items()}
             for name, tile in ahead.items():
-                tile.assign(piece_at(turn + 1).fetch(name))
-            visit(_in_registers(piece_at(turn), held))
+                tile.assign(piece_at(step + stride).fetch(name))
+            visit(_in_registers(attrs.evolve(first, top=step * rows), held))
         return
 
-    lead = first.tiling.stages - 1
     stages = _Stages(first, names, lead + 1)
     for stage in range(lead):
-        stages.fill(stage, piece_at(stage))
-    for turn in lang.range(count):
-        stages.fill((turn + lead) % (lead + 1), piece_at(turn + lead))
+        stages.fill(stage, piece_at(start + stage * stride))
+    for turn in lang.range(lang.ceil_div(steps - start, stride)):
+        stages.fill((turn + lead) % (lead + 1), piece_at(start + (turn + lead) * stride))
         stages.wait(lead)
-        visit(stages.holding(turn % (lead + 1), piece_at(turn)))
+        visit(stages.holding(turn % (lead + 1), piece_at(start + turn * stride)))
     stages.wait(0)

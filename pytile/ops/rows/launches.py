@@ -15,7 +15,7 @@ from pytile import lang
 from pytile.ops.rows.binding import constants_of
 from pytile.ops.rows.exchange import Exchange
 from pytile.ops.rows.gradient_sums import GradientSums, sums_across_rows
-from pytile.ops.rows.holding import hold, walk
+from pytile.ops.rows.holding import hold, hold_columns, walk
 from pytile.ops.rows.piece import Piece
 from pytile.ops.rows.summaries import Asking, Question, Summary
 from pytile.ops.rows.tiling import ANY, RowTiling, extent_of
@@ -30,6 +30,7 @@ class RowKernel:
     """`body` asks `questions` times, and returns what finishes each chunk. Chunks `load` the `held` arrays.
 
     Unless it `writes_rows`, the body stores only a few values for each row, so one piece is enough to finish it.
+    `columns` are the arrays, alike in every row, that it reads.
     """
 
     name: str
@@ -37,6 +38,7 @@ class RowKernel:
     held: Sequence[str]
     questions: int
     writes_rows: bool = True
+    columns: Sequence[str] = ()
 
 
 class _Launches:
@@ -112,16 +114,6 @@ class _Launches:
             for name, tile in finish(chunk).items():
                 sums.add(own, chunk, name, tile)
 
-    def _walk(self, first: Piece, split: lang.Index, splits: lang.Index, visit: Callable[[Piece], None]) -> None:
-        """Takes every `splits`-th step."""
-
-        def piece_at(turn: lang.Index) -> Piece:
-            most = pt.MAX_SIZE // self._tiling.rows
-            step = lang.bounded(lang.minimum(split + turn * splits, self._steps), 0, most)
-            return attrs.evolve(first, top=step * self._tiling.rows)
-
-        walk(piece_at, lang.ceil_div(self._steps - split, splits), self._kernel.held, visit)
-
     def trace_last(self) -> None:
         kernel, tiling = self._kernel, self._tiling
         is_persistent = sums_across_rows(self._symbols) > 0
@@ -134,7 +126,8 @@ class _Launches:
             piece, split = self._place(splits, pieces)
             running = [sums.start() for _ in piece.chunks]
             if is_persistent:
-                self._walk(piece, split, splits, functools.partial(self._finish, sums, running))
+                first = hold_columns(piece, kernel.columns)
+                walk(first, split, splits, kernel.held, functools.partial(self._finish, sums, running))
             else:
                 self._finish(sums, running, piece if is_alone else hold(piece, kernel.held))
             for chunk, own in zip(piece.chunks, running):

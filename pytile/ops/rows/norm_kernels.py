@@ -7,13 +7,11 @@ import attrs
 
 import pytile as pt
 from pytile import lang
-from pytile.ops.rows.gradient_sums import sums_across_rows
 from pytile.ops.rows.launches import Finish, Terms
 from pytile.ops.rows.norm_epilogue import NormEpilogue
 from pytile.ops.rows.piece import Piece, Reader
 from pytile.ops.rows.quantizing import quantize_rows
 from pytile.ops.rows.summaries import Asking, moments_of, sums_of
-from pytile.ops.rows.tiling import CHUNK_ELEMENTS
 
 
 def _load_total(chunk: Piece) -> lang.Tile:
@@ -28,11 +26,8 @@ def _share(piece: Piece) -> lang.Tile:
 class _Affine:
     """The weight and the bias, if the call has them."""
 
-    def __init__(self, piece: Piece, carried: int) -> None:
-        # Loads that start beside those of the row save a wait, where a thread has registers to spare for them.
-        is_early = piece.tiling.chunks == 1 and piece.tiling.per_thread <= CHUNK_ELEMENTS and carried <= 1
-        names = [name for name in ("weight", "bias") if name in piece.views]
-        self._readers = {name: piece.column_reader(name, is_early) for name in names}
+    def __init__(self, piece: Piece) -> None:
+        self._readers = {name: piece.column_reader(name) for name in ("weight", "bias") if name in piece.views}
 
     def weigh(self, chunk: Piece, tile: lang.Tile) -> lang.Tile:
         return tile * self._readers["weight"](chunk) if "weight" in self._readers else tile
@@ -76,7 +71,7 @@ class NormKernels:
         return _Normalized(values, scale, sums)
 
     def forward(self, piece: Piece) -> Asking[Finish]:
-        affine = _Affine(piece, sums_across_rows(self.symbols))
+        affine = _Affine(piece)
         normalized = yield from self._normalize(piece)
 
         def result(chunk: Piece) -> lang.Tile:
@@ -119,7 +114,7 @@ class NormKernels:
 
     def backward(self, piece: Piece) -> Asking[Finish]:
         """g is the gradient of the normalised values."""
-        affine = _Affine(piece, sums_across_rows(self.symbols))
+        affine = _Affine(piece)
 
         def summed(chunk: Piece) -> list[lang.Tile]:
             values = normalized.values(chunk)

@@ -119,12 +119,23 @@ class NormBackward(_Norm):
         return binder.binding(in_place=[("d_out", "d_x"), ("d_total", "d_x")])
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
-        registers = 2.5 if "d_total" in symbols.views else 2
-        return self._needs(symbols, registers + (2 if self.epilogue else 0))._replace(carried=sums_across_rows(symbols))
+        registers = (2.5 if "d_total" in symbols.views else 2) + (2 if self.epilogue else 0)
+        column_bytes = sum(symbols.views[name].dtype.itemsize for name in self._list_columns(symbols))
+        return self._needs(symbols, registers)._replace(carried=sums_across_rows(symbols), column_bytes=column_bytes)
+
+    def _list_columns(self, symbols: pt.Symbols) -> list[str]:
+        """Only an epilogue's slope depends on the bias."""
+        return [name for name in (("weight", "bias") if self.epilogue else ("weight",)) if name in symbols.views]
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
         kernels = self._kernels(symbols)
-        kernel = RowKernel(self.kernel_name, kernels.backward, self.list_held(symbols), kernels.backward_questions)
+        kernel = RowKernel(
+            self.kernel_name,
+            kernels.backward,
+            self.list_held(symbols),
+            kernels.backward_questions,
+            columns=self._list_columns(symbols),
+        )
         trace_rows(program, symbols, self.settle_tiling(program, symbols), kernel)
 
     def compute_reference(
@@ -172,7 +183,7 @@ class NormForward(_Norm):
         return binder.binding(in_place=[(read, written) for read in ("x", "residual") for written in ("out", "total")])
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
-        return self._needs(symbols, 1.5 if self.subtracts_mean or "residual" in symbols.views else 1)
+        return self._needs(symbols, 1.5 if "residual" in symbols.views else 1)
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
         questions = 2 if "scales" in symbols.views else 1

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import attrs
 
 from pytile import lang
-from pytile.ops.rows.tiling import Extent, RowTiling
+from pytile.ops.rows.tiling import CHUNK_ELEMENTS, Extent, RowTiling
 
 
 @attrs.frozen(eq=False)
@@ -19,6 +19,7 @@ class Piece:
     top: lang.Index
     number: lang.Index
     read: Callable[[str, int], lang.Tile] | None = None  # gives an array that the block holds, in one of the chunks
+    read_columns: Callable[[str, int], lang.Tile] | None = None  # likewise, if it holds those that all rows share
     position: int = 0  # of a chunk, in its piece
 
     @property
@@ -50,15 +51,20 @@ class Piece:
         assert self.read is not None
         return lang.cast_tile(self.read(name, self.position), "float32")
 
-    def _fetch_columns(self, name: str) -> lang.Tile:
+    def fetch_columns(self, name: str) -> lang.Tile:
+        """The [1, width] of an array that is alike in every row, from memory and in their own type."""
         distribution = self.tiling.distribution.reduced(0)
         origin = (0, 0, self.left)
         return lang.load_tile(lang.make_tile_window(self.views[name], distribution.lengths, origin, distribution))
 
-    def column_reader(self, name: str, is_early: bool) -> "Reader":
-        """For the [1, width] float32 of an array that is alike in every row. It is loaded now, or else at each use."""
-        early = self._fetch_columns(name) if is_early else None
-        return lambda chunk: lang.cast_tile(chunk._fetch_columns(name) if early is None else early, "float32")
+    def column_reader(self, name: str) -> "Reader":
+        """For the same in float32."""
+        if read := self.read_columns:
+            return lambda chunk: lang.cast_tile(read(name, chunk.position), "float32")
+        # Loads that start beside those of the row save a wait, where a thread has registers to spare for them.
+        is_early = not self.tiling.stages and self.tiling.per_thread <= CHUNK_ELEMENTS
+        early = self.fetch_columns(name) if is_early else None
+        return lambda chunk: lang.cast_tile(chunk.fetch_columns(name) if early is None else early, "float32")
 
     def load_per_row(self, name: str, column: int = 0) -> lang.Tile:
         return lang.load_tile(self._row_window(name, column))

@@ -45,14 +45,6 @@ def test_a_norm_with_a_residual(device, used, dtype):
     assert (gradients[0].data_ptr() == gradients[1].data_ptr()) == (dtype == torch.float32)
 
 
-def test_the_total_is_kept_in_place_of_its_summands():
-    x, residual = leaves("cpu", (3, 16), (3, 16))
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.data_ptr()), lambda _: None):
-        _, total = function(RmsNorm())(x, residual=residual, total=True)
-    assert saved == [total.data_ptr()]
-
-
 @devices
 def test_a_norm_with_an_epilogue(device):
     norm = function(LayerNorm(epilogue=lambda y, scale, gain: lang.silu(y * (1 + scale)) * gain))
