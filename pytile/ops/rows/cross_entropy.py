@@ -152,9 +152,8 @@ class CrossEntropy(_CrossEntropy):
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
         has_gradient = "d_logits" in symbols.views
-        return Needs(
-            self.count_held_bytes(symbols), registers=1.5 if has_gradient else 1, rounds=2, rereads=has_gradient
-        )
+        registers = (1.5 if has_gradient else 1) + (1 if self.label_smoothing else 0)
+        return Needs(self.count_held_bytes(symbols), registers, rounds=2, rereads=has_gradient)
 
     def _trace_piece(self, symbols: pt.Symbols, piece: Piece) -> Asking[Finish]:
         has_gradient, smoothing = "d_logits" in symbols.views, self.label_smoothing

@@ -184,7 +184,7 @@ class Chooser:
         return list(dict.fromkeys(self._limited(choice, given) for choice in (best, *others)))
 
     def _limited(self, choice: Choice, given: Given) -> Choice:
-        """A persistent grid must know how many blocks fit. Any other sets a limit only where its needs are known."""
-        is_known = self._target.vendor == "nvidia" and not self._needs.has_function
-        blocks = choice.blocks_per_cu if self._needs.carried or is_known else 1
+        """A persistent grid must know how many blocks fit. Any other sets a limit only where that helps."""
+        helps = self._is_busy and self._target.vendor == "nvidia" and not self._needs.has_function
+        blocks = choice.blocks_per_cu if self._needs.carried or helps else 1
         return choice._replace(blocks_per_cu=given.blocks_per_cu or max(1, blocks))

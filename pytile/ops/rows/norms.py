@@ -119,9 +119,10 @@ class NormBackward(_Norm):
         return binder.binding(in_place=[("d_out", "d_x"), ("d_total", "d_x")])
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
-        registers = (2.5 if "d_total" in symbols.views else 2) + (2 if self.epilogue else 0)
+        carried = sums_across_rows(symbols)
+        registers = (2.5 if "d_total" in symbols.views or not carried else 2) + (2 if self.epilogue else 0)
         column_bytes = sum(symbols.views[name].dtype.itemsize for name in self._list_columns(symbols))
-        return self._needs(symbols, registers)._replace(carried=sums_across_rows(symbols), column_bytes=column_bytes)
+        return self._needs(symbols, registers)._replace(carried=carried, column_bytes=column_bytes)
 
     def _list_columns(self, symbols: pt.Symbols) -> list[str]:
         """Only an epilogue's slope depends on the bias."""
@@ -183,7 +184,10 @@ class NormForward(_Norm):
         return binder.binding(in_place=[(read, written) for read in ("x", "residual") for written in ("out", "total")])
 
     def describe_needs(self, symbols: pt.Symbols) -> Needs:
-        return self._needs(symbols, 1.5 if "residual" in symbols.views else 1)
+        registers = 1.0
+        if "residual" in symbols.views:
+            registers = 1.5 if self.count_held_bytes(symbols) <= 4 and not self.subtracts_mean else 2.5
+        return self._needs(symbols, registers + (0.5 if "scales" in symbols.views else 0))
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
         questions = 2 if "scales" in symbols.views else 1
