@@ -127,13 +127,11 @@ def train(folder: str) -> bool:
         )
         errors.append(worst_error(found, exact))
 
-    print(
-        "\n| | Step, ms | Over pytile's | Memory, GiB | First step, s | Worst gradient's error |\n|---|---|---|---|---|---|"
-    )
+    print("\n| | Step, ms | Over pytile's | Memory, GiB | First step, s | Worst gradient's error |")
+    print("|---|---|---|---|---|---|")
     for name, seconds, most, first, error in zip(steps, times, memory, firsts, errors):
-        print(
-            f"| {name} | {seconds * 1e3:.1f} | {seconds / times[0]:.3f} | {most / 2**30:.2f} | {first:.1f} | {error:.4f} |"
-        )
+        speed = f"{seconds * 1e3:.1f} | {seconds / times[0]:.3f}"
+        print(f"| {name} | {speed} | {most / 2**30:.2f} | {first:.1f} | {error:.4f} |")
     return errors[0] <= 1.5 * max(errors[1:])
 
 

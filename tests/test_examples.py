@@ -37,7 +37,9 @@ def run_on_two_ranks(path):
     assert (result.returncode, result.stdout.count("the sum is right")) == (0, 2), result.stderr
 
 
-@pytest.mark.parametrize("path", [path for path in EXAMPLES if path not in (PARALLEL, LLAMA)], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [path for path in EXAMPLES if path not in (PARALLEL, LLAMA)], ids=lambda path: path.stem
+)
 def test_it_runs_and_says_what_it_did(path, capsys, monkeypatch, tmp_path):
     run_alone(path, capsys, monkeypatch, tmp_path)
 

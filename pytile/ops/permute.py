@@ -13,6 +13,7 @@ import pytile as pt
 from pytile import epilogue as ep
 from pytile import fields, lang
 from pytile.ops.axes import runs, step_of
+from pytile.ops.dtypes import optional_type
 
 _WORDS = {1: "uint8", 2: "float16", 4: "int32", 8: "float64"}  # by their bytes; they are moved bit for bit
 _MOST_IN_TILE = 256 * 256  # elements
@@ -40,10 +41,6 @@ def _is_tile_axes(value: object) -> bool:
     if not isinstance(value, tuple) or not all(_is_ints(axis) and len(axis) == 4 and axis[0] > 0 for axis in value):
         return False
     return all(sorted(axis[at] for axis in value) == list(range(len(value))) for at in (2, 3))
-
-
-def _optional_type(value: lang.DTypeLike | None) -> lang.DType | None:
-    return None if value is None else lang.element_type(value)
 
 
 def _as_words(layout: pt.ArrayLayout) -> pt.ArrayLayout:
@@ -148,7 +145,7 @@ class Permute(pt.Operator):
     vector: int | None = attrs.field(
         default=None, kw_only=True, converter=fields.plain, validator=fields.one_of(1, 2, 4, 8, 16)
     )
-    out_dtype: lang.DType | None = attrs.field(default=None, kw_only=True, converter=_optional_type)
+    out_dtype: lang.DType | None = attrs.field(default=None, kw_only=True, converter=optional_type)
     tile_axes: tuple[tuple[int, int, int, int], ...] | None = attrs.field(
         default=None,
         kw_only=True,

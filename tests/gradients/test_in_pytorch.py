@@ -293,3 +293,15 @@ def test_a_straight_through_estimator():
     check(spec, lambda x: x + (x.round() - x).detach(), leaves(x=(9,)))
     x = torch.tensor([0.3, 1.6])
     assert spec.backward().reference(x, d_out=x).tolist() == x.tolist()
+
+
+def test_a_graph_follows_a_change_of_what_a_function_reads_or_refuses_it():
+    settings = {"gain": 1.0, "slope": 2.0}
+    layer = function(ops.Gemm(epilogue=lambda c, skip: settings["slope"] * c + settings["gain"] * skip))
+    compiled = torch.compile(lambda a, b, skip: layer(a, b, skip=skip), backend="aot_eager", fullgraph=True)
+    tensors = leaves(a=(4, 8), b=(8, 4), skip=(4, 4))
+    for settings["slope"] in (2.0, 3.0):
+        check(compiled, lambda a, b, skip: settings["slope"] * a @ b + skip, tensors)
+    settings["gain"] = 2.0  # the graph gives `skip` the result's own gradient
+    with pytest.raises(pt.SpecError, match="has changed since this graph was traced"):
+        compiled(**tensors)

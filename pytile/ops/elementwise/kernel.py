@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import pytile as pt
 from pytile import lang
+from pytile.ops.dtypes import widened
 from pytile.ops.elementwise.binding import Roles
 
 THREADS = 256
@@ -74,10 +75,6 @@ def _by_columns(tile: Sequence[int], target: pt.Target) -> lang.TileDistribution
     down = [rows * lanes * warps // THREADS, THREADS // target.warp_size // warps, target.warp_size // lanes]
     along = [columns // (lanes * warps), warps, lanes]
     return lang.make_tile_distribution([down, along], [[(1, 1), (2, 1)], [(1, 2), (2, 2)]], [(1, 0), (2, 0)])
-
-
-def _widened(tile: lang.Tile) -> lang.Tile:
-    return tile if tile.dtype == "bool" else lang.cast_tile(tile, lang.arithmetic_type(tile.dtype))
 
 
 class _Sum:
@@ -180,11 +177,11 @@ def trace_map(
         def window_of(array: str, top: lang.Index) -> lang.TileWindow:
             return lang.make_tile_window(views[array], tile, (*block[:-2], top, left), distribution)
 
+        def load(array: str, top: lang.Index) -> lang.Tile:
+            return widened(lang.load_tile(window_of(array, top)), views[array].dtype)
+
         def work_on_tile(top: lang.Index) -> None:
-            inputs = {
-                each: _widened(lang.load_tile(window_of(each, top))) if each in views else symbols.number(each)
-                for each in roles.inputs
-            }
+            inputs = {each: load(each, top) if each in views else symbols.number(each) for each in roles.inputs}
             with lang.element_by_element(who, lang.make_tile(distribution)):
                 values = compute(inputs)
             for (output, _), value in zip(roles.kept, values, strict=True):

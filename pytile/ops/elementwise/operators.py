@@ -10,6 +10,7 @@ import numpy as np
 import pytile as pt
 from pytile import epilogue as ep
 from pytile import fields, lang
+from pytile.ops.dtypes import is_float, optional_type
 from pytile.ops.elementwise.binding import Roles, bind_map, broadcast_shape, dense_like, memory_order
 from pytile.ops.elementwise.kernel import THREADS, arrange, length_of, trace_map
 
@@ -26,14 +27,6 @@ def _is_tile(value: object) -> bool:
 
 def _is_names(value: object) -> bool:
     return isinstance(value, tuple) and all(isinstance(name, str) for name in value) and len(set(value)) == len(value)
-
-
-def _is_float(dtype: lang.DType) -> bool:
-    return "float" in dtype.name
-
-
-def _optional_type(value: lang.DTypeLike | None) -> lang.DType | None:
-    return None if value is None else lang.element_type(value)
 
 
 def _inputs_named(given: pt.Arguments, names: Sequence[str]) -> dict[str, pt.ArrayLayout | None]:
@@ -170,11 +163,11 @@ class _OfParameters(_Map):
 
 def _natural_type(arrays: Sequence[pt.ArrayLayout]) -> lang.DType:
     """As in PyTorch, floats decide before integers, and arrays with axes before those with none."""
-    deciding = [array for array in arrays if _is_float(array.dtype)] or arrays
+    deciding = [array for array in arrays if is_float(array.dtype)] or arrays
     dtypes = {array.dtype for array in [array for array in deciding if array.shape] or deciding}
     if len(dtypes) == 1:
         return dtypes.pop()
-    if all(map(_is_float, dtypes)):
+    if all(map(is_float, dtypes)):
         return np.dtype("float64" if np.dtype("float64") in dtypes else "float32")
     return np.result_type(*dtypes)
 
@@ -187,7 +180,7 @@ class Elementwise(_OfParameters):
     fp32 or int32 unless an array is wider. The result has `out_dtype`, or else that of `out`, or the arrays' own.
     """
 
-    out_dtype: lang.DType | None = attrs.field(default=None, kw_only=True, converter=_optional_type)
+    out_dtype: lang.DType | None = attrs.field(default=None, kw_only=True, converter=optional_type)
 
     kernel_name = "elementwise"
 
@@ -205,7 +198,7 @@ class Elementwise(_OfParameters):
         new = pt.ArrayLayout.of(pt.TensorSpec(shape, self.out_dtype or _natural_type(list(arrays.values()))))
         out = given.result("out", dense_like(new, memory_order(shape, list(arrays.values()))))
         binding = bind_map(shape, inputs, {"out": out})
-        is_open = self.out_dtype is None and not _is_float(out.dtype)
+        is_open = self.out_dtype is None and not is_float(out.dtype)
         return attrs.evolve(binding, constants=cast(Roles, binding.constants)._replace(refuses_floats=is_open))
 
     def compute_outputs(self, inputs: Mapping[str, lang.Tile]) -> Sequence[lang.Tile | float]:
@@ -214,8 +207,8 @@ class Elementwise(_OfParameters):
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
         def compute(inputs: Mapping[str, lang.Tile]) -> Sequence[lang.Tile | float]:
             [value] = self.compute_outputs(inputs)
-            is_float = _is_float(value.dtype) if isinstance(value, lang.Tile) else isinstance(value, float)
-            if is_float and cast(Roles, symbols.constants).refuses_floats:
+            gives_floats = is_float(value.dtype) if isinstance(value, lang.Tile) else isinstance(value, float)
+            if gives_floats and cast(Roles, symbols.constants).refuses_floats:
                 raise pt.SpecError(
                     f"fn gives floats, but the arrays would make the result {symbols.views['out'].dtype}; give "
                     "out_dtype, as in out_dtype='float32'."
@@ -258,7 +251,7 @@ class ElementwiseBackward(_OfParameters):
         outputs = {}
         for name in self.gradients:
             array = given.array(name)
-            if not _is_float(array.dtype):
+            if not is_float(array.dtype):
                 raise pt.SpecError(f"{name} is {array.dtype}, and only floats have gradients; leave it out of those.")
             outputs[f"d_{name}"] = given.result(f"d_{name}", dense_like(array, memory_order(array.shape, [array])))
         return bind_map(shape, {**inputs, "d_out": d_out}, outputs)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 import pytile as pt
-from pytile import lang
 from pytile.ops.fmha.functions import Keyword, integer_size, keywords_of
 from pytile.ops.fmha.problem import SEED_PART_BITS, SEED_PARTS, Constants, Meaning
 
@@ -21,10 +20,6 @@ def user_keywords(meaning: Meaning) -> list[Keyword]:
     asked = [*keywords_of("score", meaning.score), *keywords_of("mask", meaning.mask)]
     required = {keyword.name for keyword in asked if not keyword.is_optional}
     return [Keyword(name, name not in required) for name in dict.fromkeys(keyword.name for keyword in asked)]
-
-
-def is_float(dtype: lang.DType) -> bool:
-    return lang.arithmetic_type(dtype).kind == "f"
 
 
 def _laid_out_like(model: pt.ArrayLayout, shape: Sequence[int]) -> pt.TensorSpec:

@@ -10,9 +10,10 @@ import numpy as np
 
 import pytile as pt
 from pytile import fields
+from pytile.ops.dtypes import is_float
 from pytile.ops.fmha import defaults
 from pytile.ops.fmha.array_gradients import ArrayGradients, Task, plan_array_gradients
-from pytile.ops.fmha.binding import MEANING_FIELDS, OWN_NAMES, Binder, is_float, user_keywords
+from pytile.ops.fmha.binding import MEANING_FIELDS, OWN_NAMES, Binder, user_keywords
 from pytile.ops.fmha.defaults import PORTABLE, WARP_SPECIALIZED
 from pytile.ops.fmha.epilogue import plan_epilogue
 from pytile.ops.fmha.functions import keywords_of

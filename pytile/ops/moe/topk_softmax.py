@@ -7,6 +7,7 @@ import numpy as np
 
 import pytile as pt
 from pytile import fields, lang
+from pytile.ops.dtypes import is_float
 from pytile.ops.moe.flat_axes import bind_flat_axes
 from pytile.ops.moe.topk_softmax_backward import TopkSoftmaxBackward
 
@@ -15,10 +16,6 @@ _THREADS = 256
 _PER_THREAD = 8  # logits, where that leaves a row inside a warp. More would save shuffles, and lengthen each round
 _MOST_PER_LANE = 16  # logits, beyond which the whole block shares a row, at the price of barriers
 _TAKEN = _MOST_EXPERTS  # stands for the number of an expert that is chosen already, and so loses every tie
-
-
-def _is_float(dtype: lang.DType) -> bool:
-    return lang.arithmetic_type(dtype).kind == "f"
 
 
 def _threads_per_row(experts: int, lanes: int) -> int:
@@ -77,7 +74,7 @@ class TopkSoftmax(pt.Operator):
     def bind_arguments(self, given: pt.Arguments) -> pt.Binding:
         given.check_names(["logits"], optional=["weights", "ids"])
         logits = given.array("logits")
-        if not _is_float(logits.dtype):
+        if not is_float(logits.dtype):
             raise pt.SpecError(f"logits is {logits.dtype}; convert it to a float type, such as float32.")
         if not logits.shape:
             raise pt.SpecError("logits has no axes; pass [..., experts].")

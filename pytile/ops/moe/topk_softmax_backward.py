@@ -7,8 +7,8 @@ import numpy as np
 
 import pytile as pt
 from pytile import fields, lang
+from pytile.ops.dtypes import is_float
 from pytile.ops.moe.flat_axes import bind_flat_axes
-from pytile.ops.reductions.functions import is_float
 from pytile.ops.reductions.layouts import THREADS, power_of_two, row_numbers, spread, vector_of
 from pytile.ops.reductions.matrix import load_padded
 

@@ -8,13 +8,10 @@ import numpy as np
 import pytile as pt
 from pytile import epilogue as ep
 from pytile import lang
+from pytile.ops.dtypes import widened
 
 Function = Callable[..., lang.Tile]
 _Values = TypeVar("_Values", lang.Tile, np.ndarray)
-
-
-def is_float(dtype: lang.DType) -> bool:
-    return lang.arithmetic_type(dtype).kind == "f"
 
 
 def keywords_of(function: Function | None) -> list[ep.Keyword]:
@@ -42,11 +39,6 @@ def sort_keywords(function: Function | None, given: pt.Arguments) -> tuple[list[
     """The names of the function's arrays in this call, and of its numbers."""
     names = [keyword.name for keyword in keywords_of(function) if keyword.name in given]
     return [name for name in names if not given.is_number(name)], [name for name in names if given.is_number(name)]
-
-
-def widened(values: _Values, dtype: lang.DType) -> _Values:
-    """As the function gets an array of this dtype. Masks stay masks."""
-    return lang.cast_tile(values, dtype if dtype == np.bool_ else lang.arithmetic_type(dtype))
 
 
 def call(function: Function | None, inputs: Mapping[str, _Values]) -> _Values:

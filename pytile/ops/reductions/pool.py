@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 import pytile as pt
-from pytile.ops.reductions.functions import is_float
+from pytile.ops.dtypes import is_float
 from pytile.ops.reductions.pool_backward import PoolBackward
 from pytile.ops.reductions.pool_fields import PoolFields, geometry_of
 from pytile.ops.reductions.pool_reference import pool

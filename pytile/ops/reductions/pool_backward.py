@@ -7,7 +7,7 @@ import numpy as np
 
 import pytile as pt
 from pytile import lang
-from pytile.ops.reductions.functions import is_float
+from pytile.ops.dtypes import is_float
 from pytile.ops.reductions.pool_fields import Geometry, PoolFields, geometry_of
 from pytile.ops.reductions.pool_reference import pool_gradient
 from pytile.ops.reductions.pool_spreading import spread_gradient

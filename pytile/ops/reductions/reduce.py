@@ -11,8 +11,8 @@ import numpy as np
 import pytile as pt
 from pytile import fields, lang
 from pytile.ops.axes import runs, step_of
+from pytile.ops.dtypes import is_float, optional_type
 from pytile.ops.reductions import functions
-from pytile.ops.reductions.functions import is_float
 from pytile.ops.reductions.matrix import MatrixReduction, Tiling, choose_tiling, list_nearby, valid_tiling
 from pytile.ops.reductions.reduce_backward import ReduceBackward
 from pytile.ops.reductions.reduce_fields import ReduceFields
@@ -21,10 +21,6 @@ from pytile.ops.reductions.reduce_fields import ReduceFields
 class _Constants(NamedTuple):
     is_kept_faster: bool
     refuses_floats: bool  # from the function, where the result is of integers only since x is
-
-
-def _optional_type(value: lang.DTypeLike | None) -> lang.DType | None:
-    return None if value is None else lang.element_type(value)
 
 
 def _wide_integer(dtype: lang.DType) -> lang.DType:
@@ -39,7 +35,7 @@ class Reduce(ReduceFields):
     arrays that broadcast to the shape of `x`. Results repeat bit for bit. See docs/reductions.md for `tiling`.
     """
 
-    out_dtype: lang.DType | None = attrs.field(default=None, kw_only=True, converter=_optional_type)
+    out_dtype: lang.DType | None = attrs.field(default=None, kw_only=True, converter=optional_type)
     tiling: tuple[int, ...] | None = attrs.field(
         default=None, kw_only=True, converter=fields.plain, validator=valid_tiling
     )

@@ -9,6 +9,7 @@ import numpy as np
 
 import pytile as pt
 from pytile import fields, lang
+from pytile.ops.dtypes import is_float
 from pytile.ops.elementwise.binding import Roles, bind_map, dense_like, memory_order
 from pytile.ops.elementwise.kernel import trace_map
 from pytile.ops.elementwise.operators import MapAndSum
@@ -130,7 +131,7 @@ class ReduceBackward(ReduceFields):
         results = {}
         for name, result in zip(self.gradients, self._result_names):
             array = given.array(name)
-            if not functions.is_float(array.dtype):
+            if not is_float(array.dtype):
                 raise pt.SpecError(f"{name} is {array.dtype}, and only floats have gradients; leave it out of those.")
             results[result] = given.result(result, dense_like(array, memory_order(array.shape, [array])))
 

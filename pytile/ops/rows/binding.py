@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, cast
 import pytile as pt
 from pytile import lang
 from pytile.ops.axes import runs
+from pytile.ops.dtypes import is_float
 
 
 class SummedGradient(NamedTuple):
@@ -33,10 +34,6 @@ class _Bound(NamedTuple):
     strides: Sequence[int | None]  # along the leading axes, and then the last
     last_axis: str | int
     role: Literal["input", "output"]
-
-
-def is_float(dtype: lang.DType) -> bool:
-    return lang.arithmetic_type(dtype).kind == "f"
 
 
 def float_array(given: pt.Arguments, name: str) -> pt.ArrayLayout:

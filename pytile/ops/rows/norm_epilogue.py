@@ -9,7 +9,7 @@ import numpy as np
 import pytile as pt
 from pytile import epilogue as ep
 from pytile import lang
-from pytile.ops.rows.binding import is_float
+from pytile.ops.dtypes import is_float
 from pytile.ops.rows.piece import Piece
 
 _IS_MACHINERY = True  # so an error belongs to a line of the user's function

@@ -12,8 +12,9 @@ from pytile.core.errors import SpecError
 from pytile.kernel.spec import KernelSpec
 from pytile.kernel.wrappers import Gathered
 from pytile.torch.derived.forms import Flat, take_apart
-from pytile.torch.derived.op import function_op, order_results, record
+from pytile.torch.derived.op import function_op, order_results
 from pytile.torch.derived.passes import Request, passes_named, passes_of
+from pytile.torch.derived.recording import record
 from pytile.torch.experts import moe
 from pytile.torch.functions import fixed_number
 from pytile.torch.tensors import are_plain, autocast

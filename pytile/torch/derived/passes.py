@@ -60,6 +60,9 @@ class Passes:
         # Made at the first call, since a module that a function reads may be only half copied now.
         self._captures: Captures | None = None
         self._version = self.latest_forward_version = 0
+        # For the calls that graphs have: what those take for granted, and the latest version for which that held.
+        self.assumptions: dict[Request, set[tuple[object, ...]]] = {}
+        self.checked_versions: dict[Request, int] = {}
 
     def _find_version(self) -> int:
         """What a rule has learnt of the functions holds until something that they read changes."""
