@@ -56,4 +56,4 @@ def saved_shapes(call, /, *args, **kwargs):
     shapes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: shapes.append(tuple(each.shape)) or each, lambda x: x):
         call(*args, **kwargs)
-    return shapes
+    return [shape for shape in shapes if 0 not in shape]

@@ -310,3 +310,16 @@ def test_two_vectors_with_equal_gradients_do_not_share_one():
     function(ops.ConvForward(epilogue=lambda c, one, other: c + one + other))(**tensors).sum().backward()
     tensors["one"].grad.zero_()
     assert tensors["other"].grad.tolist() == [3, 3, 3]
+
+
+def test_a_sum_is_not_rounded_across_a_pole():
+    """The sum of 257 would be 256 in bf16, and its root that of a negative number."""
+    a, b = torch.tensor([[256.0, 1.0]]).to(BF16), torch.ones(2, 8).to(BF16)
+    bias = torch.full((8,), -256.75, requires_grad=True)
+    function(ops.Gemm(epilogue=lambda c, bias: lang.sqrt(c + bias)))(a, b, bias=bias).sum().backward()
+    assert bias.grad.tolist() == [1] * 8
+
+
+def test_a_smooth_gate_keeps_its_sums_whole():
+    gated = function(ops.Gemm(epilogue=ep.GatedEpilogue(swiglu)))
+    assert saved_shapes(gated, **leaves(BF16, a=(5, 8), b=(8, 6))) == [(5, 8), (8, 6), (5, 6)]

@@ -102,19 +102,13 @@ class GemmRule(Rule[pt.GemmOperator]):
         forms, flat = take_apart(inputs)
         key = None
         if all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in flat.tensors):  # so no size is symbolic
-            layouts = [(tensor.shape, tensor.dtype) for tensor in flat.tensors]
-            first_strides = [tensor.stride() for name, tensor in inputs.items() if name in self._convolved]
-            key = (forms, wanted, *layouts, *first_strides, *flat.integers)
+            layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in flat.tensors]
+            key = (forms, wanted, *layouts, *flat.integers)
             if known := self._known.get(key):
                 return known
         outline = outline_of(self.spec, self._chain, inputs)
         found = outline, self._make_plan(outline, by_item(inputs), wanted)
         return found if key is None else remember(self._known, key, found)
-
-    @property
-    def _convolved(self) -> Sequence[str]:
-        """The operands whose strides the result's follow."""
-        return () if self.spec.has_plain_matrices else self.spec.operand_names
 
     # ---- Forward ----
 
@@ -178,10 +172,9 @@ class GemmRule(Rule[pt.GemmOperator]):
             own = items[name] if isinstance(items[name], Tensor) else grad.new_empty(()).expand(shape_of(items[name]))
             other = self._as_multiplied(run, 1 - position, items, grad)
             gradient = self._product_gradient(run, position, own, other, grad, arguments)
-            for its, each in (
-                function.pull_back(run, gradient, items, wanted) if function else {name: gradient}
-            ).items():
-                gradients[its] = add(run, gradients.get(its), each)
+            found = function.pull_back(run, gradient, items, wanted) if function else {name: gradient}
+            for array, its_gradient in found.items():
+                gradients[array] = add(run, gradients.get(array), its_gradient)
         return gradients
 
 

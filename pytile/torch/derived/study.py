@@ -16,8 +16,10 @@ from pytile.lang.trace import ProgramTrace, T, kernel
 from pytile.targets import get_target
 from pytile.torch.derived.stages import Stage
 
-# The others jump, or their slopes do, so a value that was rounded on its way here could land on the wrong side.
-_SMOOTH = RULES.keys() - {"select", "abs", "max", "min", "clip", "relu", "leaky_relu", "mod"}
+# A value that was rounded on its way to the backward pass could land on the wrong side of a jump, or of a pole.
+_WITH_JUMPS = {"select", "abs", "max", "min", "clip", "relu", "leaky_relu", "mod"}
+_WITH_POLES = {"div", "reciprocal", "sqrt", "rsqrt", "pow", "log", "log2", "log1p"}
+_SMOOTH = RULES.keys() - _WITH_JUMPS - _WITH_POLES
 _ANY_TARGET = "gfx942"  # nothing is compiled
 
 
