@@ -35,7 +35,7 @@ def results(function, inputs):
 
 
 def forget_specs():
-    bridge.contract._spec.cache_clear()
+    bridge.contract.contraction_spec.cache_clear()
     bridge.convolve._spec.cache_clear()
     bridge.convolve.convolution_of.cache_clear()
     bridge.convolutions._convolutions.clear()

@@ -1,5 +1,6 @@
 """PyTorch's functions of rows, converted norms, and the gradients of the reductions, against PyTorch in float64."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 import pytile as pt  # noqa: E402
 import pytile.torch as ptt  # noqa: E402
 from pytile import lang, ops  # noqa: E402
+from tests.amd_host.device import cpu_tensors_on, host_device  # noqa: E402
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -287,15 +289,23 @@ def test_a_function_with_no_derivative_is_refused_in_the_forward_pass():
         total(randn(4).requires_grad_())
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("frozen", [None, 0, 1])
-def test_a_warm_norm_gives_what_its_first_call_gave(frozen):
-    tensors = [torch.randn(shape, device="cuda") for shape in [(3, 5, 64), (64,), (64,)]]
-    wanted = [each.requires_grad_() for at, each in enumerate(tensors) if at != frozen]
-    grad, eps = torch.randn(3, 5, 64, device="cuda"), 0.01 * (2 + (frozen or 0) + (frozen is None) * 5)
-    outs = [ptt.layer_norm(tensors[0], (64,), *tensors[1:], eps) for _ in range(3)]
-    assert "WarmNorm" not in outs[0].grad_fn.name() and "WarmNorm" in outs[1].grad_fn.name()
-    first, *others = (torch.autograd.grad(out, wanted, grad, create_graph=out is outs[2]) for out in outs)
-    assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
-    with pytest.raises(pt.SpecError, match="make them equal"):
-        ptt.layer_norm(tensors[0], (64,), tensors[1][:1], tensors[2], eps)
+@devices
+@pytest.mark.parametrize(("frozen", "eps"), [(None, 0.011), (0, 0.012), (1, 0.013)])
+def test_a_warm_norm_gives_what_its_first_call_gave(device, frozen, eps):
+    """Each case has an eps of its own, and so a spec that has never run."""
+    eps += 0.01 if device == "cuda" else 0
+    x, weight, bias, grad = (torch.randn(shape, device=device) for shape in [(3, 5, 64), (64,), (64,), (3, 5, 64)])
+    wanted = [each.requires_grad_() for at, each in enumerate((x, weight, bias)) if at != frozen]
+    with cpu_tensors_on(host_device("gfx942")) if device == "cpu" else contextlib.nullcontext():
+        outs = [ptt.layer_norm(x, (64,), weight, bias, eps) for _ in range(3)]
+        assert ["WarmNorm" in out.grad_fn.name() for out in outs] == [False, True, True]
+        first, *others = (torch.autograd.grad(out, wanted, grad, create_graph=out is outs[2]) for out in outs)
+        assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
+        with pytest.raises(pt.SpecError, match="no second gradients"):
+            others[1][0].sum().backward()
+        with torch.no_grad():
+            assert torch.equal(ptt.layer_norm(x, (64,), weight, bias, eps), outs[0])
+        with pytest.raises(pt.SpecError, match="make them equal"):
+            ptt.layer_norm(x, (64,), weight[:1], bias, eps)
+    expected = F.layer_norm(x, (64,), weight, bias, eps)
+    torch.testing.assert_close((outs[1], others[0]), (expected, torch.autograd.grad(expected, wanted, grad)))

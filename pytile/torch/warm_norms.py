@@ -2,37 +2,40 @@
 
 import functools
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from pytile.kernel.entry import NO_ENTRY
-from pytile.kernel.spec import run_if_warm
 from pytile.torch.derived.passes import passes_of
 from pytile.torch.derived.rows import NormRule
-from pytile.torch.derived.running import launch
+from pytile.torch.derived.running import NotWarm, launch, launch_if_warm
 from pytile.torch.row_specs import function_named, spec_named
-from pytile.torch.tensors import Context, bare_apply, is_autocasting, is_plain, needs_dispatcher
+from pytile.torch.tensors import Context, bare_apply, is_autocasting, is_plain, needs_dispatcher, records_gradient
 
 _NAMES = ("x", "weight", "bias")
 
 
-class _Context(Context, Protocol):
+class _Norm(NamedTuple):
     function: Callable[..., Tensor]
     rule: NormRule
 
 
+class _Context(Context, Protocol):
+    norm: _Norm
+
+
+def _launch(norm: _Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """An entry serves one way of passing the arguments, so this is the way of the function's first call."""
+    given = {name: each for name, each in zip(_NAMES, (x, weight, bias)) if each is not None}
+    return launch_if_warm(norm.rule.spec, **given)
+
+
 class WarmNorm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: _Context,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        done: tuple[Tensor, Callable[..., Tensor], NormRule],
-    ) -> Tensor:
-        out, ctx.function, ctx.rule = done
+    def forward(ctx: _Context, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: _Norm) -> Tensor:
+        out = _launch(norm, x, weight, bias)
+        ctx.norm = norm
         ctx.save_for_backward(x, weight, bias)
         return out
 
@@ -43,10 +46,10 @@ class WarmNorm(torch.autograd.Function):
         records = torch.is_grad_enabled()
         if records or not is_plain(grad):  # PyTorch has to see it
             with torch.enable_grad():
-                out = ctx.function(**arguments)
+                out = ctx.norm.function(**arguments)
             found = torch.autograd.grad(out, [arguments[name] for name in wanted], grad, create_graph=records)
         else:
-            found = launch(ctx.rule.backward_spec(wanted), **arguments, d_out=grad)
+            found = launch(ctx.norm.rule.backward_spec(wanted), **arguments, d_out=grad)
         gradients = dict(zip(wanted, [found] if isinstance(found, Tensor) else found))
         return gradients.get("x"), gradients.get("weight"), gradients.get("bias"), None
 
@@ -55,19 +58,20 @@ _record = bare_apply(WarmNorm)
 
 
 @functools.lru_cache(maxsize=256)
-def _function_and_rule(who: str, eps: float) -> tuple[Callable[..., Tensor], NormRule]:
-    function, rule = function_named(who, eps, None), passes_of(spec_named(who, eps, None)).rule
+def _find_norm(who: str, eps: float) -> _Norm:
+    rule = passes_of(spec_named(who, eps, None)).rule
     assert isinstance(rule, NormRule)
-    return function, rule
+    return _Norm(function_named(who, eps, None), rule)
 
 
 def normalize_if_warm(who: str, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor | None:
     """Along the last axis. An entry serves only the kinds of arguments that have passed a first call's checks."""
-    if needs_dispatcher(x, x if weight is None else weight, bias) or is_autocasting():
+    second = x if weight is None else weight
+    if needs_dispatcher(x, second, bias) or is_autocasting():
         return None
-    function, rule = _function_and_rule(who, eps)
-    out = run_if_warm(rule.spec, (x,), {"weight": weight, "bias": bias})
-    if out is NO_ENTRY:
+    try:
+        if records_gradient(x, second, bias):
+            return _record(x, weight, bias, _find_norm(who, eps))
+        return _launch(_find_norm(who, eps), x, weight, bias)
+    except NotWarm:
         return None
-    is_required = any([each is not None and each.requires_grad for each in (x, weight, bias)])
-    return _record(x, weight, bias, (out, function, rule)) if is_required and torch.is_grad_enabled() else out

@@ -1,10 +1,13 @@
 """Derived gradients of products and their epilogues."""
 
+from unittest import mock
+
 import pytest
 
 import pytile as pt
 from pytile import epilogue as ep
 from pytile import lang, ops
+from tests.amd_host.device import cpu_tensors_on, host_device
 
 torch = pytest.importorskip("torch")
 from pytile.torch import function  # noqa: E402
@@ -323,3 +326,14 @@ def test_a_sum_is_not_rounded_across_a_pole():
 def test_a_smooth_gate_keeps_its_sums_whole():
     gated = function(ops.Gemm(epilogue=ep.GatedEpilogue(swiglu)))
     assert saved_shapes(gated, **leaves(BF16, a=(5, 8), b=(8, 6))) == [(5, 8), (8, 6), (5, 6)]
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu"])
+def test_amd_source_runs_on_the_cpu_and_later_steps_are_warm(activation):
+    ours, theirs = getattr(lang, activation), getattr(F, activation)
+    layer = function(ops.Gemm(epilogue=lambda c, bias: ours(c + bias), target="gfx942"))
+    tensors = leaves(BF16, a=(20, 16), b=(16, 24), bias=(24,))
+    with cpu_tensors_on(host_device("gfx942")):
+        check(layer, lambda a, b, bias: theirs(a @ b + bias), tensors)
+        with mock.patch("pytile.kernel.choosing.bind", side_effect=AssertionError("a first call")):
+            check(layer, lambda a, b, bias: theirs(a @ b + bias), tensors)

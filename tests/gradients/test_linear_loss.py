@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 import pytile as pt
@@ -52,6 +54,8 @@ def test_one_compiled_graph_serves_many_lengths(device):
 def test_it_never_holds_all_the_logits():
     x, weight = leaves(torch.bfloat16, "cuda", x=(8192, 64), weight=(32000, 64)).values()
     targets = torch.randint(32000, (8192,), device="cuda")
+    linear_cross_entropy(x, weight, targets).backward()
+    gc.collect()  # a first call's trace holds its callers' frames in cycles
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     linear_cross_entropy(x, weight, targets).backward()
