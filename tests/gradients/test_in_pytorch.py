@@ -256,7 +256,8 @@ def test_a_function_keeps_no_module_alive():
     module(**leaves(a=(4, 8), b=(8, 4))).sum().backward()
     reference = weakref.ref(module)
     del module
-    gc.collect()
+    for _ in range(3):  # freeing one cycle may let go of another
+        gc.collect()
     assert reference() is None
 
 
