@@ -6,7 +6,7 @@ import pytest
 import pytile as pt
 from pytile import lang
 from pytile.ops import Elementwise
-from pytile.targets import TARGET_NAMES
+from pytile.targets import TARGETS
 from tests.support import (
     BF16,
     F16,
@@ -59,12 +59,12 @@ def test_any_broadcast_and_its_sums(where, shapes):
     check_both(where, shapes, F32)
 
 
-@on(*TARGET_NAMES, "host:gfx942", "host:gfx1100")
+@on(*TARGETS, "host:gfx942", "host:gfx1100")
 def test_every_target(where):
     check_both(where, [(21, 72), (72,), (21, 1)], BF16)
 
 
-@pytest.mark.parametrize("target", TARGET_NAMES)
+@pytest.mark.parametrize("target", TARGETS)
 def test_a_large_backward_pass_compiles_without_spills(target):
     whole, bias = pt.TensorSpec((40000, 65536), BF16), pt.TensorSpec((65536,), BF16)
     assert BACKWARD.replace(target=target).plan(whole, bias, whole, d_out=whole).compile().resources.spills == 0
