@@ -93,7 +93,7 @@ def banking_of(access: Access, action: str, visit: Visit, target: Target) -> Ban
     addresses, _ = _addresses(access, visit, target.warp_size, _LDS_SAMPLES)
     rows, rules, writes = addresses.reshape(-1, target.warp_size), bank_rules(target), action != "reads"
     share = 1 / len(addresses)
-    if access.form != "vector":
+    if access.is_of_matrices:
         cycles, least = rules.cycles(rows, 16, writes, phases=access.vector_bytes // 4)
         return Banking(access.memory.name, action, access.vector_bytes, "", cycles * share, least * share, True)
     cycles, least = rules.cycles(rows, access.vector_bytes, writes)

@@ -158,6 +158,7 @@ class Access(Node):
     """Vector `i` of each thread is the `width` elements at `offset`, where `mask` holds.
 
     In the "matrix" forms a lane's offset names a 16-byte row, and ldmatrix or stmatrix deals the rows to the lanes.
+    In "transposed_b16" and "transposed_b8" it names 8 bytes of a row: see passes/transposed_reads.py.
     """
 
     memory: Tensor | LdsBuffer
@@ -165,7 +166,7 @@ class Access(Node):
     mask: Index
     count: int
     width: int = 1
-    form: str = "vector"  # or "matrix", or "transposed_matrix"
+    form: str = "vector"  # or "matrix", "transposed_matrix", "transposed_b16" or "transposed_b8"
     limit: str = ""  # why the vectors are no wider
     may_be_output: bool = False  # it reads an input that a call may also pass as an output
     stores_apart: bool = False  # no two plain stores that say so meet at an element
@@ -178,6 +179,10 @@ class Access(Node):
     @property
     def vector_bytes(self) -> int:
         return self.width * self.memory.dtype.itemsize
+
+    @property
+    def is_of_matrices(self) -> bool:
+        return self.form in ("matrix", "transposed_matrix")
 
 
 @attrs.frozen(eq=False)

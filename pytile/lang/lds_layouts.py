@@ -69,10 +69,12 @@ def _cycles(layout: TensorDescriptor, held: TileDistribution, itemsize: int, tar
     return target.lds_cycles(addresses, width * itemsize, writing=writing)
 
 
-def _row_major_layouts(rows: int, columns: int, itemsize: int, target: Target) -> Iterator[TensorDescriptor]:
+def _row_major_layouts(
+    rows: int, columns: int, itemsize: int, target: Target, piece_bytes: int = 16
+) -> Iterator[TensorDescriptor]:
     """Swizzled; or padded, where the rows' length allows no swizzle."""
     row_bytes = columns * itemsize
-    pack = math.gcd(16, row_bytes) // itemsize
+    pack = math.gcd(piece_bytes, row_bytes) // itemsize
     if not is_power_of_two(row_bytes):
         yield make_naive_tensor_descriptor((rows, columns), (columns + pack, 1))
         return
@@ -152,18 +154,62 @@ def choose_lds_layout(
     return with_fewest_conflicts(writer, (reader,), itemsize, kernel().target, tuple(column_vectors), pad)
 
 
-def make_async_lds_descriptor(lengths: Sequence[int], itemsize: int, contiguous: int = 1) -> TensorDescriptor:
-    """A swizzled layout that `async_load_tile` can fill on this target, from memory whose axis `contiguous` is."""
+def _transposed_read_cycles(layout: TensorDescriptor, reader: TileDistribution, itemsize: int, target: Target) -> int:
+    """Of the first warp, for a reader whose slots run down the columns. See ir/passes/transposed_reads.py."""
+    run = 8 // itemsize
+    box, within = np.divmod(np.arange(reader.lanes), 16)
+    row, piece = np.divmod(within, 16 // run)
+    slots = np.minimum(np.arange(0, reader.slots, run)[:, None] + row, reader.slots - 1)
+    addresses = layout.offset(*reader.coordinates(0, 16 * box + run * piece, slots)) * itemsize
+    return target.lds_cycles(np.broadcast_to(addresses, slots.shape) // 8 * 8, 8)
+
+
+def _runs_along_rows(reader: TileDistribution) -> bool:
+    slot_digits = digits_of(reader)[2]
+    return not slot_digits or slot_digits[-1].axis == 1
+
+
+@functools.lru_cache(maxsize=256)
+def _best_for_reader(
+    rows: int, columns: int, itemsize: int, reader: TileDistribution, target: Target
+) -> TensorDescriptor:
+    if _runs_along_rows(reader) or itemsize > 2 or not target.has("transposed_lds_reads"):
+        layouts = _row_major_layouts(rows, columns, itemsize, target)
+        return min(layouts, key=lambda layout: _cycles(layout, reader, itemsize, target, writing=False))
+    # A transposed read takes up to 64 bytes from each of several rows, so wider pieces are tried first.
+    wide = (each for nbytes in (64, 32, 16) for each in _row_major_layouts(rows, columns, itemsize, target, nbytes))
+    return min(wide, key=lambda layout: _transposed_read_cycles(layout, reader, itemsize, target))
+
+
+def _divides(reader: object, lengths: Sequence[int]) -> bool:
+    if not isinstance(reader, TileDistribution) or len(reader.lengths) != len(lengths):
+        return False
+    return not any(whole % part for whole, part in zip(lengths, reader.lengths))
+
+
+def make_async_lds_descriptor(
+    lengths: Sequence[int], itemsize: int, contiguous: int = 1, reader: TileDistribution | None = None
+) -> TensorDescriptor:
+    """A swizzled layout that `async_load_tile` can fill on this target, from memory whose axis `contiguous` is.
+
+    On AMD the best swizzle depends on the `reader`: the distribution in which the tile, or each part of it, is loaded.
+    """
     if not isinstance(lengths, Sequence) or len(lengths) != 2 or not all(is_int(n) and n > 0 for n in lengths):
         refuse(f"an LDS layout has the lengths {lengths!r}; give two positive constants.")
     if itemsize not in (1, 2, 4, 8) or contiguous not in (0, 1):
         refuse(f"an LDS layout has {itemsize=} and {contiguous=}; give 1, 2, 4 or 8 bytes, and the axis 0 or 1.")
+    if reader is not None and not _divides(reader, lengths):
+        refuse(
+            f"an LDS layout of {tuple(lengths)} has reader={reader!r}; pass a distribution whose lengths divide those."
+        )
     target = kernel().target
     if target.vendor == "nvidia":
         return make_panel_lds_descriptor(lengths, itemsize, contiguous)
     # AMD's copies can neither transpose nor pad.
     rows, columns = lengths[1 - contiguous], lengths[contiguous]
-    if is_power_of_two(columns):
+    if is_power_of_two(columns) and reader:
+        layout = _best_for_reader(rows, columns, itemsize, reader if contiguous else reader.transposed(), target)
+    elif is_power_of_two(columns):
         layout = next(_row_major_layouts(rows, columns, itemsize, target))
     else:
         layout = make_naive_tensor_descriptor_packed((rows, columns))

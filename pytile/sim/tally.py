@@ -77,7 +77,7 @@ class AccessTally:
     def _bank_cycles(self, addresses: np.ndarray) -> tuple[int, int]:
         """Those that it takes, and the fewest that it could."""
         rules, vector_bytes = bank_rules(self._target), self._access.vector_bytes
-        if self._access.form == "vector":
+        if not self._access.is_of_matrices:
             return rules.cycles(addresses, vector_bytes, self._writes)
         return rules.cycles(addresses, 16, self._writes, phases=vector_bytes // 4)
 

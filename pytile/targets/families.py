@@ -64,14 +64,17 @@ def includes(family: Family, other: Family) -> bool:
 #   "counted_waits"          a wait for copies counts instructions, at most 63, and not groups
 #   "warp_copy"              an asynchronous copy takes one LDS address for the warp, and reads through a buffer
 #   "barrier_orders_global"  every barrier orders global memory too
+#   "transposed_lds_reads"   a load of 8 or 16 bits from LDS may run across the layout's rows
 _AMD = frozenset({"scalar_registers", "counted_waits"})
 _CDNA = _AMD | {"buffer", "async_copy", "warp_copy"}
 _AMPERE = frozenset({"barrier_orders_global", "async_copy", "ldmatrix"})
 _WITH_TMA = _AMPERE | {"stmatrix", "tma"}
 
 
-def _cdna(name: str, instructions: Instructions, rules: banks.BankRules, copy_sizes: tuple[int, ...]) -> Family:
-    return Family(name, "amd", 64, 512, _CDNA, instructions, rules, copy_sizes, buffer_flags=0x00020000)
+def _cdna(
+    name: str, features: frozenset[str], instructions: Instructions, rules: banks.BankRules, copy_sizes: tuple[int, ...]
+) -> Family:
+    return Family(name, "amd", 64, 512, features, instructions, rules, copy_sizes, buffer_flags=0x00020000)
 
 
 def _rdna(name: str, features: frozenset[str], instructions: Instructions) -> Family:
@@ -82,9 +85,9 @@ def _nvidia(name: str, features: frozenset[str], instructions: Instructions) -> 
     return Family(name, "nvidia", 32, 255, features, instructions, banks.NVIDIA, async_copy_sizes=(16, 8, 4))
 
 
-CDNA2 = _cdna("cdna2", matrix.CDNA2, banks.CDNA2, copy_sizes=(4,))
-CDNA3 = _cdna("cdna3", matrix.CDNA3, banks.CDNA3, copy_sizes=(4,))
-CDNA4 = _cdna("cdna4", matrix.CDNA4, banks.CDNA4, copy_sizes=(16, 4))
+CDNA2 = _cdna("cdna2", _CDNA, matrix.CDNA2, banks.CDNA2, copy_sizes=(4,))
+CDNA3 = _cdna("cdna3", _CDNA, matrix.CDNA3, banks.CDNA3, copy_sizes=(4,))
+CDNA4 = _cdna("cdna4", _CDNA | {"transposed_lds_reads"}, matrix.CDNA4, banks.CDNA4, copy_sizes=(16, 4))
 RDNA3 = _rdna("rdna3", _AMD | {"buffer"}, matrix.RDNA3)
 # Range checking of buffer loads is unconfirmed on RDNA4, so its masked loads branch instead.
 RDNA4 = _rdna("rdna4", _AMD, matrix.RDNA4)

@@ -72,6 +72,8 @@ static inline void pt_buffer_to_lds(host::int4 words, void* to, int bytes, int o
   host::copy_to_lds((char*)to, host::locate(buffer, offset, scalar, bytes), bytes);
 }
 
+#include "transposed_reads.h"
+
 // In gfx9's encoding, vmcnt is bits 0 to 3 and 14 to 15.
 static inline void __builtin_amdgcn_s_waitcnt(unsigned counts) { host::wait_for_copies((counts & 15) | (counts >> 14 & 3) << 4); }
 

@@ -70,10 +70,10 @@ def lds_order(kernel):
 # ---- The faults, put back ----
 
 
-def test_writes_that_cross_a_barrier_are_caught_and_cured(use):
+def test_accesses_that_cross_a_barrier_are_caught_and_cured(use):
     use("hiprtc 6", "gfx942")
     kernel = with_unsafe_hints(ragged_gemm(pt.GemmPipelineCompV3())).compile()
-    assert re.search(r"the LDS write at pytile/gemm/\S+, follows the barrier at pytile/gemm/", kernel.log)
+    assert re.search(r"the LDS \w+ at pytile/gemm/\S+, \w+ the barrier at pytile/gemm/", kernel.log)
     assert "W|R" in lds_order(kernel) and not re.search("RW|WR", lds_order(kernel))
     assert "sched_group_barrier" not in kernel.assembly
 

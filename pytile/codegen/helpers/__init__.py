@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from pytile.codegen.helpers import amd, arithmetic, integers, memory, nibbles, nvidia, trigonometry
+from pytile.codegen.helpers import amd, arithmetic, integers, memory, nibbles, nvidia, transposed_reads, trigonometry
 from pytile.codegen.helpers.record import Helper
 from pytile.core.dtypes import E4M3
 from pytile.targets import Target
@@ -17,6 +17,8 @@ def helpers_of(target: Target) -> list[Helper]:
                 each._replace(text=each.text + nvidia.FLOAT8_INSTRUCTIONS.get(each.names[0], "")) for each in shared
             ]
         return [*nvidia.HELPERS, *nibbles.NVIDIA, *shared]
+    if target.has("transposed_lds_reads"):
+        shared += transposed_reads.HELPERS
     flags = buffer_flags(target.family)
     text = f"\nconstexpr int pt_buffer_flags = {flags:#010x};  // the last word of a buffer's descriptor\n"
     return [*amd.HELPERS, *nibbles.AMD, *shared, Helper(["pt_buffer_flags"], text)]

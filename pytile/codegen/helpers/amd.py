@@ -308,18 +308,19 @@ PT_DEVICE unsigned pt_read_lane(unsigned bits, int lane) { return __builtin_amdg
     ),
     Helper(
         names=["pt_load_lds"],
-        needs=["pt_address", "pt_chunk", "pt_load_global"],
+        needs=["pt_chunk", "pt_load_global"],
         text="""
-template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_lds(pt_address from, bool inside = true) {
+// Before an access to LDS through a pointer that is not `__restrict__`, LLVM waits for every copy to LDS.
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_lds(const char* __restrict__ from, bool inside = true) {
   return pt_load_global<BYTES>(from, 0, inside);
 }
 """,
     ),
     Helper(
         names=["pt_store_lds"],
-        needs=["pt_address", "pt_chunk", "pt_store_global"],
+        needs=["pt_chunk", "pt_store_global"],
         text="""
-template <int BYTES> PT_DEVICE void pt_store_lds(pt_chunk<BYTES> chunk, pt_address to, bool inside = true) {
+template <int BYTES> PT_DEVICE void pt_store_lds(pt_chunk<BYTES> chunk, char* __restrict__ to, bool inside = true) {
   pt_store_global(chunk, to, 0, inside);
 }
 """,
@@ -361,10 +362,20 @@ template <int BYTES> PT_DEVICE void pt_store_buffer(pt_chunk<BYTES> chunk, char*
 #ifndef PT_BUFFER_TO_LDS
 __attribute__((device)) void pt_buffer_to_lds(pt_vector<int, 4>, PT_IN_LDS void*, int, int, int, int, int) __asm("llvm.amdgcn.raw.buffer.load.lds");
 #endif
-template <int BYTES> PT_DEVICE void pt_async_copy(pt_address to, const char* tensor, int offset, bool inside = true) {
+template <int BYTES> PT_DEVICE void pt_async_copy(pt_address to, const char* tensor, int offset, bool inside = true, int shared = 0) {
   const auto address = (unsigned long long)tensor;
   const pt_vector<int, 4> buffer = {int(address), int(address >> 32), 1 << 30, pt_buffer_flags};
-  pt_buffer_to_lds(buffer, (PT_IN_LDS void*)to, BYTES, pt_buffer_offset(offset, inside), 0, 0, 0);
+  pt_buffer_to_lds(buffer, (PT_IN_LDS void*)to, BYTES, pt_buffer_offset(offset, inside), shared, 0, 0);
+}
+""",
+    ),
+    Helper(
+        names=["pt_async_copy_in_loop"],
+        needs=["pt_address", "pt_async_copy"],
+        text="""
+// With two masks and a shared offset, as a buffer's load in a loop has them.
+template <int BYTES> PT_DEVICE void pt_async_copy_in_loop(pt_address to, const char* tensor, int offset, bool inside_always, bool inside_now, int shared) {
+  pt_async_copy<BYTES>(to, tensor, inside_always ? offset : 5 << 28, inside_now, shared & ((1 << 30) - 1));
 }
 """,
     ),
@@ -415,11 +426,12 @@ PT_DEVICE void pt_wait_for_global() {
         names=["pt_block_sync"],
         needs=["pt_wait_for_lds"],
         text="""
+// A fence would also wait for every copy to LDS. These only keep the compiler from moving accesses.
 PT_DEVICE void pt_block_sync() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  asm volatile("" ::: "memory");
   pt_wait_for_lds();
   __builtin_amdgcn_s_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+  asm volatile("" ::: "memory");
 }
 """,
     ),

@@ -67,7 +67,8 @@ def _async_copy(op: ops.AsyncCopy, printer: Printer) -> Sequence[Item]:
     assert isinstance(buffer, LdsBuffer)
     offset = to.offset if op.warp_destination is None else op.warp_destination
     address = printer.lds_address(buffer, offset * buffer.dtype.itemsize, "write_offset")
-    copy = call(f"pt_async_copy<{to.vector_bytes}>", address, *place_arguments(op.source, printer, "read_offset"))
+    function = "pt_async_copy_in_loop" if op.source.mask_parts else "pt_async_copy"
+    copy = call(f"{function}<{to.vector_bytes}>", address, *place_arguments(op.source, printer, "read_offset"))
     if same(to.mask, 1):
         return [statement(copy, to.count)]
     copy = [part if isinstance(part, str) else part._replace(is_conditional=True) for part in copy]

@@ -3,6 +3,7 @@
 import math
 
 from pytile import lang
+from pytile.targets import Target
 
 _IS_MACHINERY = True
 
@@ -10,6 +11,12 @@ _IS_MACHINERY = True
 def contiguous_in_memory(view: lang.TensorView) -> int:
     """Which of the view's last two axes to copy along: the last, unless the other is known to be contiguous."""
     return 0 if lang.contiguous_axis(view) == 0 else 1
+
+
+def reads_transpose(view: lang.TensorView, target: Target) -> bool:
+    """Whether reads from LDS can transpose its elements. If not, each thread does it on the way to LDS."""
+    itemsize = view.dtype.itemsize
+    return (target.has("ldmatrix") and itemsize == 2) or (target.has("transposed_lds_reads") and itemsize <= 2)
 
 
 def _raked(lengths: tuple[int, int], along: int, vector: int, pattern: str) -> lang.TileDistribution:

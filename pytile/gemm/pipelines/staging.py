@@ -3,7 +3,7 @@
 from typing import TypeAlias, TypeVar
 
 from pytile import lang
-from pytile.gemm.pipelines.layouts import by_columns, contiguous_in_memory, copy_distribution
+from pytile.gemm.pipelines.layouts import by_columns, contiguous_in_memory, copy_distribution, reads_transpose
 from pytile.gemm.pipelines.scales import ScaledGemm, ScaleStages
 from pytile.gemm.work import GemmWork, WorkItem
 
@@ -23,8 +23,7 @@ class Operand:
         self.side = side
         self.lengths = (work.shape.block_tile[side], work.shape.block_tile[2])
         in_memory = contiguous_in_memory(view)
-        # ldmatrix transposes 16-bit elements for nothing. Elsewhere each thread does it, on the way to LDS.
-        keeps_order = is_direct or (target.has("ldmatrix") and itemsize == 2)
+        keeps_order = is_direct or reads_transpose(view, target)
         self._in_lds = in_memory if keeps_order else 1
         self.distribution = copy_distribution(self.lengths, view, self._in_lds)
         gemm = block_gemm(work)
@@ -34,8 +33,8 @@ class Operand:
         elif gemm.precision == "tf32" and gemm.instruction_family == "mma" and in_memory == 0:
             self.distribution, layout = by_columns(self.lengths, view, is_direct, columns_of_a_read=4)
             self._in_lds = in_memory
-        elif is_direct:
-            layout = lang.make_async_lds_descriptor(self.lengths, itemsize, in_memory)
+        elif is_direct or (target.vendor == "amd" and self._in_lds == 0):
+            layout = lang.make_async_lds_descriptor(self.lengths, itemsize, in_memory, self._fragments(gemm))
         elif target.vendor == "nvidia":
             layout = lang.make_panel_lds_descriptor(self.lengths, itemsize, self._in_lds)
         else:

@@ -56,12 +56,12 @@ def _conditions(mask: Index) -> list[Index]:
 
 
 def _changed_by_loops(body: tuple[ops.Op, ...]) -> dict[ops.Op, set[Var | Register]]:
-    """For each load in a loop, what the innermost loop gives a value."""
+    """For each load and copy in a loop, what the innermost loop gives a value."""
     found: dict[ops.Op, set[Var | Register]] = {}
     for loop in walk(body):  # outer ones come first
         if isinstance(loop, ops.For):
             changed = {value for op in walk([loop]) for value in written(op)}
-            found |= {op: changed for op in walk(loop.body) if isinstance(op, ops.Load)}
+            found |= {op: changed for op in walk(loop.body) if isinstance(op, ops.Load | ops.AsyncCopy)}
     return found
 
 
@@ -80,6 +80,18 @@ def _masked_in_a_loop(access: Access, changed: set[Var | Register], per_lane: se
     return attrs.evolve(access, scalar_offset=scalar, mask_parts=parts)
 
 
+def _stepped_by_a_scalar(access: Access, changed: set[Var | Register], per_lane: set[Var]) -> Access | None:
+    """If the loop changes only a scalar part of the offset, and not the mask, a round computes no address at all."""
+    stepping = [(term, k) for term, k in terms_of(access.offset)[0] if not changed.isdisjoint(term.variables)]
+    scalar: Index = linear(stepping)
+    is_scalar = (per_lane | {slot_variable(access.count)}).isdisjoint(variables(scalar))
+    if not stepping or not is_scalar or not changed.isdisjoint(variables(access.mask)):
+        return None
+    if bounds(scalar)[0] < 0 or bounds(access.offset - scalar)[0] < 0:
+        return None
+    return attrs.evolve(access, scalar_offset=scalar, mask_parts=() if same(access.mask, 1) else (access.mask, 1))
+
+
 def use_buffers(body: tuple[ops.Op, ...], target: Target) -> tuple[ops.Op, ...]:
     if not target.has("buffer"):
         return body
@@ -90,7 +102,9 @@ def use_buffers(body: tuple[ops.Op, ...], target: Target) -> tuple[ops.Op, ...]:
     def settle(op: ops.Op) -> ops.Op:
         if isinstance(op, ops.AsyncCopy):
             lane_zero = substitute(op.destination.offset, {lane: 0})
-            return attrs.evolve(op, source=attrs.evolve(op.source, buffered=True), warp_destination=lane_zero)
+            source = attrs.evolve(op.source, buffered=True)
+            stepped = _stepped_by_a_scalar(source, changed_around.get(op, set()), per_lane)
+            return attrs.evolve(op, source=stepped or source, warp_destination=lane_zero)
         if not isinstance(op, ops.Load | ops.Store) or not _fits_a_buffer(op.access):
             return op
         if isinstance(op, ops.Store) and op.combine != "set":  # atomics take a pointer
@@ -99,6 +113,8 @@ def use_buffers(body: tuple[ops.Op, ...], target: Target) -> tuple[ops.Op, ...]:
         is_merged_store = isinstance(op, ops.Store) and access.vector_bytes >= _LEAST_MERGED_STORE_BYTES
         if same(access.mask, 1) and not is_merged_store:
             access = attrs.evolve(access, scalar_offset=_scalar_part(access, per_lane))
+        elif stepped := _stepped_by_a_scalar(access, changed_around.get(op, set()), per_lane):
+            access = stepped
         elif op in changed_around and not op.origin.is_built_in:  # whose registers are budgeted for the plain form
             access = _masked_in_a_loop(access, changed_around[op], per_lane)
         return attrs.evolve(op, access=access)

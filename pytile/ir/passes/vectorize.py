@@ -16,6 +16,7 @@ from pytile.core.errors import SpecError
 from pytile.core.evaluation import substitute
 from pytile.core.index import Index, Var, multiple_of, same, variables
 from pytile.ir import ops
+from pytile.ir.passes.transposed_reads import as_transposed_read
 from pytile.ir.values import Access, LdsBuffer, Register, Tensor, counted, lane_variable, slot_variable
 from pytile.ir.walk import steering, walk, written
 from pytile.targets import Target
@@ -86,6 +87,15 @@ def _as_matrices(access: Access) -> Access | None:
     return None
 
 
+def _dealt_among_lanes(op: ops.Load | ops.Store, target: Target) -> Access | None:
+    """By an instruction that gives each lane elements that others have named."""
+    if target.has("ldmatrix" if isinstance(op, ops.Load) else "stmatrix"):
+        return _as_matrices(op.access)
+    if target.has("transposed_lds_reads") and isinstance(op, ops.Load):
+        return as_transposed_read(op.access)
+    return None
+
+
 def lane_dependent(body: tuple[ops.Op, ...], lane: Var) -> set[Var]:
     """The variables that may differ between the lanes of a warp."""
     found: set[Var | Register] = {lane}
@@ -148,9 +158,9 @@ def vectorize(body: tuple[ops.Op, ...], target: Target) -> tuple[ops.Op, ...]:
                 yield _vectorize_copy(op, target)
             elif isinstance(op, ops.Load) or (isinstance(op, ops.Store) and op.combine == "set"):
                 (access,) = widest(op.access)
-                can = target.has("ldmatrix" if isinstance(op, ops.Load) else "stmatrix") and not divergent
-                if can and isinstance(access.memory, LdsBuffer) and access.vector_bytes < 8 and not _uses(op, opaque):
-                    access = _as_matrices(op.access) or access
+                is_narrow = isinstance(access.memory, LdsBuffer) and access.vector_bytes < 8
+                if is_narrow and not divergent and not _uses(op, opaque):
+                    access = _dealt_among_lanes(op, target) or access
                 yield attrs.evolve(op, access=access)
             else:
                 yield op

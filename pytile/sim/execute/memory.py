@@ -27,7 +27,7 @@ def load(op: ops.Load, machine: Machine) -> Action:
 
     def run(threads: Threads) -> None:
         if op.access.form != "vector":
-            require_whole_warps(threads, op, "ldmatrix")
+            require_whole_warps(threads, op, "ldmatrix" if op.access.is_of_matrices else "a transposed read")
         threads.write(op.register, port.load(threads).view(op.register.dtype), op.origin)
 
     return run

@@ -41,6 +41,14 @@ def _deal_matrices(rows: np.ndarray, access: Access) -> tuple[np.ndarray, int]:
     return np.stack(halves, -1).reshape(len(rows), -1), 2
 
 
+def _deal_columns(pieces: np.ndarray, access: Access) -> tuple[np.ndarray, int]:
+    """gfx950's transposed reads: each 16 lanes name a box row after row, and lane c gets its column c."""
+    itemsize = access.memory.dtype.itemsize
+    elements = pieces.reshape(-1, 16, access.count, 1) + itemsize * np.arange(access.width)
+    boxes = elements.transpose(0, 2, 1, 3).reshape(-1, access.count, access.width, 16)  # [.., read, row, column]
+    return boxes.transpose(0, 3, 1, 2).reshape(len(pieces), -1), itemsize
+
+
 class LdsPort:
     def __init__(
         self,
@@ -120,7 +128,8 @@ class LdsPort:
             grain = self._access.vector_bytes
             used = pattern.used
         else:
-            addresses, grain = _deal_matrices(addresses, self._access)
+            deal = _deal_matrices if self._access.is_of_matrices else _deal_columns
+            addresses, grain = deal(addresses, self._access)
             used = np.broadcast_to(pattern.used[:, :1], addresses.shape)
         footprint = self._footprint(threads, addresses, used, grain) if used.any() else None
         pieces = np.where(used, addresses // grain, 0)
@@ -142,7 +151,7 @@ class LdsPort:
 
     def _require_inside_and_aligned(self, threads: Threads, addresses: np.ndarray, used: np.ndarray) -> None:
         buffer = self._buffer
-        nbytes = self._access.vector_bytes if self._access.form == "vector" else 16  # at each address
+        nbytes = 16 if self._access.is_of_matrices else self._access.vector_bytes  # at each address
         outside = (addresses < buffer.start) | (addresses + nbytes > buffer.start + buffer.nbytes)
         bad = used & (outside | (addresses % nbytes != 0))
         if bad.any():

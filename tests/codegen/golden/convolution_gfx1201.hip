@@ -47,7 +47,8 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_global(const char* tensor
   return chunk;
 }
 
-template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_lds(pt_address from, bool inside = true) {
+// Before an access to LDS through a pointer that is not `__restrict__`, LLVM waits for every copy to LDS.
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_lds(const char* __restrict__ from, bool inside = true) {
   return pt_load_global<BYTES>(from, 0, inside);
 }
 
@@ -69,7 +70,7 @@ template <int BYTES> PT_DEVICE void pt_store_global(pt_chunk<BYTES> chunk, char*
   if (inside) pt_write_global(tensor + offset, chunk);
 }
 
-template <int BYTES> PT_DEVICE void pt_store_lds(pt_chunk<BYTES> chunk, pt_address to, bool inside = true) {
+template <int BYTES> PT_DEVICE void pt_store_lds(pt_chunk<BYTES> chunk, char* __restrict__ to, bool inside = true) {
   pt_store_global(chunk, to, 0, inside);
 }
 
@@ -87,11 +88,12 @@ PT_DEVICE void pt_wait_for_lds() {
 #endif
 }
 
+// A fence would also wait for every copy to LDS. These only keep the compiler from moving accesses.
 PT_DEVICE void pt_block_sync() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  asm volatile("" ::: "memory");
   pt_wait_for_lds();
   __builtin_amdgcn_s_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+  asm volatile("" ::: "memory");
 }
 
 #define pt_each(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)

@@ -47,7 +47,8 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_global(const char* tensor
   return chunk;
 }
 
-template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_lds(pt_address from, bool inside = true) {
+// Before an access to LDS through a pointer that is not `__restrict__`, LLVM waits for every copy to LDS.
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_lds(const char* __restrict__ from, bool inside = true) {
   return pt_load_global<BYTES>(from, 0, inside);
 }
 
@@ -69,7 +70,7 @@ template <int BYTES> PT_DEVICE void pt_store_global(pt_chunk<BYTES> chunk, char*
   if (inside) pt_write_global(tensor + offset, chunk);
 }
 
-template <int BYTES> PT_DEVICE void pt_store_lds(pt_chunk<BYTES> chunk, pt_address to, bool inside = true) {
+template <int BYTES> PT_DEVICE void pt_store_lds(pt_chunk<BYTES> chunk, char* __restrict__ to, bool inside = true) {
   pt_store_global(chunk, to, 0, inside);
 }
 
@@ -89,6 +90,12 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer(const char* tensor
   if constexpr (BYTES == 2) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b16(buffer, at, shared, 0);
   if constexpr (BYTES == 1) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b8(buffer, at, shared, 0);
   return chunk;
+}
+
+// The first mask points elsewhere than the second, so that the compiler keeps them apart, and hoists it.
+// No lane that is inside has a shared offset of 1 GiB, and a greater one could wrap the others round.
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer_in_loop(const char* tensor, int offset, bool inside_always, bool inside_now, int shared) {
+  return pt_load_buffer<BYTES>(tensor, inside_always ? offset : 5 << 28, inside_now, shared & ((1 << 30) - 1));
 }
 
 template <int BYTES> PT_DEVICE void pt_store_buffer(pt_chunk<BYTES> chunk, char* tensor, int offset, bool inside = true, int shared = 0) {
@@ -116,11 +123,12 @@ PT_DEVICE void pt_wait_for_lds() {
 #endif
 }
 
+// A fence would also wait for every copy to LDS. These only keep the compiler from moving accesses.
 PT_DEVICE void pt_block_sync() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  asm volatile("" ::: "memory");
   pt_wait_for_lds();
   __builtin_amdgcn_s_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+  asm volatile("" ::: "memory");
 }
 
 // Before version 20, LLVM forgets the order of the memory accesses and barriers on either side of a hint that lets
@@ -278,9 +286,9 @@ void pytile_gemm(
       pt_each(i, 4) pt_store_lds(pt_take<16>(b_0, i), b_lds + (a_b_lds_write_offset + 4096 * i));  // LDS write #8
       const int prefetched_1 = pt_min(pt_max(steps_0 - 1, 0), step_0 + 2);
       unsigned a_3[16] = {};  // 32 x float16
-      pt_each(i, 4) pt_put(a_3, i, pt_load_buffer<16>(a_ptr, a_offset(i) + 128 * prefetched_1, a_inside(i)));
+      pt_each(i, 4) pt_put(a_3, i, pt_load_buffer_in_loop<16>(a_ptr, a_offset(i), a_inside(i), 1, 128 * prefetched_1));
       unsigned b_3[16] = {};  // 32 x float16
-      pt_each(i, 4) pt_put(b_3, i, pt_load_buffer<16>(b_ptr, b_offset(i) + 128 * prefetched_1, b_inside(i)));
+      pt_each(i, 4) pt_put(b_3, i, pt_load_buffer_in_loop<16>(b_ptr, b_offset(i), b_inside(i), 1, 128 * prefetched_1));
       pt_each(i, 16) a_0[i] = a_3[i];
       pt_each(i, 16) b_0[i] = b_3[i];
       pt_each(i, 32) pt_mfma_f32_32x32x8f16(acc_0 + (32 * ((i >> 1) & 1) + 16 * (i & 1)), a_2 + (16 * ((i >> 1) & 1) + 2 * (i >> 2)),
