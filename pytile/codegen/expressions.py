@@ -36,6 +36,8 @@ from pytile.core.dtypes import (
 from pytile.core.index import Expr, Var
 from pytile.ir.steps import AssemblyStep, Step
 from pytile.ir.values import Constant, Operand, Register, Scalar, Slot
+from pytile.targets import Target
+from pytile.targets.target import converts_by_instruction
 
 _TYPES = {F32: "float", F64: "double", I32: "int", U32: "unsigned", I64: "pt_int64", U64: "pt_uint64", BOOL: "bool"}
 # From the raw bits of a narrow integer, to an int.
@@ -65,6 +67,9 @@ _SPELLINGS = {
         name: f"pt_{name}({{0}})"
         for name in ("abs", "exp2", "log2", "sqrt", "reciprocal", "floor", "rint", "sin", "cos")
     },
+    "max_of_many": "pt_max_of_many({})",
+    "min_of_many": "pt_min_of_many({})",
+    "unpack_float4": "pt_unpack_float4_to_float32(pt_word({0}, {1}), {2})[{3}]",
     "random": "pt_random({0}, {1}, {2}, {3})",
     **{name: f"pt_{name}({{0}}, {{1}})" for name in ("max", "min", "pow", "shift_left", "shift_right", "mul_hi")},
 }
@@ -204,6 +209,8 @@ _CONVERSIONS: dict[str, Callable[..., str]] = {"cast": _cast, "bitcast": _bitcas
 
 
 class Expressions(Indices):
+    target: Target
+
     def __init__(self, names: Names, wide_variables: set[Var]) -> None:
         super().__init__(names, wide_variables)
         self.temporaries: set[Register] = set()
@@ -222,6 +229,16 @@ class Expressions(Indices):
         at = self.index(value.index)
         return f"pt_get<{dtype.itemsize}>({name}, {at})" if is_packed(dtype) else f"{name}[{at}]"
 
+    def _float8_cast(self, value: Operand, result: DType) -> str | None:
+        """A cast between fp32 and an 8-bit float, if the target has an instruction for it."""
+        assert isinstance(value, Slot)
+        source = value.register
+        if result == F32 and converts_by_instruction(self.target, source.dtype):
+            return f"pt_get_{source.dtype.name}({self.names.of(source)}, {self.index(value.index)})"
+        if converts_by_instruction(self.target, result):
+            return f"pt_pack_{result.name}({self.operand(value)}, 0.0f)"
+        return None
+
     def step(self, step: Step) -> str:
         """A statement, without its semicolon."""
         self.trusts_32_bits = step.origin.is_built_in
@@ -229,7 +246,16 @@ class Expressions(Indices):
         dtype = register.dtype
         first = step.operands[0]
         args = [self.operand(value) for value in step.operands]
-        if step.function in _CONVERSIONS:
+        if step.function == "cast" and (by_instruction := self._float8_cast(first, dtype)):
+            value = by_instruction
+        elif step.function in ("max_of_many", "min_of_many"):
+            value = _SPELLINGS[step.function].format(", ".join(args))
+        elif step.function == "unpack_float4":  # whose result has the source's nibbles in their order
+            assert isinstance(first, Slot)
+            at = step.result.index
+            places = map(self.index, (at // 8, at // 2 % 4, at % 2))
+            value = _SPELLINGS[step.function].format(self.names.of(first.register), *places)
+        elif step.function in _CONVERSIONS:
             assert isinstance(first, Slot)
             value = _CONVERSIONS[step.function](*args, source=first.register.dtype, result=dtype)
         elif isinstance(step, AssemblyStep):

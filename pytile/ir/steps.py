@@ -17,7 +17,9 @@ FUNCTIONS = (
     *("add", "sub", "mul", "div", "floordiv", "mod", "pow", "neg", "abs", "max", "min"),
     *("lt", "le", "eq", "ne", "and", "or", "xor", "not", "shift_left", "shift_right", "mul_hi"),
     *("exp2", "log2", "sqrt", "reciprocal", "floor", "rint", "round_to_tf32", "sin", "cos"),
+    *("max_of_many", "min_of_many"),  # of any number of fp32 operands; a pass makes them
     "unpack",  # of a wider element and a position in it, counted from the lowest bits
+    "unpack_float4",  # as "unpack" to a 4-bit float, which is then widened; a pass makes it
     "pack",  # of all the narrower elements, the lowest bits first
     "random",  # of a uint64 seed, and a counter of 32 or 64 bits
     "inline_asm",  # in an `AssemblyStep`, of any types

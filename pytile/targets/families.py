@@ -65,8 +65,16 @@ def includes(family: Family, other: Family) -> bool:
 #   "warp_copy"              an asynchronous copy takes one LDS address for the warp, and reads through a buffer
 #   "barrier_orders_global"  every barrier orders global memory too
 #   "transposed_lds_reads"   a load of 8 or 16 bits from LDS may run across the layout's rows
+#   "float8_conversions"     AMD's instructions convert pairs of the 8-bit floats that the matrix instructions take
+#   "bfloat16_conversions"   one of them rounds a pair to bfloat16
+#   "scaled_conversions"     others convert 4-bit floats, and widen 4-bit and 8-bit floats straight to 16 bits
+#   "nan_maximum"            AMD's maximum and minimum have a form that gives NaN if an operand is NaN
 _AMD = frozenset({"scalar_registers", "counted_waits"})
 _CDNA = _AMD | {"buffer", "async_copy", "warp_copy"}
+_CDNA3 = _CDNA | {"float8_conversions"}
+_CDNA4 = _CDNA3 | {"bfloat16_conversions", "scaled_conversions", "nan_maximum", "transposed_lds_reads"}
+_RDNA3 = _AMD | {"buffer"}
+_RDNA4 = _AMD | {"float8_conversions", "nan_maximum"}
 _AMPERE = frozenset({"barrier_orders_global", "async_copy", "ldmatrix"})
 _WITH_TMA = _AMPERE | {"stmatrix", "tma"}
 
@@ -86,11 +94,11 @@ def _nvidia(name: str, features: frozenset[str], instructions: Instructions) -> 
 
 
 CDNA2 = _cdna("cdna2", _CDNA, matrix.CDNA2, banks.CDNA2, copy_sizes=(4,))
-CDNA3 = _cdna("cdna3", _CDNA, matrix.CDNA3, banks.CDNA3, copy_sizes=(4,))
-CDNA4 = _cdna("cdna4", _CDNA | {"transposed_lds_reads"}, matrix.CDNA4, banks.CDNA4, copy_sizes=(16, 4))
-RDNA3 = _rdna("rdna3", _AMD | {"buffer"}, matrix.RDNA3)
+CDNA3 = _cdna("cdna3", _CDNA3, matrix.CDNA3, banks.CDNA3, copy_sizes=(4,))
+CDNA4 = _cdna("cdna4", _CDNA4, matrix.CDNA4, banks.CDNA4, copy_sizes=(16, 4))
+RDNA3 = _rdna("rdna3", _RDNA3, matrix.RDNA3)
 # Range checking of buffer loads is unconfirmed on RDNA4, so its masked loads branch instead.
-RDNA4 = _rdna("rdna4", _AMD, matrix.RDNA4)
+RDNA4 = _rdna("rdna4", _RDNA4, matrix.RDNA4)
 AMPERE = _nvidia("ampere", _AMPERE, matrix.AMPERE)
 ADA = _nvidia("ada", _AMPERE, matrix.ADA)
 HOPPER = _nvidia("hopper", _WITH_TMA | {"wgmma"}, matrix.ADA)

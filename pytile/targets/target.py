@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import attrs
 import numpy as np
 
-from pytile.core.dtypes import DType, DTypeLike, as_dtype
+from pytile.core.dtypes import FLOAT8, DType, DTypeLike, as_dtype
 from pytile.core.errors import SpecError
 from pytile.targets import families
 from pytile.targets.banks import BankRules
@@ -157,3 +157,8 @@ def precision_on(target: Target, wanted: str) -> str:
 
 def bank_rules(target: Target) -> BankRules:
     return families.banks_of(target.family)
+
+
+def converts_by_instruction(target: Target, dtype: DType) -> bool:
+    """Whether this is an 8-bit float that instructions convert. They know the formats of the matrix instructions."""
+    return target.has("float8_conversions") and dtype in FLOAT8 and dtype in target.operand_dtypes

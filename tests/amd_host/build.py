@@ -56,7 +56,8 @@ def _library(files, *flags, links=()):
 def machine():
     ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # for the kernels' exp2f and log2f
     flags = "-O2", "-fno-strict-aliasing", "-ftrivial-auto-var-init=uninitialized"
-    library = _library({"main.cpp": '#include "machine.cpp"'}, *flags)
+    main = '#include "machine.cpp"\nnamespace host { int running_target() { return launch.target; } }'
+    library = _library({"main.cpp": main}, *flags)
     library.host_launch.restype = library.host_describe.restype = ctypes.c_char_p
     return library
 

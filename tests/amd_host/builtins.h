@@ -1,5 +1,6 @@
 // Included ahead of a generated source, so that it compiles for the CPU as it stands.
 #pragma once
+#include "conversions.h"
 #include "machine.h"
 
 #define PT_KERNEL(threads, waves)

@@ -2,7 +2,17 @@
 
 from collections.abc import Iterable
 
-from pytile.codegen.helpers import amd, arithmetic, integers, memory, nibbles, nvidia, transposed_reads, trigonometry
+from pytile.codegen.helpers import (
+    amd,
+    amd_numbers,
+    arithmetic,
+    integers,
+    memory,
+    nibbles,
+    nvidia,
+    transposed_reads,
+    trigonometry,
+)
 from pytile.codegen.helpers.record import Helper
 from pytile.core.dtypes import E4M3
 from pytile.targets import Target
@@ -21,7 +31,9 @@ def helpers_of(target: Target) -> list[Helper]:
         shared += transposed_reads.HELPERS
     flags = buffer_flags(target.family)
     text = f"\nconstexpr int pt_buffer_flags = {flags:#010x};  // the last word of a buffer's descriptor\n"
-    return [*amd.HELPERS, *nibbles.AMD, *shared, Helper(["pt_buffer_flags"], text)]
+    own = [*amd.HELPERS, *amd_numbers.helpers(target), *nibbles.AMD, Helper(["pt_buffer_flags"], text)]
+    replaced = {name for helper in own for name in helper.names}
+    return [*own, *(helper for helper in shared if replaced.isdisjoint(helper.names))]
 
 
 def prelude(target: Target, used: Iterable[str]) -> str:

@@ -124,43 +124,6 @@ PT_DEVICE unsigned long long pt_bits64(double x) { return __builtin_bit_cast(uns
 """,
     ),
     Helper(
-        names=["pt_from_float16"],
-        text="""
-PT_DEVICE float pt_from_float16(unsigned bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }
-""",
-    ),
-    Helper(
-        names=["pt_pack_float16"],
-        needs=["pt_vector"],
-        text="""
-PT_DEVICE unsigned pt_pack_float16(float low, float high) {
-  return __builtin_bit_cast(unsigned, pt_vector<_Float16, 2>{_Float16(low), _Float16(high)});
-}
-""",
-    ),
-    Helper(
-        names=["pt_round_bfloat16", "pt_pack_bfloat16"],
-        needs=["pt_bits"],
-        text="""
-PT_DEVICE unsigned pt_round_bfloat16(float x) { return x != x ? 0x7fc00000u : pt_bits(x) + 0x7fff + (pt_bits(x) >> 16 & 1); }
-PT_DEVICE unsigned pt_pack_bfloat16(float low, float high) {
-  return pt_round_bfloat16(low) >> 16 | (pt_round_bfloat16(high) & 0xffff0000u);
-}
-""",
-    ),
-    Helper(
-        names=["pt_float_max"],
-        text="""
-PT_DEVICE float pt_float_max(float a, float b) { return a > b || a != a ? a : b; }
-""",
-    ),
-    Helper(
-        names=["pt_float_min"],
-        text="""
-PT_DEVICE float pt_float_min(float a, float b) { return a < b || a != a ? a : b; }
-""",
-    ),
-    Helper(
         names=["pt_floor"],
         text="""
 PT_DEVICE float pt_floor(float x) { return __builtin_floorf(x); }

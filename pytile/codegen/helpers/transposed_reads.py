@@ -1,7 +1,5 @@
 """The C++ helpers for gfx950's transposed reads of LDS."""
 
-
-
 from pytile.codegen.helpers.record import Helper
 
 

@@ -6,11 +6,12 @@ from pytile.codegen.assembly import assembly_function
 from pytile.codegen.expressions import c_type, is_packed, words
 from pytile.codegen.lines import Item, Line, Scope, line, statement
 from pytile.codegen.statements.printer import Printer, slot, statements_of
-from pytile.core.dtypes import BF16, F16, I4, U4, bit_count
+from pytile.core.dtypes import BF16, E2M1, F16, FLOAT8, I4, U4, bit_count
 from pytile.core.evaluation import substitute
 from pytile.ir import ops
 from pytile.ir.steps import AssemblyStep
 from pytile.ir.values import Slot, slot_variable
+from pytile.targets.target import converts_by_instruction
 
 
 @statements_of.register(ops.Declare)
@@ -18,6 +19,13 @@ def _declare(op: ops.Declare, printer: Printer) -> Sequence[Item]:
     dtype, slots = op.register.dtype, op.register.slots
     array = f"{c_type(dtype)} {printer.names.of(op.register)}[{words(dtype, slots)}]"
     return [line(f"{array} = {{}};", f"{slots} x {dtype.name}") if is_packed(dtype) else line(f"{array};")]
+
+
+def _parts_of_a_word(source: Slot, count: int, parts: int, printer: Printer) -> str:
+    """The elements of the source that go into a statement's own word, as arguments."""
+    first = parts * slot(count // parts)
+    indices = (substitute(source.index, {slot_variable(count): first + part}) for part in range(parts))
+    return ", ".join(printer.operand(Slot(source.register, index)) for index in indices)
 
 
 def _word_by_word(op: ops.Compute, printer: Printer) -> Line | None:
@@ -38,18 +46,21 @@ def _word_by_word(op: ops.Compute, printer: Printer) -> Line | None:
         value = f"pt_spread_nibbles(pt_word({source_name}, {word} / 2), {word} % 2)"
     elif step.function == "unpack":
         value = f"pt_word({source_name}, {word})"
+    elif step.function == "unpack_float4":
+        value = f"pt_unpack_float4_to_{result.dtype.name}(pt_word({source_name}, {word} / 4), {word} % 4)"
+    elif step.function == "cast" and converts_by_instruction(printer.target, result.dtype) and op.count % 4 == 0:
+        value = f"pt_pack_{result.dtype.name}({_parts_of_a_word(source, op.count, 4, printer)})"
     elif step.function != "cast" or result.dtype not in (F16, BF16) or op.count % 2:
         return None
+    elif source.register.dtype in (*FLOAT8, E2M1):
+        value = f"pt_{source.register.dtype.name}_to_{result.dtype.name}({source_name}, {word})"
+        assert is_in_order
     elif source.register.dtype in (I4, U4):
         is_signed = str(source.register.dtype == I4).lower()
         value = f"pt_nibbles_to_{result.dtype.name}<{is_signed}>({source_name}[{word} / 2], {word} % 2)"
         assert is_in_order  # as in every cast
     else:
-        low, high = (
-            printer.operand(Slot(source.register, substitute(source.index, {own_slot: 2 * word + half})))
-            for half in (0, 1)
-        )
-        value = f"pt_pack_{result.dtype.name}({low}, {high})"
+        value = f"pt_pack_{result.dtype.name}({_parts_of_a_word(source, op.count, 2, printer)})"
     return statement([f"{name}[{word}] = {value}"], count)
 
 

@@ -7,6 +7,7 @@ from pytile.ir.passes.barriers import drop_repeated_warp_barriers, order_global_
 from pytile.ir.passes.branches import keep_branches
 from pytile.ir.passes.coordinates import forward_coordinates
 from pytile.ir.passes.exits import branch_round_exits
+from pytile.ir.passes.extremes import join_extremes
 from pytile.ir.passes.fences import fence_refills
 from pytile.ir.passes.fuse import fuse_computes
 from pytile.ir.passes.held_operands import refresh_held_operands
@@ -19,6 +20,7 @@ from pytile.ir.passes.sharing import name_shared_parts
 from pytile.ir.passes.variables import forward_variables
 from pytile.ir.passes.vectorize import vectorize
 from pytile.ir.passes.waits import count_waits
+from pytile.ir.passes.widening import widen_directly
 from pytile.ir.program import Launch, Program
 from pytile.ir.verify import parameters, verify
 
@@ -36,6 +38,8 @@ def _lowered(launch: Launch, program: Program) -> Launch:
     body = branch_round_exits(body)
     body = widen_stores_by_quads(body, target)
     body = vectorize(body, target)
+    body = widen_directly(body, target)
+    body = join_extremes(body, target)
     body = fuse_computes(body)
 
     # What orders them.

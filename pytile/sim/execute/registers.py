@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pytile.core import bits
-from pytile.core.dtypes import convert, rounded_to_tf32
+from pytile.core.dtypes import E2M1, convert, rounded_to_tf32
 from pytile.core.evaluation import checked_evaluator, evaluate, evaluator
 from pytile.core.index import Evaluated, Index
 from pytile.ir import ops
@@ -37,6 +37,8 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "mod": np.remainder,
     "max": np.maximum,
     "min": np.minimum,
+    "max_of_many": lambda *numbers: functools.reduce(np.maximum, numbers),
+    "min_of_many": lambda *numbers: functools.reduce(np.minimum, numbers),
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
@@ -93,6 +95,7 @@ CONVERSIONS: dict[str, Callable[..., np.ndarray]] = {
     "truncate": lambda dtype, x: convert(x, dtype, "truncate"),
     "bitcast": lambda dtype, x: bits.from_bits(bits.to_bits(x), dtype),
     "unpack": lambda dtype, x, position: bits.unpack(x, position, dtype),
+    "unpack_float4": lambda dtype, x, position: convert(bits.unpack(x, position, E2M1), dtype),
     "pack": lambda dtype, *parts: bits.pack(parts, dtype),
 }
 

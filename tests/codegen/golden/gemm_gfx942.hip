@@ -27,10 +27,6 @@ template <class T> PT_DEVICE T pt_read(const void* from) {
   return value;
 }
 
-PT_DEVICE unsigned pt_pack_float16(float low, float high) {
-  return __builtin_bit_cast(unsigned, pt_vector<_Float16, 2>{_Float16(low), _Float16(high)});
-}
-
 // What one instruction moves.
 template <int BYTES> struct pt_chunk { pt_vector<unsigned, BYTES / 4> word; };
 template <> struct pt_chunk<2> { unsigned short word[1]; };
@@ -144,6 +140,10 @@ PT_DEVICE void pt_block_sync() {
 #define pt_sched_group_barrier __builtin_amdgcn_sched_group_barrier
 #endif
 
+PT_DEVICE unsigned pt_pack_float16(float low, float high) {
+  return __builtin_bit_cast(unsigned, pt_vector<_Float16, 2>{_Float16(low), _Float16(high)});
+}
+
 #define pt_each(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
 
 #define pt_function_of(i) [&](int i) __attribute__((always_inline))
@@ -152,13 +152,23 @@ PT_DEVICE int pt_div(unsigned a, unsigned b) { return a / b; }
 
 PT_DEVICE int pt_mod(unsigned a, unsigned b) { return a % b; }
 
-PT_DEVICE float pt_float_max(float a, float b) { return a > b || a != a ? a : b; }
+// Clang 19 lacks the builtin, so this names LLVM's intrinsic.
+__attribute__((device)) float pt_ieee_max(float, float) __asm("llvm.maximum.f32");
+PT_DEVICE float pt_float_max(float a, float b) {
+  if (__builtin_constant_p(b) && b == b) return a <= b ? b : a;  // two instructions, for three
+  return pt_ieee_max(a, b);
+}
 
 PT_DEVICE int pt_max(int a, int b) { return a > b ? a : b; }
 PT_DEVICE float pt_max(float a, float b) { return pt_float_max(a, b); }
 PT_DEVICE double pt_max(double a, double b) { return a > b || a != a ? a : b; }
 
-PT_DEVICE float pt_float_min(float a, float b) { return a < b || a != a ? a : b; }
+// Clang 19 lacks the builtin, so this names LLVM's intrinsic.
+__attribute__((device)) float pt_ieee_min(float, float) __asm("llvm.minimum.f32");
+PT_DEVICE float pt_float_min(float a, float b) {
+  if (__builtin_constant_p(b) && b == b) return a >= b ? b : a;  // two instructions, for three
+  return pt_ieee_min(a, b);
+}
 
 PT_DEVICE int pt_min(int a, int b) { return a < b ? a : b; }
 PT_DEVICE float pt_min(float a, float b) { return pt_float_min(a, b); }

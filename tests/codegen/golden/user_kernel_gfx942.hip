@@ -19,19 +19,13 @@ PT_DEVICE int pt_block_y() { return __builtin_amdgcn_workgroup_id_y(); }
 PT_DEVICE int pt_block_z() { return __builtin_amdgcn_workgroup_id_z(); }
 PT_DEVICE int pt_uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
 
-PT_DEVICE float pt_from_float16(unsigned bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }
-
-template <class T, int N> using pt_vector = T __attribute__((ext_vector_type(N)));
-
-PT_DEVICE unsigned pt_pack_float16(float low, float high) {
-  return __builtin_bit_cast(unsigned, pt_vector<_Float16, 2>{_Float16(low), _Float16(high)});
-}
-
 constexpr int pt_buffer_flags = 0x00020000;  // the last word of a buffer's descriptor
 
 // A buffer spans 1 GiB. Masked lanes point past it, where loads give 0 and stores are dropped, so nothing branches.
 PT_DEVICE auto pt_buffer(const char* tensor) { return __builtin_amdgcn_make_buffer_rsrc((char*)tensor, 0, 1 << 30, pt_buffer_flags); }
 PT_DEVICE int pt_buffer_offset(int offset, bool inside) { return inside ? offset : 3 << 29; }
+
+template <class T, int N> using pt_vector = T __attribute__((ext_vector_type(N)));
 
 // What one instruction moves.
 template <int BYTES> struct pt_chunk { pt_vector<unsigned, BYTES / 4> word; };
@@ -73,6 +67,12 @@ template <int BYTES> PT_DEVICE void pt_store_buffer(pt_chunk<BYTES> chunk, char*
   if constexpr (BYTES == 2) __builtin_amdgcn_raw_buffer_store_b16(chunk.word[0], buffer, at, shared, 0);
   if constexpr (BYTES == 1) __builtin_amdgcn_raw_buffer_store_b8(chunk.word[0], buffer, at, shared, 0);
   pt_hold_stored(chunk);
+}
+
+PT_DEVICE float pt_from_float16(unsigned bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }
+
+PT_DEVICE unsigned pt_pack_float16(float low, float high) {
+  return __builtin_bit_cast(unsigned, pt_vector<_Float16, 2>{_Float16(low), _Float16(high)});
 }
 
 #define pt_each(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
