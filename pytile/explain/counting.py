@@ -39,6 +39,13 @@ def _action(op: ops.Load | ops.Store) -> str:
     return "writes" if op.combine == "set" else "updates"
 
 
+def _passes_through_lds(op: ops.Shuffle, target: Target) -> bool:
+    """AMD's vector unit exchanges within 16 lanes itself, and on some targets beyond."""
+    if target.vendor != "amd":
+        return True
+    return op.lane_xor >= 16 and not (target.has("row_xmask") or target.has("lane_swaps"))
+
+
 class Counting:
     """Makes a `Work` of each op that the sampler visits."""
 
@@ -63,7 +70,8 @@ class Counting:
         if isinstance(op, ops.Compute):
             return attrs.evolve(plain, mix=tile_instructions(op))
         if isinstance(op, ops.Shuffle):
-            return attrs.evolve(plain, mix={"shuffle": op.source.slots})
+            kind = "shuffle" if _passes_through_lds(op, self._target) else "arithmetic"
+            return attrs.evolve(plain, mix={kind: op.source.slots})
         if isinstance(op, ops.Mma):
             return self._mma(op, plain)
         if isinstance(op, ops.Wgmma):

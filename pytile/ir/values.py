@@ -159,6 +159,7 @@ class Access(Node):
 
     In the "matrix" forms a lane's offset names a 16-byte row, and ldmatrix or stmatrix deals the rows to the lanes.
     In "transposed_b16" and "transposed_b8" it names 8 bytes of a row: see passes/transposed_reads.py.
+    In "transposed_global" it names 8 elements of one, and the mask is theirs: see passes/transposed_loads.py.
     """
 
     memory: Tensor | LdsBuffer
@@ -166,10 +167,11 @@ class Access(Node):
     mask: Index
     count: int
     width: int = 1
-    form: str = "vector"  # or "matrix", "transposed_matrix", "transposed_b16" or "transposed_b8"
+    form: str = "vector"  # or "matrix", "transposed_matrix", "transposed_b16", "transposed_b8" or "transposed_global"
     limit: str = ""  # why the vectors are no wider
     may_be_output: bool = False  # it reads an input that a call may also pass as an output
     stores_apart: bool = False  # no two plain stores that say so meet at an element
+    streams_out: bool = False  # it stores what will not be read soon, so the caches should evict it first
     bounds: Bounds | None = None
     buffered: bool = False  # it goes through a buffer of 1 GiB, which checks ranges, and not through a pointer
     scalar_offset: Index = 0  # the part of `offset` that a buffer's instruction takes once for the whole warp

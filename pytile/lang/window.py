@@ -386,15 +386,20 @@ def _access_for_storing(
     return stored_once(window_access(window, distribution), holders), holders
 
 
-def store_tile(window: TileWindow | ArrayWindow, tile: ValueOrArray) -> None:
-    """Writes a tile, or one value throughout, converted to the window's dtype. Elements outside are dropped."""
+def store_tile(window: TileWindow | ArrayWindow, tile: ValueOrArray, streaming: bool = False) -> None:
+    """Writes a tile, or one value throughout, converted to the window's dtype. Elements outside are dropped.
+
+    `streaming` marks an array's data that will not be read soon, so that the caches evict it first.
+    """
     if isinstance(window, ArrayWindow):
         window.array[...] = cast_tile(tile, window.dtype)
         window._history.append(WindowUse("store", ()))
         return
     tile = _as_tile_for(window, as_value(tile))
     access, holders = _access_for_storing(window, tile, "store", is_atomic=False)
-    store_through(access, tile, "set", holders)
+    if streaming and isinstance(access.memory, LdsBuffer):
+        refuse(f"streaming=True is for an array, and {access.memory.name} is in LDS, which has no cache; leave it out.")
+    store_through(attrs.evolve(access, streams_out=bool(streaming)), tile, "set", holders)
 
 
 def update_tile(window: TileWindow | ArrayWindow, tile: ValueOrArray, op: str = "add") -> None:

@@ -69,12 +69,17 @@ def includes(family: Family, other: Family) -> bool:
 #   "bfloat16_conversions"   one of them rounds a pair to bfloat16
 #   "scaled_conversions"     others convert 4-bit floats, and widen 4-bit and 8-bit floats straight to 16 bits
 #   "nan_maximum"            AMD's maximum and minimum have a form that gives NaN if an operand is NaN
+#   "row_xmask"              a lane reads any lane ^ n of its 16 as an operand, and the other 16 by one instruction
+#   "lane_swaps"             one instruction trades groups of 16 or 32 lanes between two registers
+#   "packed_atomics"         one instruction adds a pair of 16-bit floats to global memory
+#   "transposed_loads"       a load of 8 or 16 bits from global memory may run across the array's rows
 _AMD = frozenset({"scalar_registers", "counted_waits"})
 _CDNA = _AMD | {"buffer", "async_copy", "warp_copy"}
-_CDNA3 = _CDNA | {"float8_conversions"}
-_CDNA4 = _CDNA3 | {"bfloat16_conversions", "scaled_conversions", "nan_maximum", "transposed_lds_reads"}
-_RDNA3 = _AMD | {"buffer"}
-_RDNA4 = _AMD | {"float8_conversions", "nan_maximum"}
+# CDNA2 has atomic adds of floats too, but they are unconfirmed.
+_CDNA3 = _CDNA | {"float8_conversions", "packed_atomics"}
+_CDNA4 = _CDNA3 | {"bfloat16_conversions", "scaled_conversions", "nan_maximum", "lane_swaps", "transposed_lds_reads"}
+_RDNA3 = _AMD | {"buffer", "row_xmask"}
+_RDNA4 = _RDNA3 | {"float8_conversions", "nan_maximum", "packed_atomics", "transposed_loads"}
 _AMPERE = frozenset({"barrier_orders_global", "async_copy", "ldmatrix"})
 _WITH_TMA = _AMPERE | {"stmatrix", "tma"}
 
@@ -97,7 +102,6 @@ CDNA2 = _cdna("cdna2", _CDNA, matrix.CDNA2, banks.CDNA2, copy_sizes=(4,))
 CDNA3 = _cdna("cdna3", _CDNA3, matrix.CDNA3, banks.CDNA3, copy_sizes=(4,))
 CDNA4 = _cdna("cdna4", _CDNA4, matrix.CDNA4, banks.CDNA4, copy_sizes=(16, 4))
 RDNA3 = _rdna("rdna3", _RDNA3, matrix.RDNA3)
-# Range checking of buffer loads is unconfirmed on RDNA4, so its masked loads branch instead.
 RDNA4 = _rdna("rdna4", _RDNA4, matrix.RDNA4)
 AMPERE = _nvidia("ampere", _AMPERE, matrix.AMPERE)
 ADA = _nvidia("ada", _AMPERE, matrix.ADA)

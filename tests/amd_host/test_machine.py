@@ -39,6 +39,20 @@ _KERNELS = {
     "beyond_lds": "lds[256] = 0;",
     "null": "*(volatile int*)long(out[0]) = 0;",
 }
+# For each instruction, a target that lacks it, and a call.
+_LACKED = {
+    "v_cvt_pk_fp8_f32": ("gfx90a", "__builtin_amdgcn_cvt_pk_fp8_f32(1, 2, 0, false);"),
+    "v_cvt_pk_f32_bf8": ("gfx1100", "__builtin_amdgcn_cvt_pk_f32_bf8(0, false);"),
+    "v_cvt_pk_bf16_f32": ("gfx942", "__builtin_convertvector(host::float2{}, host::V<__bf16, 2>);"),
+    "v_cvt_scalef32_pk": ("gfx1201", "__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(0, 1, false);"),
+    "row_xmask": ("gfx942", "__builtin_amdgcn_update_dpp(0, 0, 0x164, 15, 15, true);"),
+    "v_permlanex16_b32": ("gfx950", "__builtin_amdgcn_permlanex16(0, 0, 0, 0, false, false);"),
+    "v_permlane_swap": ("gfx942", "__builtin_amdgcn_permlane32_swap(0, 0, false, false);"),
+    "global_load_tr": ("gfx1100", "__builtin_amdgcn_global_load_tr_b128_v8i16(out);"),
+    "global_atomic_pk_add_f16": ("gfx1100", "__builtin_amdgcn_global_atomic_fadd_v2f16(out, {});"),
+    "global_atomic_pk_add_bf16": ("gfx90a", "__builtin_amdgcn_global_atomic_fadd_v2bf16(out, {});"),
+}
+_KERNELS |= {name: call for name, (_, call) in _LACKED.items()}
 
 
 def launch(name, target="gfx942", blocks=1, first=0):
@@ -65,10 +79,15 @@ def test_lanes_read_one_another():
     assert launch("permute") == [thread ^ 5 for thread in range(128)]
 
 
-def test_a_load_beyond_a_buffer_gives_zero_except_where_that_is_unconfirmed():
+def test_a_load_beyond_a_buffer_gives_zero():
     assert launch("masked") == [*range(64), *[0] * 64]
-    with pytest.raises(pt.DeviceError, match="unconfirmed on gfx1201"):
-        launch("masked", "gfx1201", first=1201)
+    assert launch("masked", "gfx1201", first=1201) == [*range(1201, 1265), *[0] * 64]
+
+
+@pytest.mark.parametrize(("instruction", "target"), [(name, target) for name, (target, _) in _LACKED.items()])
+def test_an_instruction_that_the_target_lacks_is_an_error(instruction, target):
+    with pytest.raises(pt.DeviceError, match=f"has no {instruction}"):
+        launch(instruction, target)
 
 
 def test_a_wait_lands_only_the_older_copies():

@@ -48,8 +48,7 @@ def test_the_default_gemm_uses_matrix_instructions_and_does_not_spill(compiled, 
     kernel = compiled(Gemm(), target, RAGGED, RAGGED)
     assert kernel.binary.startswith(b"\x7fELF") and kernel.resources.spills == 0
     assert ("v_mfma_f32" if target.startswith("gfx9") else "v_wmma_f32") in kernel.assembly
-    # Range checking is unconfirmed on gfx1201.
-    assert bool(re.search(r"buffer_(load|store)", kernel.assembly)) == (target != "gfx1201")
+    assert "buffer_load" in kernel.assembly and "buffer_store" in kernel.assembly
 
 
 def test_a_float_add_is_a_compare_and_swap_loop_on_gfx90a(compiled):
@@ -57,10 +56,19 @@ def test_a_float_add_is_a_compare_and_swap_loop_on_gfx90a(compiled):
     assert atomics(kernel) == {"global_atomic_cmpswap"}
 
 
-@pytest.mark.parametrize(("target", "dtype"), [("gfx942", F16), ("gfx950", BF16), ("gfx1201", F16)], ids=str)
-def test_no_packed_atomic_is_used(compiled, target, dtype):
+@pytest.mark.parametrize(
+    ("target", "dtype", "instruction"),
+    [
+        ("gfx90a", F16, "cmpswap"),
+        ("gfx942", F16, "pk_add_f16"),
+        ("gfx950", BF16, "pk_add_bf16"),
+        ("gfx1201", BF16, "pk_add_bf16"),
+    ],
+    ids=str,
+)
+def test_16_bit_floats_are_added_in_pairs_where_that_is_confirmed(compiled, target, dtype, instruction):
     kernel = compiled(with_store("atomic_add"), target, RAGGED, RAGGED, out=pt.TensorSpec((1000, 1000), dtype))
-    assert atomics(kernel) in ({"global_atomic_cmpswap"}, {"global_atomic_cmpswap_b32"})
+    assert atomics(kernel) == {f"global_atomic_{instruction}"}
 
 
 @pytest.mark.parametrize("target", ["gfx90a", "gfx950"])

@@ -34,7 +34,7 @@ def copy_rows(x, out: pt.Out, width: pt.Const, masked: pt.Const):
         ("gfx942", 4, None, True),
         ("gfx942", 4, (-512, 1), False),
         ("gfx942", 2**21, None, False),
-        ("gfx1201", 4, None, False),
+        ("gfx1201", 4, None, True),
         ("sm_90", 4, None, False),
     ],
 )

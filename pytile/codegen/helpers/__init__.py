@@ -4,7 +4,10 @@ from collections.abc import Iterable
 
 from pytile.codegen.helpers import (
     amd,
+    amd_atomics,
+    amd_lanes,
     amd_numbers,
+    amd_transposed_loads,
     arithmetic,
     integers,
     memory,
@@ -26,14 +29,23 @@ def helpers_of(target: Target) -> list[Helper]:
             shared = [
                 each._replace(text=each.text + nvidia.FLOAT8_INSTRUCTIONS.get(each.names[0], "")) for each in shared
             ]
-        return [*nvidia.HELPERS, *nibbles.NVIDIA, *shared]
+        return [*nvidia.HELPERS, *nibbles.NVIDIA, *shared, memory.SHUFFLE]
     if target.has("transposed_lds_reads"):
         shared += transposed_reads.HELPERS
+    if target.has("transposed_loads"):
+        shared += amd_transposed_loads.HELPERS
     flags = buffer_flags(target.family)
     text = f"\nconstexpr int pt_buffer_flags = {flags:#010x};  // the last word of a buffer's descriptor\n"
-    own = [*amd.HELPERS, *amd_numbers.helpers(target), *nibbles.AMD, Helper(["pt_buffer_flags"], text)]
+    own = [
+        *amd.HELPERS,
+        *amd_numbers.helpers(target),
+        *amd_atomics.helpers(target),
+        *nibbles.AMD,
+        Helper(["pt_buffer_flags"], text),
+    ]
     replaced = {name for helper in own for name in helper.names}
-    return [*own, *(helper for helper in shared if replaced.isdisjoint(helper.names))]
+    kept = [helper for helper in shared if replaced.isdisjoint(helper.names)]
+    return [*own, *kept, *amd_lanes.helpers(target)]  # whose template must see every overload that it calls
 
 
 def prelude(target: Target, used: Iterable[str]) -> str:

@@ -9,17 +9,17 @@ MACROS = """
 #define PT_KERNEL(threads, waves) __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(waves)))
 #define PT_DEVICE __attribute__((device, always_inline, nodebug)) inline  // line tables name the caller's line
 #define PT_LDS extern __attribute__((shared, aligned(16)))
+#define PT_IN_GLOBAL __attribute__((address_space(1)))
 #define PT_IN_LDS __attribute__((address_space(3)))
 #endif
 """
 
-_NONTEMPORAL = 2  # the bit that is called "slc" or "nt", by architecture
 
-
-def _buffer_load(name: str, cache_bits: int) -> Helper:
+def _buffer_load(name: str, streams: bool) -> Helper:
+    cache_bits = "pt_load_once_bits" if streams else "0"
     return Helper(
         names=[name],
-        needs=["pt_buffer", "pt_buffer_offset", "pt_chunk"],
+        needs=["pt_buffer", "pt_buffer_offset", "pt_chunk", *([cache_bits] if streams else [])],
         text=f"""
 template <int BYTES> PT_DEVICE pt_chunk<BYTES> {name}(const char* tensor, int offset, bool inside = true, int shared = 0) {{
   const auto buffer = pt_buffer(tensor);
@@ -36,12 +36,22 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> {name}(const char* tensor, int of
     )
 
 
-def _hardware_atomic(name: str) -> Helper:
-    builtin = "__hip_atomic_exchange" if name == "exchange" else f"__hip_atomic_fetch_{name}"
+def _buffer_store(name: str, streams: bool) -> Helper:
+    cache_bits = "pt_store_once_bits" if streams else "0"
     return Helper(
-        names=[f"pt_hardware_{name}"],
+        names=[name],
+        needs=["pt_buffer", "pt_buffer_offset", "pt_chunk", "pt_hold_stored", *([cache_bits] if streams else [])],
         text=f"""
-template <class T> PT_DEVICE T pt_hardware_{name}(T* address, T x) {{ return {builtin}(address, x, __ATOMIC_RELAXED, /* agent */ 4); }}
+template <int BYTES> PT_DEVICE void {name}(pt_chunk<BYTES> chunk, char* tensor, int offset, bool inside = true, int shared = 0) {{
+  const auto buffer = pt_buffer(tensor);
+  const int at = pt_buffer_offset(offset, inside);
+  if constexpr (BYTES == 16) __builtin_amdgcn_raw_buffer_store_b128(chunk.word, buffer, at, shared, {cache_bits});
+  if constexpr (BYTES == 8) __builtin_amdgcn_raw_buffer_store_b64(chunk.word, buffer, at, shared, {cache_bits});
+  if constexpr (BYTES == 4) __builtin_amdgcn_raw_buffer_store_b32(chunk.word[0], buffer, at, shared, {cache_bits});
+  if constexpr (BYTES == 2) __builtin_amdgcn_raw_buffer_store_b16(chunk.word[0], buffer, at, shared, {cache_bits});
+  if constexpr (BYTES == 1) __builtin_amdgcn_raw_buffer_store_b8(chunk.word[0], buffer, at, shared, {cache_bits});
+  pt_hold_stored(chunk);
+}}
 """,
     )
 
@@ -219,6 +229,23 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_global_once(const char* t
 """,
     ),
     Helper(
+        names=["pt_store_global_once"],
+        needs=["pt_chunk", "pt_hold_stored"],
+        text="""
+// For data that will not be read soon, which the caches should evict first.
+template <int BYTES> PT_DEVICE void pt_store_global_once(pt_chunk<BYTES> chunk, char* tensor, long long offset, bool inside = true) {
+  if (!inside) return;
+  if constexpr (BYTES < 4) {
+    typedef __typeof__(chunk.word[0]) __attribute__((may_alias)) raw;
+    __builtin_nontemporal_store(chunk.word[0], (raw*)(tensor + offset));
+  } else {
+    __builtin_nontemporal_store(chunk.word, (decltype(&chunk.word))(tensor + offset));  // a vector may alias anything
+  }
+  pt_hold_stored(chunk);
+}
+""",
+    ),
+    Helper(
         names=["pt_write_global"],
         needs=["pt_chunk", "pt_hold_stored"],
         text="""
@@ -229,31 +256,6 @@ template <int BYTES> PT_DEVICE void pt_write_global(char* to, pt_chunk<BYTES> ch
 }
 """,
     ),
-    Helper(
-        names=["pt_compare_and_swap"],
-        text="""
-PT_DEVICE unsigned pt_compare_and_swap(unsigned* word, unsigned expected, unsigned wanted) {
-  __hip_atomic_compare_exchange_strong(word, &expected, wanted, __ATOMIC_RELAXED, __ATOMIC_RELAXED, /* agent */ 4);
-  return expected;
-}
-""",
-    ),
-    Helper(
-        names=["pt_fetch_add"],
-        text="""
-template <class T> PT_DEVICE void pt_fetch_add(T* address, T x) { __hip_atomic_fetch_add(address, x, __ATOMIC_RELAXED, /* agent */ 4); }
-""",
-    ),
-    *map(_hardware_atomic, ("add", "max", "min", "exchange", "and", "or", "xor")),
-    Helper(
-        names=["pt_hardware_swap_if"],
-        text="""
-template <class T> PT_DEVICE T pt_hardware_swap_if(T* address, T expected, T wanted) {
-  __hip_atomic_compare_exchange_strong(address, &expected, wanted, __ATOMIC_RELAXED, __ATOMIC_RELAXED, /* agent */ 4);
-  return expected;
-}
-""",
-    ),
     _fences("block", "workgroup"),
     _fences("device", "agent"),
     Helper(
@@ -261,12 +263,6 @@ template <class T> PT_DEVICE T pt_hardware_swap_if(T* address, T expected, T wan
         needs=["pt_address"],
         text="""
 PT_DEVICE char* pt_lds_pointer(pt_address address) { return address; }
-""",
-    ),
-    Helper(
-        names=["pt_read_lane"],
-        text="""
-PT_DEVICE unsigned pt_read_lane(unsigned bits, int lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, bits); }
 """,
     ),
     Helper(
@@ -297,26 +293,27 @@ PT_DEVICE auto pt_buffer(const char* tensor) { return __builtin_amdgcn_make_buff
 PT_DEVICE int pt_buffer_offset(int offset, bool inside) { return inside ? offset : 3 << 29; }
 """,
     ),
-    _buffer_load("pt_load_buffer", cache_bits=0),
-    _buffer_load("pt_load_buffer_once", cache_bits=_NONTEMPORAL),
-    _buffer_load_in_loop("pt_load_buffer"),
-    _buffer_load_in_loop("pt_load_buffer_once"),
     Helper(
-        names=["pt_store_buffer"],
-        needs=["pt_buffer", "pt_buffer_offset", "pt_chunk", "pt_hold_stored"],
+        names=["pt_load_once_bits", "pt_store_once_bits"],
         text="""
-template <int BYTES> PT_DEVICE void pt_store_buffer(pt_chunk<BYTES> chunk, char* tensor, int offset, bool inside = true, int shared = 0) {
-  const auto buffer = pt_buffer(tensor);
-  const int at = pt_buffer_offset(offset, inside);
-  if constexpr (BYTES == 16) __builtin_amdgcn_raw_buffer_store_b128(chunk.word, buffer, at, shared, 0);
-  if constexpr (BYTES == 8) __builtin_amdgcn_raw_buffer_store_b64(chunk.word, buffer, at, shared, 0);
-  if constexpr (BYTES == 4) __builtin_amdgcn_raw_buffer_store_b32(chunk.word[0], buffer, at, shared, 0);
-  if constexpr (BYTES == 2) __builtin_amdgcn_raw_buffer_store_b16(chunk.word[0], buffer, at, shared, 0);
-  if constexpr (BYTES == 1) __builtin_amdgcn_raw_buffer_store_b8(chunk.word[0], buffer, at, shared, 0);
-  pt_hold_stored(chunk);
-}
+// The cache bits that LLVM gives a nontemporal access through a pointer.
+#if defined(__GFX12__)
+constexpr int pt_load_once_bits = 1, pt_store_once_bits = 1;  // th:NT
+#elif defined(__GFX11__)
+constexpr int pt_load_once_bits = 6, pt_store_once_bits = 7;  // slc dlc, and glc
+#elif defined(__gfx90a__)
+constexpr int pt_load_once_bits = 3, pt_store_once_bits = 3;  // glc slc
+#else
+constexpr int pt_load_once_bits = 2, pt_store_once_bits = 2;  // nt
+#endif
 """,
     ),
+    _buffer_store("pt_store_buffer", streams=False),
+    _buffer_store("pt_store_buffer_once", streams=True),
+    _buffer_load("pt_load_buffer", streams=False),
+    _buffer_load("pt_load_buffer_once", streams=True),
+    _buffer_load_in_loop("pt_load_buffer"),
+    _buffer_load_in_loop("pt_load_buffer_once"),
     Helper(
         names=["pt_buffer_to_lds", "pt_async_copy"],
         needs=["pt_address", "pt_buffer_flags", "pt_buffer_offset", "pt_vector"],

@@ -175,15 +175,17 @@ template <class T> PT_DEVICE void pt_atomic_max(T x, char* tensor, long long off
     ),
     *_narrow_atomics("float16"),
     *_narrow_atomics("bfloat16"),
-    Helper(
-        names=["pt_shuffle"],
-        needs=["pt_each", "pt_read_lane", "pt_set_word", "pt_word"],
-        text="""
+]
+
+# AMD has exchanges of its own.
+SHUFFLE = Helper(
+    names=["pt_shuffle"],
+    needs=["pt_each", "pt_read_lane", "pt_set_word", "pt_word"],
+    text="""
 template <class T> PT_DEVICE T pt_shuffle(T value, int from_lane) {
   T result;
   pt_each(w, int(sizeof(T) / 4)) pt_set_word(&result, w, pt_read_lane(pt_word(&value, w), from_lane));
   return result;
 }
 """,
-    ),
-]
+)

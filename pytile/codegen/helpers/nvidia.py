@@ -233,6 +233,21 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_global_once(const char* t
 """,
     ),
     Helper(
+        names=["pt_store_global_once"],
+        needs=["pt_chunk"],
+        text="""
+// For data that will not be read soon, which the caches should evict first.
+template <int BYTES> PT_DEVICE void pt_store_global_once(pt_chunk<BYTES> chunk, char* tensor, long long offset, bool inside = true) {
+  char* to = tensor + offset;
+  if (inside) {
+    if constexpr (BYTES == 16) __stcs((uint4*)to, uint4{chunk.word[0], chunk.word[1], chunk.word[2], chunk.word[3]});
+    if constexpr (BYTES == 8) __stcs((uint2*)to, uint2{chunk.word[0], chunk.word[1]});
+    if constexpr (BYTES <= 4) __stcs((decltype(+chunk.word))to, chunk.word[0]);
+  }
+}
+""",
+    ),
+    Helper(
         names=["pt_write_global"],
         needs=["pt_chunk"],
         text="""

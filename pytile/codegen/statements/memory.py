@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pytile.codegen.expressions import is_packed
 from pytile.codegen.lines import Address, Item, Meaning, Text, call, statement
 from pytile.codegen.statements.printer import Printer, slot, statements_of
+from pytile.core.dtypes import I32
 from pytile.core.index import Index, same, saturated
 from pytile.ir import ops
 from pytile.ir.values import Access, LdsBuffer, Slot
@@ -12,8 +13,10 @@ from pytile.ir.values import Access, LdsBuffer, Slot
 
 def _space(access: Access) -> str:
     """The ending of the helper that makes this access."""
+    if access.form != "vector":
+        return access.form
     if isinstance(access.memory, LdsBuffer):
-        return "lds" if access.form == "vector" else access.form
+        return "lds"
     return "buffer" if access.buffered else "global"
 
 
@@ -53,10 +56,14 @@ def _store(op: ops.Store, printer: Printer) -> Sequence[Item]:
     access = op.access
     dtype = op.register.dtype
     if op.combine == "set":
-        function = f"pt_store_{_space(access)}"
+        function = f"pt_store_{_space(access)}_once" if access.streams_out else f"pt_store_{_space(access)}"
         value = f"pt_take<{access.vector_bytes}>({printer.names.of(op.register)}, {slot(access.count)})"
+    elif access.width == 2:
+        function = f"pt_{op.combine}_pair_{dtype.name}"
+        value = f"{printer.names.of(op.register)}[{slot(access.count)}]"
     else:
-        function = f"pt_{op.combine}_{dtype.name}" if is_packed(dtype) else f"pt_{op.combine}"
+        is_hardware_max = (op.combine, dtype, printer.target.vendor) == ("atomic_max", I32, "amd")
+        function = f"pt_{op.combine}_{dtype.name}" if is_packed(dtype) or is_hardware_max else f"pt_{op.combine}"
         value = printer.operand(Slot(op.register, slot(access.count)))
     return [statement(call(function, value, *place_arguments(access, printer, "write_offset")), access.count)]
 

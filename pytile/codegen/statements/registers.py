@@ -94,7 +94,12 @@ def _compute(op: ops.Compute, printer: Printer) -> Sequence[Item]:
 def _shuffle(op: ops.Shuffle, printer: Printer) -> Sequence[Item]:
     result, source = printer.names.of(op.result), printer.names.of(op.source)
     count = words(op.source.dtype, op.source.slots)
-    return [statement([f"{result}[{slot(count)}] = pt_shuffle({source}[{slot(count)}], lane ^ {op.lane_xor})"], count)]
+    own = f"{source}[{slot(count)}]"
+    if printer.target.vendor == "amd":
+        other = f"pt_exchange<{op.lane_xor}>({own}, lane)"
+    else:
+        other = f"pt_shuffle({own}, lane ^ {op.lane_xor})"
+    return [statement([f"{result}[{slot(count)}] = {other}"], count)]
 
 
 @statements_of.register(ops.TradeInQuads)

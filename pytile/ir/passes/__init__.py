@@ -3,6 +3,7 @@
 import attrs
 
 from pytile.ir.passes.addressing import use_buffers
+from pytile.ir.passes.atomics import pair_atomic_adds
 from pytile.ir.passes.barriers import drop_repeated_warp_barriers, order_global_memory
 from pytile.ir.passes.branches import keep_branches
 from pytile.ir.passes.coordinates import forward_coordinates
@@ -17,6 +18,7 @@ from pytile.ir.passes.quads import widen_stores_by_quads
 from pytile.ir.passes.repeats import load_repeats_once
 from pytile.ir.passes.roles import settle_roles
 from pytile.ir.passes.sharing import name_shared_parts
+from pytile.ir.passes.transposed_loads import transpose_loads
 from pytile.ir.passes.variables import forward_variables
 from pytile.ir.passes.vectorize import vectorize
 from pytile.ir.passes.waits import count_waits
@@ -38,6 +40,8 @@ def _lowered(launch: Launch, program: Program) -> Launch:
     body = branch_round_exits(body)
     body = widen_stores_by_quads(body, target)
     body = vectorize(body, target)
+    body = transpose_loads(body, target)
+    body = pair_atomic_adds(body, target)
     body = widen_directly(body, target)
     body = join_extremes(body, target)
     body = fuse_computes(body)

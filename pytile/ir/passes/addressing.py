@@ -29,7 +29,8 @@ _LEAST_MERGED_STORE_BYTES = 4
 
 
 def _fits_a_buffer(access: Access) -> bool:
-    return isinstance(access.memory, Tensor) and not access.memory.wide and not access.memory.reversed
+    memory = access.memory
+    return isinstance(memory, Tensor) and not memory.wide and not memory.reversed and access.form == "vector"
 
 
 def _scalar_part(access: Access, per_lane: set[Var]) -> Index:

@@ -60,6 +60,15 @@ class Locator:
         return Location(memory, base, pattern)
 
 
+def _deal_columns(named: np.ndarray, access: Access) -> np.ndarray:
+    """RDNA4's transposed loads: each 16 lanes name the halves of 8 rows, and lane c gets column c."""
+    threads, slots = named.shape
+    # With 16 bits, the first 8 lanes have the left halves. With 8 bits, the first 4 of every 8.
+    rows_together = 8 if access.memory.dtype.itemsize == 2 else 4
+    halves = named.reshape(threads // 16, 8 // rows_together, 2, rows_together, slots // 8, 8)
+    return halves.transpose(0, 2, 5, 4, 1, 3).reshape(threads, slots)  # [box, half, column, load, row]
+
+
 class GlobalPort:
     def __init__(self, origin: Origin, access: Access, machine: Machine, kind: Kind, means: str = "") -> None:
         assert isinstance(access.memory, Tensor)
@@ -79,7 +88,8 @@ class GlobalPort:
 
     def load(self, threads: Threads, finished_at: np.ndarray | None = None) -> np.ndarray:
         pattern, vectors = self._touch(threads, finished_at)
-        return gather(vectors, pattern.vectors, pattern.used_unless_all).view(self._access.memory.dtype)
+        named = gather(vectors, pattern.vectors, pattern.used_unless_all).view(self._access.memory.dtype)
+        return named if self._access.form == "vector" else _deal_columns(named, self._access)
 
     def store(self, threads: Threads, values: np.ndarray) -> None:
         pattern, vectors = self._touch(threads)
@@ -88,7 +98,9 @@ class GlobalPort:
     def update(self, threads: Threads, values: np.ndarray, combine: Combine) -> np.ndarray:
         """Returns the old values."""
         pattern, vectors = self._touch(threads)
-        return take_turns(vectors.view(values.dtype), pattern.vectors, pattern.used, values, combine)
+        width = pattern.width  # each element of a pair is an update of its own
+        where = (width * pattern.vectors[..., None] + np.arange(width)).reshape(values.shape)
+        return take_turns(vectors.view(values.dtype), where, pattern.used.repeat(width, 1), values, combine)
 
     def places(self, threads: Threads) -> Places:
         memory, base, pattern = self.locate(threads)
@@ -102,7 +114,9 @@ class GlobalPort:
         if pattern.is_empty:
             return pattern, np.zeros(1, vectors.dtype)
         if self._check_bounds:
-            self._check_bounds(threads, pattern.used)
+            is_dealt = self._access.form != "vector"
+            used = _deal_columns(pattern.used.repeat(pattern.width, 1), self._access) if is_dealt else pattern.used
+            self._check_bounds(threads, used)
         lowest = memory.zero + base + pattern.lowest
         if memory.needs_check(lowest, pattern.span):
             offsets, owners = pattern.element_offsets, pattern.element_threads

@@ -7,6 +7,7 @@
 #define PT_KERNEL(threads, waves) __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(waves)))
 #define PT_DEVICE __attribute__((device, always_inline, nodebug)) inline  // line tables name the caller's line
 #define PT_LDS extern __attribute__((shared, aligned(16)))
+#define PT_IN_GLOBAL __attribute__((address_space(1)))
 #define PT_IN_LDS __attribute__((address_space(3)))
 #endif
 
@@ -68,6 +69,41 @@ template <int BYTES> PT_DEVICE void pt_store_global(pt_chunk<BYTES> chunk, char*
 
 template <int BYTES> PT_DEVICE void pt_store_lds(pt_chunk<BYTES> chunk, char* __restrict__ to, bool inside = true) {
   pt_store_global(chunk, to, 0, inside);
+}
+
+constexpr int pt_buffer_flags = 0x31004000;  // the last word of a buffer's descriptor
+
+// A buffer spans 1 GiB. Masked lanes point past it, where loads give 0 and stores are dropped, so nothing branches.
+PT_DEVICE auto pt_buffer(const char* tensor) { return __builtin_amdgcn_make_buffer_rsrc((char*)tensor, 0, 1 << 30, pt_buffer_flags); }
+PT_DEVICE int pt_buffer_offset(int offset, bool inside) { return inside ? offset : 3 << 29; }
+
+template <int BYTES> PT_DEVICE void pt_store_buffer(pt_chunk<BYTES> chunk, char* tensor, int offset, bool inside = true, int shared = 0) {
+  const auto buffer = pt_buffer(tensor);
+  const int at = pt_buffer_offset(offset, inside);
+  if constexpr (BYTES == 16) __builtin_amdgcn_raw_buffer_store_b128(chunk.word, buffer, at, shared, 0);
+  if constexpr (BYTES == 8) __builtin_amdgcn_raw_buffer_store_b64(chunk.word, buffer, at, shared, 0);
+  if constexpr (BYTES == 4) __builtin_amdgcn_raw_buffer_store_b32(chunk.word[0], buffer, at, shared, 0);
+  if constexpr (BYTES == 2) __builtin_amdgcn_raw_buffer_store_b16(chunk.word[0], buffer, at, shared, 0);
+  if constexpr (BYTES == 1) __builtin_amdgcn_raw_buffer_store_b8(chunk.word[0], buffer, at, shared, 0);
+  pt_hold_stored(chunk);
+}
+
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer(const char* tensor, int offset, bool inside = true, int shared = 0) {
+  const auto buffer = pt_buffer(tensor);
+  const int at = pt_buffer_offset(offset, inside);
+  pt_chunk<BYTES> chunk;
+  if constexpr (BYTES == 16) chunk.word = __builtin_amdgcn_raw_buffer_load_b128(buffer, at, shared, 0);
+  if constexpr (BYTES == 8) chunk.word = __builtin_amdgcn_raw_buffer_load_b64(buffer, at, shared, 0);
+  if constexpr (BYTES == 4) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b32(buffer, at, shared, 0);
+  if constexpr (BYTES == 2) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b16(buffer, at, shared, 0);
+  if constexpr (BYTES == 1) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b8(buffer, at, shared, 0);
+  return chunk;
+}
+
+// The first mask points elsewhere than the second, so that the compiler keeps them apart, and hoists it.
+// No lane that is inside has a shared offset of 1 GiB, and a greater one could wrap the others round.
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer_in_loop(const char* tensor, int offset, bool inside_always, bool inside_now, int shared) {
+  return pt_load_buffer<BYTES>(tensor, inside_always ? offset : 5 << 28, inside_now, shared & ((1 << 30) - 1));
 }
 
 // A fence brings these waits, but LLVM drops them at the top of a loop if nothing is pending in the first round.
@@ -206,10 +242,10 @@ void pytile_conv_forward(
   const auto x_coordinate2 = pt_function_of(i) { return pt_mod(pt_div(x_coordinate + 32 * i, 28), 28); };
   const auto x_offset = pt_function_of(i) { return 16 * (lane & 3) + 3584 * x_coordinate2(i) + 128 * x_coordinate1(i)
       + 100352 * pt_div(8 * warp + m0_0 + 32 * i, 784); };
-  pt_each(i, 2) pt_put(x_0, i, pt_load_global<16>(x_ptr, x_offset(i) - 3712, ((0 < x_coordinate2(i)) & (0 < x_coordinate1(i))) & x_inside(i)));
+  pt_each(i, 2) pt_put(x_0, i, pt_load_buffer<16>(x_ptr, x_offset(i) - 3712, ((0 < x_coordinate2(i)) & (0 < x_coordinate1(i))) & x_inside(i)));
   unsigned w_0[8] = {};  // 16 x float16
   const int w_offset = 9216 * warp + 16 * (lane & 3) + 1152 * (lane >> 2) + 1152 * n0_0;
-  pt_each(i, 2) pt_put(w_0, i, pt_load_global<16>(w_ptr, w_offset + 36864 * i, n0_0 < 64));
+  pt_each(i, 2) pt_put(w_0, i, pt_load_buffer<16>(w_ptr, w_offset + 36864 * i, n0_0 < 64));
   const int a_b_lds_write_offset = 512 * warp + 16 * ((4 * ((lane >> 2) & 1) + (lane & 3)) ^ (4 * (warp & 1) + (lane >> 3))) + 128 * (lane >> 3);
   pt_each(i, 2) pt_store_lds(pt_take<16>(x_0, i), a_lds + (a_b_lds_write_offset + 2048 * i));  // LDS write #1
   pt_each(i, 2) pt_store_lds(pt_take<16>(w_0, i), b_lds + (a_b_lds_write_offset + 2048 * i));  // LDS write #2
@@ -227,9 +263,9 @@ void pytile_conv_forward(
     const auto x_offset1 = pt_function_of(i) { return x_offset(i) + 128 * x_coordinate3 + 64 * (prefetched_0 & 1) + 3584 * pt_div(prefetched_0, 6); };
     const auto x_inside1 = pt_function_of(i) { return (((x_coordinate1(i) + x_coordinate3 < 29) & (0 < x_coordinate1(i) + x_coordinate3))
         & ((x_coordinate4(i) < 29) & (0 < x_coordinate4(i)))) & x_inside(i); };
-    pt_each(i, 2) pt_put(x_1, i, pt_load_global<16>(x_ptr, x_offset1(i) - 3712, x_inside1(i)));
+    pt_each(i, 2) pt_put(x_1, i, pt_load_buffer<16>(x_ptr, x_offset1(i) - 3712, x_inside1(i)));
     unsigned w_1[8] = {};  // 16 x float16
-    pt_each(i, 2) pt_put(w_1, i, pt_load_global<16>(w_ptr, w_offset + 64 * prefetched_0 + 36864 * i, n0_0 < 64));
+    pt_each(i, 2) pt_put(w_1, i, pt_load_buffer_in_loop<16>(w_ptr, w_offset + 36864 * i, n0_0 < 64, 1, 64 * prefetched_0));
     pt_block_sync();  // barrier #3
     unsigned a_0[16] = {};  // 32 x float16
     pt_each(i, 4) pt_put(a_0, i, pt_load_lds<16>(a_lds + (a_lds_read_offset(i) + 2048 * (i >> 1))));  // LDS read #4
@@ -272,7 +308,7 @@ void pytile_conv_forward(
 
   // StoreOp
   const int out_offset = 512 * warp + 16 * (lane & 7) + 128 * (lane >> 3) + 128 * m0_0 + 2 * n0_0;
-  pt_each(i, 2) pt_store_global(pt_take<16>(c_0, i), out_ptr, out_offset + 2048 * i, (n0_0 < 64) & (m0_0 + 16 * i < 784 * batch_arg));
+  pt_each(i, 2) pt_store_buffer(pt_take<16>(c_0, i), out_ptr, out_offset + 2048 * i, (n0_0 < 64) & (m0_0 + 16 * i < 784 * batch_arg));
 
   // MoveWindowsOp
 
@@ -292,7 +328,7 @@ void pytile_conv_forward(
   pt_each(i, 2) pt_put(c_1, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 2304 * i)));  // LDS read #19
 
   // StoreOp
-  pt_each(i, 2) pt_store_global(pt_take<16>(c_1, i), out_ptr, out_offset + 2048 * i + 4096, (n0_0 < 64) & (m0_0 + 16 * i + 32 < 784 * batch_arg));
+  pt_each(i, 2) pt_store_buffer(pt_take<16>(c_1, i), out_ptr, out_offset + 2048 * i + 4096, (n0_0 < 64) & (m0_0 + 16 * i + 32 < 784 * batch_arg));
 
   // MoveWindowsOp
 }

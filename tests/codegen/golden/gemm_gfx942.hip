@@ -7,6 +7,7 @@
 #define PT_KERNEL(threads, waves) __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(waves)))
 #define PT_DEVICE __attribute__((device, always_inline, nodebug)) inline  // line tables name the caller's line
 #define PT_LDS extern __attribute__((shared, aligned(16)))
+#define PT_IN_GLOBAL __attribute__((address_space(1)))
 #define PT_IN_LDS __attribute__((address_space(3)))
 #endif
 
@@ -76,6 +77,17 @@ constexpr int pt_buffer_flags = 0x00020000;  // the last word of a buffer's desc
 PT_DEVICE auto pt_buffer(const char* tensor) { return __builtin_amdgcn_make_buffer_rsrc((char*)tensor, 0, 1 << 30, pt_buffer_flags); }
 PT_DEVICE int pt_buffer_offset(int offset, bool inside) { return inside ? offset : 3 << 29; }
 
+template <int BYTES> PT_DEVICE void pt_store_buffer(pt_chunk<BYTES> chunk, char* tensor, int offset, bool inside = true, int shared = 0) {
+  const auto buffer = pt_buffer(tensor);
+  const int at = pt_buffer_offset(offset, inside);
+  if constexpr (BYTES == 16) __builtin_amdgcn_raw_buffer_store_b128(chunk.word, buffer, at, shared, 0);
+  if constexpr (BYTES == 8) __builtin_amdgcn_raw_buffer_store_b64(chunk.word, buffer, at, shared, 0);
+  if constexpr (BYTES == 4) __builtin_amdgcn_raw_buffer_store_b32(chunk.word[0], buffer, at, shared, 0);
+  if constexpr (BYTES == 2) __builtin_amdgcn_raw_buffer_store_b16(chunk.word[0], buffer, at, shared, 0);
+  if constexpr (BYTES == 1) __builtin_amdgcn_raw_buffer_store_b8(chunk.word[0], buffer, at, shared, 0);
+  pt_hold_stored(chunk);
+}
+
 template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer(const char* tensor, int offset, bool inside = true, int shared = 0) {
   const auto buffer = pt_buffer(tensor);
   const int at = pt_buffer_offset(offset, inside);
@@ -92,17 +104,6 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer(const char* tensor
 // No lane that is inside has a shared offset of 1 GiB, and a greater one could wrap the others round.
 template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer_in_loop(const char* tensor, int offset, bool inside_always, bool inside_now, int shared) {
   return pt_load_buffer<BYTES>(tensor, inside_always ? offset : 5 << 28, inside_now, shared & ((1 << 30) - 1));
-}
-
-template <int BYTES> PT_DEVICE void pt_store_buffer(pt_chunk<BYTES> chunk, char* tensor, int offset, bool inside = true, int shared = 0) {
-  const auto buffer = pt_buffer(tensor);
-  const int at = pt_buffer_offset(offset, inside);
-  if constexpr (BYTES == 16) __builtin_amdgcn_raw_buffer_store_b128(chunk.word, buffer, at, shared, 0);
-  if constexpr (BYTES == 8) __builtin_amdgcn_raw_buffer_store_b64(chunk.word, buffer, at, shared, 0);
-  if constexpr (BYTES == 4) __builtin_amdgcn_raw_buffer_store_b32(chunk.word[0], buffer, at, shared, 0);
-  if constexpr (BYTES == 2) __builtin_amdgcn_raw_buffer_store_b16(chunk.word[0], buffer, at, shared, 0);
-  if constexpr (BYTES == 1) __builtin_amdgcn_raw_buffer_store_b8(chunk.word[0], buffer, at, shared, 0);
-  pt_hold_stored(chunk);
 }
 
 // A fence brings these waits, but LLVM drops them at the top of a loop if nothing is pending in the first round.

@@ -7,6 +7,7 @@
 #define PT_KERNEL(threads, waves) __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(waves)))
 #define PT_DEVICE __attribute__((device, always_inline, nodebug)) inline  // line tables name the caller's line
 #define PT_LDS extern __attribute__((shared, aligned(16)))
+#define PT_IN_GLOBAL __attribute__((address_space(1)))
 #define PT_IN_LDS __attribute__((address_space(3)))
 #endif
 
@@ -32,24 +33,6 @@ template <int BYTES> struct pt_chunk { pt_vector<unsigned, BYTES / 4> word; };
 template <> struct pt_chunk<2> { unsigned short word[1]; };
 template <> struct pt_chunk<1> { unsigned char word[1]; };
 
-template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer(const char* tensor, int offset, bool inside = true, int shared = 0) {
-  const auto buffer = pt_buffer(tensor);
-  const int at = pt_buffer_offset(offset, inside);
-  pt_chunk<BYTES> chunk;
-  if constexpr (BYTES == 16) chunk.word = __builtin_amdgcn_raw_buffer_load_b128(buffer, at, shared, 0);
-  if constexpr (BYTES == 8) chunk.word = __builtin_amdgcn_raw_buffer_load_b64(buffer, at, shared, 0);
-  if constexpr (BYTES == 4) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b32(buffer, at, shared, 0);
-  if constexpr (BYTES == 2) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b16(buffer, at, shared, 0);
-  if constexpr (BYTES == 1) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b8(buffer, at, shared, 0);
-  return chunk;
-}
-
-// The first mask points elsewhere than the second, so that the compiler keeps them apart, and hoists it.
-// No lane that is inside has a shared offset of 1 GiB, and a greater one could wrap the others round.
-template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer_in_loop(const char* tensor, int offset, bool inside_always, bool inside_now, int shared) {
-  return pt_load_buffer<BYTES>(tensor, inside_always ? offset : 5 << 28, inside_now, shared & ((1 << 30) - 1));
-}
-
 // A store of over 8 bytes reads its data late. PT_CAUTIOUS keeps the data for two wait states, and stores from merging.
 template <int BYTES> PT_DEVICE void pt_hold_stored(pt_chunk<BYTES> chunk) {
 #ifdef PT_CAUTIOUS
@@ -67,6 +50,24 @@ template <int BYTES> PT_DEVICE void pt_store_buffer(pt_chunk<BYTES> chunk, char*
   if constexpr (BYTES == 2) __builtin_amdgcn_raw_buffer_store_b16(chunk.word[0], buffer, at, shared, 0);
   if constexpr (BYTES == 1) __builtin_amdgcn_raw_buffer_store_b8(chunk.word[0], buffer, at, shared, 0);
   pt_hold_stored(chunk);
+}
+
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer(const char* tensor, int offset, bool inside = true, int shared = 0) {
+  const auto buffer = pt_buffer(tensor);
+  const int at = pt_buffer_offset(offset, inside);
+  pt_chunk<BYTES> chunk;
+  if constexpr (BYTES == 16) chunk.word = __builtin_amdgcn_raw_buffer_load_b128(buffer, at, shared, 0);
+  if constexpr (BYTES == 8) chunk.word = __builtin_amdgcn_raw_buffer_load_b64(buffer, at, shared, 0);
+  if constexpr (BYTES == 4) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b32(buffer, at, shared, 0);
+  if constexpr (BYTES == 2) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b16(buffer, at, shared, 0);
+  if constexpr (BYTES == 1) chunk.word[0] = __builtin_amdgcn_raw_buffer_load_b8(buffer, at, shared, 0);
+  return chunk;
+}
+
+// The first mask points elsewhere than the second, so that the compiler keeps them apart, and hoists it.
+// No lane that is inside has a shared offset of 1 GiB, and a greater one could wrap the others round.
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_buffer_in_loop(const char* tensor, int offset, bool inside_always, bool inside_now, int shared) {
+  return pt_load_buffer<BYTES>(tensor, inside_always ? offset : 5 << 28, inside_now, shared & ((1 << 30) - 1));
 }
 
 PT_DEVICE float pt_from_float16(unsigned bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }
