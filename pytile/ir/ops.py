@@ -269,13 +269,18 @@ class BulkStore(Op):
 
 @attrs.frozen(eq=False)
 class Mma(Op):
-    """Slots hold the instruction's fragments in row-major order: a [m, k], b [n, k] and the accumulator [m, n]."""
+    """Slots hold the instruction's fragments in row-major order: a [m, k], b [n, k] and the accumulator [m, n].
+
+    A "microscaled" instruction takes the bytes of its operands' codes, and `exponents` in e8m0: for each fragment of
+    a, and of b, one slot.
+    """
 
     accumulator: Register
     a: Register
     b: Register
     instruction: MatrixInstruction
     repeats: tuple[int, int, int]  # along m, n and k
+    exponents: tuple[Register, ...] = ()
 
 
 @attrs.frozen(eq=False)

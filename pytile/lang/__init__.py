@@ -75,6 +75,7 @@ from pytile.lang.math import (
     tanh,
     where,
 )
+from pytile.lang.microscaled_gemm import MicroscaledGemm
 from pytile.lang.philox import random
 from pytile.lang.pipelining import pipelined
 from pytile.lang.portable_gemm import make_gemm
@@ -145,6 +146,7 @@ __all__ = [
     "Index",
     "IndexVariable",
     "Mbarriers",
+    "MicroscaledGemm",
     "Ring",
     "Separated",
     "StridedCopy",

@@ -51,7 +51,7 @@ def check_precision(precision: object, dtype: dtypes.DType) -> None:
         refuse(f"precision='tf32' is for float32 operands, and these are {dtype}; leave it out.")
 
 
-class _Tiling(NamedTuple):
+class Tiling(NamedTuple):
     """How a block tile is dealt to warps and to instructions. A *side* is an axis of c: 0 for m, and 1 for n."""
 
     block_tile: Sequence[int]
@@ -81,23 +81,57 @@ class _Tiling(NamedTuple):
         """Of a, for side 0, or of b."""
         instruction = self.instruction
         block_k, warp_k, native_k = self.block_tile[2], self.warp_tile[2], instruction.shape[2]
-        _, lane, slot = digits_of(instruction.a if side == self.sides[0] else instruction.b)
-        warp = [Digit(count) for count in self.warps]
-        warp[side] = Digit(self.warps[side], 0, self.warp_tile[side])
-        if instruction.family in ("mfma", "wmma"):
+        fragment = instruction.a if side == self.sides[0] else instruction.b
+        if instruction.family in ("mfma", "wmma") and instruction.formats is None:
             # A product does not care in which order a and b both list k, so each lane takes one long run.
             run = warp_k // native_k * instruction.a.slots
-            lane = tuple(digit._replace(stride=run) if digit.axis == 1 else digit for digit in lane)
-            along_k = [Digit(block_k // warp_k, 1, warp_k), Digit(run, 1, 1)]
-        else:
-            along_k = [Digit(block_k // native_k, 1, native_k), *slot]
-        return TileDistribution((self.block_tile[side], block_k), warp, lane, [*self._repeat_digits(side, 0), *along_k])
+            lane = [digit._replace(stride=run) if digit.axis == 1 else digit for digit in digits_of(fragment)[1]]
+            fragment = TileDistribution((fragment.lengths[0], warp_k), (), lane, [Digit(run, 1, 1)])
+        return self.repeated(side, fragment, block_k)
+
+    def repeated(self, side: int, fragment: TileDistribution, columns: int) -> TileDistribution:
+        """Of a tile that has a side's rows, and is made of such fragments."""
+        _, lane, slot = digits_of(fragment)
+        warp = [Digit(count) for count in self.warps]
+        warp[side] = Digit(self.warps[side], 0, self.warp_tile[side])
+        repeats = [*self._repeat_digits(side, 0), Digit(columns // fragment.lengths[1], 1, fragment.lengths[1])]
+        return TileDistribution((self.block_tile[side], columns), warp, lane, [*repeats, *slot])
 
     def accumulator(self) -> TileDistribution:
         _, lane, slot = digits_of(self.instruction.c.transposed() if self.transposed else self.instruction.c)
         warp = [Digit(self.warps[side], side, self.warp_tile[side]) for side in (0, 1)]
         repeats = [digit for side in self.sides for digit in self._repeat_digits(side, side)]
         return TileDistribution(self.block_tile[:2], warp, lane, [*repeats, *slot])
+
+
+def make_tiling(
+    block_tile: Sequence[int],
+    dtype: dtypes.DType,
+    choices: Sequence[MatrixInstruction],
+    block_warps: Sequence[int] | None,
+    warp_tile: Sequence[int] | None,
+    transpose_c: bool | None,
+) -> Tiling:
+    """Fills in what is left open, and refuses what does not fit."""
+    target = kernel().target
+    is_triple = isinstance(block_tile, Sequence) and len(block_tile) == 3
+    if not is_triple or not all(is_int(length) and length > 0 for length in block_tile):
+        refuse(f"a BlockGemm's block tile is {block_tile}; give three positive constants, for m, n and k.")
+    warp_tile = warp_tile or _default_warp_tile(choices)
+    stacked = math.gcd(kernel().warps, block_tile[0] // warp_tile[0])
+    block_warps = block_warps or (stacked, kernel().warps // stacked)
+    if transpose_c is None:
+        transpose_c = target.vendor == "amd"
+    instruction = _find_instruction(choices, warp_tile, transpose_c)
+    if instruction is None:
+        shapes = [i.shape for i in choices] or f"for {dtypes.names(target.operand_dtypes)}"
+        refuse(f"the warp tile {tuple(warp_tile)} of {dtype} is no multiple of {target}'s instructions, {shapes}.")
+    warps = (*block_warps[:2], 1)
+    if any(size % (count * part) for size, count, part in zip(block_tile, warps, warp_tile)):
+        refuse(
+            f"the block tile {tuple(block_tile)} is no multiple of {warps} warps x the warp tile {tuple(warp_tile)}."
+        )
+    return Tiling(block_tile, warps[:2], warp_tile, instruction, transpose_c)
 
 
 class BlockGemm:
@@ -122,30 +156,10 @@ class BlockGemm:
     ) -> None:
         target = kernel().target
         self.dtype = dtypes.element_type(dtype)
-        is_triple = isinstance(block_tile, Sequence) and len(block_tile) == 3
-        if not is_triple or not all(is_int(length) and length > 0 for length in block_tile):
-            refuse(f"a BlockGemm's block tile is {block_tile}; give three positive constants, for m, n and k.")
         check_precision(precision, self.dtype)
         self.precision = precision_on(target, precision)
         choices = instructions(target, self.dtype, self.precision)
-        warp_tile = warp_tile or _default_warp_tile(choices)
-        stacked = math.gcd(kernel().warps, block_tile[0] // warp_tile[0])
-        block_warps = block_warps or (stacked, kernel().warps // stacked)
-        if transpose_c is None:
-            transpose_c = target.vendor == "amd"
-        instruction = _find_instruction(choices, warp_tile, transpose_c)
-        if instruction is None:
-            shapes = [i.shape for i in choices] or f"for {dtypes.names(target.operand_dtypes)}"
-            refuse(
-                f"the warp tile {tuple(warp_tile)} of {self.dtype} is no multiple of {target}'s instructions, {shapes}."
-            )
-        warps = (*block_warps[:2], 1)
-        if any(size % (count * part) for size, count, part in zip(block_tile, warps, warp_tile)):
-            refuse(
-                f"the block tile {tuple(block_tile)} is no multiple of {warps} warps x the warp tile "
-                f"{tuple(warp_tile)}."
-            )
-        self._tiling = _Tiling(block_tile, warps[:2], warp_tile, instruction, transpose_c)
+        self._tiling = make_tiling(block_tile, self.dtype, choices, block_warps, warp_tile, transpose_c)
         self.a_distribution = self._tiling.operand(0)
         self.b_distribution = self._tiling.operand(1)
         self.c_distribution = self._tiling.accumulator()

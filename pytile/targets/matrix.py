@@ -2,7 +2,7 @@
 
 import attrs
 
-from pytile.core.dtypes import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F16, F32, I8, DType, arithmetic_type
+from pytile.core.dtypes import BF16, E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F16, F32, I8, DType, arithmetic_type
 from pytile.layout.distribution import Digit, TileDistribution
 
 
@@ -18,7 +18,9 @@ class MatrixInstruction:
     c: TileDistribution
     operand_type: str = ""  # the element of the vectors that AMD's builtin takes
     flushes_subnormals: bool = False  # to zero: those of `a` and `b`, and those of `c` on the way in and out
-    precision: str = "exact"  # or "tf32", which ignores the low 13 bits of `a` and `b`
+    # Or "tf32", which ignores the low 13 bits of `a` and `b`; or "microscaled", which takes an exponent for each block.
+    precision: str = "exact"
+    formats: tuple[DType, DType] | None = None  # of `a` and of `b`, where the instruction is told them
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -50,6 +52,39 @@ def _mfma_pair(name: str, dtype: DType, k: int, operand_type: str) -> tuple[Matr
 
 def _mfma_float8(e4m3: DType, e5m2: DType) -> tuple[MatrixInstruction, ...]:
     return _mfma_pair("mfma_f32_{}_fp8_fp8", e4m3, 16, "long") + _mfma_pair("mfma_f32_{}_bf8_bf8", e5m2, 16, "long")
+
+
+# ---- gfx950's instruction for floats of 8 bits and fewer, which can scale each block along k by a power of two ----
+
+MICROSCALED_BLOCK = 32  # elements along k
+FORMAT_NUMBERS = {E4M3: 0, E5M2: 1, E2M1: 4}
+
+
+def _small_float_operand(dtype: DType, size: int) -> TileDistribution:
+    """The lanes of a row take 16 bytes each in turn. So with 8 bits, a lane's two runs lie in two blocks."""
+    groups = 64 // size
+    run = 32 if dtype == E2M1 else 16
+    slot = [Digit(MICROSCALED_BLOCK // run, 1, groups * run), Digit(run, 1, 1)]
+    return _warp_map((size, groups * MICROSCALED_BLOCK), [Digit(groups, 1, run), Digit(size, 0, 1)], slot)
+
+
+def with_formats(instruction: MatrixInstruction, of_a: DType, of_b: DType) -> MatrixInstruction:
+    a, b = (_small_float_operand(dtype, instruction.shape[0]) for dtype in (of_a, of_b))
+    return attrs.evolve(instruction, a=a, b=b, formats=(of_a, of_b))
+
+
+def exponent_map(instruction: MatrixInstruction) -> TileDistribution:
+    """Of either operand's [row, block]. Each lane supplies one, whichever blocks its own elements lie in."""
+    size = instruction.shape[0]
+    return _warp_map((size, 64 // size), [Digit(64 // size, 1, 1), Digit(size, 0, 1)], [])
+
+
+def _mfma_small_floats(dtype: DType, precision: str) -> tuple[MatrixInstruction, ...]:
+    pair = _mfma_pair("mfma_scale_f32_{}_f8f6f4", dtype, 64, "int")
+    return tuple(with_formats(attrs.evolve(mfma, precision=precision), dtype, dtype) for mfma in pair)
+
+
+# ---- WMMA, and NVIDIA's instructions ----
 
 
 def _wmma_gfx11(name: str, dtype: DType, operand_type: str) -> MatrixInstruction:
@@ -133,9 +168,13 @@ CDNA4 = (
     *_mfma_pair("mfma_f32_{}_f16", F16, 16, "_Float16"),
     *_mfma_pair("mfma_f32_{}_bf16", BF16, 16, "__bf16"),
     *_mfma_pair("mfma_i32_{}_i8", I8, 32, "int"),
+    *_mfma_small_floats(E4M3, "exact"),
+    *_mfma_small_floats(E5M2, "exact"),
     *_CDNA,
     *_CDNA3_INT8,
     *_mfma_float8(E4M3, E5M2),
+    *_mfma_small_floats(E4M3, "microscaled"),
+    *_mfma_small_floats(E5M2, "microscaled"),
 )
 _WMMA = (("f32_16x16x16_f16", F16, "_Float16"), ("f32_16x16x16_bf16", BF16, "short"), ("i32_16x16x16_iu8", I8, "int"))
 RDNA3 = (*(_wmma_gfx11(*row) for row in _WMMA), *_FMAS)

@@ -30,7 +30,7 @@ constexpr int MOST_THREADS = 1024, STACK_BYTES = (256 << 10) + 192, MOST_COPIES 
 constexpr char POISON = char(0xff);  // NaN in every float type but FNUZ, where it is the most negative number
 
 #define HOST_RECORD(form, name, targets, size, depth, element, ...) {#name, targets, size, depth, element},
-const Instruction INSTRUCTIONS[] = {HOST_INSTRUCTIONS(HOST_RECORD)};
+const Instruction INSTRUCTIONS[] = {HOST_INSTRUCTIONS(HOST_RECORD) HOST_SCALED_INSTRUCTIONS(HOST_RECORD)};
 
 // Lanes that wait for different things have diverged, and the earliest in this list goes first.
 enum State { READY, COPY, FIRST_LANE, PERMUTE, WAIT, WAVE_BARRIER, MATRIX, BLOCK_BARRIER, FINISHED };
@@ -91,17 +91,41 @@ float decode(Element element, const void* operand, int slot) {
     case F16: return ((const _Float16*)operand)[slot];
     case BF16: return __builtin_bit_cast(float, unsigned(((const unsigned short*)operand)[slot]) << 16);
     case I8: return ((const signed char*)operand)[slot];
+    case FP4: {
+      constexpr float MAGNITUDES[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+      const unsigned code = ((const unsigned char*)operand)[slot / 2] >> slot % 2 * 4;
+      return code & 8 ? -MAGNITUDES[code & 7] : MAGNITUDES[code & 7];
+    }
     default: return decode_float8(((const unsigned char*)operand)[slot], element == FP8 ? 3 : 2, launch.target == gfx942);
+  }
+}
+
+// Puts a lane's elements of one operand in its row, each times the scale of its block.
+void put_scaled(const Instruction& it, const Thread* lanes, int lane, const void* Thread::*which, double* row) {
+  const auto& own = *(const ScaledOperand*)(lanes[lane].*which);
+  if (own.format != 0 && own.format != 1 && own.format != 4) fail("the format %d of %s is not modelled", own.format, it.name);
+  const Element element = own.format == 0 ? FP8 : own.format == 1 ? BF8 : FP4;
+  for (int slot = 0; slot < 32; ++slot) {
+    const int k = element == FP4 ? it.k_of_nibble(lane, slot) : it.k(lane, slot);
+    const long exponent = ((const ScaledOperand*)(lanes[it.scaling_lane(lane % it.size, k)].*which))->exponent;
+    const double scale = exponent == 255 ? __builtin_nan("") : __builtin_bit_cast(double, (exponent - 127 + 1023) << 52);
+    row[k] = decode(element, &own.codes, slot) * scale;
   }
 }
 
 void multiply_wave(Thread* lanes) {
   const Instruction& it = INSTRUCTIONS[lanes->selector];
   if (!(it.targets & launch.target)) fail("this target has no %s", it.name);
-  float a[32][64], b[32][64];
+  for (int lane = 0; lane < it.lanes(); ++lane)
+    if (lanes[lane].state != MATRIX || lanes[lane].selector != lanes->selector) fail("lane %d does not reach %s", lane, it.name);
+  double a[32][128], b[32][128];
   for (int lane = 0; lane < it.lanes(); ++lane) {
     const Thread& own = lanes[lane];
-    if (own.state != MATRIX || own.selector != lanes->selector) fail("lane %d does not reach %s", lane, it.name);
+    if (it.element == AS_TOLD) {
+      put_scaled(it, lanes, lane, &Thread::a, a[lane % it.size]);
+      put_scaled(it, lanes, lane, &Thread::b, b[lane % it.size]);
+      continue;
+    }
     if (it.targets == gfx1100 && lane >= 16) {
       const int bytes = it.element == I8 ? 16 : 32;
       if (__builtin_memcmp(own.a, lanes[lane - 16].a, bytes) || __builtin_memcmp(own.b, lanes[lane - 16].b, bytes))
@@ -115,9 +139,9 @@ void multiply_wave(Thread* lanes) {
   }
   for (int lane = 0; lane < it.lanes(); ++lane) {
     for (int slot = 0, slots = it.sum_slots(); slot < slots; ++slot) {
-      const float *row = a[it.row(lane, slot)], *column = b[lane % it.size];
+      const double *row = a[it.row(lane, slot)], *column = b[lane % it.size];
       double sum = 0;
-      for (int k = 0; k < it.depth; ++k) sum += double(row[k]) * column[k];
+      for (int k = 0; k < it.depth; ++k) sum += row[k] * column[k];
       if (it.element == I8) ((unsigned*)lanes[lane].sums)[slot] += int(sum);
       else {
         float& total = ((float*)lanes[lane].sums)[slot];
@@ -285,12 +309,12 @@ extern "C" const char* host_launch(const Launch* given) {
 }
 
 // For checking the lane maps: fills in each lane's k and rows, and returns the name, or null after the last.
-extern "C" const char* host_describe(int opcode, int* facts, int (*k)[16], int (*rows)[16]) {
+extern "C" const char* host_describe(int opcode, int* facts, int (*k)[32], int (*rows)[32]) {
   if (opcode >= OPCODES) return nullptr;
   const Instruction& it = INSTRUCTIONS[opcode];
   facts[0] = it.targets, facts[1] = it.size, facts[2] = it.lanes(), facts[3] = it.operand_slots(), facts[4] = it.sum_slots();
   for (int lane = 0; lane < it.lanes(); ++lane)
-    for (int slot = 0; slot < 16; ++slot) k[lane][slot] = it.k(lane, slot), rows[lane][slot] = it.row(lane, slot);
+    for (int slot = 0; slot < 32; ++slot) k[lane][slot] = it.k(lane, slot), rows[lane][slot] = it.row(lane, slot);
   return it.name;
 }
 

@@ -5,7 +5,7 @@ namespace host {
 
 enum Target { gfx90a = 1, gfx942 = 2, gfx950 = 4, gfx1100 = 8, gfx1201 = 16 };
 constexpr int CDNA3_ON = gfx942 | gfx950, CDNA = gfx90a | CDNA3_ON;
-enum Element { F32, XF32, F16, BF16, I8, FP8, BF8 };
+enum Element { F32, XF32, F16, BF16, I8, FP8, BF8, FP4, AS_TOLD };
 template <class T, int N> using V = T __attribute__((ext_vector_type(N)));
 using half4 = V<_Float16, 4>; using half8 = V<_Float16, 8>; using half16 = V<_Float16, 16>;
 using short4 = V<short, 4>; using short8 = V<short, 8>; using short16 = V<short, 16>; using brain8 = V<__bf16, 8>;
@@ -45,6 +45,11 @@ using float2 = V<float, 2>; using float4 = V<float, 4>; using float8 = V<float, 
   X(WMMA, wmma_f32_16x16x16_fp8_fp8_w32_gfx12, gfx1201, 16, 16, FP8, int2, float8) \
   X(WMMA, wmma_f32_16x16x16_bf8_bf8_w32_gfx12, gfx1201, 16, 16, BF8, int2, float8)
 
+// These are told each operand's format, and take an exponent for each 32 along k.
+#define HOST_SCALED_INSTRUCTIONS(X) \
+  X(SCALED, mfma_scale_f32_32x32x64_f8f6f4, gfx950, 32, 64, AS_TOLD, int8, float16) \
+  X(SCALED, mfma_scale_f32_16x16x128_f8f6f4, gfx950, 16, 128, AS_TOLD, int8, float4)
+
 struct Instruction {
   const char* name;
   int targets, size, depth;
@@ -69,9 +74,17 @@ struct Instruction {
   // A lane's slot holds A[lane % size][k] and B[k][lane % size].
   int k(int lane, int slot) const {
     if (targets == gfx1100) return slot;
+    // Four registers hold a run of the first half of k, and the other four the same run of the second half.
+    if (element == AS_TOLD) return slot / 16 * (depth / 2) + lane / size * 16 + slot % 16;
     if (targets == gfx1201 && (element == F16 || element == BF16)) return slot / 4 * 8 + lane / 16 * 4 + slot % 4;
     return lane / size * operand_slots() + slot;
   }
+
+  // Codes of 4 bits fill only the first four registers, with one run.
+  int k_of_nibble(int lane, int slot) const { return lane / size * 32 + slot; }
+
+  // The lane whose exponent scales this element.
+  int scaling_lane(int row, int k) const { return k / 32 * size + row; }
 
   // A lane's slot holds C[row][lane % size].
   int row(int lane, int slot) const {
@@ -83,6 +96,6 @@ struct Instruction {
 };
 
 #define HOST_NUMBER(form, name, ...) name,
-enum Opcode { HOST_INSTRUCTIONS(HOST_NUMBER) OPCODES };
+enum Opcode { HOST_INSTRUCTIONS(HOST_NUMBER) HOST_SCALED_INSTRUCTIONS(HOST_NUMBER) OPCODES };
 
 }  // namespace host

@@ -71,7 +71,9 @@ def test_comp_v3_is_right_on_ragged_sizes(target, dtype):
     ids=lambda value: getattr(value, "name", value),
 )
 def test_each_small_mfma_is_right(target, instruction):
-    spec = Gemm(shape=pt.TileGemmShape((32, 32, 64), (1, 1, 1), instruction.shape), target=target)
+    spec = Gemm(
+        shape=pt.TileGemmShape((32, 32, max(64, instruction.shape[2])), (1, 1, 1), instruction.shape), target=target
+    )
     a = pt.TensorSpec((64, 64), np.dtype(instruction.dtype.name))
     assert f"__builtin_amdgcn_{instruction.name}(" in spec.plan(a, a).source
     check(Where(f"host:{target}"), spec, 40, 48, 80, instruction.dtype, "CF")

@@ -20,7 +20,7 @@ def described(target):
     """The target's instructions by name, with the [row, column] in each lane's slots."""
     found = {}
     for opcode in itertools.count():
-        facts, k, rows = np.zeros(5, np.int32), np.zeros((64, 16), np.int32), np.zeros((64, 16), np.int32)
+        facts, k, rows = np.zeros(5, np.int32), np.zeros((64, 32), np.int32), np.zeros((64, 32), np.int32)
         name = build.machine().host_describe(opcode, *(ctypes.c_void_p(x.ctypes.data) for x in (facts, k, rows)))
         if name is None:
             return found

@@ -87,6 +87,19 @@ def quantized(name, *shape, block=(1, 32), target=None, seed=0):
     return matrix, f64(values) * spread(scales, block, shape)
 
 
+def microscaled(code_dtype, *shape, seed=0):
+    """MXFP4 or MXFP8, of [..., rows, K]."""
+    rng = np.random.default_rng([seed, *shape])
+    scales = rng.integers(123, 130, (*shape[:-1], -(-shape[-1] // 32)), np.uint8).view(pt.float8_e8m0fnu)
+    if np.dtype(code_dtype) == pt.float4_e2m1fn:
+        nibbles = rng.integers(0, 16, shape)
+        codes, values = packed(nibbles), FLOAT4[nibbles]
+    else:
+        codes = values = normal(*shape, dtype=code_dtype, seed=seed)
+    matrix = pt.Quantized(guarded(codes), guarded(scales), block=(1, 32), code_dtype=code_dtype)
+    return matrix, f64(values) * spread(scales, (1, 32), shape)
+
+
 def weight(name, k, n, group=32, batch=(), columns=1, **options):
     """Of [..., K, N]. A scale serves `group` of K and `columns` of N."""
     matrix, values = quantized(name, *batch, n, k, block=(columns, group), **options)

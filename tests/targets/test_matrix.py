@@ -58,6 +58,8 @@ def test_gfx950_adds_instructions_of_twice_the_depth_and_takes_ocp_float8():
         "mfma_f32_32x32x16_bf16": "__bf16",
         "mfma_i32_16x16x64_i8": "int",
         "mfma_i32_32x32x32_i8": "int",
+        "mfma_scale_f32_16x16x128_f8f6f4": "int",
+        "mfma_scale_f32_32x32x64_f8f6f4": "int",
     }
     assert [newer[f"mfma_f32_32x32x16_{kind}_{kind}"].dtype for kind in ("fp8", "bf8")] == [E4M3, E5M2]
 
@@ -67,6 +69,10 @@ def test_mfma_lane_maps_follow_one_formula(instruction):
     size, _, k = map(int, re.search(r"(\d+)x(\d+)x(\d+)", instruction.name).groups())
     run = k * size // 64
     operand = [[[lane % size, lane // size * run + e] for e in range(run)] for lane in range(64)]
+    if run == 32:  # two runs of 16, in the two halves of k
+        operand = [
+            [[lane % size, e // 16 * k // 2 + lane // size * 16 + e % 16] for e in range(32)] for lane in range(64)
+        ]
     assert lane_map(instruction.a) == lane_map(instruction.b) == operand
     assert lane_map(instruction.c) == [
         [[s // 4 * (256 // size) + lane // size * 4 + s % 4, lane % size] for s in range(size * size // 64)]

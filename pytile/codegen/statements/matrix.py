@@ -6,11 +6,11 @@ from pytile.codegen.expressions import c_type, words
 from pytile.codegen.lines import Address, Item, Text, call, statement
 from pytile.codegen.statements.printer import Printer, slot, statements_of
 from pytile.codegen.syntax import Level, spelt
-from pytile.core.dtypes import I8, I32
+from pytile.core.dtypes import I8, I32, bit_count
 from pytile.core.index import Index, same
 from pytile.ir import ops
-from pytile.ir.values import MatrixDescriptor, Register
-from pytile.targets.matrix import PTX_TYPES
+from pytile.ir.values import MatrixDescriptor, Register, Slot
+from pytile.targets.matrix import FORMAT_NUMBERS, PTX_TYPES, MatrixInstruction
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # by bytes
 _OPERAND_TYPE_BYTES = {"_Float16": 2, "short": 2, "__bf16": 2, "long": 8}  # any other has 4
@@ -22,9 +22,7 @@ def _fragment(register: Register, number: Index, slots: int, printer: Printer) -
     return name if same(start, 0) else f"{name} + {spelt(printer.index(start), Level.PRODUCT)}"
 
 
-@statements_of.register(ops.Mma)
-def _mma(op: ops.Mma, printer: Printer) -> Sequence[Item]:
-    instruction = op.instruction
+def _mma_function(instruction: MatrixInstruction, printer: Printer) -> str:
     name = "pt_" + instruction.name.replace(".sync.aligned", "").replace(".", "_")
     operand_bytes = instruction.a.slots * instruction.dtype.itemsize
     printer.add_wrapper(
@@ -35,14 +33,42 @@ def _mma(op: ops.Mma, printer: Printer) -> Sequence[Item]:
         part=c_type(instruction.dtype),
         elements=operand_bytes // _OPERAND_TYPE_BYTES.get(instruction.operand_type, 4),
     )
+    return name
+
+
+def _small_floats_function(instruction: MatrixInstruction, operand_bytes: list[int], printer: Printer) -> str:
+    assert instruction.formats is not None
+    shape = "x".join(map(str, instruction.shape))
+    name = "_".join(["pt_mfma", instruction.precision, shape, *(dtype.name for dtype in instruction.formats)])
+    printer.add_wrapper(
+        "mfma_small_floats",
+        name,
+        instruction=instruction,
+        operand_bytes=operand_bytes,
+        formats=[FORMAT_NUMBERS[dtype] for dtype in instruction.formats],
+        is_scaled=instruction.precision == "microscaled",
+    )
+    return name
+
+
+@statements_of.register(ops.Mma)
+def _mma(op: ops.Mma, printer: Printer) -> Sequence[Item]:
+    instruction = op.instruction
+    slots = [instruction.a.slots, instruction.b.slots]
+    if instruction.formats:  # whose registers have a slot for each byte
+        slots = [count * bit_count(dtype) // 8 for count, dtype in zip(slots, instruction.formats)]
+        name = _small_floats_function(instruction, slots, printer)
+    else:
+        name = _mma_function(instruction, printer)
 
     m, n, k = op.repeats
     i = slot(m * n * k)
     step, row, column = i // (m * n), i // n % m, i % n
+    numbers = row * k + step, column * k + step  # of a's fragment and of b's
     c = _fragment(op.accumulator, row * n + column, instruction.c.slots, printer)
-    a = _fragment(op.a, row * k + step, instruction.a.slots, printer)
-    b = _fragment(op.b, column * k + step, instruction.b.slots, printer)
-    return [statement(call(name, c, a, b), m * n * k)]
+    a, b = (_fragment(*each, printer) for each in zip((op.a, op.b), numbers, slots))
+    exponents = [printer.operand(Slot(*each)) for each in zip(op.exponents, numbers)]
+    return [statement(call(name, c, a, b, *exponents), m * n * k)]
 
 
 def _wgmma_function(op: ops.Wgmma, printer: Printer) -> str:

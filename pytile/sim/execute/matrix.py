@@ -6,7 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from pytile.core.dtypes import F32, F64, I32, DType, convert, truncated_to_tf32
+from pytile.core.dtypes import E2M1, F32, F64, I32, DType, convert, truncated_to_tf32
 from pytile.core.errors import RaceError
 from pytile.ir import ops
 from pytile.ir.values import MatrixDescriptor, Register
@@ -18,7 +18,7 @@ from pytile.sim.ports.wgmma import WgmmaPort
 from pytile.sim.tables import Patterns
 from pytile.sim.threads import Threads
 from pytile.targets import instructions
-from pytile.targets.matrix import warpgroup_accumulator
+from pytile.targets.matrix import MICROSCALED_BLOCK, exponent_map, warpgroup_accumulator
 
 
 class _Fragments(NamedTuple):
@@ -70,7 +70,41 @@ def _in_slots(product: np.ndarray, threads: Threads, element_of_slot: np.ndarray
     return product.reshape(threads.warps, -1).take(element_of_slot, 1).reshape(threads.size, -1)
 
 
+def _decoded(stored: np.ndarray, dtype: DType) -> np.ndarray:
+    """From each thread's bytes to its elements, lowest bits first."""
+    if dtype == E2M1:
+        stored = np.stack([stored & 15, stored >> 4], -1).reshape(len(stored), -1)
+    return stored.view(dtype)
+
+
+def _microscaled_mma(op: ops.Mma, machine: Machine) -> Action:
+    instruction = op.instruction
+    assert instruction.formats is not None
+    m, n, k = op.repeats
+    sides = list(zip((op.a, op.b), op.exponents, instruction.formats, (instruction.a, instruction.b), (m, n)))
+    c_elements = _fragments(instruction.c, m, n).element_of_slot
+
+    def run(threads: Threads) -> None:
+        require_whole_warps(threads, op, "a matrix instruction")
+        operands = []
+        for codes, exponents, dtype, fragment, down in sides:
+            element_slots = _fragments(fragment, down, k).slot_of_element
+            scale_slots = _fragments(exponent_map(instruction), down, k).slot_of_element
+            elements = _as_matrices(_decoded(threads.read(codes, op.origin), dtype), threads, element_slots)
+            scales = _as_matrices(threads.read(exponents, op.origin), threads, scale_slots)
+            # The hardware adds the exponents, so nothing overflows on the way. Nor does it in float64.
+            operands.append(elements.astype(F64) * scales.repeat(MICROSCALED_BLOCK, -1))
+        product = (operands[0] @ operands[1].transpose(0, 2, 1)).astype(F32)
+        total = threads.read(op.accumulator, op.origin) + _in_slots(product, threads, c_elements)
+        threads.write(op.accumulator, total, op.origin)
+        machine.observer.count_matrix(instruction.name, threads.active.warps * m * n * k)
+
+    return run
+
+
 def mma(op: ops.Mma, machine: Machine) -> Action:
+    if op.exponents:
+        return _microscaled_mma(op, machine)
     instruction = op.instruction
     m, n, k = op.repeats
     a_slots = _fragments(instruction.a, m, k).slot_of_element
