@@ -79,17 +79,22 @@ class Explanation:
         return page.as_text(self.name, self.launches, self.notes)
 
 
-def _hot_loop(survey: Survey) -> HotLoop:
-    """What lies outside every loop counts as a loop of one round."""
+def hottest_work(survey: Survey) -> list[Placed]:
+    """That of the loop which does the most. What lies outside every loop counts as a loop of one round."""
     inside: dict[Loop | None, list[Placed]] = defaultdict(list)
     for placed in each_work(survey.body):
         inside[placed.loop].append(placed)
-    if not inside:
+    return max(inside.values(), key=lambda own: sum(runs * work.rough_cycles for work, runs, _ in own), default=[])
+
+
+def _hot_loop(survey: Survey) -> HotLoop:
+    hottest = hottest_work(survey)
+    if not hottest:
         return HotLoop(None, 0, {})
-    loop = max(inside, key=lambda loop: sum(runs * work.rough_cycles for work, runs, _ in inside[loop]))
-    warps = max(work.warps for work, _, _ in inside[loop])
+    loop = hottest[0].loop
+    warps = max(work.warps for work, _, _ in hottest)
     mix: dict[str, float] = defaultdict(float)
-    for work, _, _ in inside[loop]:
+    for work, _, _ in hottest:
         for kind, count in work.mix.items():
             mix[kind] += count * work.share * work.warps / warps
     instructions = {kind: mix[kind] for kind in sorted(mix, key=lambda kind: -mix[kind]) if mix[kind]}
