@@ -4,27 +4,23 @@ import argparse
 import contextlib
 import itertools
 import logging
+import math
+import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import pytile as pt
 from pytile import cli_arguments, cli_files
 from pytile.kernel.decorator import Kernel
 from pytile.runtime import cache
 from pytile.runtime.compilers import find_compiler
-from pytile.runtime.device import Device, get_device
+from pytile.runtime.device import describe, get_device
 from pytile.targets import TARGET_NAMES, get_target
 from pytile.tuning.search import check_tunable
 
-_Command = Callable[[argparse.Namespace], None]
-
-
-def _described(device: Device) -> str:
-    target = device.target
-    units = f"{target.compute_units} compute units"
-    if target.card.chiplets > 1:
-        units += f" on {target.card.chiplets} chiplets"
-    return f"{device.name}, {target} ({target.family}), {units}, {target.lds_bytes // 1024} KiB of LDS for a block"
+_Command = Callable[[argparse.Namespace], int | None]  # it may return the exit status
+_LONGEST_WAIT_SECONDS = 10**6  # the system counts a wait in milliseconds, with 32 bits
 
 
 def _print_devices(vendor: str) -> None:
@@ -35,7 +31,7 @@ def _print_devices(vendor: str) -> None:
             if ordinal == 0:
                 print(f"  {vendor}: {error}")
             return
-        print(f"  {vendor} {ordinal}: {_described(device)}")
+        print(f"  {vendor} {ordinal}: {describe(device)}")
 
 
 def _print_compilers() -> None:
@@ -120,6 +116,37 @@ def _tune(options: argparse.Namespace) -> None:
     print(f"{name}.replace(constants={tuned.constants})" if isinstance(tuned, Kernel) else tuned)
 
 
+def _selftest(options: argparse.Namespace) -> int:
+    from pytile.selftest import command  # it imports every operator
+
+    if not 0 < options.limit < math.inf or options.jobs < 1:
+        raise pt.SpecError(
+            f"--limit is {options.limit:g} and --jobs is {options.jobs}; both must be positive and finite."
+        )
+    chosen = command.Options(
+        patterns=options.arguments,
+        report=options.report,
+        has_timing=options.timing,
+        limit_seconds=min(options.limit, _LONGEST_WAIT_SECONDS),
+        jobs=options.jobs,
+    )
+    if options.list:
+        print("\n".join(command.list_cases(chosen)))
+        return 0
+    return 1 if command.selftest(chosen).failures() else 0
+
+
+def _add_selftest_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("arguments", nargs="*", metavar="CASE", help="such as gemm, softmax/backward or '*float8*'; by default all")
+    add("--list", action="store_true", help="print the names of the cases, and run none")
+    add("--no-timing", dest="timing", action="store_false", help="only check, as on an emulator")
+    add("--report", type=Path, default="pytile-selftest.md", metavar="FILE", help="%(default)s by default")
+    add("--limit", type=float, default=180, metavar="SECONDS", help="for each case; %(default)s by default")
+    jobs = max(1, min(4, (os.cpu_count() or 1) // 2))
+    add("--jobs", type=int, default=jobs, metavar="N", help="processes that check at once; %(default)s here")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pytile", description="Looks at kernels, and at what they need.")
     parser.add_argument("--version", action="version", version=pt.__version__)
@@ -148,6 +175,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     tune.add_argument("--budget", type=float, default=30, metavar="SECONDS", help="30 by default")
     tune.add_argument("--records", default=True, metavar="FILE", help="by default tuning.json in the cache directory")
+    _add_selftest_options(
+        command("selftest", _selftest, "check and time every operator on the GPU, and write a report")
+    )
     cached = command("cache", _cache, "show the cache of compiled kernels, or clear it")
     cached.add_argument("action", nargs="?", choices=["clear"])
     return parser
@@ -165,7 +195,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         path = options.spec.rpartition(":")[0] if hasattr(options, "spec") else None
         with contextlib.nullcontext() if path is None else cli_files.running(path):
-            options.run(options)
+            return options.run(options) or 0
     except pt.PytileError as error:
         logging.getLogger("pytile").debug("the whole traceback:", exc_info=True)
         print(f"pytile: {error}", file=sys.stderr)

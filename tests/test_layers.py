@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).resolve().parents[1] / "pytile"
 TOP = "the top level"
 # Layers that share an entry are siblings, and never import one another.
 ORDER = ["core", "fields", "layout", "targets", "ir", "lang sim codegen", "runtime", "explain", "kernel"]
-ORDER += ["quantization", "epilogue", "gemm", "ops", "torch"]
+ORDER += ["quantization", "epilogue", "gemm", "ops", "torch selftest"]
 RANKS = {layer: rank for rank, layers in enumerate(ORDER) for layer in layers.split()} | {TOP: len(ORDER)}
 # These are written in the kernel language, and know nothing of how a kernel is run.
 HIDDEN = {layer: {"sim", "codegen", "runtime", "explain"} for layer in ("epilogue", "gemm")}
@@ -31,6 +31,7 @@ TORCH_NAMES = {"_C", "_cuda_getCurrentRawStream", "_current_level", "_reversed_p
 TORCH_NAMES |= {"_are_functorch_transforms_active", "_is_torch_function_mode_enabled", "_len_torch_dispatch_stack"}
 TORCH_NAMES |= {"_has_storage", "_is_alias_of", "_is_any_autocast_enabled", "_is_tracing", "_is_zerotensor"}
 TORCH_NAMES |= {"_dynamo", "_empty_strided_cuda", "_cuda_getDevice", "_maybe_min_seqlen", "_maybe_max_seqlen"}
+TORCH_NAMES |= {"_int_mm", "_scaled_mm", "_softmax_backward_data"}
 
 
 def sources(*parts):
@@ -64,7 +65,7 @@ def violations(source, package):
         for line, name in imports(source, package)
         if name.split(".")[0] == "pytile"
         and layer_of(name) not in allowed
-        and not (name == "pytile" and own in ("ops", "torch"))  # these are built on the public package
+        and not (name == "pytile" and own in ("ops", "torch", "selftest"))  # these are built on the public package
     ]
 
 

@@ -75,6 +75,10 @@ class CudaDevice(Device):
             raise unsupported_card(f"{self.name} has compute capability {major}.{minor}", "nvidia")
         self.target = target
 
+    def driver_version(self) -> str:
+        (version,) = map(int, self._query("cuDriverGetVersion"))
+        return f"CUDA {version // 1000}.{version // 10 % 100}"
+
     def launcher(
         self, function: Handle, threads: int, lds_bytes: int, arguments: int, starts_early: bool = False
     ) -> Launch:

@@ -7,7 +7,7 @@ from pytile.runtime.cuda import CudaDevice
 from pytile.runtime.driver import Device
 from pytile.runtime.hip import HipDevice
 
-__all__ = ["Device", "find_device", "get_device", "is_driver_started"]
+__all__ = ["Device", "describe", "find_device", "get_device", "is_driver_started"]
 
 _VENDORS = {"amd": HipDevice, "nvidia": CudaDevice}
 _devices: dict[tuple[str | None, int], Device] = {}
@@ -31,6 +31,14 @@ def find_device() -> Device | None:
 def is_driver_started() -> bool:
     """Whether pytile has opened a GPU in this process, or in one that it was forked from."""
     return bool(_devices)
+
+
+def describe(device: Device) -> str:
+    target = device.target
+    units = f"{target.compute_units} compute units"
+    if target.card.chiplets > 1:
+        units += f" on {target.card.chiplets} chiplets"
+    return f"{device.name}, {target} ({target.family}), {units}, {target.lds_bytes // 1024} KiB of LDS for a block"
 
 
 def _open(vendor: str | None, ordinal: int) -> Device:

@@ -67,6 +67,10 @@ class Device(abc.ABC):
     def __repr__(self) -> str:
         return f"<Device {self.ordinal}: {self.name}, {self.target}>"
 
+    def driver_version(self) -> str:
+        """As a report of a bug should give it."""
+        return "unknown"
+
     def load(self, binary: bytes, name: str, lds_bytes: int) -> Handle:
         """The handle of a kernel that will be launched with up to `lds_bytes` of dynamic LDS."""
         self.refuse_if_forked()  # before the lock, which the parent may have held

@@ -63,6 +63,10 @@ class HipDevice(Device):
             raise self._failure("hipGetDeviceProperties", status)
         return properties
 
+    def driver_version(self) -> str:
+        (version,) = map(int, self._query("hipRuntimeGetVersion"))
+        return f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}"
+
     def launcher(
         self, function: Handle, threads: int, lds_bytes: int, arguments: int, starts_early: bool = False
     ) -> Launch:
