@@ -1,7 +1,12 @@
+import argparse
+import collections
 import functools
 import gc
 import json
 import os
+import re
+import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -32,6 +37,33 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(1000, 10, 1000)
 
 
+def share(text):
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, such as 2/9")
+    return int(match[1]), int(match[2])
+
+
+def pytest_addoption(parser):
+    about = "run only the I-th of N shares of each file's tests, as on an emulator; together they have every test"
+    parser.addoption("--share", type=share, metavar="I/N", help=about)
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k have chosen
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("share") is None:
+        return
+    index, count = config.getoption("share")
+    by_file = collections.defaultdict(list)
+    for item in items:
+        by_file[item.path].append(item.nodeid)
+    # Shuffled, so that no share keeps to one value of a parameter.
+    dealt = [name for names in by_file.values() for name in sorted(names, key=lambda name: zlib.crc32(name.encode()))]
+    kept = set(dealt[index - 1 :: count])
+    config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in kept])
+    items[:] = [item for item in items if item.nodeid in kept]
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
         device, feature = find_device(), mark.kwargs.get("needs")
@@ -39,6 +71,16 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a GPU")
         if feature and not device.target.has(feature):
             pytest.skip(f"needs {feature}, which {device.target} lacks")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tensors_on_the_gpu():
+    """Where pytile has a GPU that PyTorch cannot use, a test is skipped when it first asks PyTorch for it."""
+    torch = sys.modules.get("torch")
+    with pytest.MonkeyPatch.context() as patch:
+        if torch and not torch.backends.cuda.is_built():
+            patch.setattr(torch.cuda, "_lazy_init", functools.partial(pytest.skip, "needs a PyTorch for the GPU"))
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)
