@@ -39,8 +39,10 @@ from pytile.gemm.partitioners import (
     TilePartitioner,
 )
 from pytile.gemm.pipelines.base import GemmPipeline
+from pytile.gemm.pipelines.comp_v6 import GemmPipelineCompV6
 from pytile.gemm.pipelines.mixed_input import GemmPipelineMixedInput
 from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
+from pytile.gemm.pipelines.ping_pong import GemmPipelinePingPong
 from pytile.gemm.pipelines.single_role import (
     GemmPipelineAsync,
     GemmPipelineCompV3,
@@ -105,9 +107,11 @@ __all__ = [
     "GemmPipelineAsync",
     "GemmPipelineCompV3",
     "GemmPipelineCompV4",
+    "GemmPipelineCompV6",
     "GemmPipelineMem",
     "GemmPipelineMixedInput",
     "GemmPipelineMultistage",
+    "GemmPipelinePingPong",
     "GemmPipelineSkinny",
     "GemmPipelineV1",
     "GemmPipelineWarpSpecialized",

@@ -197,6 +197,7 @@ WARP_SPECIALIZED = pt.ops.Gemm(
 _VARIANTS = {
     pt.GemmPipelineMem: [{"scheduler": "intrawave"}, {"scheduler": "interwave"}],
     pt.GemmPipelineAsync: [{"stages": 2}, {"stages": 3}],
+    pt.GemmPipelineCompV6: [{"tiles_in_flight": 2}],
     pt.GemmPipelineWarpSpecialized: [
         {"stages": 2, "cluster": 1, "pingpong": False},
         {"stages": 3, "cluster": 2, "pingpong": False},

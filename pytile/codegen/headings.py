@@ -8,7 +8,7 @@ from pytile.ir.walk import stored_tensors, walk
 
 _MULTIPLIES = (ops.Mma, ops.Wgmma)
 _COPIES = (ops.BulkLoad, ops.AsyncCopy)
-_ENDS_OF_A_STEP = (*_MULTIPLIES, ops.Commit, ops.WaitGroups, ops.Hint)
+_ENDS_OF_A_STEP = (*_MULTIPLIES, ops.Commit, ops.WaitGroups, ops.Hint, ops.Pin, ops.Stagger)
 
 
 def _own_ops(body: Iterable[ops.Op]) -> Iterator[ops.Op]:

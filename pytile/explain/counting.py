@@ -19,8 +19,8 @@ from pytile.targets import Target
 
 # After so many accesses, those that Python unrolled from one line are taken to be like its last few.
 _MOST_MEASURED, _MEASURED_OF_A_LINE = 150, 4
-_WITHOUT_CODE = (ops.Declare, ops.Comment, ops.Probe, ops.Debug, ops.Hint, ops.InitBarriers)
-_SYNCHRONISING = (ops.Barrier, ops.Fence, ops.Commit, ops.WaitGroups, ops.Arrive, ops.WaitPhase)
+_WITHOUT_CODE = (ops.Declare, ops.Comment, ops.Probe, ops.Debug, ops.Hint, ops.Pin, ops.InitBarriers)
+_SYNCHRONISING = (ops.Barrier, ops.Stagger, ops.Fence, ops.Commit, ops.WaitGroups, ops.Arrive, ops.WaitPhase)
 _BULK_INSTRUCTIONS = 4  # that prepare a copy
 _WARPGROUP = 4  # warps
 

@@ -13,6 +13,7 @@ from pytile.gemm import answers
 from pytile.gemm.case import GemmCase
 from pytile.gemm.partitioners import GemmTile2DPartitioner, StreamKTilePartitioner
 from pytile.gemm.pipelines.base import GemmPipeline
+from pytile.gemm.pipelines.comp_v6 import GemmPipelineCompV6
 from pytile.gemm.pipelines.mixed_input import GemmPipelineMixedInput
 from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
 from pytile.gemm.pipelines.single_role import GemmPipelineCompV3, SingleRolePipeline
@@ -29,7 +30,7 @@ from pytile.lang.view import tensor_of
 from pytile.targets import Target, instructions
 
 # What an open `pipeline` ranges over. The first that has a candidate is taken.
-OPEN_PIPELINES = (GemmPipelineWarpSpecialized(), GemmPipelineMultistage(), GemmPipelineCompV3())
+OPEN_PIPELINES = (GemmPipelineWarpSpecialized(), GemmPipelineMultistage(), GemmPipelineCompV6(), GemmPipelineCompV3())
 FOR_QUANTIZED_WEIGHTS = GemmPipelineMixedInput()  # which is asked before those
 
 _ALL_PADS = TileGemmTraits(pad_m=True, pad_n=True, pad_k=True)

@@ -15,7 +15,7 @@ from pytile.epilogue.columns import in_tile_order
 from pytile.epilogue.runner import Handover, run_chain
 from pytile.gemm.quantization import Sides, with_views_seen
 from pytile.gemm.regions import Groups, Sizes
-from pytile.lang.view import source_of
+from pytile.lang.view import source_of, tensor_of
 from pytile.layout.runs import run_length, with_padded_runs
 from pytile.quantization.encoding import WHOLE_AXIS
 
@@ -76,6 +76,13 @@ class GemmProblem:
     def is_scaled(self) -> bool:
         """Whether an operand has `quantization`."""
         return any(self.quantization)
+
+    @property
+    def has_plain_operands(self) -> bool:
+        """Whether A and B lie in memory as they are: not gathered, quantized or computed, and within 1 GiB forwards."""
+        if self.is_scaled or source_of(self.a) or source_of(self.b):
+            return False
+        return not any(tensor.wide or tensor.reversed for tensor in map(tensor_of, (self.a, self.b)))
 
     @property
     def scales_change_along_k(self) -> bool:

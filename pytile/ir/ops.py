@@ -308,6 +308,14 @@ class Barrier(Op):
     orders_global: bool = False  # its threads' accesses to global memory, as well as those to LDS
     # For the scope "role", the hardware's barrier: 0 is the whole block's, and a team of one warp needs none.
     number: "Index | None" = 0
+    is_staggered: bool = False  # it stands between two `Stagger`s, so the halves of the block are at different ones
+
+
+@attrs.frozen(eq=False)
+class Stagger(Op):
+    """A barrier for half of the block's warps. The second half falls behind by it, and the first half waits by it."""
+
+    starts: bool
 
 
 @attrs.frozen(eq=False)
@@ -377,6 +385,14 @@ class Hint(Op):
 
     name: str
     calls: tuple[tuple[int, ...], ...]
+
+
+@attrs.frozen(eq=False)
+class Pin(Op):
+    """Here each `run` of the accumulator's slots is in CDNA's accumulation registers. See passes/accumulators.py."""
+
+    accumulator: Register
+    run: int
 
 
 @attrs.frozen(eq=False)

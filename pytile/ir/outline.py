@@ -50,7 +50,7 @@ def _kind(op: ops.Op) -> Kind | None:
         return "copy to LDS"
     if isinstance(op, ops.Barrier):
         return "warp barrier" if op.scope == "warp" else "barrier"
-    if isinstance(op, ops.Hint) and op.name == "s_barrier":
+    if isinstance(op, ops.Stagger) or (isinstance(op, ops.Hint) and op.name == "s_barrier"):
         return "barrier hint"
     return None
 

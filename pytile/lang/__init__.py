@@ -84,6 +84,7 @@ from pytile.lang.reading import debug, to_index
 from pytile.lang.separation import Separated, separate
 from pytile.lang.shapes import join, reshape, split
 from pytile.lang.slicing import slice_tile
+from pytile.lang.staggering import staggered
 from pytile.lang.stores import store_tile_along, store_warp_boxes
 from pytile.lang.strided_copy import StridedCopy
 from pytile.lang.sync import (
@@ -273,6 +274,7 @@ __all__ = [
     "soft_relu",
     "split",
     "sqrt",
+    "staggered",
     "stop_gradient",
     "store_tile",
     "store_tile_along",

@@ -173,12 +173,18 @@ def _runs_along_rows(reader: TileDistribution) -> bool:
 def _best_for_reader(
     rows: int, columns: int, itemsize: int, reader: TileDistribution, target: Target
 ) -> TensorDescriptor:
-    if _runs_along_rows(reader) or itemsize > 2 or not target.has("transposed_lds_reads"):
-        layouts = _row_major_layouts(rows, columns, itemsize, target)
-        return min(layouts, key=lambda layout: _cycles(layout, reader, itemsize, target, writing=False))
-    # A transposed read takes up to 64 bytes from each of several rows, so wider pieces are tried first.
-    wide = (each for nbytes in (64, 32, 16) for each in _row_major_layouts(rows, columns, itemsize, target, nbytes))
-    return min(wide, key=lambda layout: _transposed_read_cycles(layout, reader, itemsize, target))
+    is_transposed = not _runs_along_rows(reader) and itemsize <= 2 and target.has("transposed_lds_reads")
+
+    def cycles(layout: TensorDescriptor) -> int:
+        if is_transposed:
+            return _transposed_read_cycles(layout, reader, itemsize, target)
+        return _cycles(layout, reader, itemsize, target, writing=False)
+
+    # Lanes that read down the columns lie side by side in a row, so wider pieces are tried first.
+    pieces = (16,) if _runs_along_rows(reader) else (128, 64, 32, 16)
+    return min(
+        (each for size in pieces for each in _row_major_layouts(rows, columns, itemsize, target, size)), key=cycles
+    )
 
 
 def _divides(reader: object, lengths: Sequence[int]) -> bool:

@@ -63,11 +63,14 @@ def wait_group(queue: str, pending: int = 0, tiles: Sequence[Tile] = ()) -> None
 
 
 def schedule_hint(name: str, *calls: Sequence[int]) -> None:
-    """Advice that only AMD takes: "sched_barrier", "sched_group_barrier", "s_setprio" or "s_barrier".
+    """Advice that only AMD takes: "sched_barrier", "sched_group_barrier", "s_setprio", "s_barrier" or a wait.
 
     Each of `calls` is one call's arguments. An "s_barrier" keeps the block's waves in step, and orders no memory.
+    "wait_for_lds" waits for the wave's LDS accesses, and "wait_for_loads" for all but so many of its newest loads. One
+    such wait stands for the several that the compiler would place, and a kernel is as right without it.
     """
     arity = {"s_barrier": 0, "sched_barrier": 1, "sched_group_barrier": 3, "s_setprio": 1}
+    arity |= {"wait_for_lds": 0, "wait_for_loads": 1}
     if name not in arity or not all(len(call) == arity[name] and all(map(is_int, call)) for call in calls):
         refuse(f"schedule_hint got {name!r} with {calls}; the hints and their numbers of int arguments are {arity}.")
     if not in_reference() and kernel().target.vendor == "amd":

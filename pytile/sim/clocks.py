@@ -59,6 +59,12 @@ class Clocks:
         self.now[agents] += 1
         return message
 
+    def release_lds(self, agents: np.ndarray) -> np.ndarray:
+        """The same, with nothing about global memory."""
+        message = self.release(agents)
+        message[self.first_global :] = 0
+        return message
+
     def acquire(self, agents: np.ndarray, message: np.ndarray) -> None:
         self.known[agents] = np.maximum(self.known[agents], message)
 

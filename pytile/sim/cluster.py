@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from pytile.core.errors import DeadlockError, RaceError
 from pytile.ir.values import LdsBuffer
 from pytile.sim.block import Block
@@ -21,6 +23,8 @@ class SharedState:
         self.mbarriers: dict[tuple[LdsBuffer, int], Mbarrier] = {}
         self.queues: dict[str, Queue] = defaultdict(lambda: Queue(block.clocks.agents, block.warps))
         self.barrier_teams: dict[int, range] = {}  # the warps that use each numbered barrier
+        # Under lang.staggered: what the second half of the warps told at its last barrier, for the first half's next.
+        self.late_message = np.zeros(0, np.int32)
 
     def check_exit(self) -> None:
         """LDS is gone once a block ends, so nothing may still be using it."""

@@ -7,8 +7,11 @@
 
 #define PT_KERNEL(threads, waves)
 #define PT_DEVICE static inline
-#define PT_LDS extern "C"
+#define PT_IN_DEVICE_MEMORY static
 #define PT_IN_GLOBAL
+extern "C" char pt_lds_bytes[];
+#define PT_LDS_AT(offset) (pt_lds_bytes + (offset))
+#define PT_PIN(x)
 #define PT_IN_LDS
 #define PT_BUFFER_TO_LDS
 #define _Pragma(text)  // unrolling would take most of the time

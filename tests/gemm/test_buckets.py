@@ -97,6 +97,9 @@ def test_no_plan_refuses_a_size_that_the_releases_accepted():
         traits = pt.TileGemmTraits(**{f"pad_{axis}": False for axis in row["given_unpadded"]})
         own = choices.setdefault((row["target"], traits), Choices(Gemm(target=row["target"], traits=traits)))
         _, spec = own(pt.TensorSpec((batch, m, k), row["dtype"]), pt.TensorSpec((k, n), row["dtype"]))
+        if isinstance(spec.pipeline, pt.GemmPipelineCompV6):  # in whose loop pads cost nothing
+            assert spec.traits.pad_m and spec.traits.pad_n and spec.traits.pad_k
+            continue
         for axis, tile in zip("mnk", spec.shape.block_tile):
             released += axis in row["unpadded"]
             if not getattr(spec.traits, f"pad_{axis}"):
@@ -113,7 +116,9 @@ def test_an_inner_axis_that_the_release_gave_to_tma_is_padded():
 
 @pytest.mark.parametrize("size", [4096, 8192, 16384])
 def test_large_round_sizes_need_no_masks(size):
-    _, spec = Choices(Gemm(target="gfx942"))(pt.TensorSpec((size, size), BF16), weight(size, size))
+    _, spec = Choices(Gemm(target="gfx942", pipeline=pt.GemmPipelineCompV3()))(
+        pt.TensorSpec((size, size), BF16), weight(size, size)
+    )
     assert spec.shape.block_tile == (256, 256, 32)
     assert not (spec.traits.pad_m or spec.traits.pad_n or spec.traits.pad_k)
 

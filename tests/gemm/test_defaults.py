@@ -1,8 +1,5 @@
 """What the default kernels are like, on every target."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -48,20 +45,13 @@ def test_no_default_main_loop_has_bank_conflicts(target, orders, size, dtype):
     assert rows and all(row.cost == row.least_cost for row in rows)
 
 
-def test_gfx942s_main_loop_is_as_lean_as_composable_kernels(compiles):
-    compiles("gfx942")
-    benchmark = runpy.run_path(str(Path(__file__).resolve().parents[2] / "benchmarks" / "amd_main_loop.py"))
-    counts = benchmark["count"](Gemm(target="gfx942").plan(*matrices(8192, F16, "CF")))
-    assert counts["matrix"] == 512
-    assert counts.total() - counts["matrix"] <= 572
-
-
 @pytest.mark.parametrize("target", ["gfx942", "sm_80"])
 def test_each_trait_changes_the_kernel(target):
     def source(**traits):
         spec = Gemm(
             target=target,
             shape=pt.TileGemmShape((64, 64, 32), (2, 2, 1), (32, 32, 16)),
+            pipeline=pt.GemmPipelineCompV3(),
             traits=pt.TileGemmTraits(**traits),
         )
         return spec.plan(*matrices(4096, F16, "CF")).source

@@ -8,8 +8,10 @@ MACROS = """
 #ifndef PT_KERNEL
 #define PT_KERNEL(threads, waves) __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(waves)))
 #define PT_DEVICE __attribute__((device, always_inline, nodebug)) inline  // line tables name the caller's line
-#define PT_LDS extern __attribute__((shared, aligned(16)))
+#define PT_IN_DEVICE_MEMORY __attribute__((device)) static
 #define PT_IN_GLOBAL __attribute__((address_space(1)))
+#define PT_LDS_AT(offset) (char*)(PT_IN_LDS char*)(offset)
+#define PT_PIN(x) asm("" : "+a"(x))
 #define PT_IN_LDS __attribute__((address_space(3)))
 #endif
 """
@@ -89,7 +91,6 @@ HELPERS = [
     Helper(
         names=[
             "pt_address",
-            "pt_lds_bytes",
             "pt_lds",
             "pt_thread_id",
             "pt_block_x",
@@ -99,8 +100,8 @@ HELPERS = [
         ],
         text="""
 using pt_address = char*;
-PT_LDS char pt_lds_bytes[];
-PT_DEVICE pt_address pt_lds() { return pt_lds_bytes; }
+// All LDS is dynamic, and so starts at 0. Were it a symbol, LLVM would add that 0 to addresses in loops.
+PT_DEVICE pt_address pt_lds(unsigned start = 0) { return PT_LDS_AT(start); }
 PT_DEVICE unsigned pt_thread_id() { return __builtin_amdgcn_workitem_id_x(); }
 PT_DEVICE int pt_block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 PT_DEVICE int pt_block_y() { return __builtin_amdgcn_workgroup_id_y(); }
@@ -213,17 +214,34 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_read_global(const char* from) 
 """,
     ),
     Helper(
+        names=["pt_zeros", "pt_source"],
+        text="""
+// A masked lane reads zeros from here. A branch round the load would keep the compiler from counting loads in flight.
+PT_IN_DEVICE_MEMORY unsigned pt_zeros[4] __attribute__((aligned(16)));
+PT_DEVICE const char* pt_source(const char* tensor, long long offset, bool inside) {
+  return (const char*)(inside ? (PT_IN_GLOBAL const char*)tensor + offset : (PT_IN_GLOBAL const char*)pt_zeros);
+}
+""",
+    ),
+    Helper(
+        names=["pt_load_global"],
+        needs=["pt_chunk", "pt_read_global", "pt_source"],
+        text="""
+template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_global(const char* tensor, long long offset, bool inside = true) {
+  return pt_read_global<BYTES>(pt_source(tensor, offset, inside));
+}
+""",
+    ),
+    Helper(
         names=["pt_load_global_once"],
-        needs=["pt_chunk"],
+        needs=["pt_chunk", "pt_source"],
         text="""
 // For data that is read once, which the caches should evict first.
 template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_global_once(const char* tensor, long long offset, bool inside = true) {
-  pt_chunk<BYTES> chunk = {};
-  if constexpr (BYTES < 4) {
-    if (inside) chunk.word[0] = __builtin_nontemporal_load((decltype(+chunk.word))(tensor + offset));
-  } else {
-    if (inside) chunk.word = __builtin_nontemporal_load((decltype(&chunk.word))(tensor + offset));
-  }
+  const char* from = pt_source(tensor, offset, inside);
+  pt_chunk<BYTES> chunk;
+  if constexpr (BYTES < 4) chunk.word[0] = __builtin_nontemporal_load((decltype(+chunk.word))from);
+  else chunk.word = __builtin_nontemporal_load((decltype(&chunk.word))from);
   return chunk;
 }
 """,
@@ -267,11 +285,13 @@ PT_DEVICE char* pt_lds_pointer(pt_address address) { return address; }
     ),
     Helper(
         names=["pt_load_lds"],
-        needs=["pt_chunk", "pt_load_global"],
+        needs=["pt_chunk", "pt_read_global"],
         text="""
 // Before an access to LDS through a pointer that is not `__restrict__`, LLVM waits for every copy to LDS.
 template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_lds(const char* __restrict__ from, bool inside = true) {
-  return pt_load_global<BYTES>(from, 0, inside);
+  pt_chunk<BYTES> chunk = {};
+  if (inside) chunk = pt_read_global<BYTES>(from);
+  return chunk;
 }
 """,
     ),
@@ -390,9 +410,24 @@ PT_DEVICE void pt_wait_for_global() {
 PT_DEVICE void pt_block_sync() {
   asm volatile("" ::: "memory");
   pt_wait_for_lds();
+#if defined(__GFX11__) && __clang_major__ < 22
+  asm volatile("s_barrier");  // before the builtin, these versions wait for all loads and stores
+#elif defined(__GFX12__) && __clang_major__ < 22
+  asm volatile("s_barrier_signal -1");
+  asm volatile("s_barrier_wait -1");
+#else
   __builtin_amdgcn_s_barrier();
+#endif
   asm volatile("" ::: "memory");
 }
+""",
+    ),
+    Helper(
+        names=["pt_staggered_sync"],
+        needs=["pt_block_sync"],
+        text="""
+// The hardware counts the waves that arrive, wherever in the code they do.
+PT_DEVICE void pt_staggered_sync() { pt_block_sync(); }
 """,
     ),
     Helper(
@@ -434,6 +469,50 @@ PT_DEVICE void pt_warp_sync() {
 #define pt_sched_barrier __builtin_amdgcn_sched_barrier
 #define pt_sched_group_barrier __builtin_amdgcn_sched_group_barrier
 #endif
+""",
+    ),
+    Helper(
+        names=["pt_vmcnt", "pt_wait_for_loads"],
+        text="""
+// Only advice: the compiler still waits for what it needs, but then finds that done. The hint keeps the uses behind the
+// wait, and lets only MFMAs and scalar instructions pass. LLVM 19 overlooks a wait that a hint follows.
+#define pt_vmcnt(pending) __builtin_amdgcn_s_waitcnt(pending > 63 ? 0xcf7f : 0x0f70 | (pending & 15) | pending >> 4 << 14)
+#if defined(__GFX9__) && __clang_major__ >= 20 && !defined(PT_CAUTIOUS)
+#define pt_wait_for_loads(pending) pt_vmcnt(pending), __builtin_amdgcn_sched_barrier(12)
+#elif defined(__GFX9__)
+#define pt_wait_for_loads(pending) pt_vmcnt(pending)
+#else
+#define pt_wait_for_loads(pending)
+#endif
+""",
+    ),
+    Helper(
+        names=["pt_pick"],
+        text="""
+// A word of a tile's elements of 16 bits, or of 8. The numbers are constants, so only the permutations are left.
+PT_DEVICE unsigned pt_pick(const unsigned* tile, int a, int b) {
+  if (a % 2 == 0 && b == a + 1) return tile[a / 2];
+  return __builtin_amdgcn_perm(tile[b / 2], tile[a / 2], (a % 2 ? 0x0302 : 0x0100) | (b % 2 ? 0x07060000 : 0x05040000));
+}
+PT_DEVICE unsigned pt_pick(const unsigned* tile, int a, int b, int c, int d) {
+  if (a % 4 == 0 && b == a + 1 && c == a + 2 && d == a + 3) return tile[a / 4];
+  // Each pair brings the bytes beside its own too, so in a transposition two words share it.
+  const auto pair = [=](int x, int y) {
+    return __builtin_amdgcn_perm(tile[y / 4], tile[x / 4], (x & 2) * 0x00010001 + (y & 2) * 0x01000100 + 0x05010400);
+  };
+  return __builtin_amdgcn_perm(pair(c, d), pair(a, b), (a % 2 * 2 | b % 2 * 2 << 8 | c % 2 * 2 << 16 | d % 2 * 2 << 24) + 0x05040100);
+}
+""",
+    ),
+    Helper(
+        names=["pt_pin_sums"],
+        needs=["pt_vector"],
+        text="""
+// Emits nothing. It has the i-th run of sums lie together in accumulation registers.
+template <int RUN, class T> PT_DEVICE void pt_pin_sums(T* sums, int i) {
+  typedef pt_vector<T, RUN> __attribute__((may_alias, aligned(4))) run;
+  PT_PIN(*(run*)(sums + i * RUN));
+}
 """,
     ),
     Helper(

@@ -404,6 +404,13 @@ PT_DEVICE void pt_block_sync() { __syncthreads(); }
 """,
     ),
     Helper(
+        names=["pt_staggered_sync"],
+        text="""
+// Unlike __syncthreads, this lets warps meet at different places in the code.
+PT_DEVICE void pt_staggered_sync() { asm volatile("barrier.sync 0;" ::: "memory"); }
+""",
+    ),
+    Helper(
         names=["pt_team_sync"],
         text="""
 PT_DEVICE void pt_team_sync(int barrier, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }

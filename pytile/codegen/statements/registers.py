@@ -42,6 +42,10 @@ def _word_by_word(op: ops.Compute, printer: Printer) -> Line | None:
     is_nibbles = bit_count(result.dtype) == 4
     if is_in_order and (step.function == "copy" or (step.function == "bitcast" and not is_nibbles)):
         value = f"{source_name}[{word}]"
+    elif step.function == "copy" and printer.target.vendor == "amd" and result.dtype.itemsize * op.count % 4 == 0:
+        per_word = 4 // result.dtype.itemsize  # LLVM would shift and mask each element
+        slots = (substitute(source.index, {own_slot: per_word * word + at}) for at in range(per_word))
+        value = f"pt_pick({source_name}, {', '.join(str(printer.index(each)) for each in slots)})"
     elif step.function == "unpack" and is_nibbles:
         value = f"pt_spread_nibbles(pt_word({source_name}, {word} / 2), {word} % 2)"
     elif step.function == "unpack":

@@ -16,6 +16,8 @@ _HINTS_IN_A_LINE = 3
 def _barrier(op: ops.Barrier, printer: Printer) -> Sequence[Item]:
     if op.scope != "role":
         return [line(f"pt_{op.scope}_sync();")]
+    if op.is_staggered:
+        return [line("pt_staggered_sync();")]
     if op.number is None:
         return [line("pt_warp_sync();")]
     if not same(op.number, 0):
@@ -23,6 +25,11 @@ def _barrier(op: ops.Barrier, printer: Printer) -> Sequence[Item]:
     if op.orders_global and not printer.target.has("barrier_orders_global"):
         return [line("pt_block_sync_global();")]
     return [line("pt_block_sync();")]
+
+
+@statements_of.register(ops.Stagger)
+def _stagger(op: ops.Stagger, printer: Printer) -> Sequence[Item]:
+    return [line(f"if (warp {'>=' if op.starts else '<'} {printer.warps // 2}) pt_staggered_sync();")]
 
 
 @statements_of.register(ops.Fence)
@@ -77,5 +84,13 @@ def _wait_phase(op: ops.WaitPhase, printer: Printer) -> Sequence[Item]:
 def _hint(op: ops.Hint, printer: Printer) -> Sequence[Item]:
     if op.name == "s_barrier":
         return [line("__builtin_amdgcn_s_barrier();")]
+    if op.name == "wait_for_lds":
+        return [line("pt_wait_for_lds();")]
     calls = [f"pt_{op.name}({', '.join(map(str, arguments))});" for arguments in op.calls]
     return [line(" ".join(calls[at : at + _HINTS_IN_A_LINE])) for at in range(0, len(calls), _HINTS_IN_A_LINE)]
+
+
+@statements_of.register(ops.Pin)
+def _pin(op: ops.Pin, printer: Printer) -> Sequence[Item]:
+    count = op.accumulator.slots // op.run
+    return [statement([f"pt_pin_sums<{op.run}>({printer.names.of(op.accumulator)}, {slot(count)})"], count)]

@@ -1,7 +1,9 @@
 """Tells the package's own pipelines from those of users."""
 
+from pytile.gemm.pipelines.comp_v6 import GemmPipelineCompV6
 from pytile.gemm.pipelines.mixed_input import GemmPipelineMixedInput
 from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
+from pytile.gemm.pipelines.ping_pong import GemmPipelinePingPong
 from pytile.gemm.pipelines.single_role import (
     GemmPipelineAsync,
     GemmPipelineCompV3,
@@ -16,9 +18,11 @@ _BUILT_IN = (
     GemmPipelineAsync,
     GemmPipelineCompV3,
     GemmPipelineCompV4,
+    GemmPipelineCompV6,
     GemmPipelineMem,
     GemmPipelineMixedInput,
     GemmPipelineMultistage,
+    GemmPipelinePingPong,
     GemmPipelineSkinny,
     GemmPipelineV1,
     GemmPipelineWarpSpecialized,

@@ -15,8 +15,9 @@ def contiguous_in_memory(view: lang.TensorView) -> int:
 
 def reads_transpose(view: lang.TensorView, target: Target) -> bool:
     """Whether reads from LDS can transpose its elements. If not, each thread does it on the way to LDS."""
-    itemsize = view.dtype.itemsize
-    return (target.has("ldmatrix") and itemsize == 2) or (target.has("transposed_lds_reads") and itemsize <= 2)
+    if view.dtype.itemsize == 4:  # CDNA multiplies them so slowly that they can be read one by one
+        return target.warp_size == 64
+    return target.has("transposed_lds_reads") or (target.has("ldmatrix") and view.dtype.itemsize == 2)
 
 
 def _raked(lengths: tuple[int, int], along: int, vector: int, pattern: str) -> lang.TileDistribution:

@@ -34,7 +34,7 @@ _RESULTS_OF_A_WARP_CYCLE = 4
 _PARTED_WARPS_FACTOR = 2  # to shun tiles in which a gate's two parts lie in different warps, and must cross LDS
 
 # Registers of a thread.
-_MOST_ACCUMULATORS = 128  # AMD's compiler moves no more between its two register files without spilling
+_MOST_ACCUMULATORS = 128  # as in the first release, whose tiles a pad of False has to keep
 _MOST_REGISTERS = 320
 _REGISTERS_OF_AN_EPILOGUE_ARRAY = 24
 _REGISTERS_FOR_COMPUTING = 24  # an operand's elements
@@ -118,8 +118,13 @@ def stage_bytes(shape: TileGemmShape, dtype: lang.DType) -> int:
     return (m + n) * k * dtype.itemsize
 
 
-def spare_registers(shape: TileGemmShape, case: GemmCase, fragment_sets: int = 1, fetched_tiles: int = 1) -> float:
-    """With so many K tiles held as the matrix instruction's operands, and so many on their way from memory."""
+def count_registers(
+    shape: TileGemmShape, case: GemmCase, fragment_sets: float, fetched_tiles: int
+) -> tuple[int, float]:
+    """The accumulator's, and those of all other tiles and their addresses.
+
+    So many K tiles are held as the matrix instruction's operands, and so many are on their way from memory.
+    """
     m, n, k = shape.block_tile
     warps_m, warps_n = warps_along(shape)
     registers_of_a_row = k * case.dtype.itemsize / (4 * shape.num_warps * case.target.warp_size)
@@ -145,8 +150,12 @@ def spare_registers(shape: TileGemmShape, case: GemmCase, fragment_sets: int = 1
     if case.problem.is_scaled:  # a block's sums, before they are scaled
         accumulator *= 2
     fetched += _REGISTERS_FOR_COMPUTING * sum(map(lang.is_computed, (case.problem.a, case.problem.b)))
-    needed = accumulator + max(fragments + fetched + addresses, epilogue) + _OTHER_REGISTERS
-    spare = min(allowed_registers(shape, case), _MOST_REGISTERS) - needed
+    return accumulator, max(fragments + fetched + addresses, epilogue)
+
+
+def spare_registers(shape: TileGemmShape, case: GemmCase, fragment_sets: int = 1, fetched_tiles: int = 1) -> float:
+    accumulator, others = count_registers(shape, case, fragment_sets, fetched_tiles)
+    spare = min(allowed_registers(shape, case), _MOST_REGISTERS) - (accumulator + others + _OTHER_REGISTERS)
     return min(spare, _MOST_ACCUMULATORS - accumulator) if accumulator > _MOST_ACCUMULATORS else spare
 
 
@@ -164,14 +173,24 @@ def cycles(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np
     fetching = (m + n) * k_bytes / _FETCHED_BYTES
 
     # 2. Some work never overlaps with that.
+    step = max(multiplying, in_lds, fetching) + _UNHIDDEN_LDS_SHARE * in_lds + load_cycles(shape, case, warps)
+    return sizes.count_waves(shape) * item_cycles(shape, case, sizes, step + _CYCLES_OF_A_STEP, warps)
+
+
+def load_cycles(shape: TileGemmShape, case: GemmCase, warps: int) -> float:
+    """To issue the loads of one step, if so many warps issue at a time."""
+    m, n, k = shape.block_tile
+    k_bytes = k * case.dtype.itemsize
     a_loads, b_loads = _loads(case)
     loads = (m * k_bytes / a_loads.nbytes + n * k_bytes / b_loads.nbytes) / (warps * case.target.warp_size)
-    step = max(multiplying, in_lds, fetching) + _UNHIDDEN_LDS_SHARE * in_lds + _CYCLES_OF_A_LOAD * loads
-    step += _CYCLES_OF_A_STEP
+    return _CYCLES_OF_A_LOAD * loads
 
-    # 3. Each wave of tiles takes all its steps, and then its epilogue.
+
+def item_cycles(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes, step: float, warps: int) -> NDArray[np.float64]:
+    """A work item takes all its steps, of so many cycles each, and then its epilogue."""
+    m, n, _ = shape.block_tile
     epilogue = m * n / (_RESULTS_OF_A_WARP_CYCLE * warps)
     assert shape.warp_tile is not None
-    if case.problem.is_in_halves and n // case.problem.column_parts % (warps_n * shape.warp_tile[1]):
+    if case.problem.is_in_halves and n // case.problem.column_parts % (warps_along(shape)[1] * shape.warp_tile[1]):
         step *= _PARTED_WARPS_FACTOR
-    return sizes.count_waves(shape) * (sizes.count_steps(shape) * step + epilogue + _CYCLES_OF_A_TILE)
+    return sizes.count_steps(shape) * step + epilogue + _CYCLES_OF_A_TILE

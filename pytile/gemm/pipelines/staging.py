@@ -21,6 +21,7 @@ class Operand:
         target = lang.target()
         itemsize = view.dtype.itemsize
         self.side = side
+        self._is_direct = is_direct
         self.lengths = (work.shape.block_tile[side], work.shape.block_tile[2])
         in_memory = contiguous_in_memory(view)
         keeps_order = is_direct or reads_transpose(view, target)
@@ -48,26 +49,44 @@ class Operand:
     def _fragments(self, gemm: Product) -> lang.TileDistribution:
         return gemm.a_distribution if self.side == 0 else gemm.b_distribution
 
-    def window(self, step: lang.Index) -> lang.TileWindow:
-        return self._item.window_on(self._view, self.side, step)
+    def window(self, step: lang.Index, is_whole: bool = False) -> lang.TileWindow:
+        """A tile that `is_whole` lies within K, and needs no mask along it."""
+        return self._item.window_on(self._view.in_bounds(2) if is_whole else self._view, self.side, step)
 
     def lds_window(self, stage: lang.Index = 0) -> lang.TileWindow:
         return lang.make_tile_window(self.lds.stage(stage), self.lengths)
 
-    def load(self, step: lang.Index) -> lang.FetchedTile:
-        return lang.fetch_tile(self.window(step), self.distribution)
+    def load(self, step: lang.Index, is_whole: bool = False) -> lang.FetchedTile:
+        return lang.fetch_tile(self.window(step, is_whole), self.distribution)
 
     def write(self, tile: lang.Tile, stage: lang.Index = 0) -> None:
         lang.store_tile_along(self.lds_window(stage), tile, self._in_lds)
 
-    def copy(self, step: lang.Index, stage: lang.Index) -> None:
+    def copy(self, step: lang.Index, stage: lang.Index, is_whole: bool = False) -> None:
         distribution = self.distribution if lang.target().vendor == "nvidia" else None
-        lang.async_load_tile(self.lds_window(stage), self.window(step), distribution)
+        lang.async_load_tile(self.lds_window(stage), self.window(step, is_whole), distribution)
 
     def read(self, gemm: Product, stage: lang.Index = 0, k: int = 0) -> list[lang.Tile]:
         distribution = self._fragments(gemm)
         window = self.lds_window(stage).at((0, k), distribution.lengths)
         return [lang.load_tile(window, distribution=distribution)]
+
+    def count_reads(self, gemm: Product) -> int:
+        """A thread's instructions, for hints."""
+        read_bytes = 16 if self._in_lds == 1 else 8  # two words that lie apart are read by one instruction too
+        return lang.ceil_div(self._fragments(gemm).slots * self.lds.dtype.itemsize, read_bytes)
+
+    def count_writes(self) -> int:
+        """Likewise, for a whole tile."""
+        return 0 if self._is_direct else self._count_vectors()
+
+    def _count_vectors(self) -> int:
+        return lang.ceil_div(self.distribution.slots * self.lds.dtype.itemsize, 16)
+
+    def count_loads(self) -> int:
+        if self._is_direct or lang.is_computed(self._view):
+            return self._count_vectors()
+        return self.distribution.slots // lang.vector_width(self.window(0), self.distribution)
 
 
 class Scales:
@@ -77,8 +96,11 @@ class Scales:
         self._item = item
         self._stages = ScaleStages(work, side, stages)
 
-    def load(self, step: lang.Index) -> lang.FetchedTile:
+    def load(self, step: lang.Index, is_whole: bool = False) -> lang.FetchedTile:
         return self._stages.fetch(self._item, step)
+
+    def count_loads(self) -> int:
+        return 1
 
     def write(self, tile: lang.Tile, stage: lang.Index = 0) -> None:
         self._stages.write(tile, stage)
@@ -98,8 +120,8 @@ class Operands:
 
     def __init__(self, work: GemmWork, item: WorkItem, stages: int = 1, is_direct: bool = False) -> None:
         self.item = item
-        self._matrices = [Operand(work, item, side, stages, is_direct) for side in (0, 1)]
-        self._parts: list[Operand | Scales] = [*self._matrices, *list_scales(work, item, stages)]
+        self.matrices = [Operand(work, item, side, stages, is_direct) for side in (0, 1)]
+        self.parts: list[Operand | Scales] = [*self.matrices, *list_scales(work, item, stages)]
 
     def _clamped(self, step: lang.Index) -> lang.Index:
         """A prefetch past the last tile fetches that one again, which keeps the loop free of branches and in bounds."""
@@ -108,20 +130,23 @@ class Operands:
 
     def load(self, step: lang.Index) -> list[lang.FetchedTile]:
         step = self._clamped(step)
-        return [part.load(step) for part in self._parts]
+        return [part.load(step) for part in self.parts]
 
     def copy(self, step: lang.Index, stage: lang.Index) -> None:
         step = self._clamped(step)
-        for part in self._matrices:
+        for part in self.matrices:
             part.copy(step, stage)
         lang.commit_group("copy")
 
     def write(self, fetched: list[lang.FetchedTile], stage: lang.Index = 0) -> None:
-        for part, tile in zip(self._parts, fetched):
+        for part, tile in zip(self.parts, fetched):
             part.write(tile.finish(), stage)
 
     def read(self, gemm: Product, stage: lang.Index = 0, k: int = 0) -> list[lang.Tile]:
-        return [tile for part in self._parts for tile in part.read(gemm, stage, k)]
+        return [tile for part in self.parts for tile in part.read(gemm, stage, k)]
+
+    def count_reads(self, gemm: Product) -> int:
+        return sum(matrix.count_reads(gemm) for matrix in self.matrices)
 
 
 def assign(tiles: list[_Held], values: list[_Held]) -> None:

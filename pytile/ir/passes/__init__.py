@@ -2,6 +2,7 @@
 
 import attrs
 
+from pytile.ir.passes.accumulators import pin_accumulators
 from pytile.ir.passes.addressing import use_buffers
 from pytile.ir.passes.atomics import pair_atomic_adds
 from pytile.ir.passes.barriers import drop_repeated_warp_barriers, order_global_memory
@@ -56,6 +57,7 @@ def _lowered(launch: Launch, program: Program) -> Launch:
     body = count_waits(body, target)
     body = keep_branches(body)
     body = refresh_held_operands(body)
+    body = pin_accumulators(body, target.registers_per_thread(launch.warps * launch.blocks_per_cu))
     body = settle_roles(attrs.evolve(launch, body=body), target)
 
     launch = attrs.evolve(launch, body=body)

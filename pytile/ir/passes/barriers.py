@@ -78,7 +78,7 @@ def _needed_for_global_memory(body: tuple[ops.Op, ...]) -> set[ops.Op]:
         return [] if isinstance(op, ops.AsyncCopy) else _uses(op)
 
     def separates(op: ops.Op, unordered: frozenset[_Use]) -> bool:
-        is_block_barrier = isinstance(op, ops.Barrier) and op.scope != "warp"
+        is_block_barrier = isinstance(op, ops.Barrier) and op.scope != "warp" and not op.is_staggered
         return is_block_barrier and any(_may_race(earlier, later) for earlier in unordered for later in to_come[op])
 
     return Cuts(body, finished_by, separates).chosen

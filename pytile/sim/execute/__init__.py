@@ -29,6 +29,8 @@ EXECUTORS: Executors = dict(
         executor_of(ops.Mma, matrix.mma),
         executor_of(ops.Wgmma, matrix.wgmma),
         executor_of(ops.Barrier, sync.barrier),
+        executor_of(ops.Stagger, sync.stagger),
+        executor_of(ops.Pin, sync.pin),
         executor_of(ops.Hint, sync.hint),
         executor_of(ops.Fence, sync.fence),
         executor_of(ops.Commit, sync.commit),

@@ -41,8 +41,29 @@ def barrier(op: ops.Barrier, machine: Machine) -> Action:
             clocks.barrier(np.arange(clocks.agents), op.orders_global)
         yield Blocked(lambda: cluster.arrived >= goal, lambda: f"{op.origin}: {threads.block} waits for its cluster.")
 
+    def of_phase(threads: Threads) -> None:
+        """All warps run in step here, so the first half is told of the second half's accesses one barrier late."""
+        require_whole_team(threads, op)
+        clocks, (early, late) = threads.block.clocks, np.split(threads.agents, 2)
+        of_early, of_late = clocks.release_lds(early), clocks.release_lds(late)
+        clocks.acquire(early, np.maximum(of_early, threads.shared.late_message))
+        clocks.acquire(late, np.maximum(of_early, of_late))
+        threads.shared.late_message = of_late
+
     actions: dict[str, Action] = {"warp": of_warp, "role": of_role, "cluster": of_cluster}
-    return actions[op.scope]
+    return of_phase if op.is_staggered else actions[op.scope]
+
+
+def stagger(op: ops.Stagger, machine: Machine) -> Action:
+    def run(threads: Threads) -> None:
+        require_whole_team(threads, op)
+        clocks, (early, late) = threads.block.clocks, np.split(threads.agents, 2)
+        if op.starts:
+            threads.shared.late_message = clocks.release_lds(late)
+        else:
+            clocks.acquire(early, threads.shared.late_message)
+
+    return run
 
 
 def hint(op: ops.Hint, machine: Machine) -> Action:
@@ -51,6 +72,10 @@ def hint(op: ops.Hint, machine: Machine) -> Action:
             require_whole_team(threads, op)
 
     return run
+
+
+def pin(op: ops.Pin, machine: Machine) -> Action:
+    return lambda threads: None
 
 
 def fence(op: ops.Fence, machine: Machine) -> Action:
