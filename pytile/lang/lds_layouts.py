@@ -70,7 +70,12 @@ def _cycles(layout: TensorDescriptor, held: TileDistribution, itemsize: int, tar
 
 
 def _row_major_layouts(
-    rows: int, columns: int, itemsize: int, target: Target, piece_bytes: int = 16
+    rows: int,
+    columns: int,
+    itemsize: int,
+    target: Target,
+    piece_bytes: int = 16,
+    keys: Sequence[Sequence[int]] = _SHIFTS,
 ) -> Iterator[TensorDescriptor]:
     """Swizzled; or padded, where the rows' length allows no swizzle."""
     row_bytes = columns * itemsize
@@ -79,7 +84,7 @@ def _row_major_layouts(
         yield make_naive_tensor_descriptor((rows, columns), (columns + pack, 1))
         return
     layers = math.gcd(rows, max(1, 4 * target.lds_banks // row_bytes))
-    for shifts in _SHIFTS:
+    for shifts in keys:
         yield make_xor_lds_descriptor(rows, columns, pack, layers, shifts)
 
 
@@ -180,11 +185,14 @@ def _best_for_reader(
             return _transposed_read_cycles(layout, reader, itemsize, target)
         return _cycles(layout, reader, itemsize, target, writing=False)
 
-    # Lanes that read down the columns lie side by side in a row, so wider pieces are tried first.
-    pieces = (16,) if _runs_along_rows(reader) else (128, 64, 32, 16)
-    return min(
-        (each for size in pieces for each in _row_major_layouts(rows, columns, itemsize, target, size)), key=cycles
-    )
+    if _runs_along_rows(reader):
+        return min(_row_major_layouts(rows, columns, itemsize, target), key=cycles)
+    # Lanes that read down the columns lie side by side in a row. Of two layouts that are as fast, the one with wider
+    # pieces and a simpler key takes fewer registers for addresses.
+    layouts = [make_naive_tensor_descriptor_packed((rows, columns))]
+    for piece_bytes in (128, 64, 32, 16):
+        layouts += _row_major_layouts(rows, columns, itemsize, target, piece_bytes, sorted(_SHIFTS, key=len))
+    return min(layouts, key=cycles)
 
 
 def _divides(reader: object, lengths: Sequence[int]) -> bool:

@@ -92,10 +92,11 @@ def test_an_overwritten_store_is_caught_and_cured(use, monkeypatch, compiler, ta
     use(compiler, target)
     monkeypatch.setattr(addressing, "_LEAST_MERGED_STORE_BYTES", 32)  # so that every store gets a scalar offset
     a, b = half(4096, 4096), half(4096, 4096, strides=(1, 4096))
+    unmasked = ops.Gemm(target=target, pipeline=pt.GemmPipelineCompV3())
     if compiler == "zig":
-        plan = ops.Gemm(target=target, epilogue=lambda c, bias: lang.relu(c + bias)).plan(a, b, bias=half(4096))
+        plan = unmasked.replace(epilogue=lambda c, bias: lang.relu(c + bias)).plan(a, b, bias=half(4096))
     else:
-        plan = ops.Gemm(target=target).plan(a, b)
+        plan = unmasked.plan(a, b)
     kernel = plan.compile()
     assert "overwrites the data of `buffer_store_dwordx4" in kernel.log
     [code] = (function.instructions for function in read_functions(kernel.assembly).values())

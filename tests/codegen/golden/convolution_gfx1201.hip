@@ -6,14 +6,16 @@
 #ifndef PT_KERNEL
 #define PT_KERNEL(threads, waves) __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(waves)))
 #define PT_DEVICE __attribute__((device, always_inline, nodebug)) inline  // line tables name the caller's line
-#define PT_LDS extern __attribute__((shared, aligned(16)))
+#define PT_IN_DEVICE_MEMORY __attribute__((device)) static
 #define PT_IN_GLOBAL __attribute__((address_space(1)))
+#define PT_LDS_AT(offset) (char*)(PT_IN_LDS char*)(offset)
+#define PT_PIN(x) asm("" : "+a"(x))
 #define PT_IN_LDS __attribute__((address_space(3)))
 #endif
 
 using pt_address = char*;
-PT_LDS char pt_lds_bytes[];
-PT_DEVICE pt_address pt_lds() { return pt_lds_bytes; }
+// All LDS is dynamic, and so starts at 0. Were it a symbol, LLVM would add that 0 to addresses in loops.
+PT_DEVICE pt_address pt_lds(unsigned start = 0) { return PT_LDS_AT(start); }
 PT_DEVICE unsigned pt_thread_id() { return __builtin_amdgcn_workitem_id_x(); }
 PT_DEVICE int pt_block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 PT_DEVICE int pt_block_y() { return __builtin_amdgcn_workgroup_id_y(); }
@@ -38,15 +40,11 @@ template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_read_global(const char* from) 
   return *(const raw*)from;
 }
 
-template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_global(const char* tensor, long long offset, bool inside = true) {
-  pt_chunk<BYTES> chunk = {};
-  if (inside) chunk = pt_read_global<BYTES>(tensor + offset);
-  return chunk;
-}
-
 // Before an access to LDS through a pointer that is not `__restrict__`, LLVM waits for every copy to LDS.
 template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_lds(const char* __restrict__ from, bool inside = true) {
-  return pt_load_global<BYTES>(from, 0, inside);
+  pt_chunk<BYTES> chunk = {};
+  if (inside) chunk = pt_read_global<BYTES>(from);
+  return chunk;
 }
 
 // A store of over 8 bytes reads its data late. PT_CAUTIOUS keeps the data for two wait states, and stores from merging.
@@ -124,7 +122,14 @@ PT_DEVICE void pt_wait_for_lds() {
 PT_DEVICE void pt_block_sync() {
   asm volatile("" ::: "memory");
   pt_wait_for_lds();
+#if defined(__GFX11__) && __clang_major__ < 22
+  asm volatile("s_barrier");  // before the builtin, these versions wait for all loads and stores
+#elif defined(__GFX12__) && __clang_major__ < 22
+  asm volatile("s_barrier_signal -1");
+  asm volatile("s_barrier_wait -1");
+#else
   __builtin_amdgcn_s_barrier();
+#endif
   asm volatile("" ::: "memory");
 }
 

@@ -6,14 +6,16 @@
 #ifndef PT_KERNEL
 #define PT_KERNEL(threads, waves) __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(waves)))
 #define PT_DEVICE __attribute__((device, always_inline, nodebug)) inline  // line tables name the caller's line
-#define PT_LDS extern __attribute__((shared, aligned(16)))
+#define PT_IN_DEVICE_MEMORY __attribute__((device)) static
 #define PT_IN_GLOBAL __attribute__((address_space(1)))
+#define PT_LDS_AT(offset) (char*)(PT_IN_LDS char*)(offset)
+#define PT_PIN(x) asm("" : "+a"(x))
 #define PT_IN_LDS __attribute__((address_space(3)))
 #endif
 
 using pt_address = char*;
-PT_LDS char pt_lds_bytes[];
-PT_DEVICE pt_address pt_lds() { return pt_lds_bytes; }
+// All LDS is dynamic, and so starts at 0. Were it a symbol, LLVM would add that 0 to addresses in loops.
+PT_DEVICE pt_address pt_lds(unsigned start = 0) { return PT_LDS_AT(start); }
 PT_DEVICE unsigned pt_thread_id() { return __builtin_amdgcn_workitem_id_x(); }
 PT_DEVICE int pt_block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 PT_DEVICE int pt_block_y() { return __builtin_amdgcn_workgroup_id_y(); }
