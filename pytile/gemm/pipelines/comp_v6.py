@@ -68,8 +68,8 @@ class GemmPipelineCompV6(SingleRolePipeline):
 
     A step is R X for each slice but the last, then | W(i+1) G(i+1+T) X | R(i+1) of the first slice. T is
     `tiles_in_flight`, and the loop is unrolled T times. ck_tile has 2, for which the largest tiles lack the registers.
-    On gfx950, if T is 2 or more and the operands are plain and aligned, copies C(i+T) straight to T buffers in LDS take
-    the place of W and G.
+    On gfx950, if T is 2 or more and the operands are plain, aligned and of 8 or 16 bits, copies C(i+T) straight to T
+    buffers in LDS take the place of W and G.
 
     A tile that K cuts short is multiplied first, so the loop computes no masks.
     """

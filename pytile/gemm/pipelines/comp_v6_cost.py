@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pytile import lang
 from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines import single_role_cost
-from pytile.gemm.pipelines.layouts import contiguous_in_memory, reads_transpose
+from pytile.gemm.pipelines.layouts import contiguous_in_memory
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.targets import Target
@@ -38,15 +38,9 @@ def slice_depth(shape: TileGemmShape, dtype: lang.DType, target: Target) -> int:
     return max([least, *(depth for depth in depths if depth * registers_of_a_k <= _MOST_SLICE_REGISTERS)])
 
 
-def _is_copied_in_wide_vectors(view: lang.TensorView, target: Target) -> bool:
-    along = contiguous_in_memory(view)
-    is_readable = along == 1 or reads_transpose(view, target)
-    return is_readable and lang.vector_bytes(view, 1 + along) == _COPY_BYTES
-
-
 @functools.lru_cache(maxsize=16)
-def _suit_direct_copies(a: lang.TensorView, b: lang.TensorView, target: Target) -> bool:
-    return _is_copied_in_wide_vectors(a, target) and _is_copied_in_wide_vectors(b, target)
+def _is_copied_in_wide_vectors(view: lang.TensorView) -> bool:
+    return lang.vector_bytes(view, 1 + contiguous_in_memory(view)) == _COPY_BYTES
 
 
 def copies_directly(
@@ -60,7 +54,9 @@ def copies_directly(
     # Every thread has to take part in each copy, or the waits could not count them. A swizzle needs powers of two.
     is_even = all(rows * k * itemsize % (_COPY_BYTES * shape.num_warps * target.warp_size) == 0 for rows in (m, n))
     fits = in_flight * (m + n) * k * itemsize <= target.lds_bytes // (traits.blocks_per_cu or 1)
-    return is_even and fits and (m * n * k).bit_count() == 1 and _suit_direct_copies(problem.a, problem.b, target)
+    is_aligned = _is_copied_in_wide_vectors(problem.a) and _is_copied_in_wide_vectors(problem.b)
+    # fp32 is multiplied so slowly that its loads hardly count.
+    return itemsize <= 2 and is_aligned and is_even and fits and (m * n * k).bit_count() == 1
 
 
 def spare_registers(shape: TileGemmShape, case: GemmCase, fragment_tiles: float, fetched_tiles: int) -> float:
