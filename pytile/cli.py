@@ -16,7 +16,7 @@ from pytile.kernel.decorator import Kernel
 from pytile.runtime import cache
 from pytile.runtime.compilers import find_compiler
 from pytile.runtime.device import describe, get_device
-from pytile.targets import TARGET_NAMES, get_target
+from pytile.targets import ACCEPTED_NAMES, TARGET_NAMES, get_target
 from pytile.tuning.search import check_tunable
 
 _Command = Callable[[argparse.Namespace], int | None]  # it may return the exit status
@@ -168,7 +168,7 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--what", choices=("source", "ir", "assembly", "resources"), default="source")
     explain = command("explain", _explain, "say why a kernel is as fast as it is; needs no GPU", takes_spec=True)
     for own in (show, explain):
-        own.add_argument("--target", choices=TARGET_NAMES, help="by default the spec's, the GPU's, or gfx942")
+        own.add_argument("--target", choices=ACCEPTED_NAMES, help="by default the spec's, the GPU's, or gfx942")
     command("bench", _bench, "time a kernel on random arrays", takes_spec=True)
     tune = command(
         "tune", _tune, "choose open fields or constants by timing candidates on random arrays", takes_spec=True

@@ -15,7 +15,7 @@ from pytile.kernel.binding import Binding
 from pytile.kernel.parts import with_parts
 from pytile.kernel.symbols import Symbols
 from pytile.lang.trace import ProgramTrace
-from pytile.targets import TARGET_NAMES, Target
+from pytile.targets import ACCEPTED_NAMES, Target
 
 Fields: TypeAlias = Mapping[str, object]  # new values for some of a spec's fields, by name
 Reference: TypeAlias = np.ndarray | Sequence[np.ndarray]
@@ -48,7 +48,7 @@ class ChoiceContext:
 
 @attrs.frozen(kw_only=True, repr=False)
 class OperatorBase:
-    target: str | None = attrs.field(default=None, validator=one_of(*TARGET_NAMES))
+    target: str | None = attrs.field(default=None, validator=one_of(*ACCEPTED_NAMES))
 
     __repr__ = spec_repr
 

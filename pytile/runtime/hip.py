@@ -48,7 +48,7 @@ class HipDevice(Device):
         self.compute_units = properties.multiProcessorCount
         self.lds_bytes = properties.sharedMemPerBlock
         self.memory_bytes = properties.totalGlobalMem
-        target = target_of_device(architecture, self.compute_units, self.lds_bytes)
+        target = target_of_device(architecture, self.compute_units, self.lds_bytes, self.memory_bytes)
         if target is None:
             raise unsupported_card(f"{self.name} is a {architecture}", "amd")
         self.target = target

@@ -31,7 +31,7 @@ from pytile.runtime.device import find_device
 device = find_device()
 print("card:")
 if device:
-    print(device.target.card.architecture, device.compute_units, device.lds_bytes)
+    print(device.target.card.architecture, device.compute_units, device.lds_bytes, device.memory_bytes)
 """
 
 
@@ -67,8 +67,8 @@ def _card_by_the_driver() -> Target | None:
     answer = output.rpartition("card:")[2].split()
     if not answer:
         return None
-    architecture, compute_units, lds_bytes = answer
-    return target_of_device(architecture, int(compute_units), int(lds_bytes))
+    architecture, *sizes = answer
+    return target_of_device(architecture, *map(int, sizes))
 
 
 def _only_kind(cards: list[Target], overrides: tuple[str, ...], filters: tuple[str, ...]) -> Target:
@@ -94,13 +94,18 @@ def _amd_card() -> Target | None:
     return _only_kind(cards, _AMD_OVERRIDES, filters)
 
 
+def _properties(folder: Path) -> dict[str, int]:
+    """Empty where they cannot be read."""
+    try:
+        words = (folder / "properties").read_text().split()
+    except OSError:
+        return {}
+    return dict(zip(words[::2], map(int, words[1::2])))
+
+
 def _amd_node(node: Path) -> Target | None:
     """None for a CPU, and for a GPU that a container has not been given."""
-    try:
-        words = (node / "properties").read_text().split()
-    except OSError:
-        return None
-    properties = dict(zip(words[::2], map(int, words[1::2])))
+    properties = _properties(node)
     if not properties.get("simd_count"):
         return None
     if not os.access(_DEVICES / "dri" / f"renderD{properties.get('drm_render_minor')}", os.R_OK | os.W_OK):
@@ -110,11 +115,12 @@ def _amd_node(node: Path) -> Target | None:
     units = properties["simd_count"] // properties["simd_per_cu"]
     if major >= _FIRST_RDNA:
         units //= 2  # HIP counts pairs
-    return _known(f"gfx{major}{minor:x}{step:x}", units)
+    banks = [_properties(bank).get("size_in_bytes", 0) for bank in node.glob("mem_banks/*")]
+    return _known(f"gfx{major}{minor:x}{step:x}", units, max(banks, default=0))
 
 
-def _known(architecture: str, compute_units: int) -> Target:
-    target = target_of_device(architecture, compute_units)
+def _known(architecture: str, compute_units: int, memory_bytes: int = 0) -> Target:
+    target = target_of_device(architecture, compute_units, memory_bytes=memory_bytes)
     if target is None:
         raise _Undecided
     return target

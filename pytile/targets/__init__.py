@@ -4,10 +4,11 @@ import attrs
 
 from pytile.core.errors import SpecError
 from pytile.targets import families
-from pytile.targets.cards import USUAL_CARDS, card_like
+from pytile.targets.cards import NAMED_CARDS, USUAL_CARDS, card_like, nearest_card
 from pytile.targets.target import FAMILY_OF, Target, bank_rules, instructions, interned, precision_on
 
 __all__ = [
+    "ACCEPTED_NAMES",
     "DEFAULT_TARGET",
     "TARGETS",
     "TARGET_NAMES",
@@ -22,14 +23,16 @@ __all__ = [
     "target_on",
 ]
 
-TARGET_NAMES = tuple(FAMILY_OF)  # all that `target=` accepts
+TARGET_NAMES = tuple(FAMILY_OF)  # the architectures
+ACCEPTED_NAMES = (*TARGET_NAMES, *NAMED_CARDS)  # by `target=`
 
 
 def get_target(name: str) -> Target:
-    """The target of that name, on the usual card of its architecture."""
-    if not isinstance(name, str) or name not in TARGET_NAMES:
-        raise SpecError(f"target={name!r} is not one that pytile knows; choose from {', '.join(TARGET_NAMES)}.")
-    return interned(name, USUAL_CARDS[name])
+    """The target for a card's name, or for an architecture on its usual card."""
+    if not isinstance(name, str) or name not in ACCEPTED_NAMES:
+        raise SpecError(f"target={name!r} is not one that pytile knows; choose from {', '.join(ACCEPTED_NAMES)}.")
+    card = NAMED_CARDS.get(name) or USUAL_CARDS[name]
+    return interned(card.architecture, card)
 
 
 class _MainTargets(dict[str, Target]):
@@ -45,7 +48,9 @@ TARGETS = _MainTargets(
 DEFAULT_TARGET = get_target("gfx942")
 
 
-def target_of_device(architecture: str, compute_units: int, lds_bytes: int | None = None) -> Target | None:
+def target_of_device(
+    architecture: str, compute_units: int, lds_bytes: int | None = None, memory_bytes: int = 0
+) -> Target | None:
     """The target for a device's own card, or None if pytile cannot serve it. LDS is by default the architecture's."""
     if architecture in TARGET_NAMES:
         name = architecture
@@ -53,8 +58,8 @@ def target_of_device(architecture: str, compute_units: int, lds_bytes: int | Non
         name = "sm_80"
     else:
         return None
-    usual = USUAL_CARDS[name]
-    return interned(name, card_like(usual, architecture, compute_units, lds_bytes or usual.lds_bytes))
+    nearest = nearest_card(name, compute_units, memory_bytes)
+    return interned(name, card_like(nearest, architecture, compute_units, lds_bytes or nearest.lds_bytes))
 
 
 def can_run(device_target: Target, kernel_target: Target) -> bool:
@@ -76,7 +81,7 @@ def target_on(device_target: Target, name: str) -> Target:
     if not can_run(device_target, named):
         return named
     lds_bytes = min(device_target.lds_bytes, named.lds_bytes)
-    return interned(name, attrs.evolve(device_target.card, lds_bytes=lds_bytes))
+    return interned(named.name, attrs.evolve(device_target.card, lds_bytes=lds_bytes))
 
 
 def compiler_architecture(target: Target) -> str:

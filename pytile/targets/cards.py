@@ -45,6 +45,27 @@ USUAL_CARDS = {
         Card("sm_121", 48, 99 * _KIB, 65536, 24 * _MIB, 2.42e9, 273e9, 125e12),  # GB10
     )
 }
+# AMD's cards by their own names. The MI250X is two devices, and this is one of them.
+NAMED_CARDS = {
+    "MI210": USUAL_CARDS["gfx90a"],
+    "MI250X": attrs.evolve(USUAL_CARDS["gfx90a"], compute_units=110, matrix_rate=191.5e12),
+    "MI300A": attrs.evolve(
+        USUAL_CARDS["gfx942"], compute_units=228, chiplets=6, l2_bytes=24 * _MIB, matrix_rate=981e12
+    ),
+    "MI300X": USUAL_CARDS["gfx942"],
+    "MI325X": attrs.evolve(USUAL_CARDS["gfx942"], memory_bandwidth=6000e9),
+    "MI355X": USUAL_CARDS["gfx950"],
+}
+_LEAST_MEMORY_OF_AN_MI325X = 224 * 1024 * _MIB  # it has 256 GiB, and the MI300X, which is otherwise alike, has 192
+
+
+def nearest_card(architecture: str, compute_units: int, memory_bytes: int) -> Card:
+    """The named card that a whole device is, or else the usual one of its architecture."""
+    usual = USUAL_CARDS[architecture]
+    if architecture == "gfx942" and compute_units == usual.compute_units:
+        return NAMED_CARDS["MI325X" if memory_bytes >= _LEAST_MEMORY_OF_AN_MI325X else "MI300X"]
+    same_size = (card for card in NAMED_CARDS.values() if card.compute_units == compute_units)
+    return next((card for card in same_size if card.architecture == architecture), usual)
 
 
 def _chiplets(architecture: str, compute_units: int) -> int:

@@ -13,7 +13,7 @@ from pytile.targets.cards import Card
 from pytile.targets.families import Family
 from pytile.targets.matrix import MatrixInstruction
 
-# Every name that `target=` accepts.
+# Every architecture that pytile knows.
 FAMILY_OF = {
     "gfx90a": families.CDNA2,
     "gfx942": families.CDNA3,
