@@ -1,57 +1,69 @@
-"""Counts the instructions in the main loops of large fp16 GEMMs for gfx942. A count, not a timing.
+"""Counts the instructions in the main loops of large GEMMs for gfx942 and gfx950. A count, not a timing.
 
-Usage: python benchmarks/amd_main_loop.py
+Usage: python benchmarks/amd_main_loop.py [M N K]
 """
 
 import math
 import re
 import runpy
-from collections import Counter
+import sys
 from pathlib import Path
+
+from amd_loops import Loop, compilers_for, compiling_with, main_loop
 
 import pytile as pt
 from pytile import ops
 
-KINDS = {"v_mfma": "matrix", "ds_read": "LDS read", "ds_write": "LDS write", "buffer_load": "global load"}
-COMPOSABLE_KERNEL = 572  # its pipeline v3 of October 2024, row/column/row, built by clang 19
+WORK = 256 * 256 * 64  # multiply-adds
+# The most other instructions for that work, by how many operands do not run along K.
+BUDGETS = {"gfx942": (500, 650, 800), "gfx950": (350, 450, 550)}
+LAYOUTS = {"rc": 0, "rr": 1, "cc": 1, "cr": 2}  # of A and B: by rows or by columns
 
 
-def main_loop(assembly: str) -> list[str]:
-    """The mnemonics of the loop with the most matrix instructions."""
-    loops = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?s_cbranch\w+ \1)$", assembly, re.S | re.M)
-    body = max((body for _, body in loops), key=lambda body: body.count("v_mfma"))
-    return re.findall(r"^\s+([a-z]\w+)", body, re.M)
+def others_for_the_work(loop: Loop) -> float:
+    """All but the matrix instructions, of all waves, for `WORK`."""
+    shapes = (re.search(r"(\d+)x(\d+)x(\d+)", instruction.name) for instruction in loop.instructions)
+    return loop.others * WORK / sum(math.prod(map(int, shape.groups())) for shape in shapes if shape)
 
 
-def count(plan: pt.Plan) -> Counter[str]:
-    """For the whole block, scaled to 256 x 256 x 64 of matrix work."""
-    shape = plan.spec.shape
-    scale = shape.num_warps * 256 * 256 * 64 // math.prod(shape.block_tile)
-    kinds = [
-        next((k for prefix, k in KINDS.items() if name.startswith(prefix)), "other")
-        for name in main_loop(plan.compile().assembly)
-    ]
-    return Counter({kind: number * scale for kind, number in Counter(kinds).items()})
+def operands(layout: str, dtype: str, m: int, n: int, k: int) -> tuple[pt.TensorSpec, pt.TensorSpec]:
+    a = pt.TensorSpec((m, k), dtype, (k, 1) if layout[0] == "r" else (1, m))
+    return a, pt.TensorSpec((k, n), dtype, (n, 1) if layout[1] == "r" else (1, k))
+
+
+def print_counts(target: str, gemm: ops.Gemm, layout: str, dtype: str, sizes: list[int]) -> None:
+    for compiler in compilers_for(target):
+        with compiling_with(compiler):
+            plan = gemm.replace(target=target).plan(*operands(layout, dtype, *sizes))
+            compiled = plan.compile()
+        loop = main_loop(compiled.assembly)
+        assert plan.spec.shape is not None
+        tile = "x".join(map(str, plan.spec.shape.block_tile))
+        print(
+            f"{target} {layout} {dtype:8} {compiler:6} {plan.spec.pipeline} {tile}: {others_for_the_work(loop):.0f} "
+            f"(budget {BUDGETS[target][LAYOUTS[layout]]}), {compiled.resources.spills} bytes spilled"
+            f"{', waits for all loads' if loop.waits_for_all_loads else ''}",
+            flush=True,
+        )
 
 
 def print_example_matmul() -> None:
-    """One warp's instructions in a round, beside those of the built-in GEMM with the same tile and warps."""
     matmul = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "21_matmul.py"))["matmul"]
-    x, by_columns = pt.TensorSpec((8192, 8192), "float16"), pt.TensorSpec((8192, 8192), "float16", (1, 8192))
-    for tile, warps in [((128, 128, 64), (4, 2, 1)), ((128, 256, 64), (2, 4, 1))]:
-        own = matmul.replace(target="gfx942").plan(x, x, x, tile=tile).compile()
-        built_in = ops.Gemm(shape=pt.TileGemmShape(tile, warps), target="gfx942").plan(x, by_columns).compile()
-        own_count, built_in_count = (len(main_loop(compiled.assembly)) for compiled in (own, built_in))
-        print(f"The example's matmul at {tile}: {own_count}, against {built_in_count}; {own.resources}")
+    x = pt.TensorSpec((8192, 8192), "float16")
+    for target in BUDGETS:
+        for compiler in compilers_for(target):
+            with compiling_with(compiler):
+                compiled = matmul.replace(target=target).plan(x, x, x).compile()
+            print(f"{target} the example's matmul, {compiler}: {others_for_the_work(main_loop(compiled.assembly)):.0f}")
 
 
 def main() -> None:
-    for layout, strides in (("rcr", (1, 8192)), ("rrr", None)):
-        a, b = pt.TensorSpec((8192, 8192), "float16"), pt.TensorSpec((8192, 8192), "float16", strides)
-        plan = ops.Gemm(target="gfx942").plan(a, b)
-        counts, compiled = count(plan), plan.compile()
-        print(f"{layout}: {plan.spec.shape}, {compiled.compiler}, {compiled.resources}\n  {dict(counts)}")
-        print(f"  all but matrix: {counts.total() - counts['matrix']} (Composable Kernel, rcr: {COMPOSABLE_KERNEL})")
+    sizes = [int(size) for size in sys.argv[1:]] or [8192] * 3
+    for target in BUDGETS:
+        for layout in LAYOUTS:
+            for dtype in ("float16", "bfloat16"):
+                print_counts(target, ops.Gemm(), layout, dtype, sizes)
+        print_counts(target, ops.Gemm(pipeline=pt.GemmPipelinePingPong()), "rc", "float16", sizes)
     print_example_matmul()
 
 

@@ -21,7 +21,7 @@ BLACKWELL = NVIDIA[4:]
         ("gfx942", "amd", 64, 65536, 304, 131072, 512, "buffer async_copy"),
         ("gfx950", "amd", 64, 163840, 256, 131072, 512, "buffer async_copy"),
         ("gfx1100", "amd", 32, 65536, 48, 196608, 256, "buffer"),
-        ("gfx1201", "amd", 32, 65536, 32, 196608, 256, ""),
+        ("gfx1201", "amd", 32, 65536, 32, 196608, 256, "buffer"),
         ("sm_80", "nvidia", 32, 166912, 108, 65536, 255, "async_copy ldmatrix"),
         ("sm_90", "nvidia", 32, 232448, 132, 65536, 255, "async_copy ldmatrix stmatrix tma wgmma"),
     ],
@@ -136,3 +136,22 @@ def test_the_manual_lists_each_card_as_it_is():
         rates = [card.clock / 1e6, card.memory_bandwidth / 1e9, card.matrix_rate / 1e12]
         assert family == target.family.name
         assert [float(cell) for cell in cells.replace("|", " ").split()] == pytest.approx([*sizes, *rates])
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "compute_units", "memory_gib", "terabytes", "teraflops"),
+    [
+        ("MI210", "gfx90a", 104, 64, 1.638, 181),
+        ("MI250X", "gfx90a", 110, 64, 1.638, 191.5),
+        ("MI300A", "gfx942", 228, 128, 5.3, 981),
+        ("MI300X", "gfx942", 304, 192, 5.3, 1307),
+        ("MI325X", "gfx942", 304, 256, 6.0, 1307),
+        ("MI355X", "gfx950", 256, 288, 8.0, 2517),
+    ],
+)
+def test_a_device_is_its_named_card(name, architecture, compute_units, memory_gib, terabytes, teraflops):
+    target = target_of_device(architecture, compute_units, memory_bytes=memory_gib * KIB**3 - KIB**2)
+    assert target is get_target(name) and target.name == architecture
+    assert (target.card.memory_bandwidth, target.card.matrix_rate) == pytest.approx(
+        (terabytes * 1e12, teraflops * 1e12)
+    )

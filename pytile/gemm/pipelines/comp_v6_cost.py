@@ -96,7 +96,11 @@ def cycles(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np
     waves = np.maximum(1, (sizes.count_waves(shape) + items / sizes.compute_units) / 2)
     computing = waves * single_role_cost.item_cycles(shape, case, sizes, step, issuing)
 
-    # 3. Every array passes between the memory and the chip at least once.
-    result_bytes = sizes.m * (sizes.batch * sizes.n * case.problem.out.dtype.itemsize)
+    # 3. Nothing is left to hide the writing of a split's partial sums, of 4 bytes each.
+    results = sizes.m * (sizes.batch * sizes.n)
+    computing = computing + np.where(sizes.split_k > 1, 4 * sizes.split_k * results / memory_bytes_of_a_cycle, 0)
+
+    # 4. Every array passes between the memory and the chip at least once.
+    result_bytes = results * case.problem.out.dtype.itemsize
     in_memory = (sizes.a_bytes + sizes.b_bytes + result_bytes) / memory_bytes_of_a_cycle
     return np.hypot(computing, in_memory)

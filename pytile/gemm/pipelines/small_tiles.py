@@ -1,4 +1,4 @@
-"""Tiles for `GemmPipelineV1` that are fitted to a short M, N or K, on so few warps that many blocks share a unit."""
+"""Tiles that are fitted to a short M, N or K, on so few warps that many blocks share a unit."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pytile.gemm.case import GemmCase
+from pytile.gemm.pipelines.comp_v6 import GemmPipelineCompV6
 from pytile.gemm.pipelines.single_role import GemmPipelineV1
 from pytile.gemm.pipelines.single_role_cost import list_shapes, warps_along
 from pytile.gemm.pipelines.traffic import (
@@ -132,8 +133,10 @@ def fit_small_tiles(case: GemmCase, sizes: Sizes, units: int, may_split: bool) -
     is_listed = ((filling == 0) | (may_split & (split_k > 1))) & (blocks.registers <= _MOST_REGISTERS)
 
     cycles = np.asarray(launch_cycles(case, blocks, sizes, split_k, units) + summing_cycles(sizes, split_k))
+    # AMD's compilers would have V1 wait for all its loads in each step.
+    pipeline = GemmPipelineCompV6(tiles_in_flight=1) if case.target.vendor == "amd" else GemmPipelineV1()
     for at in np.argsort(cycles, kind="stable"):
         if is_listed[at]:
             given = TileGemmShape(rows[at][:3], (*rows[at][3:5], 1))
             for shape in list_shapes(given, case.dtype, case.target, case.precision):
-                yield Fitted(shape, GemmPipelineV1(), int(split_k[at]), float(cycles[at]))
+                yield Fitted(shape, pipeline, int(split_k[at]), float(cycles[at]))
