@@ -6,14 +6,12 @@ from pytile.codegen.helpers.record import Helper
 
 HELPERS = [
     Helper(
-        names=["pt_zeros", "pt_load_transposed_global"],
-        needs=["pt_chunk", "pt_vector"],
+        names=["pt_load_transposed_global"],
+        needs=["pt_chunk", "pt_source", "pt_vector"],
         text="""
 // Each 16 lanes name the rows of a box of 8 x 16, eight elements each, and lane c gets column c.
-// Every lane must take part and there is no form for buffers, so a masked lane reads zeros.
-static __attribute__((device)) const pt_vector<unsigned, 4> pt_zeros = {};
 template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_transposed_global(const char* tensor, long long offset, bool inside = true) {
-  const auto from = (PT_IN_GLOBAL char*)(inside ? tensor + offset : (const char*)&pt_zeros);
+  const auto from = (PT_IN_GLOBAL char*)pt_source(tensor, offset, inside);
   if constexpr (BYTES == 16) return __builtin_bit_cast(pt_chunk<16>, __builtin_amdgcn_global_load_tr_b128_v8i16((PT_IN_GLOBAL pt_vector<short, 8>*)from));
   else return __builtin_bit_cast(pt_chunk<8>, __builtin_amdgcn_global_load_tr_b64_v2i32((PT_IN_GLOBAL pt_vector<int, 2>*)from));
 }
