@@ -3,7 +3,8 @@
 Usage: python benchmarks/ck_tile_configurations.py [PART OF A NAME]
 
 They are those of test/ck_tile/gemm/test_gemm_pipeline_kernel_types.hpp in ROCm/composable_kernel at 021bed954197. Two
-of those repeat others, and have the other scheduler here. MFMA's are run for gfx942, CompAsync's for gfx950 and WMMA's for gfx1201.
+of those repeat others, and have the other scheduler here. MFMA's are run for gfx942, CompAsync's for gfx950
+and WMMA's for gfx1201.
 """
 
 import itertools

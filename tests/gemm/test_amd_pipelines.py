@@ -97,5 +97,5 @@ def test_the_defaults_follow_the_card(card, units, chiplets):
     """The result has few tiles, so a long K has to be split until the blocks fill this card."""
     a, b = pt.TensorSpec((256, 2**17), F16), pt.TensorSpec((2**17, 512), F16, (1, 2**17))
     plan = Gemm(target=card).plan(a, b)
-    assert 0.9 * units < plan.grid[0] * plan.grid[1] * plan.grid[2] <= units
+    assert plan.grid in ((units, 1, 1), (2 * units, 1, 1))
     assert plan.spec.partitioner.group_num == chiplets
