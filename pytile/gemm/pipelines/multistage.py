@@ -14,6 +14,7 @@ from pytile.fields import at_least, plain
 from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines import multistage_cost as cost
 from pytile.gemm.pipelines.base import EpilogueFunction
+from pytile.gemm.pipelines.hints import keep_order_but_of_products
 from pytile.gemm.pipelines.single_role import Refinement, SingleRolePipeline, neighbouring_stages, reclaim_lds
 from pytile.gemm.pipelines.staging import Operand, Product, Scales, assign, block_gemm, list_scales
 from pytile.gemm.problem import GemmProblem
@@ -75,10 +76,14 @@ class _Feed:
 
         The next loads start before the barrier, since the compiler would otherwise put them off until they are needed.
         """
-        for operand, tile in self._fetched.items():
-            operand.write(tile.finish(), stage)
-        for operand, tile in self._fetched.items():
-            tile.assign(operand.load(self._within_k(step + 1)))
+        # AMD counts its loads, so A's can start again before B's are waited for.
+        fetched = list(self._fetched.items())
+        for together in [[each] for each in fetched] if lang.target().vendor == "amd" else [fetched]:
+            for operand, tile in together:
+                operand.write(tile.finish(), stage)
+            for operand, tile in together:
+                tile.assign(operand.load(self._within_k(step + 1)))
+            keep_order_but_of_products()
         if self._has_copies:
             lang.wait_group("copy", self._stages - 2)
         for operand in self._parked:
