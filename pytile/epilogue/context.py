@@ -15,7 +15,7 @@ from pytile.core.origin import refuse
 from pytile.epilogue.keywords import Keyword, call_with_keywords, has_own_shape, widened
 from pytile.epilogue.reductions import REDUCED_BY, Reduction, require_use
 from pytile.epilogue.shaped import reduce_blocks
-from pytile.epilogue.slices import contiguous_in_result, default_lds_dtype, padded_layout, storing_distribution
+from pytile.epilogue.slices import contiguous_in_result, default_lds_dtype, slice_layout, storing_distribution
 from pytile.epilogue.whole import SliceOfResult, standing_for_the_whole
 from pytile.ir.values import LdsBuffer, Scalar
 from pytile.lang.promotion import type_of
@@ -293,11 +293,12 @@ class EpilogueContext:
             whole = self._reference_buffers.setdefault(key, ArrayWindow(np.full(out.lengths, np.nan), dtype))
             self._run.lds_windows.append(cast("lang.TileWindow", whole))
             return self._run.lds_windows[-1]
-        if key not in self._slice_buffers:
-            layout = padded_layout(out.lengths, dtype, contiguous_in_result(out.view))
-            self._slice_buffers[key] = lang.allocate_lds(layout, dtype, "c")
         if out.lengths not in self._readers:
             self._readers[out.lengths] = storing_distribution(out)
+        if key not in self._slice_buffers:
+            writer = getattr(self.working_tile if self.out_tile is None else self.out_tile, "distribution", None)
+            layout = slice_layout(writer, self._readers[out.lengths], dtype, contiguous_in_result(out.view))
+            self._slice_buffers[key] = lang.allocate_lds(layout, dtype, "c")
         window = lang.make_tile_window(self._slice_buffers[key], out.lengths, None, self._readers[out.lengths])
         self._run.lds_windows.append(window)
         return window

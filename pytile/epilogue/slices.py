@@ -7,6 +7,8 @@ import attrs
 from pytile import lang
 from pytile.core.checks import at_least, is_int, plain, rule
 from pytile.core.dtypes import DType, DTypeLike
+from pytile.lang.lds_layouts import without_conflicts
+from pytile.layout.descriptor import merge_dimensions
 from pytile.layout.distribution import digits_of, sliced
 
 _ROW_PAD = 16  # bytes, which move the next row's start to other banks
@@ -56,7 +58,17 @@ def contiguous_in_result(out: lang.TensorView) -> int:
     return 0 if lang.contiguous_axis(out) == 0 else 1
 
 
-def padded_layout(lengths: tuple[int, ...], dtype: DType, contiguous: int) -> lang.TensorDescriptor:
+def slice_layout(
+    writer: lang.TileDistribution | None, reader: lang.TileDistribution, dtype: DType, contiguous: int
+) -> lang.TensorDescriptor:
+    """Rows are padded, but on AMD, whose wide reads group their lanes so that a pad makes conflicts."""
+    lengths, target = reader.lengths, lang.target()
+    if target.vendor == "amd" and writer and writer.lengths == lengths:
+        if contiguous:
+            return without_conflicts(writer, reader, dtype.itemsize, target)
+        return merge_dimensions(
+            without_conflicts(writer.transposed(), reader.transposed(), dtype.itemsize, target), [1], [0]
+        )
     pitch = lengths[contiguous] + _ROW_PAD // dtype.itemsize
     return lang.make_naive_tensor_descriptor(lengths, (pitch, 1) if contiguous else (1, pitch))
 

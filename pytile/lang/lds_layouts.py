@@ -195,6 +195,23 @@ def _best_for_reader(
     return min(layouts, key=cycles)
 
 
+@functools.lru_cache(maxsize=256)
+def without_conflicts(
+    writer: TileDistribution, reader: TileDistribution, itemsize: int, target: Target
+) -> TensorDescriptor:
+    """The simplest row-major layout in which these two take the fewest cycles. At most, each row grows by 16 bytes."""
+    rows, columns = writer.lengths
+    layouts = [make_naive_tensor_descriptor((rows, columns), (columns + pad // itemsize, 1)) for pad in (0, 16)]
+    if is_power_of_two(columns):
+        for piece_bytes in (128, 64, 32, 16):
+            layouts += _row_major_layouts(rows, columns, itemsize, target, piece_bytes, [(0,), (1,), (2,), (3,)])
+
+    def cycles(layout: TensorDescriptor) -> int:
+        return _cycles(layout, writer, itemsize, target, True) + _cycles(layout, reader, itemsize, target, False)
+
+    return min(layouts, key=cycles)
+
+
 def _divides(reader: object, lengths: Sequence[int]) -> bool:
     if not isinstance(reader, TileDistribution) or len(reader.lengths) != len(lengths):
         return False

@@ -302,14 +302,15 @@ void pytile_conv_forward(
   unsigned t_0[8] = {};  // 16 x float16
   pt_each(i, 8) t_0[i] = pt_pack_float16(slice_0[2 * i], slice_0[2 * i + 1]);
   pt_block_sync();  // barrier #12
-  const int c_lds_write_offset = 32 * (warp & 1) + 2304 * (warp >> 1) + 2 * (lane & 15) + 1152 * (lane >> 4);
-  pt_each(i, 16) pt_store_lds(pt_take<2>(t_0, i), c_lds + (c_lds_write_offset + 144 * (i & 7) + 64 * (i >> 3)));  // LDS write #13
+  const auto c_lds_write_offset = pt_function_of(i) { return 32 * (warp & 1) + 2048 * (warp >> 1) + 2 * (lane & 15) + 1024 * (lane >> 4)
+      + 64 * ((lane >> 4) ^ (i >> 3)); };
+  pt_each(i, 16) pt_store_lds(pt_take<2>(t_0, i), c_lds + (c_lds_write_offset(i) + 128 * (i & 7)));  // LDS write #13
 
   // LoadFromLdsOp
   pt_block_sync();  // barrier #14
   unsigned c_0[8] = {};  // 16 x float16
-  const int c_lds_read_offset = 576 * warp + 16 * (lane & 7) + 144 * (lane >> 3);
-  pt_each(i, 2) pt_put(c_0, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 2304 * i)));  // LDS read #15
+  const int c_lds_read_offset = 512 * warp + 64 * ((warp >> 1) ^ ((lane >> 2) & 1)) + 16 * (lane & 3) + 128 * (lane >> 3);
+  pt_each(i, 2) pt_put(c_0, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 2048 * i)));  // LDS read #15
 
   // StoreOp
   const int out_offset = 512 * warp + 16 * (lane & 7) + 128 * (lane >> 3) + 128 * m0_0 + 2 * n0_0;
@@ -325,12 +326,12 @@ void pytile_conv_forward(
   unsigned t_1[8] = {};  // 16 x float16
   pt_each(i, 8) t_1[i] = pt_pack_float16(slice_1[2 * i], slice_1[2 * i + 1]);
   pt_block_sync();  // barrier #16
-  pt_each(i, 16) pt_store_lds(pt_take<2>(t_1, i), c_lds + (c_lds_write_offset + 144 * (i & 7) + 64 * (i >> 3)));  // LDS write #17
+  pt_each(i, 16) pt_store_lds(pt_take<2>(t_1, i), c_lds + (c_lds_write_offset(i) + 128 * (i & 7)));  // LDS write #17
 
   // LoadFromLdsOp
   pt_block_sync();  // barrier #18
   unsigned c_1[8] = {};  // 16 x float16
-  pt_each(i, 2) pt_put(c_1, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 2304 * i)));  // LDS read #19
+  pt_each(i, 2) pt_put(c_1, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 2048 * i)));  // LDS read #19
 
   // StoreOp
   pt_each(i, 2) pt_store_buffer(pt_take<16>(c_1, i), out_ptr, out_offset + 2048 * i + 4096, (n0_0 < 64) & (m0_0 + 16 * i + 32 < 784 * batch_arg));

@@ -350,14 +350,14 @@ void pytile_gemm(
   unsigned t_0[8] = {};  // 16 x float16
   pt_each(i, 8) t_0[i] = pt_pack_float16(slice_0[2 * i], slice_0[2 * i + 1]);
   pt_block_sync();  // barrier #12
-  const int c_lds_write_offset = 64 * (warp & 1) + 4608 * (warp >> 1) + 2 * (lane & 31) + 576 * (lane >> 5);
-  pt_each(i, 16) pt_store_lds(pt_take<2>(t_0, i), c_lds + (c_lds_write_offset + 144 * (i & 3) + 1152 * (i >> 2)));  // LDS write #13
+  const int c_lds_write_offset = 64 * (warp & 1) + 4096 * (warp >> 1) + 2 * (lane & 31) + 512 * (lane >> 5);
+  pt_each(i, 16) pt_store_lds(pt_take<2>(t_0, i), c_lds + (c_lds_write_offset + 128 * (i & 3) + 1024 * (i >> 2)));  // LDS write #13
 
   // LoadFromLdsOp
   pt_block_sync();  // barrier #14
   unsigned c_0[8] = {};  // 16 x float16
-  const int c_lds_read_offset = 1152 * warp + 16 * (lane & 7) + 144 * (lane >> 3);
-  pt_each(i, 2) pt_put(c_0, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 4608 * i)));  // LDS read #15
+  const int c_lds_read_offset = 1024 * warp + 16 * (lane & 7) + 128 * (lane >> 3);
+  pt_each(i, 2) pt_put(c_0, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 4096 * i)));  // LDS read #15
 
   // StoreOp
   const bool out_inside = 8 * (lane & 7) + n0_0 < n_arg;
@@ -376,12 +376,12 @@ void pytile_gemm(
   unsigned t_1[8] = {};  // 16 x float16
   pt_each(i, 8) t_1[i] = pt_pack_float16(slice_1[2 * i], slice_1[2 * i + 1]);
   pt_block_sync();  // barrier #16
-  pt_each(i, 16) pt_store_lds(pt_take<2>(t_1, i), c_lds + (c_lds_write_offset + 144 * (i & 3) + 1152 * (i >> 2)));  // LDS write #17
+  pt_each(i, 16) pt_store_lds(pt_take<2>(t_1, i), c_lds + (c_lds_write_offset + 128 * (i & 3) + 1024 * (i >> 2)));  // LDS write #17
 
   // LoadFromLdsOp
   pt_block_sync();  // barrier #18
   unsigned c_1[8] = {};  // 16 x float16
-  pt_each(i, 2) pt_put(c_1, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 4608 * i)));  // LDS read #19
+  pt_each(i, 2) pt_put(c_1, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 4096 * i)));  // LDS read #19
 
   // StoreOp
   const bool out_inside1 = 8 * (lane & 7) + n0_0 + 64 < n_arg;
@@ -397,12 +397,12 @@ void pytile_gemm(
   unsigned t_2[8] = {};  // 16 x float16
   pt_each(i, 8) t_2[i] = pt_pack_float16(slice_2[2 * i], slice_2[2 * i + 1]);
   pt_block_sync();  // barrier #20
-  pt_each(i, 16) pt_store_lds(pt_take<2>(t_2, i), c_lds + (c_lds_write_offset + 144 * (i & 3) + 1152 * (i >> 2)));  // LDS write #21
+  pt_each(i, 16) pt_store_lds(pt_take<2>(t_2, i), c_lds + (c_lds_write_offset + 128 * (i & 3) + 1024 * (i >> 2)));  // LDS write #21
 
   // LoadFromLdsOp
   pt_block_sync();  // barrier #22
   unsigned c_2[8] = {};  // 16 x float16
-  pt_each(i, 2) pt_put(c_2, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 4608 * i)));  // LDS read #23
+  pt_each(i, 2) pt_put(c_2, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 4096 * i)));  // LDS read #23
 
   // StoreOp
   const auto out_inside2 = pt_function_of(i) { return out_coordinate + 32 * i + 64 < m_arg; };
@@ -419,12 +419,12 @@ void pytile_gemm(
   unsigned t_3[8] = {};  // 16 x float16
   pt_each(i, 8) t_3[i] = pt_pack_float16(slice_3[2 * i], slice_3[2 * i + 1]);
   pt_block_sync();  // barrier #24
-  pt_each(i, 16) pt_store_lds(pt_take<2>(t_3, i), c_lds + (c_lds_write_offset + 144 * (i & 3) + 1152 * (i >> 2)));  // LDS write #25
+  pt_each(i, 16) pt_store_lds(pt_take<2>(t_3, i), c_lds + (c_lds_write_offset + 128 * (i & 3) + 1024 * (i >> 2)));  // LDS write #25
 
   // LoadFromLdsOp
   pt_block_sync();  // barrier #26
   unsigned c_3[8] = {};  // 16 x float16
-  pt_each(i, 2) pt_put(c_3, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 4608 * i)));  // LDS read #27
+  pt_each(i, 2) pt_put(c_3, i, pt_load_lds<16>(c_lds + (c_lds_read_offset + 4096 * i)));  // LDS read #27
 
   // StoreOp
   pt_each(i, 2) pt_store_buffer(pt_take<16>(c_3, i), out_ptr, out_offset2(i), out_inside & out_inside2(i));
