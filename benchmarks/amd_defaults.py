@@ -3,21 +3,23 @@
 Usage: python benchmarks/amd_defaults.py [--target gfx942] [--operator Norm] [--compiler zig] [--faults]
 
 It prints a line for each kernel, and fails if any has a fault. A kernel that does most of its work outside any loop has
-nothing to load ahead, so its waits are no fault; its bank conflicts are. These are counts, and not timings.
+no hot loop, and its worst bank conflict is only noted. So is one whose addresses come from data, as a histogram's do.
+These are counts, and not timings.
 """
 
 import argparse
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from amd_loops import compilers_for, compiling_with, hot_loops
+from amd_loops import Loop, compilers_for, compiling_with, hot_loops
 from amd_problems import TABLES, Problem
 
 from pytile.codegen.kernel import symbol
 from pytile.explain.explanation import hottest_work
 from pytile.explain.survey import Survey
+from pytile.explain.work import Work
 from pytile.kernel.explaining import surveys_of
 
 TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
@@ -30,27 +32,35 @@ class Verdict(NamedTuple):
     faults: list[str]
 
 
-def _conflict(survey: Survey) -> float:
-    """How many times as long as they could the hot loop's worst accesses to LDS take."""
-    bankings = [work.banking for work, _, _ in hottest_work(survey) if work.banking and work.banking.least_cycles]
+def _conflict(works: Iterable[Work]) -> float:
+    """How many times as long as they could the worst of the accesses to LDS take."""
+    bankings = [work.banking for work in works if work.banking and work.banking.least_cycles]
     return max((banking.cycles / banking.least_cycles for banking in bankings), default=1)
 
 
-def verdicts(problem: Problem, target: str) -> Iterator[Verdict]:
+def _verdict(survey: Survey, loop: Loop | None) -> Verdict:
+    hottest = hottest_work(survey)
+    repeats = any(placed.loop and placed.loop.rounds > 1 for placed in hottest)
+    foreseen = [work for work, _, _ in hottest if work.banking and not work.banking.is_looked_up]
+    faults = []
+    if survey.spills:
+        faults.append(f"spills {survey.spills} bytes")
+    if repeats and (ways := _conflict(foreseen)) > 1:
+        faults.append(f"bank conflict x{ways:.3g}")
+    if repeats and loop and loop.waits_for_all_loads:
+        faults.append("waits for all loads")
+
+    note = f"loop {loop.counts['matrix']} matrix + {loop.others}" if repeats and loop else "no hot loop"
+    if not faults and (ways := _conflict(work for work, _, _ in hottest)) > 1:
+        note += f" (conflict x{ways:.3g})"
+    return Verdict(survey.launch.name, survey.registers, note, faults)
+
+
+def verdicts(problem: Problem, target: str) -> list[Verdict]:
     plan = problem.spec.replace(target=target).plan(*problem.args, **problem.kwargs)
     loops = hot_loops(plan.compile().assembly)
-    for survey in surveys_of(plan._kernel, plan._binding, plan._compute_units):
-        repeats = any(placed.loop and placed.loop.rounds > 1 for placed in hottest_work(survey))
-        loop = loops.get(symbol(survey.launch)) if repeats else None
-        faults = []
-        if survey.spills:
-            faults.append(f"spills {survey.spills} bytes")
-        if (ways := _conflict(survey)) > 1:
-            faults.append(f"bank conflict x{ways:.3g}")
-        if loop and loop.waits_for_all_loads:
-            faults.append("waits for all loads")
-        counted = f"loop {loop.counts['matrix']} matrix + {loop.others}" if loop else "no hot loop"
-        yield Verdict(survey.launch.name, survey.registers, counted, faults)
+    surveys = surveys_of(plan._kernel, plan._binding, plan._compute_units)
+    return [_verdict(survey, loops.get(symbol(survey.launch))) for survey in surveys]
 
 
 def main() -> int:
@@ -67,12 +77,12 @@ def main() -> int:
         for compiler in [name for name in compilers_for(target) if options.compiler in (None, name)]:
             for problem in problems:
                 with compiling_with(compiler):
-                    found = list(verdicts(problem, target))
+                    found = verdicts(problem, target)
                 kernels += len(found)
                 faulty += sum(bool(verdict.faults) for verdict in found)
                 for kernel, registers, loop, faults in found:
                     if faults or not options.faults:
-                        figures = f"{registers:3} registers, {loop:24} {'; '.join(faults) or 'ok'}"
+                        figures = f"{registers:3} registers, {loop:30} {'; '.join(faults) or 'ok'}"
                         print(f"{target:7} {compiler:6} {problem.name:44} {kernel:32} {figures}", flush=True)
     print(f"{faulty} of {kernels} kernels have a fault.")
     return 1 if faulty else 0

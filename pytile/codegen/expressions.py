@@ -44,6 +44,7 @@ _TYPES = {F32: "float", F64: "double", I32: "int", U32: "unsigned", I64: "pt_int
 _WIDENINGS = {I4: "(int({0} << 28) >> 28)", U4: "int({0} & 15)", I8: "int((signed char){0})", I16: "int(short({0}))"}
 _SPELLINGS = {
     "copy": "{0}",
+    "settle": "pt_settle({0})",
     "from_index": "{0}",
     "select": "{0} ? {1} : {2}",
     "truncate": "pt_truncate_bf16({0})",
@@ -227,7 +228,11 @@ class Expressions(Indices):
         if value.register in self.temporaries:
             return name
         at = self.index(value.index)
-        return f"pt_get<{dtype.itemsize}>({name}, {at})" if is_packed(dtype) else f"{name}[{at}]"
+        return (
+            f"pt_get<{dtype.itemsize}>({name}, {at})"
+            if is_packed(dtype) and not value.register.is_loose
+            else f"{name}[{at}]"
+        )
 
     def _float8_cast(self, value: Operand, result: DType) -> str | None:
         """A cast between fp32 and an 8-bit float, if the target has an instruction for it."""

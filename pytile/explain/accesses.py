@@ -55,6 +55,7 @@ class Banking:
     cycles: float
     least_cycles: float  # without conflicts
     is_of_matrices: bool = False  # whose rows have 16 bytes
+    is_looked_up: bool = False  # its addresses come from data
 
 
 def _count_distinct(rows: np.ndarray) -> int:

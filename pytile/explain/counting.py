@@ -126,7 +126,8 @@ class Counting:
         mix = {f"{'LDS' if in_lds else 'global'} {kind}": access.count}
         if access.vector_bytes < 4:
             mix["arithmetic"] = access.count  # to put it in its part of a register, or to take it out
+        is_looked_up = not self._looked_up.isdisjoint(variables(access.offset))
         if isinstance(measured := alike[-1], Banking):
-            return attrs.evolve(work, mix=mix, banking=measured)
-        transfer = attrs.evolve(measured, is_looked_up=not self._looked_up.isdisjoint(variables(access.offset)))
+            return attrs.evolve(work, mix=mix, banking=attrs.evolve(measured, is_looked_up=is_looked_up))
+        transfer = attrs.evolve(measured, is_looked_up=is_looked_up)
         return attrs.evolve(work, mix=mix | {"index": access.count}, transfer=transfer)

@@ -22,7 +22,14 @@ from pytile.ir.walk import mentioned, operands, walk, written
 ENDLESS_ROUNDS = 8  # that a loop is taken to run, if only data ends it
 _SCRAMBLER = 2654435761  # odd, with its bits well mixed
 _ON_INTEGERS: dict[str, Callable[..., Table]] = {
-    **{"copy": np.asarray, "cast": np.asarray, "select": np.where, "min": np.minimum, "max": np.maximum},
+    **{
+        "copy": np.asarray,
+        "settle": np.asarray,
+        "cast": np.asarray,
+        "select": np.where,
+        "min": np.minimum,
+        "max": np.maximum,
+    },
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "floordiv": np.floor_divide, "mod": np.mod},
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal, "neg": np.negative, "abs": np.abs},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "from_index": np.asarray},

@@ -14,7 +14,7 @@ from pytile.ir.values import Constant, Operand, Register, Slot, is_slot_variable
 # Beside one instruction of the unit for special functions, these take so many ordinary ones.
 _SPECIAL = {"exp2": 0, "log2": 0, "reciprocal": 0, "floor": 0, "rint": 0, "sqrt": 6, "div": 8}
 _LONG = {"floordiv": 20, "mod": 20, "pow": 30, "sin": 32, "cos": 32, "random": 18}  # four share one Philox
-_FREE = ("copy", "neg", "abs", "bitcast")  # an operand's modifier does them
+_FREE = ("copy", "settle", "neg", "abs", "bitcast")  # an operand's modifier does them
 _WIDE_SLOWNESS = 2  # of 64-bit integers
 _DIVISION, _DIVISION_BY_CONSTANT = 20, 3
 

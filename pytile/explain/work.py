@@ -67,7 +67,7 @@ class Placed(NamedTuple):
 
 def is_copy(op: ops.Op) -> bool:
     """A compiler makes no instruction of it, so it need not wait for its data."""
-    return isinstance(op, ops.Compute) and all(step.function == "copy" for step in op.steps)
+    return isinstance(op, ops.Compute) and all(step.function in ("copy", "settle") for step in op.steps)
 
 
 def each_work(body: Body, runs: float = 1, loop: Loop | None = None) -> Iterator[Placed]:

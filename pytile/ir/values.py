@@ -53,6 +53,7 @@ class Register:
     name: str
     dtype: DType
     slots: int
+    is_loose: bool = False  # even narrow elements each have a word. Only loads of single elements and copies name it
 
 
 @attrs.frozen(eq=False)

@@ -12,6 +12,7 @@
 extern "C" char pt_lds_bytes[];
 #define PT_LDS_AT(offset) (pt_lds_bytes + (offset))
 #define PT_PIN(x)
+#define PT_SETTLE(value)
 #define PT_IN_LDS
 #define PT_BUFFER_TO_LDS
 #define _Pragma(text)  // unrolling would take most of the time

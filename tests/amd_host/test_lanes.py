@@ -7,7 +7,7 @@ import pytest
 
 import pytile as pt
 from pytile import lang
-from tests.support import F16, F32, assert_product, on, operands_of
+from tests.support import F16, F32, assert_product, normal, on, operands_of
 
 AMD = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 
@@ -57,7 +57,9 @@ def test_operands_that_do_not_run_along_k_are_loaded_transposed(where, dtype, m,
     a, b = operands_of(dtype, m, n, 45, "FC")
     out = np.zeros((m, n), F32)
     source = where.spec(straight_from_memory).plan(a, b, out).source
-    assert len(set(re.findall(r"pt_load_transposed_global<\d+>\((\w+)", source))) == transposed
+    assert len(set(re.findall(r"pt_load_transposed_global<\d+>\((\w+)", source))) == (
+        transposed if where.target.startswith("gfx12") else 0
+    )
     assert_product(where(straight_from_memory, a, b, out), a, b)
 
 
@@ -66,3 +68,14 @@ def test_a_transposed_load_is_one_instruction_for_eight_elements(instructions, d
     a, b = pt.TensorSpec((32, 64), dtype, (1, 32)), pt.TensorSpec((64, 32), dtype)
     counts = instructions(straight_from_memory, "gfx1201", a, b, pt.TensorSpec((32, 32), F32))
     assert {name for name in counts if name.startswith(("global_load", "buffer_load"))} == {instruction}
+
+
+@on("gfx1201", "host:gfx1201")
+def test_a_thread_may_overwrite_what_a_transposed_load_gave_it(where):
+    """x is misaligned, so each lane takes single elements."""
+    x, residual, norm = normal(4, 2049)[:, 1:], normal(4, 2048), where.spec(pt.ops.RmsNorm())
+    expected = (x.astype(F32) + residual).astype(F16)
+    is_transposed = "pt_load_transposed_global<" in norm.plan(x, residual=residual, total=residual).source
+    assert is_transposed == where.target.startswith("gfx12")
+    where(norm, x, residual=residual, total=residual)
+    assert np.array_equal(residual, expected)

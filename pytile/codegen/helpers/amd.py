@@ -12,6 +12,7 @@ MACROS = """
 #define PT_IN_GLOBAL __attribute__((address_space(1)))
 #define PT_LDS_AT(offset) (char*)(PT_IN_LDS char*)(offset)
 #define PT_PIN(x) asm("" : "+a"(x))
+#define PT_SETTLE(value) asm volatile("" : "+v"(value))
 #define PT_IN_LDS __attribute__((address_space(3)))
 #endif
 """
@@ -512,6 +513,16 @@ PT_DEVICE unsigned pt_pick(const unsigned* tile, int a, int b, int c, int d) {
 template <int RUN, class T> PT_DEVICE void pt_pin_sums(T* sums, int i) {
   typedef pt_vector<T, RUN> __attribute__((may_alias, aligned(4))) run;
   PT_PIN(*(run*)(sums + i * RUN));
+}
+""",
+    ),
+    Helper(
+        names=["pt_settle"],
+        text="""
+// No instruction, but arithmetic keeps its place among the loads: what makes the value stays before, and what uses it after.
+template <class T> PT_DEVICE T pt_settle(T x) {
+  PT_SETTLE(x);
+  return x;
 }
 """,
     ),

@@ -48,6 +48,8 @@ def _load(op: ops.Load, printer: Printer) -> Sequence[Item]:
     if access.mask_parts:
         function += "_in_loop"
     chunk = call(f"{function}<{access.vector_bytes}>", *place_arguments(access, printer, "read_offset"))
+    if op.register.is_loose and is_packed(op.register.dtype):
+        return [statement([f"{tile}[{slot(access.count)}] = ", *chunk, ".word[0]"], access.count)]
     return [statement(call("pt_put", tile, str(slot(access.count)), chunk), access.count)]
 
 

@@ -17,6 +17,8 @@ from pytile.targets.target import converts_by_instruction
 @statements_of.register(ops.Declare)
 def _declare(op: ops.Declare, printer: Printer) -> Sequence[Item]:
     dtype, slots = op.register.dtype, op.register.slots
+    if op.register.is_loose and is_packed(dtype):
+        return [line(f"unsigned short {printer.names.of(op.register)}[{slots}];")]
     array = f"{c_type(dtype)} {printer.names.of(op.register)}[{words(dtype, slots)}]"
     return [line(f"{array} = {{}};", f"{slots} x {dtype.name}") if is_packed(dtype) else line(f"{array};")]
 
@@ -33,7 +35,7 @@ def _word_by_word(op: ops.Compute, printer: Printer) -> Line | None:
     step = op.steps[0]
     own_slot = slot_variable(op.count)
     result, source = step.result.register, step.operands[0]
-    if not is_packed(result.dtype) or not isinstance(source, Slot):
+    if not is_packed(result.dtype) or not isinstance(source, Slot) or source.register.is_loose:
         return None
     name, source_name = printer.names.of(result), printer.names.of(source.register)
     count = words(result.dtype, op.count)
@@ -46,6 +48,8 @@ def _word_by_word(op: ops.Compute, printer: Printer) -> Line | None:
         per_word = 4 // result.dtype.itemsize  # LLVM would shift and mask each element
         slots = (substitute(source.index, {own_slot: per_word * word + at}) for at in range(per_word))
         value = f"pt_pick({source_name}, {', '.join(str(printer.index(each)) for each in slots)})"
+    elif is_in_order and step.function == "settle":
+        value = f"pt_settle({source_name}[{word}])"
     elif step.function == "unpack" and is_nibbles:
         value = f"pt_spread_nibbles(pt_word({source_name}, {word} / 2), {word} % 2)"
     elif step.function == "unpack":

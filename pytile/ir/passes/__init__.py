@@ -13,6 +13,7 @@ from pytile.ir.passes.extremes import join_extremes
 from pytile.ir.passes.fences import fence_refills
 from pytile.ir.passes.fuse import fuse_computes
 from pytile.ir.passes.held_operands import refresh_held_operands
+from pytile.ir.passes.loads_ahead import load_ahead
 from pytile.ir.passes.narrowing import narrow_indices
 from pytile.ir.passes.overflow import overflow_limits
 from pytile.ir.passes.quads import widen_stores_by_quads
@@ -46,6 +47,7 @@ def _lowered(launch: Launch, program: Program) -> Launch:
     body = widen_directly(body, target)
     body = join_extremes(body, target)
     body = fuse_computes(body)
+    body = load_ahead(body, target)
 
     # What orders them.
     body = drop_repeated_warp_barriers(body)

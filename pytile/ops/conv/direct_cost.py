@@ -27,6 +27,7 @@ _MOST_THREADS = 2048  # of a compute unit
 _INTERLEAVED_SLOWDOWN = 1.4  # where a stride's phases are stored one after another, so that none fills a sector
 _CROSSING_CYCLES = 2.5  # of a compute unit, for a result that is stored far from its neighbours' in a warp
 _SPILLING_SLOWDOWN = 10
+_MOST_AMD_REGISTERS = 200  # as they are counted here, of the 256 that arithmetic can name
 _ROOMY_LDS_BYTES = 64 * 1024  # the most that several units' weights may take
 
 
@@ -190,9 +191,12 @@ def fma_work(layout: FmaLayout, batch: int, target: pt.Target) -> Work:
         side_by_side *= max(1, math.gcd(32, tile.channels * tile.units * unit) / (4 * tile.units))
     in_flight = at_once * tile.groups * tile.channels * (2 if layout.unrolls_rows else 1)
     held_weights = tile.channels * unit * (height.taps * width.taps if layout.unrolls_rows else layout.chunk)
+    registers = 24 + sums + in_flight + min(held_weights, 48)
+    if target.vendor == "amd":  # which loads a step ahead, and whose compilers read all of a chunk's weights at once
+        registers += at_once * tile.groups * tile.channels / vector + max(0, tile.channels * unit * layout.chunk - 48)
     return Work(
         warps=tile.warps,
-        registers=24 + sums + in_flight + min(held_weights, 48),
+        registers=registers,
         lds_bytes=layout.lds_bytes + layout.exchanged_bytes(target.warp_size),
         products=sums * taps * channels,
         others=100
@@ -393,8 +397,8 @@ def offers(stencil: Stencil, batch: int, target: pt.Target) -> Sequence[Offer]:
             seconds *= _INTERLEAVED_SLOWDOWN
         if isinstance(tile, FmaTile) and tile.split > 1:
             seconds *= _SPLIT_SLOWDOWN
-        if stencil.has_long_addresses and work.registers > target.registers_per_thread(work.warps):
-            seconds *= _SPILLING_SLOWDOWN  # elsewhere the compilers were seen to need fewer than are counted
+        if target.vendor == "amd" and isinstance(tile, FmaTile) and work.registers > _MOST_AMD_REGISTERS:
+            seconds *= _SPILLING_SLOWDOWN  # NVIDIA's compiler was seen to need fewer than are counted
         found.append(Offer(seconds, (*tile[:-1], rounds)))
     return sorted(found)
 

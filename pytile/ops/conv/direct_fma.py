@@ -8,7 +8,6 @@ patches are few and channels many, several threads share a patch, and each sums 
 Working tiles have the axes [thread, position, channel, group, filter].
 """
 
-import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -26,6 +25,7 @@ from pytile.ops.conv.mapping import (
     each,
     mapped,
     mapped_image,
+    only_if,
     wait_for_copies,
 )
 from pytile.ops.conv.stencil import Span, Stencil, mapped_weights
@@ -33,7 +33,6 @@ from pytile.ops.conv.stencil import Span, Stencil, mapped_weights
 _MOST_UNROLLED_TAPS = 13  # along the width, for each phase; more are taken in a run-time loop
 _TAPS_OF_A_CHUNK = 8  # a multiple of any vector, so that each chunk's sources start on one
 MOST_UNROLLED_PRODUCTS = 640  # for the rows of a halo
-_SHORT_LOOP = 8  # steps over the channels
 _MOST_WIDENED_BYTES = 32 * 1024  # larger weights stay in their own dtype in LDS
 
 
@@ -129,8 +128,6 @@ class FmaLayout(NamedTuple):
     @property
     def unrolls_rows(self) -> bool:
         tile, (_, height, width) = self.tile, self.stencil.lines
-        if self.stencil.has_long_addresses and self.stencil.channels > _SHORT_LOOP * tile.channels:
-            return False  # the addresses of a whole halo would spill
         products = math.prod(tile[:5]) * height.taps * width.taps // (height.up * width.up)
         return products <= MOST_UNROLLED_PRODUCTS and self.chunk == width.taps and tile.height % height.up == 0
 
@@ -188,10 +185,6 @@ def _load(view: TensorView, order: Sequence[int]) -> Tile:
     lengths = [int(length) for length in view.shape]
     window = lang.make_tile_window(view, lengths, None, _in_each_thread(lengths[1:], order))
     return lang.cast_tile(lang.load_tile(window), "float32")
-
-
-def _only_if(condition: Index) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext() if condition is True else lang.when(condition)
 
 
 class _Block:
@@ -309,7 +302,7 @@ class _Block:
             column = first_column + first * width.dilation // width.up
             sources = [self._load_sources(patch, channel, plane, source_row, column, run) for run in runs]
             for of_row, first_tap, meets in meetings:
-                with _only_if(meets):
+                with only_if(meets):
                     self._multiply(of_row, sources, self._load_weights(patch, channel, first_tap + first, count), reads)
 
         chunks, rest = divmod(width.taps, self._layout.chunk)
@@ -333,7 +326,7 @@ class _Block:
             distance = planes.lead(patch.tiles[0]) + plane * planes.gap * depth.up
             meets = depth.up == 1 or (distance < depth.taps * depth.dilation) & (distance % depth.dilation == 0)
             source_plane = planes.first_source(patch.tiles[0]) + plane * planes.gap
-            with _only_if(meets):
+            with only_if(meets):
                 for step in self._channel_steps(patch):
                     for row in each(rows.sources, "row", layout.unrolls_rows):
                         self._add_row(sums, patch, step * tile.channels, source_plane, distance // depth.dilation, row)

@@ -133,7 +133,7 @@ class ImageKernels:
     def _stencil(self, case: DirectCase) -> Stencil:
         precision = case.operator.precision if case.target.has("tf32") else "exact"
         result = in_own_order(case.symbols.views["out"], case.conv)
-        return stencil_of(case.conv, case.first, case.second, result, self.is_backward, precision, case.target)
+        return stencil_of(case.conv, case.first, case.second, result, self.is_backward, precision)
 
     def may_beat_gemm(self, conv: Convolution) -> bool:
         """Whether a group leaves much of a matrix tile empty."""

@@ -1,5 +1,6 @@
 """Views whose elements a function places, and the copies and loops that the direct kernels build on them."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -15,6 +16,10 @@ def strides_of(view: TensorView) -> list[int]:
     axes = lang.strided_axes(view)
     assert axes is not None
     return [int(axis.stride) for [axis] in axes]
+
+
+def only_if(condition: Index) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if condition is True else lang.when(condition)
 
 
 def digits(number: Index, lengths: Sequence[int]) -> list[Index]:

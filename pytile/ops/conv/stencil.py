@@ -10,7 +10,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import pytile as pt
 from pytile import lang
 from pytile.lang import Index, TensorView
 from pytile.ops.conv.mapping import Mapping, mapped, strides_of
@@ -93,7 +92,6 @@ class Stencil(NamedTuple):
     is_crossed: bool  # the result lies in the other order
     vector: int  # the source's elements that one access can move, along its channels or else its width
     has_filters_contiguous: bool  # in the weights' memory
-    has_long_addresses: bool  # on AMD without buffer loads, where each load of a loop keeps 64 bits of its own
 
     @property
     def widest(self) -> int:
@@ -123,7 +121,6 @@ def stencil_of(
     result: TensorView,
     is_backward: bool,
     precision: str,
-    target: pt.Target,
 ) -> Stencil:
     channels, filters = (conv.filters, conv.channels) if is_backward else (conv.channels, conv.filters)
     lines = (*[Line()] * (3 - len(conv.space)), *(_line(axis, is_backward) for axis in conv.space))
@@ -143,7 +140,6 @@ def stencil_of(
         is_crossed=len(set(orders)) > 1,
         vector=vector,
         has_filters_contiguous=strides_of(w)[1 if is_backward else 0] == 1,
-        has_long_addresses=target.vendor == "amd" and not target.has("buffer"),
     )
 
 

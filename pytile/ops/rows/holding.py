@@ -92,6 +92,11 @@ def walk(
         """After the last step it is empty."""
         return attrs.evolve(first, top=lang.bounded(lang.minimum(step, steps), 0, pt.MAX_SIZE // rows) * rows)
 
+    if not first.tiling.stages and lang.target().vendor == "amd":  # where a pass loads ahead, and copies no register
+        for step in lang.range(start, steps, stride):
+            visit(hold(attrs.evolve(first, top=step * rows), names))
+        return
+
     if not first.tiling.stages:
         ahead = {name: first.fetch(name) for name in names}
         for step in lang.range(start, steps, stride):

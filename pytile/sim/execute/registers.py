@@ -25,6 +25,7 @@ def _flushed(x: np.ndarray) -> np.ndarray:
 
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "copy": lambda x: x,
+    "settle": lambda x: x,
     "from_index": lambda x: x,
     "select": np.where,
     "add": np.add,

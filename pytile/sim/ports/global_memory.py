@@ -69,6 +69,13 @@ def _deal_columns(named: np.ndarray, access: Access) -> np.ndarray:
     return halves.transpose(0, 2, 5, 4, 1, 3).reshape(threads, slots)  # [box, half, column, load, row]
 
 
+def _receivers(pattern: Pattern, access: Access) -> np.ndarray:
+    """For a transposed load, the thread that gets each of `element_offsets`."""
+    used = pattern.used.repeat(pattern.width, 1)
+    dealt = _deal_columns(np.arange(used.size).reshape(used.shape), access)
+    return pattern.first_thread + np.argsort(dealt, axis=None)[used.ravel()] // used.shape[1]
+
+
 class GlobalPort:
     def __init__(self, origin: Origin, access: Access, machine: Machine, kind: Kind, means: str = "") -> None:
         assert isinstance(access.memory, Tensor)
@@ -119,7 +126,8 @@ class GlobalPort:
             self._check_bounds(threads, used)
         lowest = memory.zero + base + pattern.lowest
         if memory.needs_check(lowest, pattern.span):
-            offsets, owners = pattern.element_offsets, pattern.element_threads
+            offsets = pattern.element_offsets
+            owners = pattern.element_threads if self._access.form == "vector" else _receivers(pattern, self._access)
             touch = Touch(self._kind, self._origin, threads.block, base, offsets, owners, self._means, finished_at)
             memory.check(touch, self._needs_order)
         first_vector, remainder = divmod(lowest - first_aligned, pattern.width)

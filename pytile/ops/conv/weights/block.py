@@ -96,10 +96,15 @@ class Stages:
         sources.append(_Source(corner, [1] * 4, box.filter))
         for operand, (source, side, copying) in enumerate(zip(sources, layout.sides, layout.copying)):
             runs = math.prod(copying.counts) * side.pieces
-            for number in lang.range(lang.thread_id(), runs, layout.threads, name="run"):
-                self._copy_run(operand, stage, source, number)
+            if layout.loads_ahead:
+                for first in range(0, runs, layout.threads):
+                    number = lang.let("run", first + lang.thread_id())
+                    self._copy_run(operand, stage, source, number, number < runs)
+            else:
+                for number in lang.range(lang.thread_id(), runs, layout.threads, name="run"):
+                    self._copy_run(operand, stage, source, number)
 
-    def _copy_run(self, operand: int, stage: Index, source: _Source, number: Index) -> None:
+    def _copy_run(self, operand: int, stage: Index, source: _Source, number: Index, is_wanted: Index = 1) -> None:
         layout, array = self._layout, self._arrays[operand]
         side, lengths, copying = layout.sides[operand], layout.lengths[operand], layout.copying[operand]
         distribution = for_each_thread(copying.together, side.piece)
@@ -112,7 +117,7 @@ class Stages:
         def in_tile(later: Index) -> tuple[list[Index], Index]:
             within = list(start)
             within[copying.axis] += later * copying.counts[copying.axis]
-            return within, within[copying.axis] < lengths[copying.axis]
+            return within, is_wanted & (within[copying.axis] < lengths[copying.axis])
 
         def in_lds(thread: Index, later: Index, element: Index) -> Place:
             within, exists = in_tile(later)

@@ -7,7 +7,7 @@ from pytile import lang
 from pytile.lang import Index, TensorView
 from pytile.ops.conv import direct
 from pytile.ops.conv.direct import DirectCase, DirectTile, Offer
-from pytile.ops.conv.mapping import strides_of
+from pytile.ops.conv.mapping import only_if, strides_of
 from pytile.ops.conv.shapes import Convolution
 from pytile.ops.conv.weights import choice, cost, rules
 from pytile.ops.conv.weights.block import Box, Stages, tile_corner
@@ -73,7 +73,7 @@ def _sum_part(case: DirectCase, layout: Layout, workspace: TensorView, tiles: In
         stages = Stages(layout, box, _with_four_axes(case.first), _with_four_axes(case.second))
 
         def fetch(step: Index) -> None:
-            with lang.when(step < steps):
+            with only_if(layout.loads_ahead or step < steps):  # with one stage, every step has a tile
                 stages.fill(step % count, tile_corner(part + step * parts, layout))
             if layout.copies_asynchronously:
                 lang.commit_group("copy")

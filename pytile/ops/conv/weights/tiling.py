@@ -24,6 +24,7 @@ from pytile.ops.conv.shapes import Axis, Convolution
 PIECE_BYTES = 16  # what a thread brings to LDS at once
 LEAST_COPY_BYTES = 4  # of an asynchronous copy
 MATRIX_ROWS = 16
+_MOST_UNROLLED_RUNS = 8
 _REGISTERS_IN_FLIGHT = 32  # of each thread, where loads pass through them
 _MOST_ACCESSES = 16  # that are spelt out, where they do not
 _NO_AXIS = Axis(size=1, taps=1, stride=1, dilation=1, left=0, right=0)
@@ -272,6 +273,11 @@ class Layout:
         """AMD's copies must land side by side, which a halo's do not."""
         is_nvidia = self.problem.target.vendor == "nvidia"
         return is_nvidia and min(self.copy_bytes(0), self.copy_bytes(1)) >= LEAST_COPY_BYTES
+
+    @property
+    def loads_ahead(self) -> bool:
+        """On AMD a thread's few runs are unrolled, so that a pass can load the next tile during this one's products."""
+        return self.problem.target.vendor == "amd" and sum(each.rounds for each in self.copying) <= _MOST_UNROLLED_RUNS
 
     @functools.cached_property
     def copying(self) -> tuple[Copying, Copying]:
