@@ -191,7 +191,7 @@ def fma_work(layout: FmaLayout, batch: int, target: pt.Target) -> Work:
         side_by_side *= max(1, math.gcd(32, tile.channels * tile.units * unit) / (4 * tile.units))
     in_flight = at_once * tile.groups * tile.channels * (2 if layout.unrolls_rows else 1)
     held_weights = tile.channels * unit * (height.taps * width.taps if layout.unrolls_rows else layout.chunk)
-    registers = 24 + sums + in_flight + min(held_weights, 48)
+    registers: float = 24 + sums + in_flight + min(held_weights, 48)
     if target.vendor == "amd":  # which loads a step ahead, and whose compilers read all of a chunk's weights at once
         registers += at_once * tile.groups * tile.channels / vector + max(0, tile.channels * unit * layout.chunk - 48)
     return Work(
