@@ -1,4 +1,4 @@
-"""Two faults in what release c5180ad compiles for AMD. The source is right in both, so only the assembly shows them."""
+"""Faults of the compilers for AMD. The source is right in each, so only the assembly shows them."""
 
 import itertools
 import re
@@ -71,3 +71,12 @@ def test_a_wide_store_keeps_its_data_for_a_wait_state(monkeypatch, compiler, tar
         and any(registers(store[1]) & registers(written) for written in then[1:2])
     ]
     assert not hazards
+
+
+def test_an_exchange_between_lanes_stays_out_of_the_branch_that_uses_it(monkeypatch):
+    """LLVM 19 sinks the last step of a warp's sum to where lane 0 stores it, and lane 16 is inactive there."""
+    plan = pt.ops.RmsNorm(target="gfx1100").plan(half(19, 1000))
+    names = [name for name, *_ in instructions(compiled(monkeypatch, "hiprtc", plan).assembly)]
+    first_step = next(index for index, name in enumerate(names) if name.endswith("_dpp"))
+    between = names[first_step : names.index("v_permlanex16_b32")]
+    assert not [name for name in between if "saveexec" in name or name.startswith("v_cmpx")]

@@ -32,7 +32,11 @@ def helpers(target: Target) -> list[Helper]:
 template <int CONTROL> PT_DEVICE unsigned pt_dpp(int bits) {{ return __builtin_amdgcn_update_dpp(0, bits, CONTROL, 15, 15, true); }}
 template <int XOR> PT_DEVICE unsigned pt_exchange_word(unsigned bits, int lane) {{
   if constexpr (XOR < 16) return {within_rows}
-  else return {across_rows}
+  unsigned theirs = {across_rows}
+#ifdef __AMDGCN__
+  asm volatile("" : "+v"(theirs));  // or LLVM may move a v_permlane into the branch that uses it, where the partner is inactive
+#endif
+  return theirs;
 }}
 """,
     )
