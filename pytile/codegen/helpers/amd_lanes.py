@@ -14,7 +14,7 @@ _WITHIN_ROWS_BY_PATTERNS = (
 _ACROSS_ROWS_BY_PERMLANE = "__builtin_amdgcn_permlanex16(bits, bits, 0x76543210, 0xfedcba98, false, false);"
 _ACROSS_ROWS_BY_SWAPS = (
     "(XOR == 16 ? __builtin_amdgcn_permlane16_swap(bits, bits, false, false)\n"
-    "                         : __builtin_amdgcn_permlane32_swap(bits, bits, false, false))[!(lane & XOR)];"
+    "                               : __builtin_amdgcn_permlane32_swap(bits, bits, false, false))[!(lane & XOR)];"
 )
 _ACROSS_ROWS_BY_CROSSBAR = "XOR == 16 ? __builtin_amdgcn_ds_swizzle(bits, 16 << 10 | 31) : __builtin_amdgcn_ds_bpermute(4 * (lane ^ XOR), bits);"
 
@@ -33,9 +33,7 @@ template <int CONTROL> PT_DEVICE unsigned pt_dpp(int bits) {{ return __builtin_a
 template <int XOR> PT_DEVICE unsigned pt_exchange_word(unsigned bits, int lane) {{
   if constexpr (XOR < 16) return {within_rows}
   unsigned theirs = {across_rows}
-#ifdef __AMDGCN__
-  asm volatile("" : "+v"(theirs));  // or LLVM may move a v_permlane into the branch that uses it, where the partner is inactive
-#endif
+  PT_SETTLE(theirs);  // or LLVM may move a v_permlane into the branch that uses it, where the partner is inactive
   return theirs;
 }}
 """,

@@ -12,8 +12,11 @@ HELPERS = [
 // Each 16 lanes name the rows of a box of 8 x 16, eight elements each, and lane c gets column c.
 template <int BYTES> PT_DEVICE pt_chunk<BYTES> pt_load_transposed_global(const char* tensor, long long offset, bool inside = true) {
   const auto from = (PT_IN_GLOBAL char*)pt_source(tensor, offset, inside);
-  if constexpr (BYTES == 16) return __builtin_bit_cast(pt_chunk<16>, __builtin_amdgcn_global_load_tr_b128_v8i16((PT_IN_GLOBAL pt_vector<short, 8>*)from));
-  else return __builtin_bit_cast(pt_chunk<8>, __builtin_amdgcn_global_load_tr_b64_v2i32((PT_IN_GLOBAL pt_vector<int, 2>*)from));
+  pt_chunk<BYTES> chunk;
+  if constexpr (BYTES == 16) chunk = __builtin_bit_cast(pt_chunk<16>, __builtin_amdgcn_global_load_tr_b128_v8i16((PT_IN_GLOBAL pt_vector<short, 8>*)from));
+  else chunk = __builtin_bit_cast(pt_chunk<8>, __builtin_amdgcn_global_load_tr_b64_v2i32((PT_IN_GLOBAL pt_vector<int, 2>*)from));
+  asm volatile("" ::: "memory");  // or LLVM may move the load into a branch that uses it, where some lanes are inactive
+  return chunk;
 }
 """,
     )

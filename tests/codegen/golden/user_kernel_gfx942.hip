@@ -10,6 +10,7 @@
 #define PT_IN_GLOBAL __attribute__((address_space(1)))
 #define PT_LDS_AT(offset) (char*)(PT_IN_LDS char*)(offset)
 #define PT_PIN(x) asm("" : "+a"(x))
+#define PT_SETTLE(value) asm volatile("" : "+v"(value))
 #define PT_IN_LDS __attribute__((address_space(3)))
 #endif
 
