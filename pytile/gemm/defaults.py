@@ -68,7 +68,12 @@ def _described(view: lang.TensorView) -> Hashable:
 def _described_side(side: GemmQuantization | None) -> Hashable:
     if side is None:
         return None
-    return side.block, encoding_of(side), side.zeros_dtype, side.codes and _described(side.codes)
+    return (
+        side.block,
+        encoding_of(side),
+        side.zeros_dtype,
+        *(each and _described(each) for each in (side.codes, side.exponents)),
+    )
 
 
 def _described_problem(problem: GemmProblem) -> Hashable:

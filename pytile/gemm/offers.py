@@ -16,6 +16,7 @@ from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.pipelines.comp_v6 import GemmPipelineCompV6
 from pytile.gemm.pipelines.mixed_input import GemmPipelineMixedInput
 from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
+from pytile.gemm.pipelines.preshuffle import GemmPipelinePreshuffle
 from pytile.gemm.pipelines.single_role import GemmPipelineCompV3, SingleRolePipeline
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
@@ -32,6 +33,7 @@ from pytile.targets import Target, instructions
 # What an open `pipeline` ranges over. The first that has a candidate is taken.
 OPEN_PIPELINES = (GemmPipelineWarpSpecialized(), GemmPipelineMultistage(), GemmPipelineCompV6(), GemmPipelineCompV3())
 FOR_QUANTIZED_WEIGHTS = GemmPipelineMixedInput()  # which is asked before those
+FOR_WEIGHTS_ON_AMD = GemmPipelinePreshuffle()  # likewise
 
 _ALL_PADS = TileGemmTraits(pad_m=True, pad_n=True, pad_k=True)
 _PLAIN_TRAITS = TileGemmTraits(transpose_c=False, persistent=False, blocks_per_cu=1)
@@ -232,6 +234,8 @@ class _Lister:
         self._pipelines = list(OPEN_PIPELINES if given.pipeline is None else [given.pipeline])
         if given.pipeline is None and problems[largest].quantization[1]:
             self._pipelines.insert(0, FOR_QUANTIZED_WEIGHTS)
+        if given.pipeline is None and target.vendor == "amd":
+            self._pipelines.insert(0, FOR_WEIGHTS_ON_AMD)
         self.refusal: SpecError | None = None  # the last pipeline's
 
     def _offers(

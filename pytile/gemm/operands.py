@@ -4,19 +4,23 @@ A quantized operand's scales are kept apart wherever a matrix instruction lies w
 then exact in 16 bits, and each block's sum is scaled in fp32, so no weight is rounded and no scale can overflow.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import attrs
 
 from pytile import lang
-from pytile.core.dtypes import BF16, F16, F32, FLOAT8, I8, DType
+from pytile.core.dtypes import BF16, E8M0, F16, F32, FLOAT8, I8, DType
 from pytile.gemm.operand_functions import OperandFunction, applied_to
 from pytile.gemm.quantization import GemmQuantization, Sides
 from pytile.lang.sources import Indirection, gathered_along
 from pytile.lang.view import cut_short, source_of, tensor_of
-from pytile.layout.descriptor import memory_axes_of
+from pytile.layout.descriptor import StridedAxis
+from pytile.quantization.preshuffled import PreshuffledSource
 from pytile.quantization.reading import Gives, QuantizedSource
+from pytile.targets.matrix import FORMAT_NUMBERS, MICROSCALED_BLOCK
 
 _INSTRUCTION_BYTES = 32  # along K, of the shallowest matrix instruction that every target has
 
@@ -44,6 +48,14 @@ def _giving(view: lang.TensorView, gives: Gives, dtype: DType) -> lang.TensorVie
     return attrs.evolve(view, memory=attrs.evolve(tensor_of(view), dtype=dtype), source=source)
 
 
+def with_whole_k(view: lang.TensorView) -> lang.TensorView:
+    """A view of scales, on the promise that no window passes the end of K. They are masked by their own array."""
+    source, along_k = source_of(view), _own_axis(view, 2)
+    if not isinstance(source, QuantizedSource) or along_k is None:
+        return view
+    return attrs.evolve(view, source=attrs.evolve(source, scales=source.scales.in_bounds(along_k)))
+
+
 def _own_axis(view: lang.TensorView, axis: int) -> int | None:
     """The axis of a derived view's source that one of its own is, counted from the end; None if it is not just one."""
     source, axes = source_of(view), lang.strided_axes(view)
@@ -68,18 +80,57 @@ def _block_of(view: lang.TensorView, source: QuantizedSource) -> tuple[int, int]
     return source.encoding.block[across] if has_plain_rows else 1, source.encoding.block[along_k]
 
 
+def as_matrices(view: lang.TensorView, merged: Sequence[Sequence[StridedAxis]]) -> lang.TensorView:
+    """The same memory, with an axis for each list of parts."""
+    numbers = itertools.count()
+    groups = [[next(numbers) for _ in parts] for parts in merged]
+    lengths, strides = zip(*(part for parts in merged for part in parts))
+    return view.with_descriptor(lang.make_naive_tensor_descriptor(lengths, strides)).merge(*groups)
+
+
+def _seen_like(view: lang.TensorView, array: lang.TensorView, per_column: int = 1) -> lang.TensorView | None:
+    """An array that has the axes of a derived view's source, with the view's own; None if that does more than merge.
+
+    A column of the array stands for `per_column` of K.
+    """
+    source, axes = source_of(view), lang.strided_axes(view)
+    if source is None or axes is None:
+        return None
+    in_memory = dict(zip(source.tags, lang.strided_axes(array) or []))
+    columns = lang.ceil_div(view.shape[2], per_column)
+    if per_column > 1:
+        axes[2] = [axes[2][0]._replace(length=columns)]
+
+    def parts_of(length: lang.Index, tag: lang.Index) -> list[StridedAxis]:
+        """A preshuffled array has two for each axis of its matrix."""
+        slowest, *others = in_memory.get(int(tag), [StridedAxis(length, 0)])
+        return [StridedAxis(lang.ceil_div(length, math.prod(part.length for part in others)), slowest.stride), *others]
+
+    merged = [[part for each in axis for part in parts_of(*each)] for axis in axes]
+    return cut_short(as_matrices(array, merged), (*view.shape[:2], columns))
+
+
 def _stored(view: lang.TensorView, source: QuantizedSource) -> lang.TensorView | None:
     """The array of codes, with the view's axes; None if it is gathered, or packed along another axis than K."""
-    along_k, axes = _own_axis(view, 2), lang.strided_axes(view)
-    if source is not source_of(view) or axes is None or source.encoding.packed_axis not in (None, along_k):
+    packed_axis = source.encoding.packed_axis
+    if source is not source_of(view) or packed_axis not in (None, _own_axis(view, 2)):
         return None
-    strides = {0: 0, **{tag: axis.stride for tag, axis in zip(source.tags, memory_axes_of(source.codes.descriptor))}}
-    lengths = [length for parts in axes for length, _ in parts]
-    if source.encoding.packed_axis is not None:
-        lengths[-1] //= 2
-    descriptor = lang.make_naive_tensor_descriptor(lengths, [strides[int(tag)] for parts in axes for _, tag in parts])
-    rows_start, last = len(axes[0]), len(lengths) - 1
-    return source.codes.with_descriptor(descriptor).merge(range(rows_start), range(rows_start, last), [last])
+    return _seen_like(view, source.codes, 1 if packed_axis is None else 2)
+
+
+def _exponents(view: lang.TensorView, source: QuantizedSource) -> lang.TensorView | None:
+    """The array of scales, with the view's axes, if the format is MXFP4 or MXFP8."""
+    is_microscaled = source.scales.dtype == E8M0 and _bare_type(view) in FORMAT_NUMBERS
+    block = source.encoding.block if _own_axis(view, 2) == -1 else source.encoding.block[::-1]
+    if source is not source_of(view) or not is_microscaled or block != (1, MICROSCALED_BLOCK):
+        return None
+    return _seen_like(view, source.scales, MICROSCALED_BLOCK)
+
+
+def _in_memory(view: lang.TensorView) -> lang.TensorView:
+    """A preshuffled weight's elements need no computing, so every pipeline can take them as a plain view's."""
+    source = source_of(view)
+    return (isinstance(source, PreshuffledSource) and _seen_like(view, source.matrix)) or view
 
 
 def _bare_type(view: lang.TensorView) -> DType | None:
@@ -118,12 +169,15 @@ def _apart(view: lang.TensorView, dtype: DType) -> tuple[lang.TensorView, GemmQu
         return applied_to(view, None, dtype), None
     block, stored = _block_of(view, source), _stored(view, source)
     assert block is not None
+    lies_along_k = stored is not None and lang.contiguous_axis(stored) == 1
     side = GemmQuantization(
         block=block,
         scales=_giving(view, "scales", F32),
         zeros=source.zeros and _giving(view, "zeros", F32),
         zeros_dtype=source.zeros.dtype if source.zeros else None,
-        codes=stored if stored and lang.contiguous_axis(stored) == 1 else None,
+        codes=stored if lies_along_k and not source.encoding.has_pairs_in_halves else None,
+        is_preshuffled=lies_along_k and source.encoding.preshuffled_axis is not None,
+        exponents=_exponents(view, source),
         encoding=source.encoding,
         tables=source.tables,
     )
@@ -153,6 +207,7 @@ def make_operands(
 
     With `in_fp32`, quantized operands are scaled as they are loaded, and multiplied in that type.
     """
+    a, b = _in_memory(a), _in_memory(b)
     if not any(functions) and not any(map(quantized_source_of, (a, b))):
         return Operands(a, b)
 

@@ -15,6 +15,8 @@ class GemmQuantization:
 
     `scales` and `zeros` are float32 views with the operand's axes, [batch, rows, k], so they repeat within a `block`
     of (rows, k). `codes` is the array in memory, as [batch, rows, bytes], if it is contiguous along K and not gathered.
+    It is None for 4-bit integers that `prepare` has preshuffled, whose order only the operand's own view knows.
+    `exponents` is the array of scales, as [batch, rows, k / 32], if it is MXFP4 or MXFP8 and not gathered.
     """
 
     block: tuple[int, int]
@@ -22,6 +24,8 @@ class GemmQuantization:
     zeros: lang.TensorView | None
     zeros_dtype: lang.DType | None  # in memory
     codes: lang.TensorView | None
+    exponents: lang.TensorView | None
+    is_preshuffled: bool  # for loading along this product's K
     _encoding: Encoding
     _tables: Mapping[str, lang.TensorView]
 
@@ -68,8 +72,8 @@ Sides: TypeAlias = tuple[GemmQuantization | None, GemmQuantization | None]  # A'
 
 
 def with_views_seen(side: GemmQuantization, see: Callable[[lang.TensorView], lang.TensorView]) -> GemmQuantization:
-    zeros, codes = (view and see(view) for view in (side.zeros, side.codes))
-    return attrs.evolve(side, scales=see(side.scales), zeros=zeros, codes=codes)
+    zeros, codes, exponents = (view and see(view) for view in (side.zeros, side.codes, side.exponents))
+    return attrs.evolve(side, scales=see(side.scales), zeros=zeros, codes=codes, exponents=exponents)
 
 
 def encoding_of(side: GemmQuantization) -> Encoding:

@@ -3,7 +3,6 @@
 An operand's copy is a plain matrix for each batch, whose rows start on cache lines. So is the result's.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -12,7 +11,7 @@ import attrs
 from pytile import lang
 from pytile.core.index import Index, multiple_of, same
 from pytile.gemm.matrices import GemmMatrices, quantization_of
-from pytile.gemm.operands import quantized_source_of
+from pytile.gemm.operands import as_matrices, quantized_source_of
 from pytile.gemm.pipelines.warp_specialized_operands import lds_axis, why_gathered
 from pytile.gemm.pipelines.warp_specialized_turning import must_be_turned
 from pytile.gemm.problem import GemmProblem, arguments_of
@@ -102,13 +101,6 @@ def _with_axes(view: lang.TensorView, axes: Parts) -> lang.TensorView:
     return view.with_descriptor(descriptor)
 
 
-def _as_matrices(view: lang.TensorView, merged: Sequence[Parts]) -> lang.TensorView:
-    """The same memory, with an axis for each list of parts."""
-    numbers = itertools.count()
-    groups = [[next(numbers) for _ in parts] for parts in merged]
-    return _with_axes(view, [part for parts in merged for part in parts]).merge(*groups)
-
-
 def _pitch(columns: Index, itemsize: int) -> Index:
     """Whole lines; or for a short row a power of two, so that it lies within one."""
     line = _LINE_BYTES // itemsize
@@ -153,7 +145,7 @@ class _PlainMatrices:
         else:
             packed = iter(leading)
             batch = [part if same(part.stride, 0) else next(packed) for part in batch_parts]
-        self.matrices = _as_matrices(space, [batch, [StridedAxis(rows, pitch)], [StridedAxis(columns, 1)]])
+        self.matrices = as_matrices(space, [batch, [StridedAxis(rows, pitch)], [StridedAxis(columns, 1)]])
 
 
 def _needs_copy(view: lang.TensorView, realigner: Realigner, is_beside_taps: bool) -> bool:
@@ -212,7 +204,7 @@ def _in_results_order(
     steps = [abs(typical_of(realigner)(part.stride)) for part in results[at]]
     order = sorted(range(len(steps)), key=lambda part: -steps[part])
     own[1], results[at] = ([parts[part] for part in order] for parts in (own[1], results[at]))
-    return _as_matrices(operand, own), _as_matrices(out, results)
+    return as_matrices(operand, own), as_matrices(out, results)
 
 
 def _is_read_as_codes(view: lang.TensorView, sides: Sides, side: int, realigner: Realigner) -> bool:

@@ -9,9 +9,11 @@ from pytile import lang
 from pytile.core.errors import SpecError
 from pytile.core.index import Index, multiple_of, same
 from pytile.gemm import answers
+from pytile.gemm.operands import with_whole_k
 from pytile.gemm.partial_sums import PartialSums
 from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.problem import GemmProblem, groups_of, with_results_seen
+from pytile.gemm.quantization import GemmQuantization
 from pytile.gemm.schedule import make_schedule
 from pytile.gemm.settled import GemmFields, SettledGemm, settled
 from pytile.gemm.work import GemmWork, is_finished
@@ -53,6 +55,17 @@ def _unmasked(
     if has_whole_columns:
         axes.append(2)
     return view.in_bounds(*axes)
+
+
+def _side_inputs_with_whole_k(problem: GemmProblem) -> GemmProblem:
+    """Their masks then stay the same along K, so a buffer's loads need no instruction for them."""
+
+    def unmasked(side: GemmQuantization) -> GemmQuantization:
+        codes, exponents = (view and view.in_bounds(2) for view in (side.codes, side.exponents))
+        return attrs.evolve(side, scales=with_whole_k(side.scales), codes=codes, exponents=exponents)
+
+    of_a, of_b = (side and unmasked(side) for side in problem.quantization)
+    return attrs.evolve(problem, quantization=(of_a, of_b))
 
 
 def _without_needless_masks(gemm: SettledGemm, problem: GemmProblem) -> GemmProblem:
@@ -110,6 +123,8 @@ def trace_gemm(
     add_limits(program, schedule.limits)
 
     # 1. The main launch.
+    if program.target.has("buffer") and not gemm.traits.pad_k:
+        problem = _side_inputs_with_whole_k(problem)
     problem = _without_needless_masks(gemm, problem.in_tile_order(gemm.shape.block_tile[1]))
     sums = None if schedule.slots is None else PartialSums(program, problem, schedule, gemm.shape.block_tile)
     work = GemmWork(problem, gemm.shape, gemm.traits, schedule, _main_chain(gemm, problem), sums)

@@ -284,6 +284,15 @@ class Mma(Op):
 
 
 @attrs.frozen(eq=False)
+class AddProducts(Op):
+    """`accumulator += a * b` in fp32, slot by slot. AMD takes two slots at a time, and does not put it off."""
+
+    accumulator: Register
+    a: Register
+    b: Register
+
+
+@attrs.frozen(eq=False)
 class Wgmma(Op):
     """`bands` x `depth` instructions of 64 x `n`, in the queue "wgmma".
 
@@ -393,6 +402,13 @@ class Pin(Op):
 
     accumulator: Register
     run: int
+
+
+@attrs.frozen(eq=False)
+class ComputeNow(Op):
+    """AMD's compiler must have computed the register by here."""
+
+    register: Register
 
 
 @attrs.frozen(eq=False)

@@ -113,7 +113,7 @@ def written(op: Op) -> set[Var | Register]:
         return {op.register}
     if isinstance(op, (ops.Let, ops.Assign, ops.ReadIndex, ops.For)):
         return {op.variable}
-    if isinstance(op, (ops.Mma, ops.Wgmma)):
+    if isinstance(op, (ops.Mma, ops.Wgmma, ops.AddProducts)):
         return {op.accumulator}
     if isinstance(op, (ops.Shuffle, ops.TradeInQuads)):
         return {op.result}

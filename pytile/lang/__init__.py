@@ -30,6 +30,7 @@ from pytile.lang.control import (
     while_loop,
 )
 from pytile.lang.derivative import vjp
+from pytile.lang.eagerness import add_scaled
 from pytile.lang.elementwise import element_by_element
 from pytile.lang.exchange import redistribute
 from pytile.lang.fetching import FetchedTile, fetch_tile, load_gathered_rows, make_gathered_view
@@ -160,6 +161,7 @@ __all__ = [
     "Turns",
     "WarpgroupGemm",
     "abs",
+    "add_scaled",
     "allocate_lds",
     "argmax",
     "argmin",

@@ -52,8 +52,9 @@ class Dequantizer(Conversion):
         assert isinstance(form, QuantizedForm)
         encoding, packing = form.encoding, Packing.of(form.encoding)
         table = form.decode_every_code(parts) - np.float32(encoding.zero)
+        codes = encoding.in_plain_order(parts["codes"])
         for batch, top, bottom in list_bands(out.shape, INTERLEAVED_RUN):
-            values = table.take(packing.unpack(parts["codes"][batch], top, bottom))
+            values = table.take(packing.unpack(codes[batch], top, bottom))
             band = encoding.block, batch, range(top, bottom), out.shape[-1]
             if form.has_zeros:
                 values -= _for_each_element(parts["zeros"], *band)

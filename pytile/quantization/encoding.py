@@ -7,18 +7,19 @@ import attrs
 import numpy as np
 
 from pytile import lang
-from pytile.core.dtypes import DType
+from pytile.core.dtypes import I4, U4, DType
 from pytile.core.errors import SpecError
 from pytile.core.index import Index
 from pytile.core.origin import definition_of
 from pytile.lang.elementwise import element_by_element
+from pytile.quantization.preshuffling import Length, matrix_array, matrix_shape
 
-Length = TypeVar("Length", int, Index)
 Position = TypeVar("Position", Index, np.ndarray)
 Codes = TypeVar("Codes", lang.Tile, np.ndarray)
 
 WHOLE_AXIS = 2**31 - 2**10  # a block's length where one block covers the axis, so that its length makes no new kernel
 INTERLEAVED_RUN = 32  # codes
+WORD = 8  # codes of 4 bits
 
 
 def stored_position(position: Position) -> Position:
@@ -38,19 +39,39 @@ class Encoding:
     packed_axis: int | None = None  # -1 or -2, where two codes share a byte
     is_stored_as_bytes: bool = False  # an array of uint8 holds codes of another 8-bit type
     is_interleaved: bool = False  # along the packed axis
+    preshuffled_axis: int | None = None  # K's, where the codes lie as preshuffling.py describes
     zero: float = 0  # where all blocks have the same
     decode: Callable[..., object] | None = None  # a user's
 
     def shape_of(self, codes: Sequence[Length]) -> tuple[Length, ...]:
         """The matrix's, from that of its array of codes."""
-        shape = list(codes)
+        shape = list(codes) if self.preshuffled_axis is None else matrix_shape(codes, self.preshuffled_axis)
         if self.packed_axis is not None:
             shape[self.packed_axis] *= 2
         return tuple(shape)
 
+    @property
+    def has_pairs_in_halves(self) -> bool:
+        """Whether a word's nibbles hold the codes 0, 2, 4, 6, 1, 3, 5, 7, so that one mask leaves a pair of fp16."""
+        return self.preshuffled_axis is not None and self.code_dtype in (I4, U4)
+
+    def place_of(self, position: Position) -> Position:
+        """Where a code lies along the packed axis, counted in codes."""
+        if self.has_pairs_in_halves:
+            return position // WORD * WORD + position % 2 * (WORD // 2) + position % WORD // 2
+        return stored_position(position) if self.is_interleaved else position
+
+    def in_plain_order(self, codes: np.ndarray) -> np.ndarray:
+        """The array of codes, with its bytes in the order of the matrix."""
+        return codes if self.preshuffled_axis is None else matrix_array(codes, self.preshuffled_axis, itemsize=1)
+
     def transposed(self) -> "Encoding":
-        packed_axis = None if self.packed_axis is None else -3 - self.packed_axis
-        return attrs.evolve(self, block=(self.block[1], self.block[0]), packed_axis=packed_axis)
+        packed, preshuffled = (
+            None if axis is None else -3 - axis for axis in (self.packed_axis, self.preshuffled_axis)
+        )
+        return attrs.evolve(
+            self, block=(self.block[1], self.block[0]), packed_axis=packed, preshuffled_axis=preshuffled
+        )
 
     def decoded(self, codes: Codes, tables: Mapping[str, object]) -> Codes:
         """The codes' values before zeros and scales, as fp32."""

@@ -16,11 +16,29 @@ from pytile.lang.array_view import ArrayView
 from pytile.lang.sources import gathered_along
 from pytile.lang.trace import reference_mode
 from pytile.lang.typed_arrays import typed
-from pytile.quantization.encoding import Encoding, stored_position
+from pytile.quantization.encoding import Encoding
 from pytile.quantization.reading import quantized_view
 from pytile.runtime.arrays import ArrayLayout
 
-_by_spelling: dict[str, "QuantizedForm"] = {}
+_by_spelling: dict[str, "SpeltForm"] = {}
+
+
+@attrs.frozen(kw_only=True)
+class SpeltForm(Form):
+    """A weight's form, with a string that stands for it in PyTorch's ops, which take only plain values."""
+
+    spelling: str = attrs.field(init=False, eq=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        decode = self.users_code
+        spelling = repr(self) if decode is None else f"{self!r} {id(getattr(decode, '__self__', decode))}"
+        object.__setattr__(self, "spelling", spelling)
+        _by_spelling.setdefault(spelling, self)
+
+    def __reduce__(self) -> tuple[Callable[[], "SpeltForm"], tuple[()]]:
+        """Through the constructor, so that another process knows its spelling too."""
+        given = {field.name: getattr(self, field.name) for field in attrs.fields(type(self)) if field.init}
+        return functools.partial(type(self), **given), ()
 
 
 class _Table(ArrayView):
@@ -42,7 +60,7 @@ class _Table(ArrayView):
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
-class QuantizedForm(Form):
+class QuantizedForm(SpeltForm):
     """Its parts are "codes", "scales", perhaps "zeros", a user's `tables`, and perhaps "positions" and "order".
 
     Those two are for a matrix whose `shuffled_axis` is stored in another order, so that its blocks are contiguous:
@@ -53,18 +71,6 @@ class QuantizedForm(Form):
     has_zeros: bool = False
     tables: tuple[str, ...] = ()
     shuffled_axis: int | None = None  # -1 or -2
-    spelling: str = attrs.field(init=False, eq=False, repr=False)  # for PyTorch's ops, which take only plain values
-
-    def __attrs_post_init__(self) -> None:
-        decode = self.encoding.decode
-        spelling = repr(self) if decode is None else f"{self!r} {id(getattr(decode, '__self__', decode))}"
-        object.__setattr__(self, "spelling", spelling)
-        _by_spelling.setdefault(spelling, self)
-
-    def __reduce__(self) -> tuple[Callable[[], "QuantizedForm"], tuple[()]]:
-        """Through the constructor, so that another process knows its spelling too."""
-        given = {field.name: getattr(self, field.name) for field in attrs.fields(QuantizedForm) if field.init}
-        return functools.partial(QuantizedForm, **given), ()
 
     @property
     def title(self) -> str:
@@ -110,13 +116,14 @@ class QuantizedForm(Form):
     def codes_of(self, stored: np.ndarray) -> np.ndarray:
         """One for each element, in their own dtype. A reference gets bytes as float64."""
         encoding = self.encoding
+        stored = encoding.in_plain_order(stored)
         if encoding.packed_axis is None:
             is_bytes = encoding.is_stored_as_bytes
             return stored.astype(U8).view(encoding.code_dtype) if is_bytes else stored.astype(encoding.code_dtype)
         packed = np.moveaxis(stored.astype(U8), encoding.packed_axis, -1)
         nibbles = np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], 2 * packed.shape[-1])
-        if encoding.is_interleaved:
-            nibbles = nibbles[..., stored_position(np.arange(nibbles.shape[-1]))]
+        if encoding.is_interleaved or encoding.has_pairs_in_halves:
+            nibbles = nibbles[..., encoding.place_of(np.arange(nibbles.shape[-1]))]
         return np.moveaxis(nibbles, -1, encoding.packed_axis).view(encoding.code_dtype)
 
     def _for_each_element(self, per_block: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -157,7 +164,7 @@ class QuantizedForm(Form):
         return matrix
 
 
-def form_spelt(spelling: str) -> QuantizedForm:
+def form_spelt(spelling: str) -> SpeltForm:
     if spelling not in _by_spelling:
         raise SpecError(f"no pt.Quantized of this process has the format {spelling}; load such a weight first.")
     return _by_spelling[spelling]

@@ -19,6 +19,7 @@ from pytile.quantization.conversion import convert
 from pytile.quantization.dequantizer import Dequantizer
 from pytile.quantization.encoding import WHOLE_AXIS, Encoding
 from pytile.quantization.form import QuantizedForm
+from pytile.quantization.preshuffling import require_whole_runs
 from pytile.quantization.storage import transposed
 from pytile.runtime.arrays import ArrayLayout
 
@@ -182,6 +183,8 @@ class Quantized(Wrapper):
     def _why_reordered(self) -> str | None:
         if self.form.shuffled_axis is not None:
             return "sorted by its g_idx"
+        if self.form.encoding.preshuffled_axis is not None:
+            return "preshuffled for MFMA"
         return "prepared for wgmma" if self.form.encoding.is_interleaved else None
 
     @property
@@ -232,6 +235,8 @@ class Quantized(Wrapper):
                     f"with_arrays got {name} as {new.dtype} of the shape {new.shape}; pass {old.dtype}, with "
                     f"{len(old.shape)} axes."
                 )
+        if (k_axis := self.form.encoding.preshuffled_axis) is not None:
+            require_whole_runs("codes", outline_of("codes", arrays["codes"]), k_axis)
         changed = with_storage(self, self.form, arrays)
         changed.shape = self.form.encoding.shape_of(outline_of("codes", arrays["codes"]).shape)
         for name in ("scales", "zeros") if self.form.has_zeros else ("scales",):

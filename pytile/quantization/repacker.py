@@ -49,8 +49,10 @@ class Packing:
 
     @staticmethod
     def of(encoding: Encoding) -> "Packing":
-        order: Literal["plain", "interleaved"] = "interleaved" if encoding.is_interleaved else "plain"
-        return Packing(dtypes.bit_count(encoding.code_dtype), encoding.packed_axis, order)
+        bits, axis = dtypes.bit_count(encoding.code_dtype), encoding.packed_axis
+        if encoding.has_pairs_in_halves:
+            return Packing(bits, axis, "awq")
+        return Packing(bits, axis, "interleaved" if encoding.is_interleaved else "plain")
 
     def count_in(self, word: DType) -> int:
         return 1 if self.axis is None else 8 * word.itemsize // self.bits

@@ -124,7 +124,7 @@ class _Checker:
 
         return _then(op, machine, follow)
 
-    def product(self, op: ops.Mma | ops.Wgmma, machine: Machine) -> Action:
+    def product(self, op: ops.Mma | ops.Wgmma | ops.AddProducts, machine: Machine) -> Action:
         def follow(threads: Threads) -> None:
             marks = self._marks(threads)
             before = marks.of(threads, op.accumulator)
@@ -255,6 +255,7 @@ def executors() -> Executors:
         executor_of(ops.TradeInQuads, checker.trade_in_quads),
         executor_of(ops.Mma, checker.product),
         executor_of(ops.Wgmma, checker.product),
+        executor_of(ops.AddProducts, checker.product),
         executor_of(ops.Load, checker.load),
         executor_of(ops.Store, checker.store),
         executor_of(ops.Atomic, checker.store),

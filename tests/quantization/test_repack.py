@@ -42,6 +42,8 @@ MATRICES = {
     "shuffled_along_n": shuffled(_ALONG_K).mT,
     "interleaved_along_n": prepared(pt.quantize(normal(32, 7), pt.int4, (16, 1)), "sm_90").mT,
     "ragged": pt.quantize(normal(38, 6), pt.float4_e2m1fn, (1, 4)),
+    "preshuffled": pt.quantize(normal(2, 64, 32), pt.int4, (32, 1)),
+    "preshuffled_along_n": prepared(pt.quantize(normal(32, 16), pt.uint4, (16, 1)), "gfx942").mT,
     "bytes": Quantized(random_bytes(21, 9), random_scales(3, 3, dtype=BF16), 3, block=(8, 4), code_dtype=np.int8),
 }
 
@@ -131,6 +133,19 @@ def test_a_plain_weight(way):
     assert prepared(ready, None) is ready
     if way.name != "gpu":  # whose copy to the host is compact
         assert_aligned_along_k(way.get(ready))
+
+
+@ways("numpy", "torch", "gfx942")
+def test_preshuffling_and_back(way):
+    weight, matrix = normal(2, 24, 32, dtype=BF16), MATRICES["preshuffled"]
+    assert_same_bits(way.get(way(prepared, matrix, "gfx950")), prepared(matrix, "gfx950"))
+    bands = way(lambda each: prepared(each, "gfx950").arrays["bands"], weight)
+    ready = prepared(weight, "gfx950")
+    np.testing.assert_array_equal(way.get(bands), ready.arrays["bands"], strict=True)
+    assert prepared(ready, "gfx90a") is ready
+    plain = way(lambda each: prepared(prepared(each, "gfx950"), "sm_90"), weight)
+    np.testing.assert_array_equal(way.get(plain), weight, strict=True)
+    assert prepared(pt.TensorSpec(weight.shape, BF16), "gfx950").mT.shape == (2, 32, 24)
 
 
 def test_a_tensor_spec_and_what_is_no_weight():

@@ -1,5 +1,6 @@
 """Matrix instructions. Each gets a function of its own, from its family's template."""
 
+import math
 from collections.abc import Sequence
 
 from pytile.codegen.expressions import c_type, words
@@ -69,6 +70,24 @@ def _mma(op: ops.Mma, printer: Printer) -> Sequence[Item]:
     a, b = (_fragment(*each, printer) for each in zip((op.a, op.b), numbers, slots))
     exponents = [printer.operand(Slot(*each)) for each in zip(op.exponents, numbers)]
     return [statement(call(name, c, a, b, *exponents), m * n * k)]
+
+
+def _in_pairs(template: str, registers: Sequence[Register], printer: Printer) -> Sequence[Item]:
+    """A call of the template's function for each two slots of the registers, or if they are odd for each one."""
+    run = math.gcd(registers[0].slots, 2)
+    name, count = f"pt_{template}_{run}", registers[0].slots // run
+    printer.add_wrapper(template, name, run_type="pt_vector<float, 2>" if run == 2 else "float")
+    return [statement(call(name, *(_fragment(each, slot(count), run, printer) for each in registers)), count)]
+
+
+@statements_of.register(ops.AddProducts)
+def _add_products(op: ops.AddProducts, printer: Printer) -> Sequence[Item]:
+    return _in_pairs("add_products", (op.accumulator, op.a, op.b), printer)
+
+
+@statements_of.register(ops.ComputeNow)
+def _compute_now(op: ops.ComputeNow, printer: Printer) -> Sequence[Item]:
+    return _in_pairs("compute_now", [op.register], printer)
 
 
 def _wgmma_function(op: ops.Wgmma, printer: Printer) -> str:

@@ -4,6 +4,7 @@ from pytile.gemm.pipelines.comp_v6 import GemmPipelineCompV6
 from pytile.gemm.pipelines.mixed_input import GemmPipelineMixedInput
 from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
 from pytile.gemm.pipelines.ping_pong import GemmPipelinePingPong
+from pytile.gemm.pipelines.preshuffle import GemmPipelinePreshuffle
 from pytile.gemm.pipelines.single_role import (
     GemmPipelineAsync,
     GemmPipelineCompV3,
@@ -23,6 +24,7 @@ _BUILT_IN = (
     GemmPipelineMixedInput,
     GemmPipelineMultistage,
     GemmPipelinePingPong,
+    GemmPipelinePreshuffle,
     GemmPipelineSkinny,
     GemmPipelineV1,
     GemmPipelineWarpSpecialized,

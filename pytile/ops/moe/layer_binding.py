@@ -96,7 +96,7 @@ def bind_layer(given: pt.Arguments, keywords: Sequence[ep.Keyword]) -> pt.Bindin
     # 1. Names, dtypes and shapes.
     required = [keyword.name for keyword in keywords if not keyword.optional]
     given.check_names([*OPERANDS, *required], ["out", *BIASES, *(each.name for each in keywords if each.optional)])
-    arrays = {name: given.array(name, wrapped=name.startswith("w_") and given.is_quantized(name)) for name in OPERANDS}
+    arrays = {name: given.array(name, wrapped=name.startswith("w_")) for name in OPERANDS}
     _check_dtypes(given, arrays)
     x, w_up, w_down, ids, weights = arrays.values()
     _check_routing(x, ids, weights)

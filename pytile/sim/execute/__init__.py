@@ -28,6 +28,8 @@ EXECUTORS: Executors = dict(
         executor_of(ops.BulkStore, bulk.store),
         executor_of(ops.Mma, matrix.mma),
         executor_of(ops.Wgmma, matrix.wgmma),
+        executor_of(ops.AddProducts, matrix.add_products),
+        executor_of(ops.ComputeNow, matrix.compute_now),
         executor_of(ops.Barrier, sync.barrier),
         executor_of(ops.Stagger, sync.stagger),
         executor_of(ops.Pin, sync.pin),

@@ -138,6 +138,21 @@ def mma(op: ops.Mma, machine: Machine) -> Action:
     return run
 
 
+def add_products(op: ops.AddProducts, machine: Machine) -> Action:
+    def run(threads: Threads) -> None:
+        total, a, b = (threads.read(register, op.origin) for register in (op.accumulator, op.a, op.b))
+        threads.write(op.accumulator, (total + a.astype(F64) * b).astype(F32), op.origin)
+
+    return run
+
+
+def compute_now(op: ops.ComputeNow, machine: Machine) -> Action:
+    def run(threads: Threads) -> None:
+        threads.read(op.register, op.origin)
+
+    return run
+
+
 def _require_fenced(threads: Threads, op: ops.Wgmma, registers: list[Register]) -> None:
     for register in registers:
         if register not in threads.fenced:

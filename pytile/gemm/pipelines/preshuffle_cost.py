@@ -1,0 +1,202 @@
+"""The tiles, registers and cycles of `GemmPipelinePreshuffle`.
+
+Nothing here is timed. The rates are the card's, and the registers were set so that no default spills.
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytile.gemm.case import GemmCase, GemmSizes
+from pytile.gemm.pipelines import single_role_cost
+from pytile.gemm.pipelines.preshuffle_parts import (
+    BAND,
+    BLOCK,
+    SCALED_AT_ONCE,
+    VECTOR_BYTES,
+    Parts,
+    a_bytes,
+    is_microscaled,
+    microscaled_shapes,
+    vector_bytes,
+)
+from pytile.gemm.problem import GemmProblem
+from pytile.gemm.shape import TileGemmShape
+
+_TILE_ROWS = (256, 128, 64, 32, 16)
+_COLUMNS_AND_WARPS = ((256, (2, 4)), (256, (1, 8)), (128, (2, 4)), (128, (1, 8)), (128, (1, 4)), (64, (1, 4)))
+_LARGER_SIDE = 32  # of an MFMA
+_LARGEST_TILE, _ITS_WARPS = (256, 256), (1, 4)  # whose sums fill the accumulation registers
+_ROW_BYTES = (128, 64)  # of B, in a step
+_SIMDS = 4
+
+_CACHE_GAIN = 4  # a compute unit fetches so many times its share of the memory's bandwidth
+_UNHIDDEN_SHARE = 0.5  # of the cycles of LDS, and of vector instructions
+_CYCLES_OF_A_VECTOR_INSTRUCTION = 4
+_INSTRUCTIONS_FOR_A_CODE = 2
+_CYCLES_OF_A_STEP = 100
+
+# Registers of a thread.
+_REGISTERS_OF_A_KIND = 256  # CDNA has so many for accumulators, and as many for the rest
+_REGISTERS_OF_AN_EPILOGUE_ARRAY = 24
+_REGISTERS_FOR_EXPONENTS = 24
+_OTHER_REGISTERS = 32
+
+
+class _Bytes(NamedTuple):
+    """Of an element."""
+
+    a: float  # in LDS
+    b: float  # in memory
+    multiplied: float  # B's, as the matrix instruction takes it
+
+
+def _element_bytes(case: GemmCase, uses_exponents: bool) -> _Bytes:
+    of_b = case.problem.quantization[1]
+    b = 1 / of_b.codes_per_byte if of_b else case.dtype.itemsize
+    return _Bytes(a_bytes(case.problem, uses_exponents), b, b if uses_exponents else case.dtype.itemsize)
+
+
+def _warp_tile(case: GemmCase, side: int, block_k: int) -> tuple[int, int, int]:
+    """Deep enough for each lane to load 16 bytes of B, where the tile and the scales' blocks allow."""
+    if natives := [k for m, _, k in microscaled_shapes(case.problem, case.target) if m == side and block_k % k == 0]:
+        return side, side, natives[0]
+    wanted = int(case.target.warp_size // side * VECTOR_BYTES / _element_bytes(case, False).b)
+    deepest = max(k for m, _, k in case.target.matrix_shapes(case.dtype, case.precision) if m == side)
+    return side, side, math.gcd(max(wanted, deepest), case.problem.scale_depth(block_k))
+
+
+def _usual_side(case: GemmCase, rows: int, columns: int) -> int:
+    """Of the instruction, for a warp's share of a tile. With the larger, a lane needs half as many of A's scales."""
+    problem = case.problem
+    scales_rows = (
+        problem.quantization[0] and problem.scales_change_along_k and not microscaled_shapes(problem, case.target)
+    )
+    return _LARGER_SIDE if scales_rows and case.target.warp_size == 64 and min(rows, columns) >= _LARGER_SIDE else BAND
+
+
+def list_shapes(case: GemmCase) -> list[TileGemmShape]:
+    given, has_exponents = case.shape, bool(microscaled_shapes(case.problem, case.target))
+    depths = [int(row_bytes / _element_bytes(case, False).b) for row_bytes in _ROW_BYTES]
+    if given:
+        arrangements = [given.block_warps[:2]] if given.block_warps else [(1, 8), (2, 4), (1, 4), (1, 2), (1, 1)]
+        tilings = [(given.block_tile, warps, BAND) for warps in arrangements]
+    else:
+        usual = itertools.product(_TILE_ROWS, _COLUMNS_AND_WARPS, depths)
+        tilings = [((m, n, k), warps, _usual_side(case, m // warps[0], n // warps[1])) for m, (n, warps), k in usual]
+    if case.target.warp_size == 64 and (has_exponents or not case.problem.is_scaled):
+        tiles = [given.block_tile] if given else [(*_LARGEST_TILE, k) for k in depths]
+        tilings += [(tile, _ITS_WARPS, _LARGER_SIDE) for tile in tiles]
+
+    shapes = []
+    for tile, (m_warps, n_warps), side in tilings:
+        warp_tile = (given and given.warp_tile) or _warp_tile(case, side, tile[2])
+        if single_role_cost.divides(tile, (m_warps, n_warps, 1), warp_tile):
+            shapes.append(TileGemmShape(tile, (m_warps, n_warps, 1), warp_tile))
+    if has_exponents and not given:
+        return [shape for shape in shapes if is_microscaled(case.problem, shape, case.target)]
+    return shapes
+
+
+def lds_bytes(shape: TileGemmShape, case: GemmCase) -> int:
+    problem, (m, n, k) = case.problem, shape.block_tile
+    if is_microscaled(problem, shape, case.target):
+        return 2 * (int(m * k * a_bytes(problem, True)) + (m + n + 4 * VECTOR_BYTES) * k // BLOCK)
+    scales = 0
+    if problem.quantization[0] and problem.scales_change_along_k:
+        scales = max(m * k // problem.scale_depth(k), shape.num_warps * case.target.warp_size)
+    return 2 * (m * k * case.dtype.itemsize + 4 * scales)
+
+
+def _scales_twice(problem: GemmProblem, parts: Parts) -> bool:
+    shared = (problem.shares_one_scale(side, parts.block_tile[side], parts.tile[side]) for side in (0, 1))
+    return all(problem.quantization) and not any(shared)
+
+
+def spare_registers(shape: TileGemmShape, case: GemmCase) -> float:
+    assert shape.warp_tile is not None
+    problem, (m, n, k) = case.problem, shape.block_tile
+    uses_exponents = is_microscaled(problem, shape, case.target)
+    parts, element = Parts.of(shape, problem, uses_exponents), _element_bytes(case, uses_exponents)
+    m_warps, n_warps = single_role_cost.warps_along(shape)
+    a_copies, b_copies = case.fragment_copies
+    register = 4 * case.target.warp_size  # bytes
+
+    # 1. Two steps of B, one of A on its way to LDS, and their addresses.
+    b_step = b_copies * n // n_warps * k * element.b / register
+    a_step = m * k * element.a / (register * shape.num_warps)
+    b_vector = min(VECTOR_BYTES, min(shape.warp_tile[1], 32) * shape.warp_tile[2] * element.b / case.target.warp_size)
+    a_vector = max(vector_bytes(problem.a, axis) for axis in (1, 2))
+    a_loads, b_loads = 4 * a_step / a_vector, 4 * b_step / b_vector
+    others = 2 * b_step + max(a_step, a_loads) + (a_loads + b_loads) * (1 if case.loads_by_buffer else 3)
+
+    # 2. Two rows of parts from LDS, and a block of B that has been converted.
+    others += 2 * a_copies * parts.tile[0] // m_warps * parts.tile[2] * element.a / register
+    if element.multiplied != element.b:
+        others += b_copies * n // n_warps * parts.tile[2] * element.multiplied / register
+
+    # 3. Two steps of scales and zeros, and the sums of two parts that wait for theirs.
+    accumulator = single_role_cost.accumulator_registers(shape, case.target)
+    scales_sums = problem.scales_change_along_k and not uses_exponents
+    if uses_exponents:
+        others += _REGISTERS_FOR_EXPONENTS
+    if scales_sums:
+        b_scales = (
+            1
+            if problem.shares_one_scale(1, n, parts.tile[1])
+            else shape.warp_tile[1] * shape.warp_tile[0] // case.target.warp_size
+        )
+        others += 2 * (1 + b_scales) * parts.across * parts.blocks + 2 * max(
+            SCALED_AT_ONCE, accumulator / (parts.down * parts.across)
+        )
+
+    # 4. The epilogue reuses those. If the compiler may take accumulation registers, it copies sums to scale them.
+    others = max(others, _REGISTERS_OF_AN_EPILOGUE_ARRAY * (len(problem.arrays) + len(problem.wide_arrays)))
+    others += _OTHER_REGISTERS
+    spare = single_role_cost.allowed_registers(shape, case) - accumulator - others
+    if scales_sums and single_role_cost.allowed_registers(shape, case) > _REGISTERS_OF_A_KIND:
+        return -1
+    return min(spare, _REGISTERS_OF_A_KIND - others)
+
+
+def _multiplying_cycles(shape: TileGemmShape, case: GemmCase, element: _Bytes) -> float:
+    """An instruction that is deeper than fp16's is taken to be so much faster."""
+    assert shape.warp_tile is not None
+    card, (side, _, depth) = case.target.card, shape.warp_tile
+    natives = case.target.matrix_shapes(case.dtype, case.precision)
+    own = max((m * k for m, _, k in natives if side % m == 0 and depth % k == 0), default=1)
+    gain = own / math.prod(case.target.matrix_shapes("float16")[0][1:])
+    if is_microscaled(case.problem, shape, case.target):
+        gain = 2 / max(element.a, element.multiplied)
+    operations_of_a_cycle = gain * card.matrix_rate / (card.clock * card.compute_units)
+    return 2 * math.prod(shape.block_tile) / operations_of_a_cycle * _SIMDS / min(_SIMDS, shape.num_warps)
+
+
+def cycles(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
+    problem, target, (m, n, k) = case.problem, case.target, shape.block_tile
+    uses_exponents = is_microscaled(problem, shape, target)
+    parts, element = Parts.of(shape, problem, uses_exponents), _element_bytes(case, uses_exponents)
+    m_warps, n_warps = single_role_cost.warps_along(shape)
+    issuing = min(_SIMDS, shape.num_warps)  # warps of one SIMD take turns
+
+    # 1. Converting B, which each warp along M does for itself, and scaling the sums.
+    instructions = m_warps * n * k * _INSTRUCTIONS_FOR_A_CODE if element.multiplied != element.b else 0
+    if problem.scales_change_along_k and not uses_exponents:
+        instructions += m * n * parts.blocks * (2 if _scales_twice(problem, parts) else 1)
+    computing = instructions / target.warp_size * _CYCLES_OF_A_VECTOR_INSTRUCTION / issuing
+
+    # 2. As for GemmPipelineCompV6, moving data slows the products even where it overlaps with them. A second warp
+    # along M finds most of its B in the cache.
+    in_lds = m * k * element.a * (1 + n_warps) / (4 * target.lds_banks)
+    fetched_bytes = (m * element.a + n * element.b * (3 + m_warps) / 4) * k
+    fetching = fetched_bytes * target.compute_units * target.card.clock / (_CACHE_GAIN * target.card.memory_bandwidth)
+    step = _multiplying_cycles(shape, case, element) + _UNHIDDEN_SHARE * (computing + in_lds) + fetching
+
+    # 3. A last wave that leaves compute units idle leaves their power and bandwidth to the others.
+    waves = np.maximum(
+        1, (sizes.count_waves(shape) + sizes.count_tiles(shape) * sizes.split_k / sizes.compute_units) / 2
+    )
+    return waves * single_role_cost.item_cycles(shape, case, sizes, step + _CYCLES_OF_A_STEP, issuing)

@@ -1,0 +1,243 @@
+"""The two ways in which `GemmPipelinePreshuffle` multiplies the parts of a tile, and what each loads and stages."""
+
+import math
+from collections.abc import Iterable
+from typing import Protocol
+
+from pytile import lang
+from pytile.gemm.pipelines.layouts import contiguous_in_memory, copy_distribution
+from pytile.gemm.pipelines.preshuffle_layout import with_fewer_conflicts
+from pytile.gemm.pipelines.preshuffle_parts import BLOCK, SCALED_AT_ONCE, VECTOR_BYTES, Parts
+from pytile.gemm.quantization import GemmQuantization
+from pytile.gemm.work import GemmWork, WorkItem
+
+_IS_MACHINERY = True
+_STAGES = 2
+_EXPONENTS_IN_A_LOAD = 4
+
+Sums = list[list[lang.Tile]]  # by a part's place down and across
+Reads = Iterable[tuple[int, int, list[lang.Tile]]]  # for each part in turn: its block, its place down, and its `read`
+
+
+class Staged:
+    """A view's tiles in LDS, where they are contiguous `along` an axis. It has the rows of A (`side` 0) or of B (1)."""
+
+    def __init__(
+        self,
+        item: WorkItem,
+        view: lang.TensorView,
+        side: int,
+        writer: lang.TileDistribution,
+        lds: lang.TensorView,
+        along: int,
+    ) -> None:
+        self._side, self._writer, self._lds, self._along = side, writer, lds, along
+        self._view = lang.load_gathered_rows(item.window_on(view, side, 0, writer.lengths[1]), writer)
+
+    def fetch(self, item: WorkItem, step: lang.Index) -> lang.FetchedTile:
+        return lang.fetch_tile(item.window_on(self._view, self._side, step, self._writer.lengths[1]), self._writer)
+
+    def write(self, tile: lang.Tile, stage: lang.Index) -> None:
+        lang.store_tile_along(lang.make_tile_window(self._lds.stage(stage), tile.shape), tile, self._along)
+
+    def read(self, reader: lang.TileDistribution, stage: int, parts: Parts, block: int, down: int) -> lang.Tile:
+        origin = down * parts.tile[0], block * self._writer.lengths[1] // parts.blocks
+        window = lang.make_tile_window(self._lds.stage(stage), reader.lengths, origin)
+        return lang.load_tile(window, distribution=reader)
+
+
+def _stage_a(item: WorkItem, view: lang.TensorView, parts: Parts, reader: lang.TileDistribution) -> Staged:
+    itemsize = view.dtype.itemsize
+    lengths = parts.block_tile[0], parts.blocks * reader.lengths[1]
+    column_vectors = () if contiguous_in_memory(view) == 1 else (16 // itemsize, 8 // itemsize)
+    writer, layout = lang.choose_lds_layout(copy_distribution(lengths, view, 1), reader, view.dtype, column_vectors)
+    if not column_vectors:
+        layout = with_fewer_conflicts(layout, lengths, reader, itemsize)
+    return Staged(item, view, 0, writer, lang.allocate_lds(layout, view.dtype, "a", _STAGES), along=1)
+
+
+def _stage_exponents(item: WorkItem, view: lang.TensorView, side: int, parts: Parts) -> Staged:
+    """They lie in LDS as they do in memory. Along the rows, a pad gives each of a wave's blocks banks of its own."""
+    rows, columns = parts.block_tile[side], parts.block_tile[2] // BLOCK
+    along = 0 if lang.vector_bytes(view, 1) > lang.vector_bytes(view, 2) else 1
+    strides = (columns, 1) if along else (1, rows + 2 * VECTOR_BYTES)
+    layout = lang.make_naive_tensor_descriptor((rows, columns), strides)
+    lds = lang.allocate_lds(layout, view.dtype, f"{'ab'[side]}_exponents", _STAGES)
+    in_memory = (rows, columns) if along else (columns, rows)
+    threads = lang.num_warps(), lang.target().warp_size
+    raked = lang.make_raked_distribution(in_memory, *threads, _EXPONENTS_IN_A_LOAD, "block_raked")
+    return Staged(item, view, side, raked if along else raked.transposed(), lds, along)
+
+
+def _stage_a_scales(item: WorkItem, of_a: GemmQuantization, parts: Parts) -> Staged:
+    """Each is repeated along K until every thread has one. Otherwise the loop would branch round their writes."""
+    rows, depth = parts.block_tile[0], parts.tile[2]
+    threads = lang.num_warps(), lang.target().warp_size
+    copies = math.gcd(depth, lang.ceil_div(math.prod(threads), rows * parts.blocks))
+    columns = copies * parts.blocks
+    lds = lang.allocate_lds(
+        lang.make_naive_tensor_descriptor((rows, columns), (1, rows)), "float32", "a_scales", _STAGES
+    )
+    writer = lang.make_raked_distribution((columns, rows), *threads, 1).transposed()
+    return Staged(item, of_a.sampled(depth // copies).scales, 0, writer, lds, along=0)
+
+
+def _fetch_parts(
+    item: WorkItem, view: lang.TensorView, step: lang.Index, parts: Parts, held: lang.TileDistribution
+) -> list[lang.FetchedTile]:
+    """Of a view that has B's rows: block by block, each from left to right."""
+    columns = held.lengths[1]
+    window = item.window_on(view, 1, step, parts.blocks * columns)
+    return [
+        lang.fetch_tile(window.at((across * parts.tile[1], block * columns), held.lengths), held)
+        for block in range(parts.blocks)
+        for across in range(parts.across)
+    ]
+
+
+def _scale_distribution(work: GemmWork, side: int, sums: lang.TileDistribution) -> lang.TileDistribution:
+    """A column, with a scale for each of the side's rows among the sums, or one for all."""
+    across_rows = sums.reduced(1) if side == 0 else sums.reduced(0).transposed()
+    shares_one = work.problem.shares_one_scale(side, work.shape.block_tile[side], across_rows.lengths[0])
+    return across_rows.reduced(0) if shares_one else across_rows
+
+
+def scales_of_all_k(work: GemmWork, item: WorkItem, sums: lang.Tile) -> list[lang.Tile]:
+    """Laid out to broadcast against the whole tile's sums."""
+    assert sums.distribution is not None
+    scales = []
+    for side, quantization in enumerate(work.problem.quantization):
+        if quantization:
+            held = _scale_distribution(work, side, sums.distribution)
+            window = item.window_on(quantization.scales, side, 0).at((0, 0), held.lengths)
+            # Rows after the last group stay zeros, whatever their scales.
+            column = lang.where(item.steps > 0, lang.load_tile(window, distribution=held), 0.0)
+            scales.append(column if side == 0 else column.T)
+    return scales
+
+
+class PartProduct(Protocol):
+    a: Staged
+    staged_scales: list[Staged]
+
+    def zeros(self) -> lang.Tile:
+        """The sums of a part."""
+
+    def fetch_weights(self, step: lang.Index) -> list[lang.FetchedTile]:
+        """All that bypasses LDS."""
+
+    def read(self, stage: int, block: int, down: int) -> list[lang.Tile]:
+        """All that a row of parts needs from LDS."""
+
+    def multiply(self, sums: Sums, weights: list[lang.FetchedTile], reads: Reads) -> None: ...
+
+
+def _add_scaled(total: lang.Tile, sums: lang.Tile, scale: lang.Tile, other: lang.Tile | None = None) -> None:
+    """Where one operand has a single scale, the other's take it first, which saves a product for each sum."""
+    if other is None:
+        lang.add_scaled(total, sums, scale)
+    elif (1, 1) in (scale.shape, other.shape):
+        lang.add_scaled(total, sums, scale * other)
+    else:
+        lang.add_scaled(total, lang.cast_tile(sums, "float32") * scale, other)
+
+
+class ByBlockGemm:
+    """B's codes are converted just before they are used.
+
+    Where scales change along K, a part's sums are scaled while the next is multiplied. That takes a few spare
+    registers, and not a second accumulator.
+    """
+
+    def __init__(self, work: GemmWork, item: WorkItem, parts: Parts) -> None:
+        shape, problem = work.shape, work.problem
+        self._work, self._item, self._parts = work, item, parts
+        self._gemm = lang.BlockGemm(
+            parts.tile, work.a.dtype, shape.block_warps, shape.warp_tile, work.traits.transpose_c, problem.precision
+        )
+        self._is_scaled = problem.scales_change_along_k
+        of_a, of_b = problem.quantization if self._is_scaled else (None, None)
+        self.a = _stage_a(item, work.a, parts, self._gemm.a_distribution)
+        self.staged_scales = [_stage_a_scales(item, of_a, parts)] if of_a else []
+        self._b_scales = of_b.sampled(parts.tile[2]).scales if of_b else None
+
+    def zeros(self) -> lang.Tile:
+        return lang.make_tile(self._gemm.c_distribution, "float32", 0, "acc") if self._is_scaled else self._gemm.zeros()
+
+    def fetch_weights(self, step: lang.Index) -> list[lang.FetchedTile]:
+        """The elements, and then any scales."""
+        fetched = _fetch_parts(self._item, self._work.b, step, self._parts, self._gemm.b_distribution)
+        if self._b_scales is None:
+            return fetched
+        held = _scale_distribution(self._work, 1, self._gemm.c_distribution)
+        return fetched + _fetch_parts(self._item, self._b_scales, step, self._parts, held)
+
+    def read(self, stage: int, block: int, down: int) -> list[lang.Tile]:
+        """A's elements, and then any scales."""
+        gemm = self._gemm
+        held = _scale_distribution(self._work, 0, gemm.c_distribution)
+        scales = [each.read(held, stage, self._parts, block, down) for each in self.staged_scales]
+        return [self.a.read(gemm.a_distribution, stage, self._parts, block, down), *scales]
+
+    def multiply(self, sums: Sums, weights: list[lang.FetchedTile], reads: Reads) -> None:
+        gemm, parts = self._gemm, self._parts
+        # Parts that are still to be scaled. The older ones' sums are ready by the time that the newest are under way.
+        older: list[list[lang.Tile]] = []
+        newest: list[list[lang.Tile]] = []
+        for block, down, (a, *a_scales) in reads:
+            if down == 0:
+                first, first_scale = block * parts.across, (parts.blocks + block) * parts.across
+                b = [each.finish() for each in weights[first : first + parts.across]]
+                b_scales = [each.finish().T for each in weights[first_scale : first_scale + parts.across]]
+            for across, total in enumerate(sums[down]):
+                if not self._is_scaled:
+                    gemm(total, a, b[across])
+                    continue
+                of_block = gemm.zeros()
+                gemm(of_block, a, b[across])
+                newest.append([total, of_block, *a_scales, *b_scales[across : across + 1]])
+                if len(newest) * gemm.c_distribution.slots >= SCALED_AT_ONCE or across + 1 == parts.across:
+                    for each in older:
+                        _add_scaled(*each)
+                    older, newest = newest, []
+        for each in older:
+            _add_scaled(*each)
+
+
+class ByMicroscaledGemm:
+    """Both operands stay codes, and the matrix instruction takes their exponents."""
+
+    def __init__(self, work: GemmWork, item: WorkItem, parts: Parts) -> None:
+        of_a, of_b = work.problem.quantization
+        assert of_a and of_a.codes and of_a.exponents and of_b and of_b.codes and of_b.exponents
+        shape, formats = work.shape, (of_a.code_dtype, of_b.code_dtype)
+        self._item, self._parts = item, parts
+        self._gemm = lang.MicroscaledGemm(
+            parts.tile, formats, shape.block_warps, shape.warp_tile, work.traits.transpose_c
+        )
+        self.a = _stage_a(item, of_a.codes, parts, self._gemm.a_distribution)
+        self._b = of_b.codes
+        self._a_exponents = _stage_exponents(item, of_a.exponents, 0, parts)
+        self._b_exponents = _stage_exponents(item, of_b.exponents, 1, parts)
+        self.staged_scales = [self._a_exponents, self._b_exponents]
+
+    def zeros(self) -> lang.Tile:
+        return self._gemm.zeros()
+
+    def fetch_weights(self, step: lang.Index) -> list[lang.FetchedTile]:
+        return _fetch_parts(self._item, self._b, step, self._parts, self._gemm.b_distribution)
+
+    def read(self, stage: int, block: int, down: int) -> list[lang.Tile]:
+        """A's codes and exponents; and with a block's first part, B's exponents."""
+        gemm = self._gemm
+        tiles = [self.a.read(gemm.a_distribution, stage, self._parts, block, down)]
+        tiles.append(self._a_exponents.read(gemm.a_scale_distribution, stage, self._parts, block, down))
+        if down == 0:
+            tiles.append(self._b_exponents.read(gemm.b_scale_distribution, stage, self._parts, block, 0))
+        return tiles
+
+    def multiply(self, sums: Sums, weights: list[lang.FetchedTile], reads: Reads) -> None:
+        for block, down, (a, a_exponents, *of_b) in reads:
+            if down == 0:
+                b, (b_exponents,) = lang.bitcast(weights[block].finish(), "uint8"), of_b
+            self._gemm(sums[down][0], lang.bitcast(a, "uint8"), b, a_exponents, b_exponents)
