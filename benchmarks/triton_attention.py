@@ -1,4 +1,4 @@
-"""Flash attention in Triton, as a peer for amd_attention.py. It serves any lengths, and masks only the tiles at an edge.
+"""Flash attention in Triton, as a peer for amd_attention.py. It serves any length, and masks only tiles at an edge.
 
 The arrays are [head, position, size], with a stride for the heads and one for the positions. `lse` is in base 2.
 """
@@ -106,7 +106,10 @@ def _add_to_dk_dv(
         scores = tl.dot(own_k, tl.trans(q_tile))
         if EDGE:
             scores = _hidden(scores, queries[None, :], keys[:, None], length, CAUSAL)
-            lses, deltas = tl.load(lse + queries, queries < length, 0.0), tl.load(delta + queries, queries < length, 0.0)
+            lses, deltas = (
+                tl.load(lse + queries, queries < length, 0.0),
+                tl.load(delta + queries, queries < length, 0.0),
+            )
         else:
             lses, deltas = tl.load(lse + queries), tl.load(delta + queries)
         weights = tl.exp2(scores * scale - lses[None, :])

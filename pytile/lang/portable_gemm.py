@@ -15,7 +15,8 @@ from pytile.lang.block_gemm import BlockGemm, check_precision
 from pytile.lang.exchange import redistribute
 from pytile.lang.lds import scratch_panels
 from pytile.lang.placement import default_distribution, slot_map
-from pytile.lang.registers import distribution_of, register_of
+from pytile.lang.registers import distribution_of, register_of, view_as
+from pytile.lang.slicing import gather_slots
 from pytile.lang.sync import block_sync_lds, fence_async_proxy, wait_group
 from pytile.lang.tile import Tile, make_tile
 from pytile.lang.trace import emit, kernel
@@ -49,6 +50,15 @@ def _in_threads_of(operand: Operand, distribution: TileDistribution) -> Operand:
 
 def _as_tile(operand: Operand, distribution: TileDistribution) -> Tile:
     return operand if isinstance(operand, Tile) else load_tile(operand, distribution=distribution)
+
+
+def _part(operand: Operand, start: int, distribution: TileDistribution) -> Tile:
+    """From `start` on along k."""
+    if isinstance(operand, TileWindow):
+        return load_tile(operand.at((0, start), distribution.lengths), distribution=distribution)
+    part = gather_slots(operand, distribution, (0, start))
+    assert part is not None  # each step along k lies in the same threads
+    return part
 
 
 class TileGemm(abc.ABC):
@@ -110,11 +120,13 @@ class _ByWarps(TileGemm):
         if first.instruction_family != "mma":  # whose operands lie best in panels
             kernel().operand_readers += [(dtype, self.a_distribution), (dtype, self.b_distribution)]
 
-        # Shallower steps read LDS in narrower vectors, but may take an earlier product's result where it lies.
+        # Shallower steps order k another way, and so may take an earlier product's result where it lies.
         size, _, deepest = warp_tile
         shapes = [instruction.shape for instruction in instructions(kernel().target, dtype, first.precision)]
         depths = [k for m, _, k in shapes if m == size and k < deepest and first.instruction_family == "mfma"]
-        self._ways = [first, *(BlockGemm(tile, dtype, warps, (size, size, k), precision=precision) for k in depths)]
+        warp_tiles = [warp_tile, *((size, size, k) for k in depths)]
+        self._ways = [BlockGemm(tile, dtype, warps, each, precision=precision) for each in warp_tiles]
+        self._steps = [BlockGemm((*tile[:2], deepest), dtype, warps, each, precision=precision) for each in warp_tiles]
 
     def _multiply(self, c: Tile, a: Operand, b: Operand, accumulate: bool) -> None:
         fitting = (way for way in self._ways if _fits(a, way.a_distribution) and _fits(b, way.b_distribution))
@@ -124,7 +136,20 @@ class _ByWarps(TileGemm):
         fragment_bytes = (gemm.a_distribution.slots + gemm.b_distribution.slots) * self.dtype.itemsize
         if gemm.instruction_family == "mfma" and fragment_bytes <= _MOST_FRAGMENT_BYTES:
             a, b = _as_tile(a, gemm.a_distribution), _as_tile(b, gemm.b_distribution)
-        gemm(c, a, b, accumulate=accumulate)
+        if gemm is self._ways[0]:
+            gemm(c, a, b, accumulate=accumulate)
+        else:
+            self._multiply_reordered(self._steps[self._ways.index(gemm)], c, a, b, accumulate)
+
+    def _multiply_reordered(self, shallow: BlockGemm, c: Tile, a: Operand, b: Operand, accumulate: bool) -> None:
+        """A product does not care in which order a and b both list k, so several shallow steps pass for a deep one."""
+        deep = self._steps[0]
+        starts = range(0, self.a_distribution.lengths[1], deep.a_distribution.lengths[1])
+        a, b = (+each if isinstance(each, Tile) and register_of(each) is register_of(c) else each for each in (a, b))
+        for start in starts:
+            first = view_as(_part(a, start, shallow.a_distribution), deep.a_distribution)
+            second = view_as(_part(b, start, shallow.b_distribution), deep.b_distribution)
+            deep(c, first, second, accumulate=accumulate or start > 0)
 
 
 def _has_same_offsets(one: TensorDescriptor, other: TensorDescriptor) -> bool:

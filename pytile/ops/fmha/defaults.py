@@ -8,6 +8,7 @@ import attrs
 
 import pytile as pt
 from pytile import lang
+from pytile.ops.fmha.cdna_shapes import CdnaPass
 from pytile.ops.fmha.hopper_backward import count_backward_bytes
 from pytile.ops.fmha.hopper_forward import count_forward_bytes
 from pytile.ops.fmha.owned import has_matrix_units
@@ -17,7 +18,7 @@ from pytile.ops.fmha.problem import Problem
 from pytile.ops.fmha.shape import LEAST_TILE, TileFmhaShape
 from pytile.ops.fmha.splitting import MOST_SPLITS, Load, choose_splits
 
-PORTABLE, WARP_SPECIALIZED = "portable", "warp_specialized"
+PORTABLE, WARP_SPECIALIZED, CDNA = "portable", "warp_specialized", "cdna"
 _LEAST_HOPPER_QUERIES = 64  # of a sequence; with fewer, packing the heads of a group into a tile gains more
 _DECODING_ROWS = 32
 _DECODING_STEP_BYTES = 8192  # of keys
@@ -170,17 +171,35 @@ def _list_portable_forward(
             shape, _portable_warps(rows, 8 if target.has("wgmma") else 4), most_stages, count_bytes, target
         )
         blocks = _portable_blocks_per_unit(shape, count_bytes(shape.stages or 1), target)
-        items = sizes["key_heads"] * lang.ceil_div(all_rows, rows)
-        splits = _splits(problem, context, blocks, items, sizes["keys"], min(rows, all_rows))
-        if rows <= _DECODING_ROWS and problem.keys.is_ragged and sizes["keys"] > splits * _MOST_RAGGED_KEYS:
-            splits = min(1 << (sizes["keys"] // _RAGGED_SPLIT_KEYS - 1).bit_length(), MOST_SPLITS)
-        yield Choice(PORTABLE, shape, splits)
+        yield Choice(PORTABLE, shape, _packed_forward_splits(problem, context, rows, blocks))
+
+
+def _packed_forward_splits(problem: Problem, context: pt.ChoiceContext, rows: int, blocks_per_unit: int) -> int:
+    """Where the heads of a group share tiles of so many rows."""
+    sizes = context.sizes
+    all_rows = sizes["queries"] * problem.constants.group
+    items = sizes["key_heads"] * lang.ceil_div(all_rows, rows)
+    splits = _splits(problem, context, blocks_per_unit, items, sizes["keys"], min(rows, all_rows))
+    if rows <= _DECODING_ROWS and problem.keys.is_ragged and sizes["keys"] > splits * _MOST_RAGGED_KEYS:
+        return min(1 << (sizes["keys"] // _RAGGED_SPLIT_KEYS - 1).bit_length(), MOST_SPLITS)
+    return splits
+
+
+def _list_cdna_forward(problem: Problem, context: pt.ChoiceContext, given: TileFmhaShape | None) -> Iterator[Choice]:
+    cdna = CdnaPass(problem, context.target, is_backward=False)
+    rows = context.sizes["queries"] * problem.constants.group
+    for shape in cdna.list_shapes(given, rows, context.sizes["key_heads"], context.sizes["compute_units"]):
+        blocks = cdna.count_resident_blocks(shape)
+        yield Choice(CDNA, shape, _packed_forward_splits(problem, context, shape.block_tile[0], blocks))
 
 
 def list_forward(
     problem: Problem, context: pt.ChoiceContext, pipeline: str | None, shape: TileFmhaShape | None
 ) -> Iterator[Choice]:
-    lists = [_list_hopper_forward if pipeline == WARP_SPECIALIZED else _list_portable_forward]
+    by_name = {PORTABLE: _list_portable_forward, WARP_SPECIALIZED: _list_hopper_forward, CDNA: _list_cdna_forward}
+    lists = [by_name[pipeline or PORTABLE]]
+    if pipeline is None and CdnaPass(problem, context.target, is_backward=False).is_default(shape):
+        lists.insert(0, _list_cdna_forward)
     suits_hopper = shape is None or why_not_hopper_forward(shape) is None
     if pipeline is None and suits_hopper and why_not_warp_specialized(problem, context.target) is None:
         lists.insert(0 if context.sizes["queries"] >= _LEAST_HOPPER_QUERIES else 1, _list_hopper_forward)
@@ -198,7 +217,7 @@ def sums_dk_with_dv(problem: Problem, target: pt.Target) -> bool:
 
 def adds_dq_atomically(problem: Problem, pipeline: str, atomic: bool) -> bool:
     """On Hopper, large heads leave no room for it."""
-    return atomic and (pipeline == PORTABLE or max(problem.padded_sizes()) <= 128)
+    return atomic and (pipeline != WARP_SPECIALIZED or max(problem.padded_sizes()) <= 128)
 
 
 def backward_sizes(problem: Problem, pipeline: str, adds_dq: bool) -> tuple[int, int]:
@@ -272,6 +291,12 @@ def _list_portable_backward(
         yield Choice(PORTABLE, shape, _backward_splits(problem, context, shape, blocks))
 
 
+def _list_cdna_backward(cdna: CdnaPass, context: pt.ChoiceContext, given: TileFmhaShape | None) -> Iterator[Choice]:
+    sizes = context.sizes
+    for shape in cdna.list_shapes(given, sizes["keys"], sizes["key_heads"], sizes["compute_units"]):
+        yield Choice(CDNA, shape, _backward_splits(cdna.problem, context, shape, cdna.count_resident_blocks(shape)))
+
+
 def list_backward(
     problem: Problem, context: pt.ChoiceContext, pipeline: str | None, shape: TileFmhaShape | None, atomic: bool
 ) -> Iterator[Choice]:
@@ -280,5 +305,8 @@ def list_backward(
     may_be_hopper = pipeline is None and suits_hopper and why_not_warp_specialized(problem, context.target) is None
     if pipeline == WARP_SPECIALIZED or may_be_hopper:
         yield from _list_hopper_backward(problem, context, shape, adds_dq)
-    if pipeline != WARP_SPECIALIZED:
+    cdna = CdnaPass(problem, context.target, is_backward=True, adds_dq=atomic)
+    if pipeline == CDNA or (pipeline is None and cdna.is_default(shape)):
+        yield from _list_cdna_backward(cdna, context, shape)
+    if pipeline in (None, PORTABLE):
         yield from _list_portable_backward(problem, context, shape, atomic)

@@ -5,7 +5,7 @@ dq = dS k. A kernel that owns keys computes the transposes of P and dS, so that 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import attrs
 
@@ -60,6 +60,22 @@ class BackwardPass:
     @property
     def streamed_names(self) -> tuple[str, str]:
         return ("q", "do") if self.tiling.owns_keys else ("k", "v")
+
+    @property
+    def factors(self) -> dict[str, int]:
+        """For each result, which of the streamed tiles it sums."""
+        return {name: 1 if name == "dv" else 0 for name in self.results}
+
+    def members(self) -> Iterable[lang.Index]:
+        """A loop over the query heads that an item serves, counted from its first."""
+        return lang.range(self.tiling.item_heads, name="member") if self.tiling.item_heads > 1 else [0]
+
+    def owned_windows(self, item: Item) -> list[lang.TileWindow]:
+        span, head, rows = self.tiling.row_span(item.sequence), self.owned_head(item), self.tiling.rows
+        return [
+            lang.make_tile_window(matrix_of(self.problem.views[name], span, head), (rows, size), (item.tile * rows, 0))
+            for name, size in zip(self.owned_names, self.sizes)
+        ]
 
     def owned_head(self, item: Item) -> lang.Index:
         return item.head // self.problem.constants.group if self.tiling.owns_keys else item.head

@@ -1,8 +1,10 @@
 """Which scores count: by element, and by whole tiles as far as the band and the lengths tell."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import attrs
+import numpy as np
 
 from pytile import lang
 from pytile.ops.fmha.sequences import MOST_POSITIONS, Sequence
@@ -14,6 +16,23 @@ class _Reach(NamedTuple):
 
     least: lang.Index | None
     most: lang.Index | None
+
+
+Limit = lang.Tile | lang.Index
+
+
+def _columns_to_compare(columns: lang.Tile, left: lang.Index) -> tuple[lang.Tile, Callable[[Limit], Limit]]:
+    """A number for each score, and a function that makes a limit on their positions into one on those numbers.
+
+    AMD's compilers would keep each column's number in a register of its own throughout the loop. So there the lane's
+    share of it goes into the limit, which leaves constants.
+    """
+    if lang.target().vendor != "amd":
+        return columns + left, lambda limit: limit
+    assert columns.distribution is not None
+    _, of_lanes = columns.distribution.coordinates(0, np.arange(columns.distribution.lanes), 0)
+    lane_bits = int(np.bitwise_or.reduce(of_lanes, axis=None))
+    return columns & ~lane_bits, lambda limit: limit - ((columns & lane_bits) + left)
 
 
 @attrs.frozen(eq=False)
@@ -66,15 +85,16 @@ class Mask:
         tiling, (least, most) = self.tiling, self._reach(block.sequence)
         rows, columns = lang.tile_coordinates(like)
         # Each limit is the same along a row, so a score costs one comparison for it.
-        row_positions, column_positions = (rows + block.top) // tiling.pack, columns + block.left
+        row_positions = (rows + block.top) // tiling.pack
+        compared, relative = _columns_to_compare(columns, block.left)
         last: lang.Tile | lang.Index = tiling.column_span(block.sequence).length - 1
         if most is not None:
             last = lang.minimum(row_positions + most, last)
         if self.hides_spare_rows:
             last = lang.where(row_positions < tiling.row_span(block.sequence).length, last, -1)
-        visible = column_positions <= last
+        visible = compared <= relative(last)
         if least is not None:
-            visible = visible & (column_positions >= row_positions + least)
+            visible = visible & (compared >= relative(row_positions + least))
         if with_function and (function := tiling.problem.mask):
             visible = visible & function(*tiling.position(block, like))
         return visible

@@ -14,7 +14,10 @@ from pytile.ops.dtypes import is_float
 from pytile.ops.fmha import defaults
 from pytile.ops.fmha.array_gradients import ArrayGradients, Task, plan_array_gradients
 from pytile.ops.fmha.binding import MEANING_FIELDS, OWN_NAMES, Binder, user_keywords
-from pytile.ops.fmha.defaults import PORTABLE, WARP_SPECIALIZED
+from pytile.ops.fmha.cdna_backward import trace_cdna_backward
+from pytile.ops.fmha.cdna_forward import trace_cdna_forward
+from pytile.ops.fmha.cdna_shapes import CdnaPass
+from pytile.ops.fmha.defaults import CDNA, PORTABLE, WARP_SPECIALIZED
 from pytile.ops.fmha.epilogue import plan_epilogue
 from pytile.ops.fmha.functions import keywords_of
 from pytile.ops.fmha.gradients import BackwardPass
@@ -75,7 +78,7 @@ class _Fmha(pt.Operator):
         converter=_as_float,
         validator=fields.rule(lambda value: isinstance(value, float) and 0 <= value <= 1, "a share from 0 to 1"),
     )
-    pipeline: str | None = attrs.field(default=None, validator=fields.one_of(PORTABLE, WARP_SPECIALIZED))
+    pipeline: str | None = attrs.field(default=None, validator=fields.one_of(PORTABLE, WARP_SPECIALIZED, CDNA))
     shape: TileFmhaShape | None = attrs.field(
         default=None, validator=fields.instance_of(TileFmhaShape, "pt.TileFmhaShape((128, 64))")
     )
@@ -111,12 +114,16 @@ class _Fmha(pt.Operator):
     def size_buckets(self, symbols: pt.Symbols, target: pt.Target) -> Mapping[str, pt.Bucket]:
         return defaults.size_buckets(Problem(symbols, self._meaning))
 
-    def _settled(self, problem: Problem, target: pt.Target, owned: int, why_not: str | None) -> tuple[int, int]:
+    def _settled(self, cdna: CdnaPass, owned: int, why_not_hopper: str | None) -> tuple[int, int]:
         """The warps and the stages, once the pipeline has been seen to take the problem. `owned` are a block's rows."""
         assert self.shape and self.shape.warps and self.shape.stages
-        reason = defaults.why_not_warp_specialized(problem, target) or why_not
-        if self.pipeline == WARP_SPECIALIZED and reason:
-            raise pt.SpecError(f"the pipeline {WARP_SPECIALIZED!r} cannot serve this call: {reason}.")
+        problem, target, reason = cdna.problem, cdna.target, None
+        if self.pipeline == WARP_SPECIALIZED:
+            reason = defaults.why_not_warp_specialized(problem, target) or why_not_hopper
+        elif self.pipeline == CDNA:
+            reason = cdna.why_not(self.shape)
+        if reason:
+            raise pt.SpecError(f"the pipeline {self.pipeline!r} cannot serve this call: {reason}.")
         if owned % (LEAST_TILE * self.shape.warps):
             raise pt.SpecError(f"{self.shape} has a block own {owned} positions, and each warp needs a multiple of 16.")
         stepped = sum(self.shape.block_tile) - owned
@@ -178,14 +185,16 @@ class FmhaForward(_Fmha):
         return _nearby_splits("split_kv", self.split_kv, best.split_kv)
 
     def trace_launches(self, program: pt.ProgramTrace, symbols: pt.Symbols) -> None:
-        assert self.shape and self.split_kv
+        assert self.shape and self.pipeline and self.split_kv
         problem, (queries, keys) = Problem(symbols, self._meaning), self.shape.block_tile
-        warps, stages = self._settled(problem, program.target, queries, defaults.why_not_hopper_forward(self.shape))
+        cdna = CdnaPass(problem, program.target, is_backward=False)
+        warps, stages = self._settled(cdna, queries, defaults.why_not_hopper_forward(self.shape))
         problem.require_limits(program)
-        is_portable = self.pipeline == PORTABLE
-        tiling = Tiling(problem, False, queries, keys, problem.constants.group if is_portable else 1, self.split_kv)
+        pack = 1 if self.pipeline == WARP_SPECIALIZED else problem.constants.group
+        tiling = Tiling(problem, False, queries, keys, pack, self.split_kv)
         walk, epilogue = plan_walk(program, tiling, hides_spare_rows=False), plan_epilogue(program, tiling)
-        (trace_portable_forward if is_portable else trace_hopper_forward)(program, walk, epilogue, warps, stages)
+        traces = {PORTABLE: trace_portable_forward, WARP_SPECIALIZED: trace_hopper_forward, CDNA: trace_cdna_forward}
+        traces[self.pipeline](program, walk, epilogue, warps, stages)
         epilogue.join_splits(program)
 
     def compute_reference(self, values: Mapping[str, np.ndarray], given: pt.Arguments) -> np.ndarray:
@@ -261,10 +270,12 @@ class FmhaBackward(_Fmha):
         problem, target, (queries, keys) = Problem(symbols, self._meaning), program.target, self.shape.block_tile
         adds_dq = defaults.adds_dq_atomically(problem, self.pipeline, self.atomic)
         why_not = defaults.why_not_hopper_backward(problem, target, self.shape, adds_dq)
-        warps, stages = self._settled(problem, target, keys, why_not)
+        cdna = CdnaPass(problem, target, is_backward=True, adds_dq=adds_dq)
+        warps, stages = self._settled(cdna, keys, why_not)
         problem.require_limits(program)
         sizes = defaults.backward_sizes(problem, self.pipeline, adds_dq)
-        trace = trace_portable_backward if self.pipeline == PORTABLE else trace_hopper_backward
+        traces = {PORTABLE: trace_portable_backward, WARP_SPECIALIZED: trace_hopper_backward, CDNA: trace_cdna_backward}
+        trace = traces[self.pipeline]
         of_keys = Tiling(problem, owns_keys=True, rows=keys, columns=queries, splits=self.split_q)
 
         # 1. What the kernels read, and the sums to which they add.
@@ -281,7 +292,7 @@ class FmhaBackward(_Fmha):
 
         # 2. dk and dv.
         walk = plan_walk(program, of_keys, hides_spare_rows=True)
-        is_together = defaults.sums_dk_with_dv(problem, target)
+        is_together = cdna.sums_dk_with_dv if self.pipeline == CDNA else defaults.sums_dk_with_dv(problem, target)
         first_task = task("add floats" if adds_dq else "find peaks")
         results = ("dk", "dv") if is_together else ("dk",)
         trace(program, BackwardPass(walk, statistics, sizes, results, key_sums, query_sums, first_task), warps, stages)
@@ -294,7 +305,8 @@ class FmhaBackward(_Fmha):
         if query_sums:
             query_sums.convert(program)
         else:
-            of_queries = Tiling(problem, owns_keys=False, rows=keys, columns=queries)
+            rows, columns, warps = cdna.cut_for_dq(self.shape) if self.pipeline == CDNA else (keys, queries, warps)
+            of_queries = Tiling(problem, owns_keys=False, rows=rows, columns=columns)
             walk = plan_walk(program, of_queries, hides_spare_rows=True)
             trace(program, BackwardPass(walk, statistics, sizes, ("dq",), arrays=task("add integers")), warps, stages)
         if arrays:

@@ -1,7 +1,5 @@
 """The backward pass for every target, on `lang.pipelined`."""
 
-from collections.abc import Iterable
-
 import pytile as pt
 from pytile import lang
 from pytile.ops.fmha.gradients import BackwardPass, GradientStep
@@ -52,18 +50,13 @@ class _Kernel:
         self.top = item.tile * rows
 
         # 1. The factors of the scores and of dP that the item owns.
-        span, head = tiling.row_span(item.sequence), work.owned_head(item)
-        windows = [
-            lang.make_tile_window(matrix_of(work.problem.views[name], span, head), (rows, size), (self.top, 0))
-            for name, size in zip(work.owned_names, work.sizes)
-        ]
+        windows = work.owned_windows(item)
         self.owned = [OwnedTile(window, columns, _place_of_owned(work)) for window in windows]
 
         # 2. The products that give the results. Each takes the transpose of one streamed tile.
-        self.factors = {name: 1 if name == "dv" else 0 for name in work.results}
         self.gemms = {
             name: lang.make_gemm((rows, work.sizes[at], columns), dtype, block_warps=by_rows)
-            for name, at in self.factors.items()
+            for name, at in work.factors.items()
         }
         self.sums = {name: gemm.zeros() for name, gemm in self.gemms.items()}
         if work.query_sums:
@@ -84,7 +77,7 @@ class _Kernel:
         if _stages_both_ways(lang.target(), work.problem.dtype):
             turned = dict(zip(work.results, stages[2:]))
         else:
-            turned = {name: _transposed(streamed[at]) for name, at in self.factors.items()}
+            turned = {name: _transposed(streamed[at]) for name, at in work.factors.items()}
 
         def multiply_across(at: int) -> lang.Tile:
             return self.owned[at].times(streamed[at])
@@ -120,7 +113,7 @@ class _Kernel:
                 for matrix, size in zip(matrices, work.sizes)
             ]
             if _stages_both_ways(lang.target(), work.problem.dtype):
-                found += [_transposed(found[at]) for at in self.factors.values()]
+                found += [_transposed(found[at]) for at in work.factors.values()]
             if work.tiling.owns_keys:
                 found.append(work.statistics.window(sequence, head, tile))
             return found
@@ -137,10 +130,7 @@ def trace_portable_backward(program: pt.ProgramTrace, work: BackwardPass, warps:
         lang.exit_if(tiling.holds_tile(item.sequence, item.tile) == 0)
         with lang.lds_scope():
             kernel = _Kernel(work, item)
-            members: Iterable[lang.Index] = (
-                lang.range(tiling.item_heads, name="member") if tiling.item_heads > 1 else [0]
-            )
-            for member in members:
+            for member in work.members():
                 kernel.walk_head(item.head + member, stages)
         for name, sums in kernel.sums.items():
             work.store(item, name, sums)

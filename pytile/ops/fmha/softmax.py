@@ -1,7 +1,10 @@
 """The online softmax, which takes a row's scores one tile at a time."""
 
+import functools
 import math
 from typing import NamedTuple
+
+import numpy as np
 
 from pytile import lang
 from pytile.ops.fmha.dropout import with_dropout
@@ -37,7 +40,8 @@ class Units(NamedTuple):
 class Boost(NamedTuple):
     """Factors for what is rounded to 16 bits and then multiplied. The results are divided by them again.
 
-    gfx90a's matrix instructions take fp16 below 2**-14 for zero, and in a long row that is most probabilities.
+    gfx90a's matrix instructions take fp16 below 2**-14 for zero, and in a long row that is most probabilities. gfx942
+    needs no factor, but it packs two products into fp16 by two instructions, and two plain numbers by three.
     """
 
     probabilities: float
@@ -45,7 +49,8 @@ class Boost(NamedTuple):
 
     @staticmethod
     def of(problem: Problem) -> "Boost":
-        return Boost(2.0**14, 2.0**6) if lang.target().name == "gfx90a" and problem.dtype == "float16" else Boost(1, 1)
+        of_float16 = {"gfx90a": Boost(2.0**14, 2.0**6), "gfx942": Boost(2.0**14, 1)}
+        return of_float16.get(lang.target().name, Boost(1, 1)) if problem.dtype == "float16" else Boost(1, 1)
 
 
 class RowSums(NamedTuple):
@@ -88,15 +93,56 @@ class OnlineSoftmax:
         self.sums.total.assign(0)
         return earlier
 
+    def _largest(self, scores: lang.Tile) -> lang.Tile:
+        return lang.reduce(scores, "max", 1, keepdims=True)
+
+    def _origin(self, largest: lang.Tile) -> lang.Tile:
+        return finite(largest)
+
+    def _summed(self, powers: lang.Tile) -> lang.Tile:
+        return lang.reduce(powers, "sum", 1, keepdims=True)
+
     def absorb(self, block: Block, is_edge: lang.Index, products: lang.Tile) -> tuple[lang.Tile, lang.Tile]:
         """The weights of this tile's values, and the factor for each row's earlier sum of values."""
         units, (largest, total), tiling = self._units, self.sums, self._mask.tiling
         scores = scores_of(self._mask, block, products)
         hide_on_edge(self._mask, block, is_edge, scores)
-        larger = lang.maximum(largest, lang.reduce(scores, "max", 1, keepdims=True) * units.before)
-        origin = finite(larger)
+        larger = lang.maximum(largest, self._largest(scores) * units.before)
+        origin = self._origin(larger)
         powers, shrink = units.power(scores * units.before - origin), units.power(largest - origin)
-        total.assign(total * shrink + lang.reduce(powers, "sum", 1, keepdims=True))
+        total.assign(total * shrink + self._summed(powers))
         largest.assign(larger)
         powers = with_dropout(tiling, block, powers)
         return powers * Boost.of(tiling.problem).probabilities, shrink
+
+
+class LanewiseSoftmax(OnlineSoftmax):
+    """For CDNA, where `lanes` lanes take turns at a row's columns, four at a time. Their totals meet only at the end.
+
+    Each has one for its even columns and one for its odd ones, since an instruction adds two neighbouring registers.
+    """
+
+    def __init__(self, mask: Mask, scores: lang.TileDistribution, lanes: int) -> None:
+        super().__init__(mask, scores)
+        self._lanes = lanes
+        least = lang.make_tile(scores.reduced(1), fill=float(np.finfo(np.float32).min))
+        self.sums = RowSums(least, self._summed(lang.make_tile(scores, fill=0)))
+
+    def _origin(self, largest: lang.Tile) -> lang.Tile:
+        """It starts from the least float, and so is never -inf."""
+        return largest
+
+    def _largest(self, scores: lang.Tile) -> lang.Tile:
+        """An instruction takes the maximum of three, which chains use in full, and a tree does not."""
+        if not lang.target().has("nan_maximum"):
+            return super()._largest(scores)
+        runs = lang.split(scores, scores.shape[1] // (4 * self._lanes), axis=1)
+        return super()._largest(functools.reduce(lang.maximum, runs))
+
+    def _summed(self, powers: lang.Tile) -> lang.Tile:
+        rows = powers.shape[0]
+        parts = lang.reduce(lang.reshape(powers, (rows, -1, self._lanes, 2, 2)), "sum", (1, 3))
+        return lang.reshape(parts, (rows, -1))
+
+    def whole_sums(self) -> RowSums:
+        return self.sums._replace(total=super()._summed(self.sums.total))
