@@ -1,7 +1,7 @@
 """Counts the hot loops of attention's default kernels for AMD. These are counts, not timings.
 
-Usage: python -m benchmarks.amd_attention triton [--targets ...] [--sizes ...]
-       python -m benchmarks.amd_attention faults [--targets ...] [--sizes ...]
+Usage: python benchmarks/amd_attention.py triton [--targets ...] [--sizes ...]
+       python benchmarks/amd_attention.py faults [--targets ...] [--sizes ...]
 
 `triton` needs Triton, and no GPU. It gives the instructions other than matrix ones that a wave spends on 32 x 64 scores
 of tiles with no mask, beside those of triton_attention.py in the best of a few configurations.
@@ -16,9 +16,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
+from amd_loops import KINDS, Loop, compilers_for, compiling_with, hot_loop
 
 import pytile as pt
-from benchmarks.amd_loops import KINDS, Loop, compilers_for, compiling_with, hot_loop
 from pytile.runtime.inspection.assembly import Function, read_functions
 from pytile.targets import get_target
 
@@ -88,7 +88,7 @@ def count_own(target: str, kernel: str, size: int, dtype: str, causal: bool, com
 
 def count_triton(target: str, kernel: str, size: int, dtype: str, causal: bool) -> tuple[float, Configuration]:
     """The fewest, of the configurations that fit in LDS and do not spill."""
-    from benchmarks import triton_attention
+    import triton_attention
 
     found = []
     for each in map(Configuration._make, CONFIGURATIONS[kernel]):

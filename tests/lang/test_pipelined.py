@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pytile as pt
-from benchmarks.amd_main_loop import main_loop
+from benchmarks.amd_loops import main_loop
 from pytile import lang
 from pytile.lang import load_tile, make_tile_window, store_tile
 from pytile.targets import TARGETS
@@ -106,7 +106,7 @@ def test_its_loop_on_gfx942_is_nearly_as_short_as_the_built_in_one(compiles):
     x, by_columns = pt.TensorSpec((4096, 4096), F16), pt.TensorSpec((4096, 4096), F16, (1, 4096))
     own = MATMUL.replace(target="gfx942").plan(x, x, x)
     built_in = pt.ops.Gemm(shape=pt.TileGemmShape((128, 128, 64), (4, 2, 1)), target="gfx942").plan(x, by_columns)
-    own_count, built_in_count = (len(main_loop(plan.compile().assembly)) for plan in (own, built_in))
+    own_count, built_in_count = (len(main_loop(plan.compile().assembly).instructions) for plan in (own, built_in))
     assert own_count <= 1.25 * built_in_count
 
 
