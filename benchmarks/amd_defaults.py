@@ -40,7 +40,7 @@ def _conflict(works: Iterable[Work]) -> float:
 
 def _verdict(survey: Survey, loop: Loop | None) -> Verdict:
     hottest = hottest_work(survey)
-    repeats = any(placed.loop and placed.loop.rounds > 1 for placed in hottest)
+    repeats = any(placed.loop and placed.runs > 1 for placed in hottest)
     foreseen = [work for work, _, _ in hottest if work.banking and not work.banking.is_looked_up]
     faults = []
     if survey.spills:

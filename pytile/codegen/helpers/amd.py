@@ -521,6 +521,7 @@ template <int RUN, class T> PT_DEVICE void pt_pin_sums(T* sums, int i) {
         text="""
 // No instruction, but arithmetic keeps its place among the loads: what makes the value stays before, and what uses it after.
 template <class T> PT_DEVICE T pt_settle(T x) {
+  asm volatile("" ::: "memory");
   PT_SETTLE(x);
   return x;
 }

@@ -5,6 +5,7 @@ and leaves the registers to further blocks, whose loads then go on while this on
 only the part of a row that it put there itself, so neither way needs a barrier.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import attrs
@@ -12,6 +13,9 @@ import attrs
 import pytile as pt
 from pytile import lang
 from pytile.ops.rows.piece import Piece
+from pytile.ops.rows.tiling import RowTiling
+
+_WIDEST_BYTES = 16  # of an access
 
 
 def copies_straight_to_lds(target: pt.Target, view: lang.TensorView, vector: int) -> bool:
@@ -65,10 +69,20 @@ def hold(piece: Piece, names: Sequence[str]) -> Piece:
     return stages.holding(0, piece)
 
 
+def _allocate_columns(tiling: RowTiling, dtype: lang.DType, name: str) -> lang.TensorView:
+    """[1, width]. On AMD a thread's narrow vectors lie side by side, so that it reads several at once."""
+    steps = tiling.per_thread // tiling.vector
+    together = math.gcd(steps, max(1, _WIDEST_BYTES // (tiling.vector * dtype.itemsize)))
+    if lang.target().vendor != "amd" or together == 1:
+        return lang.allocate_lds((1, tiling.width), dtype, name)
+    buffer = lang.allocate_lds((steps // together, tiling.threads, together, tiling.vector), dtype, name)
+    return buffer.merge([], [0, 2, 1, 3])
+
+
 def hold_columns(piece: Piece, names: Sequence[str]) -> Piece:
     """Keeps arrays that all rows share in LDS. Loaded anew for each row, they would queue behind the next row."""
     distribution = piece.tiling.of_chunk.distribution.reduced(0)
-    buffers = {name: lang.allocate_lds((1, piece.tiling.width), piece.views[name].dtype, name) for name in names}
+    buffers = {name: _allocate_columns(piece.tiling, piece.views[name].dtype, name) for name in names}
 
     def window(name: str, position: int) -> lang.TileWindow:
         origin = (0, position * distribution.lengths[1])
