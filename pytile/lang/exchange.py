@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from pytile.core.dtypes import BOOL, I32
 from pytile.core.origin import refuse
 from pytile.ir import ops
+from pytile.ir.values import lane_variable
 from pytile.lang.lds import scratch_lds
+from pytile.lang.placement import slot_map
 from pytile.lang.recording import recorded
-from pytile.lang.registers import register_of
-from pytile.lang.slicing import gather_slots
+from pytile.lang.registers import distribution_of, register_of, view_as
+from pytile.lang.slicing import gather_slots, side_by_side
 from pytile.lang.sync import block_sync_lds
-from pytile.lang.tile import Tile, with_dtype
+from pytile.lang.tile import Tile, select, with_dtype
 from pytile.lang.trace import emit, kernel
 from pytile.lang.view import TensorView
 from pytile.lang.window import load_tile, make_tile_window, store_tile
-from pytile.layout.distribution import TileDistribution
+from pytile.layout.distribution import Digit, TileDistribution, digits_of
 
 
 def shuffled(tile: Tile, lane_xor: int) -> Tile:
@@ -23,6 +25,21 @@ def shuffled(tile: Tile, lane_xor: int) -> Tile:
     other = Tile(source.dtype, source.distribution, "other")
     emit(ops.Shuffle, register_of(other), register_of(source), lane_xor)
     return with_dtype(other, tile.dtype)
+
+
+def from_both_halves(tile: Tile, distribution: TileDistribution) -> Tile | None:
+    """By one shuffle, if each lane needs only what it holds, and what its twin in the warp's other half does."""
+    source = distribution_of(tile)
+    warp, (halves, *within), slot = digits_of(source)
+    if halves.size != 2 or halves.axis is None:
+        return None
+    both = TileDistribution(source.lengths, warp, [Digit(2), *within], [halves, *slot])
+    corner, half = (0,) * len(source.lengths), source.lanes // 2
+    if slot_map(both, distribution, corner) is None:
+        return None
+    other, is_first = shuffled(tile, half), lane_variable(source.lanes) < half
+    joined = side_by_side([select(is_first, tile, other), select(is_first, other, tile)])
+    return gather_slots(view_as(joined, both), distribution, corner)
 
 
 def put_in_lds(shape: Sequence[int], boxes: Sequence[tuple[Sequence[int], Tile]]) -> TensorView:

@@ -18,9 +18,11 @@ from pytile.layout.descriptor import (
     make_naive_tensor_descriptor,
     make_naive_tensor_descriptor_packed,
     merge_dimensions,
+    transform_tensor_descriptor,
 )
 from pytile.layout.distribution import Digit, TileDistribution, digits_of
 from pytile.layout.swizzle import make_panel_lds_descriptor, make_xor_lds_descriptor
+from pytile.layout.transforms import make_pass_through_transform, make_xor_transform
 from pytile.targets import Target
 
 _SHIFTS = [(0,), *itertools.combinations(range(5), 2), (1,), (2,), (3,)]  # ck_tile's first
@@ -88,6 +90,16 @@ def _row_major_layouts(
         yield make_xor_lds_descriptor(rows, columns, pack, layers, shifts)
 
 
+def _swizzled_by_half_lines(rows: int, columns: int, itemsize: int) -> TensorDescriptor:
+    """For rows of an odd multiple of 64 bytes. Neighbouring ones already start in different halves of 32 banks."""
+    pack, pieces = 16 // itemsize, 4
+    halves = columns // (pieces * pack)
+    memory = make_naive_tensor_descriptor_packed((rows, halves, pieces, pack))
+    transforms = [make_xor_transform((rows, pieces), (1,)), *map(make_pass_through_transform, (halves, pack))]
+    ids = [(0, 2), (1,), (3,)]
+    return merge_dimensions(transform_tensor_descriptor(memory, transforms, ids, ids), [0], [1, 2, 3])
+
+
 def _writers(given: TileDistribution, itemsize: int, widths: Sequence[int]) -> list[TileDistribution]:
     patches = itertools.product(widths, (8, 16, 4, 32, 64))
     transposing = (_transposing_writer(given, itemsize, width, lanes_down) for width, lanes_down in patches)
@@ -120,6 +132,8 @@ def with_fewest_conflicts(
     writers = _writers(given, itemsize, widths)
     if pad is None:
         layouts = list(_row_major_layouts(rows, columns, itemsize, target))
+        if target.vendor == "amd" and columns * itemsize % 128 == 64 and not is_power_of_two(columns):
+            layouts.append(_swizzled_by_half_lines(rows, columns, itemsize))
     else:
         layouts = [make_naive_tensor_descriptor((rows, columns), (columns + pad, 1))]
     options = []

@@ -13,7 +13,7 @@ from pytile.ir.values import LdsBuffer, Register, Tensor
 from pytile.ir.walk import mentioned, operands, stored_tensors, walk, written
 from pytile.lang import control
 from pytile.lang.holders import differs_between_threads
-from pytile.lang.schedules import BarrierSchedule, BulkSchedule, Schedule, Sources
+from pytile.lang.schedules import BarrierSchedule, BulkSchedule, Schedule, Sources, StaggeredSchedule
 from pytile.lang.stages import Staging
 from pytile.lang.trace import close_scope, kernel, open_scope
 from pytile.lang.view import is_global, memory_of
@@ -146,7 +146,8 @@ def _make_schedule(count: Index, windows: _Windows, stages: int | None) -> Sched
         schedule = BulkSchedule(count, windows.at, stagings, in_bulk, stages)
     else:
         direct = [staging for staging in stagings if staging.can_go_directly]
-        schedule = BarrierSchedule(count, windows.at, stagings, direct, stages)
+        kind = StaggeredSchedule if kernel().target.vendor == "amd" else BarrierSchedule
+        schedule = kind(count, windows.at, stagings, direct, stages)
     kernel().buffer_advice[schedule.buffers[0]] = (
         f"lang.pipelined has {stages} stages of {stage_bytes} bytes; use smaller windows"
         + (", or pass a lower `stages`." if stages > 1 else ".")
@@ -156,9 +157,9 @@ def _make_schedule(count: Index, windows: _Windows, stages: int | None) -> Sched
 
 def _trace_refill(schedule: Schedule, step: Index) -> list[ops.Op]:
     """Its ops are taken out of the round again, since their place depends on the body."""
-    ops_of_round = kernel().scopes[-1].body
+    ops_of_round, trace_refill = kernel().scopes[-1].body, schedule.prepare_refill(step)
     first = len(ops_of_round)
-    schedule.refill(step)
+    trace_refill()
     refill = ops_of_round[first:]
     del ops_of_round[first:]
     return refill

@@ -12,7 +12,7 @@ from pytile.core.index import multiple_of
 from pytile.core.origin import refuse
 from pytile.ir import ops
 from pytile.lang.block_gemm import BlockGemm, check_precision
-from pytile.lang.exchange import redistribute
+from pytile.lang.exchange import from_both_halves, redistribute
 from pytile.lang.lds import scratch_panels
 from pytile.lang.placement import default_distribution, slot_map
 from pytile.lang.registers import distribution_of, register_of, view_as
@@ -45,7 +45,9 @@ def _fits(operand: Operand, distribution: TileDistribution) -> bool:
 def _in_threads_of(operand: Operand, distribution: TileDistribution) -> Operand:
     if isinstance(operand, TileWindow) or _fits(operand, distribution):
         return operand
-    return redistribute(operand, distribution)
+    # Both halves of a warp of gfx1100 need a whole row of an operand, and each has a half of a result's.
+    shuffled = from_both_halves(operand, distribution) if kernel().target.vendor == "amd" else None
+    return redistribute(operand, distribution) if shuffled is None else shuffled
 
 
 def _as_tile(operand: Operand, distribution: TileDistribution) -> Tile:

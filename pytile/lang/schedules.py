@@ -1,13 +1,14 @@
-"""The two orders in which a pipelined loop copies and waits. With S stages, step i lies in stage `i % S`.
+"""The orders in which a pipelined loop copies and waits. With S stages, step i lies in stage `i % S`.
 
 A round of the loop has three parts beside the user's body: `arrive` before it, `leave` after it, and `refill`, which
 starts the copies of a later step at the place in the body that `refill_position` finds.
 """
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 
-from pytile.core.index import Index
+from pytile.core.index import Index, as_index
 from pytile.ir import ops
 from pytile.ir.values import LdsBuffer, Mbarrier
 from pytile.ir.walk import operands, walk
@@ -28,7 +29,7 @@ from pytile.lang.sync import (
     wait_group,
     warp_sync,
 )
-from pytile.lang.trace import kernel
+from pytile.lang.trace import close_scope, kernel, open_scope
 from pytile.lang.window import TileWindow
 
 Sources = dict[Staging, TileWindow]
@@ -73,9 +74,12 @@ class Schedule(abc.ABC):
         """A barrier for all that read a stage."""
         block_sync_lds()
 
-    def _fetch(self, step: Index) -> None:
+    def _sources_to_fetch(self, step: Index) -> Sources:
         """Past the end it fetches the last step again, so that the loads stand in no branch."""
-        sources = self._sources_of(let("fetched_step", minimum(step, maximum(self._count - 1, 0))))
+        return self._sources_of(let("fetched_step", minimum(step, maximum(self._count - 1, 0))))
+
+    def _fetch(self, step: Index) -> None:
+        sources = self._sources_to_fetch(step)
         for staging, registers in self._fetched.items():
             staging.load(registers, sources[staging])
 
@@ -89,6 +93,10 @@ class Schedule(abc.ABC):
     @abc.abstractmethod
     def arrive(self, step: Index) -> Index:
         """Waits until the step's stage is full, and returns its number."""
+
+    def prepare_refill(self, step: Index) -> Callable[[], None]:
+        """Starts the round. It returns what traces the refill."""
+        return functools.partial(self.refill, step)
 
     @abc.abstractmethod
     def refill(self, step: Index) -> None: ...
@@ -143,10 +151,13 @@ class BarrierSchedule(Schedule):
         block_sync_lds()
         return let("stage", step % self._stages)
 
-    def refill(self, step: Index) -> None:
+    def _free_lone_stage(self) -> None:
         if self._stages == 1:
             block_sync_lds()
             schedule_hint("sched_barrier", [0])  # or AMD's compiler moves the rest of the body before the barrier
+
+    def refill(self, step: Index) -> None:
+        self._free_lone_stage()
         self._copy(step + self._ahead)
         self._fill(step + self._ahead)
 
@@ -161,6 +172,55 @@ class BarrierSchedule(Schedule):
 
     def leave(self, step: Index) -> None:
         """The next round's barrier gives the stage up."""
+
+
+class StaggeredSchedule(BarrierSchedule):
+    """For AMD, whose loads finish in order. Each window is loaded again as soon as it is written, so the wait for the
+    next window leaves those loads in flight. The numbers of gathered rows are loaded as the round starts.
+    """
+
+    def start(self) -> None:
+        """The loop stands in the branch that loads for it, or the compiler would take all earlier loads, such as of
+        an operand that the body keeps, for the newest. It would then wait for all loads in each round.
+        """
+        self._sync_readers()
+        self._branch = open_scope(ops.If, as_index(self._count > 0, "a condition"))
+        self._fetch(0)
+        for step in range(self._ahead):
+            self._fill_from(step, self._sources_to_fetch(step + 1))
+
+    def finish(self) -> None:
+        branch = close_scope(self._branch)
+        kernel().scopes[-1].body.append(branch)
+        super().finish()
+
+    def _fill_from(self, step: Index, following: Sources) -> None:
+        self._copy(step)
+        for number, (staging, registers) in enumerate(self._fetched.items()):
+            if number:
+                schedule_hint("sched_barrier", [0])
+            staging.write(step % self._stages, registers)
+            staging.load(registers, following[staging])
+
+    def refill_position(self, ops_of_round: Sequence[ops.Op], body_start: int) -> int:
+        """RDNA has too few registers for a product's operands to wait behind the barrier."""
+        at = super().refill_position(ops_of_round, body_start)
+        if self._stages == 1 and kernel().target.warp_size == 32:
+            while at < len(ops_of_round) and isinstance(ops_of_round[at], ops.Mma):
+                at += 1
+        return at
+
+    def _refill_from(self, step: Index, following: Sources) -> None:
+        if kernel().target.warp_size == 32:
+            schedule_hint("sched_barrier", [0])
+        self._free_lone_stage()
+        self._fill_from(step, following)
+
+    def prepare_refill(self, step: Index) -> Callable[[], None]:
+        filled = step + self._ahead
+        sources = self._sources_to_fetch(filled + 1)
+        following = {staging: staging.with_rows_looked_up(sources[staging]) for staging in self._fetched}
+        return functools.partial(self._refill_from, filled, following)
 
 
 class BulkSchedule(Schedule):

@@ -8,6 +8,7 @@ from pytile.core.origin import refuse
 from pytile.ir.values import LdsBuffer
 from pytile.lang.async_copy import async_load_tile
 from pytile.lang.bulk import why_no_bulk_copy
+from pytile.lang.fetching import load_gathered_rows
 from pytile.lang.lds import allocate_lds
 from pytile.lang.lds_layouts import choose_transposing_writer, with_fewest_conflicts
 from pytile.lang.pairing import is_alike_along_y
@@ -63,7 +64,10 @@ class Staging:
         # 2. The layout, and the threads that write it.
         vector = _VECTOR_BYTES // itemsize
         self._writer = _raked(self.lengths, by_columns, vector, "block_raked" if keeps_order else "thread_raked")
-        column_vectors = () if keeps_order else (vector, max(1, vector // 2))
+        column_vectors: tuple[int, ...] = () if keeps_order else (vector, max(1, vector // 2))
+        if column_vectors and target.vendor == "amd" and itemsize >= 4:
+            # AMD's compilers would move whole registers into place as soon as they are loaded, and so wait at once.
+            column_vectors = (1,)
         has_whole_vectors = is_matrix and self.lengths[self._axis] % vector == 0
         self._layout: TensorDescriptor = make_naive_tensor_descriptor_packed(self.lengths)
         readers = _expected_readers(sample)
@@ -125,6 +129,11 @@ class Staging:
     def make_registers(self) -> Tile:
         """For a window on its way, between `load` and `write`."""
         return make_tile(self._writer, self.dtype, name=f"{self.source.name}_fetched")
+
+    def with_rows_looked_up(self, source: TileWindow) -> TileWindow:
+        """For `load`. If the window's rows are gathered, this loads their numbers."""
+        view = load_gathered_rows(source, self._writer)
+        return source if view is source.view else make_tile_window(view, source.lengths, source.origin)
 
     def load(self, registers: Tile, source: TileWindow) -> None:
         registers.assign(load_tile(source, distribution=self._writer))

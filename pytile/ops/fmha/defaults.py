@@ -11,7 +11,7 @@ from pytile import lang
 from pytile.ops.fmha.cdna_shapes import CdnaPass
 from pytile.ops.fmha.hopper_backward import count_backward_bytes
 from pytile.ops.fmha.hopper_forward import count_forward_bytes
-from pytile.ops.fmha.owned import has_matrix_units
+from pytile.ops.fmha.owned import has_matrix_units, is_rdna
 from pytile.ops.fmha.portable_backward import count_portable_backward_bytes
 from pytile.ops.fmha.portable_forward import count_portable_forward_bytes
 from pytile.ops.fmha.problem import Problem
@@ -26,6 +26,7 @@ _DECODING_STEP_BYTES = 8192  # of keys
 _MOST_RAGGED_KEYS, _RAGGED_SPLIT_KEYS = 4096, 1024
 _FITTED_KEYS = 512  # up to which a step is cut to divide the keys evenly
 _SUMMED_TOGETHER = 256  # the most elements of dk and dv that a key may have in the registers of 32 lanes
+_MOST_RDNA_STEP_REGISTERS = 160  # for the sums, and twice for a prefetched tile, which also needs addresses
 _MOST_PORTABLE_WARPS = 8  # on a compute unit, by their registers
 
 Tile = tuple[int, int]
@@ -136,19 +137,31 @@ def _list_hopper_forward(problem: Problem, context: pt.ChoiceContext, given: Til
         yield Choice(WARP_SPECIALIZED, shape, _splits(problem, context, 1, items, sizes["keys"], rows))
 
 
+def _rdna_forward_tiles(problem: Problem, rows: int) -> list[Tile]:
+    """The best has the fewest warps that can hold the rows, and a step's keys and values beside their sums."""
+    size, value_size = problem.padded_sizes()
+    heights = [height for height in (16, 32) if rows <= height] + [64]
+    tiles = [(height, keys) for height in heights for keys in ((32, 16) if problem.dtype.itemsize == 2 else (16,))]
+
+    def fits(tile: Tile) -> bool:
+        fetched = tile[1] * (size + value_size) * problem.dtype.itemsize // (8 * tile[0])
+        return 2 * fetched + value_size // 2 <= _MOST_RDNA_STEP_REGISTERS
+
+    return list(dict.fromkeys([*filter(fits, tiles), (64, 16), (32, 16)]))
+
+
 def _portable_forward_tiles(problem: Problem, target: pt.Target, rows: int) -> list[Tile]:
     """`rows` are those of a key head in a sequence."""
     row_bytes = max(problem.padded_sizes(64)) * problem.dtype.itemsize
-    is_rdna = target.vendor == "amd" and target.warp_size == 32
-    if rows <= _DECODING_ROWS:
+    if is_rdna(target):
+        tiles = _rdna_forward_tiles(problem, rows)
+    elif rows <= _DECODING_ROWS:
         height = LEAST_TILE if rows <= LEAST_TILE else _DECODING_ROWS
-        keys = lang.clip(
-            _DECODING_STEP_BYTES // row_bytes // LEAST_TILE * LEAST_TILE, LEAST_TILE, 32 if is_rdna else 64
-        )
+        keys = lang.clip(_DECODING_STEP_BYTES // row_bytes // LEAST_TILE * LEAST_TILE, LEAST_TILE, 64)
         tiles = [(height, keys), (height, 2 * keys)]
     elif not has_matrix_units(target, problem.dtype):
         tiles = [(64, 16), (32, 16)]
-    elif row_bytes > 256 or problem.dtype.itemsize > 2 or is_rdna:
+    elif row_bytes > 256 or problem.dtype.itemsize > 2:
         tiles = [(64, 32), (64, 16), (32, 32)]
     elif rows <= 64 or (target.vendor == "nvidia" and not target.has("wgmma") and row_bytes > 128):
         tiles = [(64, 64), (128, 64), (64, 32)]
@@ -212,7 +225,8 @@ def list_forward(
 
 def sums_dk_with_dv(problem: Problem, target: pt.Target) -> bool:
     """Otherwise each has a kernel of its own."""
-    return sum(problem.padded_sizes()) <= _SUMMED_TOGETHER * target.warp_size // 32
+    most = _SUMMED_TOGETHER // 2 if is_rdna(target) else _SUMMED_TOGETHER * target.warp_size // 32
+    return sum(problem.padded_sizes()) <= most
 
 
 def adds_dq_atomically(problem: Problem, pipeline: str, atomic: bool) -> bool:
@@ -268,7 +282,8 @@ def _portable_backward_tiles(problem: Problem, target: pt.Target, adds_dq: bool)
     """More keys in a block make fewer atomics."""
     size, value_size = problem.padded_sizes()
     tiles = [(32, 64), (16, 64), (16, 32), (16, 16)]
-    if (size + value_size) * problem.dtype.itemsize > 512 or not has_matrix_units(target, problem.dtype):
+    most_row_bytes = 128 if is_rdna(target) else 512
+    if (size + value_size) * problem.dtype.itemsize > most_row_bytes or not has_matrix_units(target, problem.dtype):
         tiles = tiles[1:]
     elif adds_dq and target.vendor == "nvidia" and size >= 64 and problem.dtype.itemsize == 2:
         tiles.insert(0, (32, 128))

@@ -10,6 +10,11 @@ Place = Literal["registers", "lds", "memory"]
 _LOOPED_DEPTH = 32
 
 
+def is_rdna(target: pt.Target) -> bool:
+    """Its 32 lanes share a tile, with 256 registers each, and a prefetched tile waits in those."""
+    return target.vendor == "amd" and target.warp_size == 32
+
+
 def has_matrix_units(target: pt.Target, dtype: lang.DType) -> bool:
     return dtype.itemsize == 2 or target.warp_size == 64
 
@@ -28,7 +33,10 @@ class OwnedTile:
             self.operand = lang.load_tile(window, distribution=self._gemm.a_distribution)
         elif place == "lds":
             spread = lang.default_distribution(window.lengths)
-            writer, layout = lang.choose_lds_layout(spread, self._gemm.a_distribution, window.dtype)
+            # A swizzle takes a register for each of eight addresses. Padding serves rows of whole lines as well.
+            is_padded = is_rdna(lang.target()) and size * window.dtype.itemsize % 128 == 0
+            pad = 16 // window.dtype.itemsize if is_padded else None
+            writer, layout = lang.choose_lds_layout(spread, self._gemm.a_distribution, window.dtype, pad=pad)
             self.operand = lang.make_tile_window(lang.allocate_lds(layout, window.dtype, "owned"), window.lengths)
             lang.store_tile(self.operand, lang.load_tile(window, distribution=writer))
 

@@ -72,10 +72,21 @@ class _Kernel:
         if not tiling.owns_keys:
             self.of_rows = work.statistics.for_rows(item.sequence, item.head, self.top, scores)
 
+    def _windows(self, matrices: list[lang.TensorView], left: lang.Index) -> list[lang.TileWindow]:
+        """Those that a step reads as they lie, and then any that it needs turned."""
+        work = self.work
+        found = [
+            lang.make_tile_window(matrix, (work.tiling.columns, size), (left, 0))
+            for matrix, size in zip(matrices, work.sizes)
+        ]
+        if not _stages_both_ways(lang.target(), work.problem.dtype):
+            return found
+        return [*found[: len(self.owned)], *(_transposed(found[at]) for at in work.factors.values())]
+
     def _step(self, block: Block, is_edge: lang.Index, stages: tuple[lang.TileWindow, ...]) -> None:
         work, streamed = self.work, stages[:2]
         if _stages_both_ways(lang.target(), work.problem.dtype):
-            turned = dict(zip(work.results, stages[2:]))
+            turned = dict(zip(work.results, stages[len(self.owned) :]))
         else:
             turned = {name: _transposed(streamed[at]) for name, at in work.factors.items()}
 
@@ -108,14 +119,11 @@ class _Kernel:
 
         def windows(step: lang.Index) -> list[lang.TileWindow]:
             tile = steps.at(step).tile
-            found = [
-                lang.make_tile_window(matrix, (columns, size), (tile * columns, 0))
-                for matrix, size in zip(matrices, work.sizes)
-            ]
-            if _stages_both_ways(lang.target(), work.problem.dtype):
-                found += [_transposed(found[at]) for at in work.factors.values()]
+            found = self._windows(matrices, tile * columns)
             if work.tiling.owns_keys:
-                found.append(work.statistics.window(sequence, head, tile))
+                # A mask on a workspace is a branch, after which AMD's compilers wait for all loads.
+                is_unmasked = lang.target().vendor == "amd" and work.walk.lists is None
+                found.append(work.statistics.window(sequence, head, tile, is_unmasked))
             return found
 
         for step, staged in lang.pipelined(steps.length, windows, stages):

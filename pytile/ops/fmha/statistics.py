@@ -45,9 +45,12 @@ class StatisticsArray:
     def _count(self) -> int:
         return 3 if self.of_queries.problem.score else 2
 
-    def window(self, sequence: Sequence, head: lang.Index, tile: lang.Index) -> lang.TileWindow:
+    def window(
+        self, sequence: Sequence, head: lang.Index, tile: lang.Index, is_unmasked: bool = False
+    ) -> lang.TileWindow:
         top = self.of_queries.slot_of(sequence, tile) * self.lengths[0]
-        return lang.make_tile_window(self.view, self.lengths, (sequence.queries.batch, head, top, 0))
+        view = self.view.in_bounds(0, 1, 2) if is_unmasked else self.view
+        return lang.make_tile_window(view, self.lengths, (sequence.queries.batch, head, top, 0))
 
     def for_columns(self, staged: lang.TileWindow, scores: lang.Tile, at: int) -> lang.Tile:
         """One statistic, from a copy of `window`."""
