@@ -52,7 +52,7 @@ def _default_stages(stage_bytes: int, most_steps: int) -> int:
 class _Windows:
     """The user's function. It is called for steps to come, so it may depend on nothing that the body changes."""
 
-    def __init__(self, function: Callable[[Index], Windows], count: Index) -> None:
+    def __init__(self, function: Callable[[Index], Windows], count: Index, stages: int | None) -> None:
         self._function = function
         self._used: set[Var | Register | Tensor | LdsBuffer] = set()
         scope = open_scope(ops.If, 1)  # which is dropped
@@ -64,7 +64,7 @@ class _Windows:
                 "the count or a window of lang.pipelined depends on a thread's or a warp's number, but all the threads "
                 "copy each window together. Return one window for them all, and let each take its part by `stage.at`."
             )
-        self.stagings = [Staging(window, step) for window in self._listed(sample)]
+        self.stagings = [Staging(window, step, (stages or 1) > 1) for window in self._listed(sample)]
         kernel().never_taken.append(close_scope(scope))
 
     def _call(self, step: Index) -> Windows:
@@ -201,7 +201,7 @@ def pipelined(
         refuse(f"lang.pipelined has stages={stages!r}; give a positive constant, or leave it out.")
     trace = kernel()
     top, live_before = trace.lds_top, list(trace.lds_live)
-    sources = _Windows(windows, count)
+    sources = _Windows(windows, count, stages)
     schedule = _make_schedule(count, sources, stages)
     own_lds = list(trace.lds_live)
     trace.stage_buffers.update(schedule.buffers)

@@ -189,7 +189,18 @@ class StaggeredSchedule(BarrierSchedule):
         for step in range(self._ahead):
             self._fill_from(step, self._sources_to_fetch(step + 1))
 
+    def _copy(self, step: Index) -> None:
+        """A wait counts only the copies that stand in no branch, so past the end it copies the last step again."""
+        if not self._direct:
+            return
+        sources = self._sources_to_fetch(step)
+        for staging in self._direct:
+            staging.copy_directly(step % self._stages, sources[staging])
+        commit_group("copy")
+
     def finish(self) -> None:
+        if self._direct:
+            wait_group("copy")
         branch = close_scope(self._branch)
         kernel().scopes[-1].body.append(branch)
         super().finish()

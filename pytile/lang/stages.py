@@ -3,20 +3,21 @@
 import math
 
 from pytile.core.dtypes import BOOL
+from pytile.core.evaluation import is_power_of_two
 from pytile.core.index import Index, Var, multiple_of
 from pytile.core.origin import refuse
-from pytile.ir.values import LdsBuffer
+from pytile.ir.values import LdsBuffer, Tensor
 from pytile.lang.async_copy import async_load_tile
 from pytile.lang.bulk import why_no_bulk_copy
 from pytile.lang.fetching import load_gathered_rows
 from pytile.lang.lds import allocate_lds
-from pytile.lang.lds_layouts import choose_transposing_writer, with_fewest_conflicts
+from pytile.lang.lds_layouts import choose_transposing_writer, make_async_lds_descriptor, with_fewest_conflicts
 from pytile.lang.pairing import is_alike_along_y
 from pytile.lang.placement import default_distribution
 from pytile.lang.stores import store_tile_along
 from pytile.lang.tile import Tile, make_tile
 from pytile.lang.trace import kernel
-from pytile.lang.view import contiguous_axis, is_input, memory_of
+from pytile.lang.view import contiguous_axis, is_input, memory_of, source_of
 from pytile.lang.window import TileWindow, load_tile, make_tile_window, vector_width
 from pytile.layout.descriptor import TensorDescriptor, make_naive_tensor_descriptor_packed, strided_axes
 from pytile.layout.distribution import TileDistribution, make_raked_distribution, regrouped
@@ -47,7 +48,7 @@ def _expected_readers(window: TileWindow) -> tuple[TileDistribution, ...]:
 class Staging:
     """Settled from a sample of the window, whose origin is known as well as that of any step."""
 
-    def __init__(self, sample: TileWindow, step: Var) -> None:
+    def __init__(self, sample: TileWindow, step: Var, has_several_stages: bool) -> None:
         target = kernel().target
         self.lengths, self.dtype, self.source = sample.lengths, sample.dtype, memory_of(sample.view)
         self.nbytes = math.prod(self.lengths) * self.dtype.itemsize
@@ -55,10 +56,12 @@ class Staging:
         itemsize = self.dtype.itemsize
         is_matrix = len(self.lengths) == 2
 
-        # 1. The contiguous axis in LDS. ldmatrix and wgmma transpose 16-bit elements for nothing; for any others,
-        # the threads do it on the way.
+        # 1. The contiguous axis in LDS. ldmatrix and wgmma transpose 16-bit elements for nothing, as gfx950 does for a
+        # product; for any others, the threads do it on the way.
+        readers = _expected_readers(sample)
+        suits_gfx950 = target.has("transposed_lds_reads") and bool(readers) and all(map(is_power_of_two, self.lengths))
         by_columns = is_matrix and self.lengths[0] > 1 and contiguous_axis(sample.view) == 0
-        keeps_order = not by_columns or (target.has("ldmatrix") and itemsize == 2)
+        keeps_order = not by_columns or ((target.has("ldmatrix") or suits_gfx950) and itemsize == 2)
         self._axis = 0 if by_columns and keeps_order else len(self.lengths) - 1
 
         # 2. The layout, and the threads that write it.
@@ -70,19 +73,21 @@ class Staging:
             column_vectors = (1,)
         has_whole_vectors = is_matrix and self.lengths[self._axis] % vector == 0
         self._layout: TensorDescriptor = make_naive_tensor_descriptor_packed(self.lengths)
-        readers = _expected_readers(sample)
+        is_copied_by_warps = suits_gfx950 and keeps_order and has_several_stages and self._suits_warp_copies(sample)
         is_in_panels = has_whole_vectors and target.vendor == "nvidia" and not readers
         if is_in_panels:  # which suit TMA, wgmma and ldmatrix
             self._layout = make_panel_lds_descriptor(self.lengths, itemsize, self._axis)
             self._writer = choose_transposing_writer(self._writer, self._layout, itemsize, column_vectors)
+        elif is_copied_by_warps or (suits_gfx950 and self._axis == 0):
+            self._layout = make_async_lds_descriptor(self.lengths, itemsize, self._axis, readers[0])
         elif has_whole_vectors:
             readers = readers or (sample.distribution or default_distribution(self.lengths),)
             self._writer, self._layout = with_fewest_conflicts(
                 self._writer, readers, itemsize, target, column_vectors, None
             )
 
-        # 3. The copies that need no registers. AMD's move 4 bytes for each lane, and take more instructions than
-        # loads and stores of 16.
+        # 3. The copies that need no registers. Before gfx950, AMD's move 4 bytes for each lane, and take more
+        # instructions than loads and stores of 16.
         is_plain_copy = keeps_order and self.dtype != BOOL and target.vendor == "nvidia"
         self.can_go_in_bulk = is_plain_copy and is_in_panels and target.has("tma") and self._suits_tma(sample)
         has_swizzled_halves = self.can_go_in_bulk and self.lengths[1 - self._axis] % (2 * SWIZZLE_ROWS) == 0
@@ -90,7 +95,19 @@ class Staging:
         width = vector_width(sample, self._writer)
         self.can_go_directly = is_plain_copy and width * itemsize >= _LEAST_ASYNC_BYTES
         self.can_go_directly &= has_whole_vectors or not by_columns  # or LDS is row-major
-        self._copier = _raked(self.lengths, by_columns, width)
+        self.can_go_directly |= is_copied_by_warps
+        self._copier = None if is_copied_by_warps else _raked(self.lengths, by_columns, width)
+
+    def _suits_warp_copies(self, sample: TileWindow) -> bool:
+        """gfx950's take whole vectors for all the threads, from a buffer."""
+        memory, threads = self.source, kernel().warps * kernel().target.warp_size
+        is_in_a_buffer = isinstance(memory, Tensor) and not memory.wide and not memory.reversed
+        return (
+            is_in_a_buffer
+            and source_of(sample.view) is None
+            and self.nbytes % (threads * _VECTOR_BYTES) == 0
+            and vector_width(sample, self._writer) * self.dtype.itemsize == _VECTOR_BYTES
+        )
 
     def _suits_tma(self, sample: TileWindow) -> bool:
         """No barrier orders a kernel's own stores before TMA, so it only brings inputs."""

@@ -110,6 +110,26 @@ def test_its_loop_on_gfx942_is_nearly_as_short_as_the_built_in_one(compiles):
     assert own_count <= 1.25 * built_in_count
 
 
+@pytest.mark.parametrize(("target", "stages"), [("gfx942", None), ("gfx950", 3), ("gfx1100", None)])
+def test_its_loop_on_amd_never_waits_for_all_its_loads(compiles, target, stages):
+    compiles(target)
+    x = pt.TensorSpec((4096, 4096), F16)
+    loop = main_loop(multiply.replace(target=target).plan(x, x, x, stages=stages).compile().assembly)
+    assert loop.counts["global load"] and not loop.waits_for_all_loads
+
+
+@on("gfx950", "host:gfx950")
+@pytest.mark.parametrize("stages", [1, 3])
+def test_gfx950_reads_transposed_and_with_several_stages_copies_straight(where, stages):
+    a, b = operands_of(F16, 72, 136, 264, "FC")
+    for k in (0, 8, 264):
+        check(where, a[:, :k], b[:k], stages=stages)
+    spec, out = multiply.replace(target="gfx950"), np.empty((72, 136), F16)
+    source = spec.plan(a, b, out, stages=stages).source
+    assert "ds_read_tr16_b64" in source and ("pt_async_copy" in source) == (stages > 1)
+    assert not spec.simulate(a, b, out, stages=stages).bank_conflicts
+
+
 # ---- Counts, stages and arrays ----
 
 

@@ -19,9 +19,10 @@ def only_on_gpu(*values, needs=None):
 
 
 def on_pipelines(*places):
-    """Gives a test `where` and `pipeline`. "sm_90" stands for Hopper's pipeline, and the GPU runs both."""
+    """Gives a test `where` and `pipeline`. "sm_90" stands for Hopper's pipeline, and the GPU runs all it has."""
     rows = [(place, "warp_specialized" if place == "sm_90" else "portable") for place in places]
     rows += [only_on_gpu("gpu", "portable"), only_on_gpu("gpu", "warp_specialized", needs="wgmma")]
+    rows.append(only_on_gpu("gpu", "cdna", needs="warp_copy"))
     return pytest.mark.parametrize(("where", "pipeline"), rows, indirect=["where"])
 
 
@@ -88,7 +89,8 @@ def check(where, spec, q, k, v, *, atomic=(False,), gradients=(), backward=None,
     assert_only_wrote(out)
     assert_only_wrote(lse)
     for each in atomic:
-        fields = {"pipeline": spec.pipeline, "atomic": each, "gradients": gradients} | (backward or {})
+        pipeline = "portable" if each and spec.pipeline == "cdna" else spec.pipeline  # which has no atomics
+        fields = {"pipeline": pipeline, "atomic": each, "gradients": gradients} | (backward or {})
         given = {f"d{name}": among_sentinels(*x.shape, dtype=q.dtype) for name, x in zip("qkv", (q, k, v))}
         arrays = q, k, v, among_nan(out), among_nan(lse), do
         returned = run(kept(where, spec.backward(**fields)), *arrays, **given, **keywords)
