@@ -33,13 +33,15 @@ class Configuration(NamedTuple):
     owned: int
     step: int
     warps: int
-    stages: int
     waves_per_simd: int
 
 
-_FORWARD = [(128, 64, 4, 1, 2), (256, 64, 8, 1, 2), (256, 64, 8, 2, 2), (256, 128, 8, 1, 2)]
-_BACKWARD = [(128, 32, 4, 1, 1), (128, 64, 4, 1, 1), (128, 64, 4, 2, 1), (256, 32, 8, 1, 2)]
-CONFIGURATIONS = {"forward": _FORWARD, "dk_dv": _BACKWARD, "dq": [*_BACKWARD, (256, 64, 8, 1, 2)]}
+# Each has one stage. With two, Triton's loops were longer.
+CONFIGURATIONS = {
+    "forward": [(128, 64, 4, 2), (256, 64, 8, 2), (256, 128, 8, 2)],
+    "dk_dv": [(128, 64, 4, 1), (256, 32, 8, 2)],
+    "dq": [(128, 64, 4, 1), (256, 64, 8, 2)],
+}
 
 
 def list_product_loops(function: Function) -> Iterator[Loop]:
@@ -93,7 +95,7 @@ def count_triton(target: str, kernel: str, size: int, dtype: str, causal: bool) 
     found = []
     for each in map(Configuration._make, CONFIGURATIONS[kernel]):
         constants = {"OWNED": each.owned, "STEP": each.step, "SIZE": size, "CAUSAL": causal}
-        options = {"num_warps": each.warps, "num_stages": each.stages, "waves_per_eu": each.waves_per_simd}
+        options = {"num_warps": each.warps, "num_stages": 1, "waves_per_eu": each.waves_per_simd}
         options |= {"matrix_instr_nonkdim": 32, "kpack": 2 if target == "gfx942" else 1}
         compiled = triton_attention.compile_for(target, kernel, dtype, constants, options)
         assembly = compiled.asm["amdgcn"]
@@ -105,16 +107,14 @@ def count_triton(target: str, kernel: str, size: int, dtype: str, causal: bool) 
 
 
 def print_beside_triton(targets: Sequence[str], sizes: Sequence[int], dtypes: Sequence[str]) -> None:
-    print("| Target | Kernel | Head | Type | Mask | clang | hiprtc | Triton | Its tile, warps and stages |")
+    print("| Target | Kernel | Head | Type | Mask | clang | hiprtc | Triton | Its tile and warps |")
     print("|---|---|---|---|---|---|---|---|---|")
     for case in itertools.product(targets, CONFIGURATIONS, sizes, dtypes, (False, True)):
         target, *_, causal = case
         own = {compiler: f"{count_own(*case, compiler):.0f}" for compiler in compilers_for(target)}
         theirs, best = count_triton(*case)
         cells = [*case[:-1], "causal" if causal else "none", own["zig"], own.get("hiprtc", ""), f"{theirs:.0f}"]
-        print(
-            "|", " | ".join(map(str, cells)), f"| {best.owned}x{best.step}, {best.warps}, {best.stages} |", flush=True
-        )
+        print("|", " | ".join(map(str, cells)), f"| {best.owned}x{best.step}, {best.warps} |", flush=True)
 
 
 # ---- Faults ----

@@ -139,7 +139,7 @@ def make_row_writer(lengths: tuple[int, int], warps: int) -> Writer:
 def make_turning_writer(lengths: tuple[int, int], warps: int, instruction_size: int) -> Writer:
     """A thread loads its patch by rows, and writes it to a turned copy by columns."""
     elements = lengths[0] * lengths[1] // (warps * LANES)
-    height = _RUN if elements >= _RUN * _RUN else 2
+    height = _RUN if elements >= _RUN * PIECE else 2
     width = min(PIECE, elements // height)
 
     # The bits of each coordinate, the lowest first, as make_tile_distribution names them.
