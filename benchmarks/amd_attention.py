@@ -4,7 +4,7 @@ Usage: python benchmarks/amd_attention.py triton [--targets ...] [--sizes ...]
        python benchmarks/amd_attention.py faults [--targets ...] [--sizes ...]
 
 `triton` needs Triton, and no GPU. It gives the instructions other than matrix ones that a wave spends on 32 x 64 scores
-of tiles with no mask, beside those of triton_attention.py in the best of a few configurations.
+of tiles with no mask, beside those of triton_attention.py in the better of two configurations.
 `faults` looks for spills, bank conflicts, and loops that wait for all their loads.
 """
 
@@ -36,12 +36,14 @@ class Configuration(NamedTuple):
     waves_per_simd: int
 
 
-# Each has one stage. With two, Triton's loops were longer.
-CONFIGURATIONS = {
-    "forward": [(128, 64, 4, 2), (256, 64, 8, 2), (256, 128, 8, 2)],
-    "dk_dv": [(128, 64, 4, 1), (256, 32, 8, 2)],
-    "dq": [(128, 64, 4, 1), (256, 64, 8, 2)],
-}
+KERNELS = ("forward", "dk_dv", "dq")
+
+
+def list_configurations(kernel: str, size: int) -> list[Configuration]:
+    """A usual one, and the largest that its registers allow. Each has one stage: with two, its loops were longer."""
+    if kernel == "forward":
+        return [Configuration(128, 64, 4, 2), Configuration(256, 128 if size <= 64 else 64, 8, 2)]
+    return [Configuration(128, 64, 4, 1), Configuration(256, 64 if kernel == "dq" else 32, 8, 2)]
 
 
 def list_product_loops(function: Function) -> Iterator[Loop]:
@@ -93,7 +95,7 @@ def count_triton(target: str, kernel: str, size: int, dtype: str, causal: bool) 
     import triton_attention
 
     found = []
-    for each in map(Configuration._make, CONFIGURATIONS[kernel]):
+    for each in list_configurations(kernel, size):
         constants = {"OWNED": each.owned, "STEP": each.step, "SIZE": size, "CAUSAL": causal}
         options = {"num_warps": each.warps, "num_stages": 1, "waves_per_eu": each.waves_per_simd}
         options |= {"matrix_instr_nonkdim": 32, "kpack": 2 if target == "gfx942" else 1}
@@ -109,7 +111,7 @@ def count_triton(target: str, kernel: str, size: int, dtype: str, causal: bool) 
 def print_beside_triton(targets: Sequence[str], sizes: Sequence[int], dtypes: Sequence[str]) -> None:
     print("| Target | Kernel | Head | Type | Mask | clang | hiprtc | Triton | Its tile and warps |")
     print("|---|---|---|---|---|---|---|---|---|")
-    for case in itertools.product(targets, CONFIGURATIONS, sizes, dtypes, (False, True)):
+    for case in itertools.product(targets, KERNELS, sizes, dtypes, (False, True)):
         target, *_, causal = case
         own = {compiler: f"{count_own(*case, compiler):.0f}" for compiler in compilers_for(target)}
         theirs, best = count_triton(*case)

@@ -10,6 +10,7 @@ from pytile.ops.fmha.cdna_products import Owned, Sums
 from pytile.ops.fmha.cdna_shapes import CdnaPass, Cut
 from pytile.ops.fmha.cdna_streams import Reads, Round, StatisticsStream, make_stream
 from pytile.ops.fmha.gradients import BackwardPass, GradientStep
+from pytile.ops.fmha.statistics import DELTA
 from pytile.ops.fmha.tiling import Block, Item
 
 # By a kernel's results: how it reads the streamed factor of the scores, and that of dP.
@@ -46,6 +47,7 @@ class _Kernel:
         if work.tiling.owns_keys:
             streams.append(StatisticsStream(work.statistics, sequence, head))
         feed = make_feed(streams, work.tiling.rows, self.stages)
+        is_centred = work.tiling.owns_keys and not work.problem.meaning.dropout  # which comes between dP and delta
 
         def add_to(name: str, weights: lang.Tile) -> None:
             self.sums[name].add(weights, feed.turned(streams[work.factors[name]]))
@@ -63,10 +65,11 @@ class _Kernel:
                 add_to("dv", weights)
 
             feed.begin(now, 0)
-            # dP comes early, so that its last products run beside the probabilities.
-            products = [own.times(feed.rows(stream)) for own, stream in zip(self.owned, streams)]
+            products = [self.owned[0].times(feed.rows(streams[0]))]
+            if work.needs_score_gradients:  # dP comes early, so that its last products run beside the probabilities
+                products.append(self.owned[1].times(feed.rows(streams[1]), statistic(DELTA) if is_centred else None))
             block = Block(sequence, head, self.top, tile * columns)
-            gradients = GradientStep(work, block, is_edge, statistic, self.collector)
+            gradients = GradientStep(work, block, is_edge, statistic, self.collector, is_centred)
             d_scores = gradients.run(products[0], lambda: products[1], use_weights)
             if d_scores is not None:
                 feed.begin(now, 1)

@@ -54,6 +54,10 @@ class _Result:
         self._strips = [_Strip(rows, left, width, dtype) for left in range(0, columns, width)]
         self._strips_of_a_batch = max(1, _BATCH * self._size // width)
 
+    def assign(self, tile: lang.Tile) -> None:
+        for strip, part in zip(self._strips, lang.split(tile, len(self._strips), axis=1)):
+            strip.sums.assign(part)
+
     def add_product(self, a: Sequence[lang.Tile], b: lang.TensorView) -> None:
         """Adds `a @ b.T`, where `a` has a tile for each step. The last batch may mix with what follows it."""
         places, length = list(itertools.product(range(len(a)), self._strips)), self._strips_of_a_batch
@@ -88,8 +92,11 @@ class Owned:
         self._parts = [lang.load_tile(part, distribution=reader) for part in parts]
         self.scores = step.c_distribution
 
-    def times(self, tile: lang.TensorView) -> lang.Tile:
+    def times(self, tile: lang.TensorView, start: lang.Tile | None = None) -> lang.Tile:
+        """The sums may `start` from a number for each column, which saves adding it."""
         products = _Result(self._rows, self._columns, self._dtype)
+        if start is not None:
+            products.assign(lang.make_tile(self.scores, fill=start))
         products.add_product(self._parts, tile)
         return products.joined()
 

@@ -105,6 +105,7 @@ class GradientStep:
     is_edge: lang.Index
     statistic: Callable[[int], lang.Tile]
     collector: Collector | None
+    is_centred: bool = False  # whether what the kernel gives for dP is already less delta
 
     def _kept(self, tile: lang.Tile) -> lang.Tile:
         return with_dropout(self.work.tiling, self.block, tile)
@@ -117,7 +118,10 @@ class GradientStep:
         return units.power(shifted)
 
     def _centred(self, d_probabilities: lang.Tile) -> lang.Tile:
-        return self._kept(d_probabilities) * kept_scale(self.work.problem.meaning.dropout) - self.statistic(DELTA)
+        if self.is_centred:
+            return d_probabilities
+        kept, delta = self._kept(d_probabilities) * kept_scale(self.work.problem.meaning.dropout), self.statistic(DELTA)
+        return kept + delta if self.work.statistics.negates_delta else kept - delta
 
     def _as_weights(self, probabilities: lang.Tile) -> lang.Tile:
         problem = self.work.problem

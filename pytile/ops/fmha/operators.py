@@ -281,7 +281,8 @@ class FmhaBackward(_Fmha):
         # 1. What the kernels read, and the sums to which they add.
         key_sums = plan_key_sums(program, of_keys, sizes) if self.split_q > 1 else None
         query_sums = plan_query_sums(program, of_keys, sizes[0], self.pipeline == WARP_SPECIALIZED) if adds_dq else None
-        statistics = find_statistics(program, problem, queries, query_sums.view if query_sums else None)
+        cleared = query_sums.view if query_sums else None
+        statistics = find_statistics(program, problem, queries, cleared, negates_delta=self.pipeline == CDNA)
         names = [name for name in self.gradients if name != "sinks"]
         arrays = plan_array_gradients(program, problem, names, in_any_order=adds_dq) if names else None
         if arrays:

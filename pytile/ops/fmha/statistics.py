@@ -31,6 +31,7 @@ class StatisticsArray:
 
     of_queries: Tiling
     view: lang.TensorView
+    negates_delta: bool  # so that the sums of dP can start from it
 
     @staticmethod
     def height_for(problem: Problem) -> int:
@@ -112,14 +113,14 @@ def _sum_sink_gradients(program: pt.ProgramTrace, problem: Problem, parts: lang.
 
 
 def find_statistics(
-    program: pt.ProgramTrace, problem: Problem, queries: int, cleared: lang.TensorView | None
+    program: pt.ProgramTrace, problem: Problem, queries: int, cleared: lang.TensorView | None, negates_delta: bool
 ) -> StatisticsArray:
     """For tiles of so many `queries`. On the way it clears an array of [batch, head, slot, elements]."""
     tiling = Tiling(problem, owns_keys=False, rows=queries, columns=_RECOUNTED_KEYS)
     height, value_size = StatisticsArray.height_for(problem), problem.padded_sizes()[1]
     batches, heads, slots = problem.queries.batches, problem.heads, tiling.slots
     array = StatisticsArray(
-        tiling, program.workspace("statistics", "float32", [batches, heads, slots * height, queries])
+        tiling, program.workspace("statistics", "float32", [batches, heads, slots * height, queries]), negates_delta
     )
     wants_sinks = "d_sinks" in problem.views
     sink_parts = program.workspace("sink parts", "float32", [batches, heads, slots]) if wants_sinks else None
@@ -151,7 +152,7 @@ def find_statistics(
         )
         lse = lang.load_tile(lse_window, -math.inf, like=delta)
         lse = lang.where(lse == -math.inf, math.inf, lse)
-        found = [Units.of(problem).from_natural(lse), delta]
+        found = [Units.of(problem).from_natural(lse), -delta if negates_delta else delta]
         if problem.score:
             found += [_recounted(tiling, sequence, head, top, lse)] * 2
         for at, statistic in enumerate(found):
