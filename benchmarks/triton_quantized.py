@@ -1,7 +1,7 @@
 """Quantized GEMMs as they are usually written in Triton, and their compilation for an AMD GPU that need not be there.
 
-A and B both run along K. Rows and columns past the ends wrap round, and K is a multiple of the tile, so that no load
-in the loops has a mask. Every pointer and stride is promised to be aligned, and every array to be under 2 GiB.
+A and B both run along K. Rows past the end wrap round, and N and K are multiples of the tile, so that no load in the
+loops has a mask. Every pointer and stride is promised to be aligned, and every array to be under 2 GiB.
 """
 
 from collections.abc import Mapping

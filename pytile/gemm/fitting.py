@@ -17,6 +17,7 @@ from pytile.gemm.cost import SCATTERED_RUN_CYCLES
 from pytile.gemm.elementwise import is_elementwise
 from pytile.gemm.offers import agrees
 from pytile.gemm.pipelines import traffic
+from pytile.gemm.pipelines.preshuffle_parts import is_preshuffled
 from pytile.gemm.pipelines.skinny import GemmPipelineSkinny, fit_skinny, skinny_blocks
 from pytile.gemm.pipelines.small_tiles import fit_small_tiles, small_tile_blocks
 from pytile.gemm.pipelines.traffic import Fitted
@@ -62,7 +63,7 @@ def may_be_fitted(spec: GemmFields, problems: Sequence[GemmProblem], target: Tar
     problem, *others = problems
     if others or problem.is_grouped or None in map(lang.strided_axes, (problem.a, problem.b, problem.out)):
         return False
-    if not is_plain(problem):
+    if not is_plain(problem) or (is_preshuffled(problem.b) and not is_asked_for(spec)):  # whose rows lie in pieces
         return False
     is_open = spec.shape is None and spec.partitioner is None and spec.split_k in (None, 1)
     if not is_open or not agrees(TRAITS, spec.traits and attrs.evolve(spec.traits, realign=None)):

@@ -16,7 +16,7 @@ from pytile.gemm.pipelines.base import GemmPipeline
 from pytile.gemm.pipelines.comp_v6 import GemmPipelineCompV6
 from pytile.gemm.pipelines.mixed_input import GemmPipelineMixedInput
 from pytile.gemm.pipelines.multistage import GemmPipelineMultistage
-from pytile.gemm.pipelines.preshuffle import GemmPipelinePreshuffle
+from pytile.gemm.pipelines.preshuffle import GemmPipelinePreshuffle, traits_for_scales
 from pytile.gemm.pipelines.single_role import GemmPipelineCompV3, SingleRolePipeline
 from pytile.gemm.pipelines.warp_specialized import GemmPipelineWarpSpecialized
 from pytile.gemm.problem import GemmProblem
@@ -206,9 +206,12 @@ def _always_pads(given: Given, problem: GemmProblem, target: Target) -> bool:
     return has_inner_size and given.pipeline is None and target.has("wgmma")
 
 
-def _traits(given: Given, pipeline: GemmPipeline, realigns: bool, always_pads: bool) -> TileGemmTraits:
+def _traits(
+    given: Given, pipeline: GemmPipeline, problem: GemmProblem, realigns: bool, always_pads: bool
+) -> TileGemmTraits:
     return _filled(
         attrs.evolve(given.traits, realign=realigns),
+        traits_for_scales(problem) if isinstance(pipeline, GemmPipelinePreshuffle) else TileGemmTraits(),
         answers.choose_traits(pipeline),
         _ALL_PADS if always_pads else TileGemmTraits(),
         _PLAIN_TRAITS,
@@ -251,7 +254,9 @@ class _Lister:
     def on_arguments(self) -> list[Offer]:
         always_pads = _always_pads(self._given, self._problems[self._largest], self._target)
         for number, pipeline in enumerate(self._pipelines):
-            traits = _traits(self._given, pipeline, realigns=False, always_pads=always_pads)
+            # No release had this pipeline, and masks along K would add a third to the other instructions of its loop.
+            pads = always_pads and pipeline is not FOR_WEIGHTS_ON_AMD
+            traits = _traits(self._given, pipeline, self._problems[self._largest], realigns=False, always_pads=pads)
             if offers := self._offers(pipeline, traits, self._problems, Way()):
                 del self._pipelines[number + 1 :]  # no copy is made for a slower one
                 return offers
@@ -269,7 +274,7 @@ class _Lister:
             if not has_copies:
                 continue
             way = way._replace(is_weighed=False not in pads_of(self._given.traits))
-            traits = _traits(self._given, pipeline, realigns=True, always_pads=True)
+            traits = _traits(self._given, pipeline, problems[self._largest], realigns=True, always_pads=True)
             if offers := self._offers(pipeline, traits, problems, way):
                 return offers
         return [] if has_copies else None

@@ -16,13 +16,14 @@ from pytile.core.evaluation import substitute
 from pytile.core.index import Index, Var, all_of, multiple_of, same, variables
 from pytile.core.origin import refuse
 from pytile.ir import ops
+from pytile.ir.passes.vectorize import widest
 from pytile.ir.values import Access, Tensor, counted, slot_variable
 from pytile.lang.placement import own_slot
 from pytile.lang.reading import index_in_slot
 from pytile.lang.registers import register_of
-from pytile.lang.slicing import only_slots, pick_slots
+from pytile.lang.slicing import only_slots, pick_slots, side_by_side
 from pytile.lang.tile import Tile, index_tile, select, with_dtype
-from pytile.lang.trace import emit
+from pytile.lang.trace import emit, kernel
 from pytile.lang.view import (
     Source,
     TensorView,
@@ -37,6 +38,7 @@ from pytile.layout.descriptor import make_naive_tensor_descriptor, memory_axes_o
 from pytile.layout.distribution import TileDistribution
 
 Later: TypeAlias = Callable[[], Tile]  # makes a tile of what has been loaded
+_MOST_LOADED_APART = 16
 
 
 def make_tags(rank: int, contiguous: int | None) -> tuple[int, ...]:
@@ -111,6 +113,18 @@ class Fetch:
         self.held.append(tile)
         return tile
 
+    def _load_apart(self, access: Access, run: int) -> list[Tile]:
+        """On AMD, a few narrow elements that are no neighbours each get a tile. To pack them, a thread would wait."""
+        count, memory = access.count // run, access.memory
+        is_narrow = memory.dtype.itemsize < 4 and memory.dtype != BOOL
+        if kernel().target.vendor != "amd" or not is_narrow or not 1 < count <= _MOST_LOADED_APART:
+            return []
+        offset, mask = (in_runs(index, access.count, run) for index in (access.offset, access.mask))
+        if widest(Access(memory, offset, mask, count))[0].width > 1:
+            return []
+        each = [[substitute(index, {slot_variable(count): at}) for index in (offset, mask)] for at in range(count)]
+        return [self.load_runs(Access(memory, own_offset, own_mask, 1), 1) for own_offset, own_mask in each]
+
     def _spread(self, tile: Tile, run: int, dtype: DType) -> Later:
         return lambda: pick_slots(with_dtype(tile, dtype), self.distribution, own_slot(self.distribution) // run)
 
@@ -129,6 +143,8 @@ class Fetch:
         if not isinstance(source, Computation):
             access = access_at(view, elements.coordinates, self.distribution.slots, elements.wanted)
             run = _longest_run([access.offset, access.mask], access.count)
+            if apart := self._load_apart(access, run):
+                return lambda: self._spread(side_by_side([with_dtype(tile, dtype) for tile in apart]), run, dtype)()
             return self._spread(self.load_runs(access, run), run, dtype)
         elements = _in_source(view, source, elements)
         compute = source.fetch(self, elements)

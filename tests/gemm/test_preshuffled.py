@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pytile as pt
+from benchmarks.amd_loops import main_loop
 from pytile import epilogue as ep
 from pytile.ops import Elementwise, FusedMoe, Gemm, GroupedGemm
 from tests.gemm.formats import FLOAT4, check, gated, microscaled, packed, quantized, swiglu, weight
@@ -167,6 +168,42 @@ def test_every_code_against_every_byte_of_zeros(where, code_dtype, zeros_dtype, 
     gemm = where.spec(Gemm(out_dtype=F32))
     for each in (b, gemm.prepare(b)):
         np.testing.assert_array_equal(where(gemm, np.eye(32, dtype=dtype), each), f64(expected.astype(dtype)).T)
+
+
+def test_prepared_integers_are_not_offered_as_bytes_in_another_order():
+    seen = []
+
+    class Looking(pt.GemmPipelineCompV3):
+        def list_refusals(self, shape, case):
+            seen.append(case.problem.quantization[1])
+            return super().list_refusals(shape, case)
+
+    FOR_CDNA.replace(pipeline=Looking()).plan(normal(4, 64), FOR_CDNA.prepare(weight("int4", 64, 16)[0]))
+    assert seen[-1].is_preshuffled and seen[-1].codes is None
+
+
+@on("gfx942")
+def test_the_loop_on_one_two_and_three_steps_of_a_large_tile(where):
+    """Such a tile has enough parts to carry the later steps' accesses."""
+    gemm = where.spec(Gemm(shape=pt.TileGemmShape((64, 64, 128), (1, 2, 1), (16, 16, 64)), pipeline=PRESHUFFLE))
+    gemm = gemm.replace(traits=pt.TileGemmTraits(pad_k=True, persistent=True))
+    for k in (128, 224, 320):
+        a, (b, values) = activations(70, k), weight("uint4", k, 80, 64)
+        check(where.crowded, gemm, a, FOR_CDNA.prepare(b), *product(a, values))
+
+
+def test_the_default_for_int4_has_a_lean_loop(compiles):
+    compiles("gfx942")
+    codes, scales = pt.TensorSpec((8192, 4096), "uint8"), pt.TensorSpec((8192, 64), F16)
+    b = FOR_CDNA.prepare(pt.Quantized(codes, scales, block=(1, 128), code_dtype=pt.int4).mT)
+    plan = FOR_CDNA.plan(pt.TensorSpec((8192, 8192), F16), b)
+    compiled = plan.compile()
+    loop = main_loop(compiled.assembly)
+    assert compiled.resources.spills == 0 and not loop.waits_for_all_loads
+    assert loop.others < 2 * loop.counts["matrix"]
+    assert not [
+        each for each in plan.explain().findings if each.cause == "bank conflict" and "epilogue" not in each.line
+    ]
 
 
 @on("sm_90")

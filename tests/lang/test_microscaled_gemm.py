@@ -1,4 +1,4 @@
-"""`lang.MicroscaledGemm`, in the simulator and as source on the CPU, whose lane maps are written apart."""
+"""`lang.MicroscaledGemm` and `lang.add_scaled`, in the simulator and as source on the CPU."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import pytile as pt
 from pytile import lang
 from tests.gemm.formats import microscaled
-from tests.support import F32, assert_product, refusal
+from tests.support import F32, assert_product, normal, on, refusal
 
 FP4, FP8, BF8 = (np.dtype(each).name for each in (pt.float4_e2m1fn, pt.float8_e4m3fn, pt.float8_e5m2))
 on_gfx950 = pytest.mark.parametrize("where", ["gfx950", "host:gfx950"], indirect=True)
@@ -71,3 +71,20 @@ def test_what_it_refuses():
     refusal(spec, r"no multiple of gfx950's instructions, \[\(32, 32, 64\)", *arrays, formats, (16, 16, 64), None)
     arrays[2] = matrix.scales.astype(F32)
     refusal(spec, "the operand a_scale is .* needs one of shape .* and float8_e8m0fnu", *arrays, formats, None, None)
+
+
+@pt.kernel(grid=1, warps=1)
+def scale_and_add(total: pt.InOut, sums, scales):
+    window = lang.make_tile_window(total, (64, 3))
+    held = lang.load_tile(window)
+    factors = lang.make_tile_window(sums, (64, 3)), lang.make_tile_window(scales, (64, 1))
+    lang.add_scaled(held, *(lang.load_tile(each, like=held) for each in factors))
+    lang.store_tile(window, held)
+
+
+@on("gfx942", "host:gfx942", "sm_80")
+def test_add_scaled_converts_and_broadcasts(where):
+    total, sums, scales = np.ones((64, 3), F32), np.arange(192, dtype=np.int32).reshape(64, 3), normal(64, 1)
+    where(scale_and_add, total, sums, scales)
+    np.testing.assert_allclose(total, 1 + sums * scales.astype(float), rtol=1e-6)
+    refusal(where.spec(scale_and_add), "three tiles, the first of float32", sums.copy(), sums, scales)

@@ -7,14 +7,5 @@ PT_DEVICE void ${name}(${total}* c, const ${part}* a, const ${part}* b) {
   // As one vector, the sum stays in its place in the registers from step to step.
   typedef pt_vector<${total}, ${instruction.c.slots}> __attribute__((may_alias, aligned(4))) sums;
   sums& sum = *(sums*)c;
-% if instruction.operand_type == "long":
-  auto first = pt_read<pt_vector<int, 2>>(a), second = pt_read<pt_vector<int, 2>>(b);
-#if __clang_major__ < 20  // which would read half of a vector from LDS a second time, as a `long`
-  asm("" : "+v"(first));
-  asm("" : "+v"(second));
-#endif
-  sum = __builtin_amdgcn_${instruction.name}(pt_read<operand>(&first), pt_read<operand>(&second), sum, 0, 0, 0);
-% else:
   sum = __builtin_amdgcn_${instruction.name}(pt_read<operand>(a), pt_read<operand>(b), sum, 0, 0, 0);
-% endif
 }

@@ -12,7 +12,13 @@ from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines import preshuffle_cost as cost
 from pytile.gemm.pipelines.base import why_scales_change_too_soon
 from pytile.gemm.pipelines.preshuffle_kernel import trace_items
-from pytile.gemm.pipelines.preshuffle_parts import has_whole_vectors, is_microscaled, is_preshuffled, microscaled_shapes
+from pytile.gemm.pipelines.preshuffle_parts import (
+    has_whole_vectors,
+    is_microscaled,
+    is_preshuffled,
+    microscaled_shapes,
+    scales_each_step,
+)
 from pytile.gemm.pipelines.single_role import Refinement, SingleRolePipeline
 from pytile.gemm.pipelines.single_role_cost import accumulator_registers
 from pytile.gemm.problem import GemmProblem
@@ -24,12 +30,19 @@ from pytile.targets import Target
 def _suits_unasked(problem: GemmProblem, target: Target) -> bool:
     if microscaled_shapes(problem, target):
         return True
+    if target.warp_size == 32 and lang.is_computed(problem.b):  # RDNA has no registers for a block of converted codes
+        return False
     of_b = problem.quantization[1]
     if of_b:
         weight = of_b.is_preshuffled or has_whole_vectors(of_b.codes)
     else:
         weight = is_preshuffled(problem.b) and has_whole_vectors(problem.b)
     return weight and has_whole_vectors(problem.a) and not lang.is_computed(problem.a)
+
+
+def traits_for_scales(problem: GemmProblem) -> TileGemmTraits:
+    """A lane's sums should lie in one column if only B has scales in the loop, and else in one row."""
+    return TileGemmTraits(transpose_c=not scales_each_step(problem) or problem.quantization[0] is not None)
 
 
 @attrs.frozen
@@ -52,11 +65,10 @@ class GemmPipelinePreshuffle(SingleRolePipeline):
     # ---- Candidates ----
 
     def choose_traits(self) -> TileGemmTraits:
-        """With `transpose_c`, a lane's sums lie in one row, and so share A's scale."""
-        return TileGemmTraits(pad_m=True, pad_n=True, transpose_c=True)
+        return TileGemmTraits(pad_m=True, pad_n=True)
 
     def list_candidates(self, case: GemmCase) -> list[tuple[TileGemmShape, Self]]:
-        is_default = case.target.warp_size == 64 and all(_suits_unasked(each, case.target) for each in case.problems)
+        is_default = case.target.vendor == "amd" and all(_suits_unasked(each, case.target) for each in case.problems)
         if case.pipeline_is_open and not is_default:
             return []
         return [(shape, self) for shape in cost.list_shapes(case)]

@@ -21,6 +21,7 @@ from pytile.gemm.pipelines.preshuffle_parts import (
     a_bytes,
     is_microscaled,
     microscaled_shapes,
+    scales_each_step,
     vector_bytes,
 )
 from pytile.gemm.problem import GemmProblem
@@ -30,7 +31,7 @@ _TILE_ROWS = (256, 128, 64, 32, 16)
 _COLUMNS_AND_WARPS = ((256, (2, 4)), (256, (1, 8)), (128, (2, 4)), (128, (1, 8)), (128, (1, 4)), (64, (1, 4)))
 _LARGER_SIDE = 32  # of an MFMA
 _LARGEST_TILE, _ITS_WARPS = (256, 256), (1, 4)  # whose sums fill the accumulation registers
-_ROW_BYTES = (128, 64)  # of B, in a step
+_VECTORS_OF_A_STEP = (2, 1)  # that a lane loads from each band of B
 _SIMDS = 4
 
 _CACHE_GAIN = 4  # a compute unit fetches so many times its share of the memory's bandwidth
@@ -42,8 +43,10 @@ _CYCLES_OF_A_STEP = 100
 # Registers of a thread.
 _REGISTERS_OF_A_KIND = 256  # CDNA has so many for accumulators, and as many for the rest
 _REGISTERS_OF_AN_EPILOGUE_ARRAY = 24
-_REGISTERS_FOR_EXPONENTS = 24
-_OTHER_REGISTERS = 32
+_REGISTERS_FOR_EXPONENTS = 40
+_REGISTERS_FOR_SCALING = 20
+_REGISTERS_FOR_CHAINS = 32  # of several MFMAs on one part's sums, which the compiler moves from one to the next
+_OTHER_REGISTERS = 16
 
 
 class _Bytes(NamedTuple):
@@ -72,15 +75,14 @@ def _warp_tile(case: GemmCase, side: int, block_k: int) -> tuple[int, int, int]:
 def _usual_side(case: GemmCase, rows: int, columns: int) -> int:
     """Of the instruction, for a warp's share of a tile. With the larger, a lane needs half as many of A's scales."""
     problem = case.problem
-    scales_rows = (
-        problem.quantization[0] and problem.scales_change_along_k and not microscaled_shapes(problem, case.target)
-    )
+    scales_rows = problem.quantization[0] and scales_each_step(problem) and not microscaled_shapes(problem, case.target)
     return _LARGER_SIDE if scales_rows and case.target.warp_size == 64 and min(rows, columns) >= _LARGER_SIDE else BAND
 
 
 def list_shapes(case: GemmCase) -> list[TileGemmShape]:
     given, has_exponents = case.shape, bool(microscaled_shapes(case.problem, case.target))
-    depths = [int(row_bytes / _element_bytes(case, False).b) for row_bytes in _ROW_BYTES]
+    row_bytes = case.target.warp_size // BAND * VECTOR_BYTES
+    depths = [int(count * row_bytes / _element_bytes(case, False).b) for count in _VECTORS_OF_A_STEP]
     if given:
         arrangements = [given.block_warps[:2]] if given.block_warps else [(1, 8), (2, 4), (1, 4), (1, 2), (1, 1)]
         tilings = [(given.block_tile, warps, BAND) for warps in arrangements]
@@ -106,7 +108,7 @@ def lds_bytes(shape: TileGemmShape, case: GemmCase) -> int:
     if is_microscaled(problem, shape, case.target):
         return 2 * (int(m * k * a_bytes(problem, True)) + (m + n + 4 * VECTOR_BYTES) * k // BLOCK)
     scales = 0
-    if problem.quantization[0] and problem.scales_change_along_k:
+    if problem.quantization[0] and scales_each_step(problem):
         scales = max(m * k // problem.scale_depth(k), shape.num_warps * case.target.warp_size)
     return 2 * (m * k * case.dtype.itemsize + 4 * scales)
 
@@ -114,6 +116,25 @@ def lds_bytes(shape: TileGemmShape, case: GemmCase) -> int:
 def _scales_twice(problem: GemmProblem, parts: Parts) -> bool:
     shared = (problem.shares_one_scale(side, parts.block_tile[side], parts.tile[side]) for side in (0, 1))
     return all(problem.quantization) and not any(shared)
+
+
+def _instruction_depth(shape: TileGemmShape, case: GemmCase) -> int:
+    """Were the instruction 16 wide. A wider one is so much shallower."""
+    assert shape.warp_tile is not None
+    side, _, depth = shape.warp_tile
+    natives = case.target.matrix_shapes(case.dtype, case.precision)
+    return max((m * k // BAND for m, _, k in natives if side % m == 0 and depth % k == 0), default=1)
+
+
+def _registers_for_b_scales(shape: TileGemmShape, case: GemmCase, parts: Parts) -> float:
+    """A part's, with its zeros, for two steps. Unless they are prepared, each has a load and an address."""
+    assert shape.warp_tile is not None
+    of_b = case.problem.quantization[1]
+    if of_b is None:
+        return 0
+    is_shared = not case.traits.transpose_c or case.problem.shares_one_scale(1, shape.block_tile[1], parts.tile[1])
+    scales, zeros = 1 if is_shared else math.prod(shape.warp_tile[:2]) / case.target.warp_size, 1 if of_b.zeros else 0
+    return 3 * (max(1, scales / 2) + zeros) + 1 if of_b.is_preshuffled else 4 * (scales + zeros)
 
 
 def spare_registers(shape: TileGemmShape, case: GemmCase) -> float:
@@ -140,21 +161,18 @@ def spare_registers(shape: TileGemmShape, case: GemmCase) -> float:
 
     # 3. Two steps of scales and zeros, and the sums of two parts that wait for theirs.
     accumulator = single_role_cost.accumulator_registers(shape, case.target)
-    scales_sums = problem.scales_change_along_k and not uses_exponents
+    scales_sums = scales_each_step(problem) and not uses_exponents
     if uses_exponents:
         others += _REGISTERS_FOR_EXPONENTS
     if scales_sums:
-        b_scales = (
-            1
-            if problem.shares_one_scale(1, n, parts.tile[1])
-            else shape.warp_tile[1] * shape.warp_tile[0] // case.target.warp_size
-        )
-        others += 2 * (1 + b_scales) * parts.across * parts.blocks + 2 * max(
-            SCALED_AT_ONCE, accumulator / (parts.down * parts.across)
-        )
+        others += _registers_for_b_scales(shape, case, parts) * parts.across * parts.blocks
+        others += 2 * max(SCALED_AT_ONCE, accumulator / (parts.down * parts.across))
+        others += _REGISTERS_FOR_SCALING
+    elif not uses_exponents and (parts.blocks > 1 or parts.tile[2] > _instruction_depth(shape, case)):
+        others += _REGISTERS_FOR_CHAINS
 
     # 4. The epilogue reuses those. If the compiler may take accumulation registers, it copies sums to scale them.
-    others = max(others, _REGISTERS_OF_AN_EPILOGUE_ARRAY * (len(problem.arrays) + len(problem.wide_arrays)))
+    others = max(others, _REGISTERS_OF_AN_EPILOGUE_ARRAY * (2 + len(problem.arrays) + len(problem.wide_arrays)))
     others += _OTHER_REGISTERS
     spare = single_role_cost.allowed_registers(shape, case) - accumulator - others
     if scales_sums and single_role_cost.allowed_registers(shape, case) > _REGISTERS_OF_A_KIND:
@@ -164,11 +182,8 @@ def spare_registers(shape: TileGemmShape, case: GemmCase) -> float:
 
 def _multiplying_cycles(shape: TileGemmShape, case: GemmCase, element: _Bytes) -> float:
     """An instruction that is deeper than fp16's is taken to be so much faster."""
-    assert shape.warp_tile is not None
-    card, (side, _, depth) = case.target.card, shape.warp_tile
-    natives = case.target.matrix_shapes(case.dtype, case.precision)
-    own = max((m * k for m, _, k in natives if side % m == 0 and depth % k == 0), default=1)
-    gain = own / math.prod(case.target.matrix_shapes("float16")[0][1:])
+    card, (side, _, depth) = case.target.card, case.target.matrix_shapes("float16")[0]
+    gain = _instruction_depth(shape, case) * BAND / (side * depth)
     if is_microscaled(case.problem, shape, case.target):
         gain = 2 / max(element.a, element.multiplied)
     operations_of_a_cycle = gain * card.matrix_rate / (card.clock * card.compute_units)
@@ -184,7 +199,7 @@ def cycles(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np
 
     # 1. Converting B, which each warp along M does for itself, and scaling the sums.
     instructions = m_warps * n * k * _INSTRUCTIONS_FOR_A_CODE if element.multiplied != element.b else 0
-    if problem.scales_change_along_k and not uses_exponents:
+    if scales_each_step(problem) and not uses_exponents:
         instructions += m * n * parts.blocks * (2 if _scales_twice(problem, parts) else 1)
     computing = instructions / target.warp_size * _CYCLES_OF_A_VECTOR_INSTRUCTION / issuing
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pytile import lang
 from pytile.gemm.pipelines import hints
-from pytile.gemm.pipelines.preshuffle_parts import VECTOR_BYTES, Parts, is_microscaled
+from pytile.gemm.pipelines.preshuffle_parts import VECTOR_BYTES, Parts, is_microscaled, scales_each_step
 from pytile.gemm.pipelines.preshuffle_products import ByBlockGemm, ByMicroscaledGemm, PartProduct, Sums, scales_of_all_k
 from pytile.gemm.pipelines.scales import scaled
 from pytile.gemm.pipelines.single_role import reclaim_lds
@@ -133,6 +133,6 @@ def trace_items(work: GemmWork) -> None:
             with lang.when(item.steps > 0):
                 _Loop(item, parts, product, sums).run(work)
         accumulator = lang.join([lang.join(row, 1) for row in sums], 0)
-        if problem.is_scaled and not problem.scales_change_along_k:
+        if problem.is_scaled and not scales_each_step(problem):
             accumulator = scaled(accumulator, scales_of_all_k(work, item, accumulator))
         work.finish(item, accumulator)

@@ -48,6 +48,13 @@ def is_microscaled(problem: GemmProblem, shape: TileGemmShape, target: Target) -
     return any(all(length % part == 0 for length, part in zip(shape.warp_tile, native)) for native in natives)
 
 
+def scales_each_step(problem: GemmProblem) -> bool:
+    """Scales that cover all of K could wait for the end. But where codes are converted, only scaling in the loop keeps
+    the compiler from converting them all at once, and spilling.
+    """
+    return problem.scales_change_along_k or (problem.is_scaled and lang.is_computed(problem.b))
+
+
 def a_bytes(problem: GemmProblem, uses_exponents: bool) -> float:
     """Of an element in LDS."""
     of_a = problem.quantization[0]
@@ -57,7 +64,7 @@ def a_bytes(problem: GemmProblem, uses_exponents: bool) -> float:
 def _columns_of_a_part(problem: GemmProblem, whole: int, least: int) -> int:
     """Each load brings one zero, or one run of scales. To pack it beside another's, a thread would wait for it."""
     of_b = problem.quantization[1]
-    if of_b is None or not (of_b.zeros or problem.scales_change_along_k):
+    if of_b is None or not (of_b.zeros or scales_each_step(problem)):
         return whole
     sharing = [n for n in range(least, whole + 1, least) if whole % n == 0 and problem.shares_one_scale(1, whole, n)]
     return least if of_b.zeros else max(sharing, default=least)
@@ -76,7 +83,7 @@ class Parts(NamedTuple):
 
         # 1. A part lies within a block of the scales that multiply its sums.
         width = n if uses_exponents else _columns_of_a_part(problem, n, n_warps * columns)
-        if problem.scales_change_along_k and not uses_exponents:
+        if scales_each_step(problem) and not uses_exponents:
             depth = problem.scale_depth(k)
         elif not problem.is_scaled:
             depth = math.gcd(k, 2 * depth)

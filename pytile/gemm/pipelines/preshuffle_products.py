@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pytile import lang
 from pytile.gemm.pipelines.layouts import contiguous_in_memory, copy_distribution
 from pytile.gemm.pipelines.preshuffle_layout import with_fewer_conflicts
-from pytile.gemm.pipelines.preshuffle_parts import BLOCK, SCALED_AT_ONCE, VECTOR_BYTES, Parts
+from pytile.gemm.pipelines.preshuffle_parts import BLOCK, SCALED_AT_ONCE, VECTOR_BYTES, Parts, scales_each_step
 from pytile.gemm.quantization import GemmQuantization
 from pytile.gemm.work import GemmWork, WorkItem
 
@@ -19,31 +19,36 @@ Sums = list[list[lang.Tile]]  # by a part's place down and across
 Reads = Iterable[tuple[int, int, list[lang.Tile]]]  # for each part in turn: its block, its place down, and its `read`
 
 
-class Staged:
-    """A view's tiles in LDS, where they are contiguous `along` an axis. It has the rows of A (`side` 0) or of B (1)."""
+class Staged(NamedTuple):
+    """A view's tiles in LDS, where they are contiguous `along` an axis. It has the rows of A (`side` 0) or of B (1).
 
-    def __init__(
-        self,
-        item: WorkItem,
-        view: lang.TensorView,
-        side: int,
-        writer: lang.TileDistribution,
-        lds: lang.TensorView,
-        along: int,
-    ) -> None:
-        self._side, self._writer, self._lds, self._along = side, writer, lds, along
-        self._view = lang.load_gathered_rows(item.window_on(view, side, 0, writer.lengths[1]), writer)
+    The `writer` may take only some of a tile's columns, from `first_column` on.
+    """
+
+    view: lang.TensorView
+    side: int
+    writer: lang.TileDistribution
+    lds: lang.TensorView
+    along: int
+    first_column: int = 0
+
+    def _window(self, item: WorkItem, step: lang.Index) -> lang.TileWindow:
+        whole = item.window_on(self.view, self.side, step, int(self.lds.shape[1]))
+        return whole.at((0, self.first_column), self.writer.lengths)
+
+    def with_gathered_rows(self, item: WorkItem) -> "Staged":
+        return self._replace(view=lang.load_gathered_rows(self._window(item, 0), self.writer))
 
     def fetch(self, item: WorkItem, step: lang.Index) -> lang.FetchedTile:
-        return lang.fetch_tile(item.window_on(self._view, self._side, step, self._writer.lengths[1]), self._writer)
+        return lang.fetch_tile(self._window(item, step), self.writer)
 
-    def write(self, tile: lang.Tile, stage: lang.Index) -> None:
-        lang.store_tile_along(lang.make_tile_window(self._lds.stage(stage), tile.shape), tile, self._along)
+    def write(self, tile: lang.Tile, stage: int) -> None:
+        window = lang.make_tile_window(self.lds.stage(stage), tile.shape, (0, self.first_column))
+        lang.store_tile_along(window, tile, self.along)
 
     def read(self, reader: lang.TileDistribution, stage: int, parts: Parts, block: int, down: int) -> lang.Tile:
-        origin = down * parts.tile[0], block * self._writer.lengths[1] // parts.blocks
-        window = lang.make_tile_window(self._lds.stage(stage), reader.lengths, origin)
-        return lang.load_tile(window, distribution=reader)
+        origin = down * parts.tile[0], block * self.lds.shape[1] // parts.blocks
+        return lang.load_tile(lang.make_tile_window(self.lds.stage(stage), reader.lengths, origin), distribution=reader)
 
 
 def _stage_a(item: WorkItem, view: lang.TensorView, parts: Parts, reader: lang.TileDistribution) -> Staged:
@@ -53,20 +58,26 @@ def _stage_a(item: WorkItem, view: lang.TensorView, parts: Parts, reader: lang.T
     writer, layout = lang.choose_lds_layout(copy_distribution(lengths, view, 1), reader, view.dtype, column_vectors)
     if not column_vectors:
         layout = with_fewer_conflicts(layout, lengths, reader, itemsize)
-    return Staged(item, view, 0, writer, lang.allocate_lds(layout, view.dtype, "a", _STAGES), along=1)
+    return Staged(view, 0, writer, lang.allocate_lds(layout, view.dtype, "a", _STAGES), 1).with_gathered_rows(item)
 
 
-def _stage_exponents(item: WorkItem, view: lang.TensorView, side: int, parts: Parts) -> Staged:
+def _stage_exponents(view: lang.TensorView, side: int, parts: Parts) -> list[Staged]:
     """They lie in LDS as they do in memory. Along the rows, a pad gives each of a wave's blocks banks of its own."""
     rows, columns = parts.block_tile[side], parts.block_tile[2] // BLOCK
     along = 0 if lang.vector_bytes(view, 1) > lang.vector_bytes(view, 2) else 1
     strides = (columns, 1) if along else (1, rows + 2 * VECTOR_BYTES)
     layout = lang.make_naive_tensor_descriptor((rows, columns), strides)
     lds = lang.allocate_lds(layout, view.dtype, f"{'ab'[side]}_exponents", _STAGES)
-    in_memory = (rows, columns) if along else (columns, rows)
+
+    # Loads of less than a word each get a piece of the tile. To pack their bytes, a thread would wait for them.
     threads = lang.num_warps(), lang.target().warp_size
-    raked = lang.make_raked_distribution(in_memory, *threads, _EXPONENTS_IN_A_LOAD, "block_raked")
-    return Staged(item, view, side, raked if along else raked.transposed(), lds, along)
+    vector = min(_EXPONENTS_IN_A_LOAD, lang.vector_bytes(view, 1 + along))
+    width = columns
+    if vector < _EXPONENTS_IN_A_LOAD:
+        width = math.gcd(columns, vector * max(1, math.prod(threads) // rows))
+    raked = lang.make_raked_distribution((rows, width) if along else (width, rows), *threads, vector, "block_raked")
+    writer = raked if along else raked.transposed()
+    return [Staged(view, side, writer, lds, along, first) for first in range(0, columns, width)]
 
 
 def _stage_a_scales(item: WorkItem, of_a: GemmQuantization, parts: Parts) -> Staged:
@@ -79,7 +90,7 @@ def _stage_a_scales(item: WorkItem, of_a: GemmQuantization, parts: Parts) -> Sta
         lang.make_naive_tensor_descriptor((rows, columns), (1, rows)), "float32", "a_scales", _STAGES
     )
     writer = lang.make_raked_distribution((columns, rows), *threads, 1).transposed()
-    return Staged(item, of_a.sampled(depth // copies).scales, 0, writer, lds, along=0)
+    return Staged(of_a.sampled(depth // copies).scales, 0, writer, lds, 0).with_gathered_rows(item)
 
 
 def _fetch_parts(
@@ -155,7 +166,7 @@ class ByBlockGemm:
         self._gemm = lang.BlockGemm(
             parts.tile, work.a.dtype, shape.block_warps, shape.warp_tile, work.traits.transpose_c, problem.precision
         )
-        self._is_scaled = problem.scales_change_along_k
+        self._is_scaled = scales_each_step(problem)
         of_a, of_b = problem.quantization if self._is_scaled else (None, None)
         self.a = _stage_a(item, work.a, parts, self._gemm.a_distribution)
         self.staged_scales = [_stage_a_scales(item, of_a, parts)] if of_a else []
@@ -217,9 +228,9 @@ class ByMicroscaledGemm:
         )
         self.a = _stage_a(item, of_a.codes, parts, self._gemm.a_distribution)
         self._b = of_b.codes
-        self._a_exponents = _stage_exponents(item, of_a.exponents, 0, parts)
-        self._b_exponents = _stage_exponents(item, of_b.exponents, 1, parts)
-        self.staged_scales = [self._a_exponents, self._b_exponents]
+        self._a_exponents = _stage_exponents(of_a.exponents, 0, parts)
+        self._b_exponents = _stage_exponents(of_b.exponents, 1, parts)
+        self.staged_scales = [*self._a_exponents, *self._b_exponents]
 
     def zeros(self) -> lang.Tile:
         return self._gemm.zeros()
@@ -231,9 +242,9 @@ class ByMicroscaledGemm:
         """A's codes and exponents; and with a block's first part, B's exponents."""
         gemm = self._gemm
         tiles = [self.a.read(gemm.a_distribution, stage, self._parts, block, down)]
-        tiles.append(self._a_exponents.read(gemm.a_scale_distribution, stage, self._parts, block, down))
+        tiles.append(self._a_exponents[0].read(gemm.a_scale_distribution, stage, self._parts, block, down))
         if down == 0:
-            tiles.append(self._b_exponents.read(gemm.b_scale_distribution, stage, self._parts, block, 0))
+            tiles.append(self._b_exponents[0].read(gemm.b_scale_distribution, stage, self._parts, block, 0))
         return tiles
 
     def multiply(self, sums: Sums, weights: list[lang.FetchedTile], reads: Reads) -> None:
