@@ -72,3 +72,9 @@ def test_it_is_refused_for_a_store_to_lds():
         lang.store_tile(lang.make_tile_window(lang.allocate_lds((8, 8), x.dtype), (8, 8)), 1, streaming=True)
 
     refusal(fill, "streaming=True is for an array, and .* is in LDS", normal(8, 8))
+
+
+def test_nvidia_gets_its_streaming_instructions(compiles):
+    compiles("sm_90")
+    assembly = copy.replace(target="sm_90").plan(normal(21, 120)).compile().assembly
+    assert "ld.global.cs" in assembly and "st.global.cs" in assembly
