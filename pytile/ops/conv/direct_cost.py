@@ -27,7 +27,8 @@ _MOST_THREADS = 2048  # of a compute unit
 _INTERLEAVED_SLOWDOWN = 1.4  # where a stride's phases are stored one after another, so that none fills a sector
 _CROSSING_CYCLES = 2.5  # of a compute unit, for a result that is stored far from its neighbours' in a warp
 _SPILLING_SLOWDOWN = 10
-_MOST_AMD_REGISTERS = 200  # as they are counted here, of the 256 that arithmetic can name
+# As they are counted here. Arithmetic can name 256, and CDNA's compilers copy operands so as to pair multiply-adds.
+_MOST_AMD_REGISTERS = {32: 200, 64: 160}  # by the lanes of a wave
 _ROOMY_LDS_BYTES = 64 * 1024  # the most that several units' weights may take
 
 
@@ -193,7 +194,7 @@ def fma_work(layout: FmaLayout, batch: int, target: pt.Target) -> Work:
     held_weights = tile.channels * unit * (height.taps * width.taps if layout.unrolls_rows else layout.chunk)
     registers: float = 24 + sums + in_flight + min(held_weights, 48)
     if target.vendor == "amd":  # which loads a step ahead, and whose compilers read all of a chunk's weights at once
-        registers += at_once * tile.groups * tile.channels / vector + max(0, tile.channels * unit * layout.chunk - 48)
+        registers += 2 * min(loads / steps, 48) + max(0, tile.channels * unit * layout.chunk - 48)
     return Work(
         warps=tile.warps,
         registers=registers,
@@ -397,7 +398,11 @@ def offers(stencil: Stencil, batch: int, target: pt.Target) -> Sequence[Offer]:
             seconds *= _INTERLEAVED_SLOWDOWN
         if isinstance(tile, FmaTile) and tile.split > 1:
             seconds *= _SPLIT_SLOWDOWN
-        if target.vendor == "amd" and isinstance(tile, FmaTile) and work.registers > _MOST_AMD_REGISTERS:
+        if (
+            target.vendor == "amd"
+            and isinstance(tile, FmaTile)
+            and work.registers > _MOST_AMD_REGISTERS[target.warp_size]
+        ):
             seconds *= _SPILLING_SLOWDOWN  # NVIDIA's compiler was seen to need fewer than are counted
         found.append(Offer(seconds, (*tile[:-1], rounds)))
     return sorted(found)

@@ -60,6 +60,14 @@ class ByRounds:
         lang.block_sync_lds()
 
 
+def _allocate_for_sorting(length: int, dtype: lang.DTypeLike, name: str) -> lang.TensorView:
+    """On AMD every second row of banks is mirrored. The pairs that a wave compares then never meet in a bank."""
+    buffer, banks = lang.allocate_lds((length,), dtype, name), lang.target().lds_banks
+    if lang.target().vendor != "amd" or length <= banks:
+        return buffer
+    return mapped(buffer, (length,), lambda at: ([at ^ at // banks % 2 * (banks - 1)], 1))
+
+
 class BySorting:
     """Bisects for a key that few more than k candidates reach, and sorts those. A block has one row."""
 
@@ -69,8 +77,8 @@ class BySorting:
         self._fewest = min(max(power_of_two(k + k // 4), _FEWEST_SORTED), most)
         is_narrow = lang.arithmetic_type(dtype) == np.float32 and dtype.itemsize < 4
         self._unused_bit = 1 << 12 if is_narrow else 0  # the highest that no number's key sets
-        self._keys = lang.allocate_lds((most,), key_type(dtype), "keys")
-        self._positions = lang.allocate_lds((most,), "int32", "positions")
+        self._keys = _allocate_for_sorting(most, key_type(dtype), "keys")
+        self._positions = _allocate_for_sorting(most, "int32", "positions")
         self.chosen = self._positions.merge([], [0])
 
     def _put(self, places: lang.Tile, keys: lang.Tile | int, positions: lang.Tile | int) -> None:

@@ -3,9 +3,8 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 import pytile as pt
+from pytile.ops.conv.weights.conflicts import has_bank_conflicts
 from pytile.ops.conv.weights.tiling import MATRIX_ROWS, Layout, round_up
 
 _LINE, _SECTOR = 128, 32  # bytes of the caches; LDS too moves a line in each cycle
@@ -17,7 +16,9 @@ _L2_OVER_MEMORY = 1.8
 _MATRIX_SHARE = 0.6  # of the peak rate, for one warp's instructions
 _LATENCY = 1400  # of a load, while memory is busy
 _CYCLES_OF_AN_INSTRUCTION = 2.5  # for a warp that runs alone
-_CONFLICTING_SLOWDOWN = 1.5  # on AMD, where nothing was timed, a tiling with no bank conflict is preferred
+# Nothing was timed on AMD. There a tiling is preferred that has no bank conflict, and holds a whole tile ahead.
+_UNTIDY_SLOWDOWN = 1.5
+_MOST_REGISTERS_AHEAD = 32
 _LAUNCHES_SECONDS = 4e-6
 
 
@@ -79,26 +80,12 @@ def _filling(layout: Layout, operand: int) -> _Work:
     return _Work(copying.instructions, rounds * (lines + lines_read), waits=copying.rounds)
 
 
-def _has_bank_conflicts(layout: Layout) -> bool:
-    """Whether the teams of a warp meet in a bank, as threads read their patches of x and dy."""
-    tiling, target, itemsize = layout.tiling, layout.problem.target, layout.problem.dtype.itemsize
-    lengths = (1, 1, *tiling.patch)
-    counts = [whole // length for whole, length in zip(tiling.tile, lengths)]
-    team, task = np.divmod(np.arange(layout.threads), layout.tasks)
-    bundle, filter, channel = np.unravel_index(task, layout.task_counts)
-    patch = team + np.arange(0, math.prod(counts), tiling.teams)[:, None]  # by round and thread
-    is_busy = (team < tiling.teams) & (patch < math.prod(counts))
-    first = [at * length for at, length in zip(np.unravel_index(patch * is_busy, counts), lengths)]
-    in_halo = [at * halo.stride for at, halo in zip(first, layout.halos)]
-    pixels = np.ravel_multi_index(in_halo, layout.lengths[0]), np.ravel_multi_index(first, tiling.tile)
-    columns = bundle * tiling.channels + channel, bundle * tiling.filters + filter * tiling.task_filters
-    for side, pixel, column, count in zip(layout.sides, pixels, columns, (1, tiling.task_filters)):
-        nbytes = math.gcd(16, count * itemsize)
-        addresses = np.where(is_busy, (pixel * layout.pitch(side) + column) * itemsize, -1)
-        table = addresses.reshape(-1, target.warp_size)
-        if target.lds_cycles(table, nbytes) > target.lds_cycles(np.minimum(table, 0), nbytes):
-            return True
-    return False
+def _registers_of_a_tile(layout: Layout) -> int:
+    """Of each thread, while the tile is on its way to LDS."""
+    return sum(
+        copying.rounds * copying.together * side.piece * side.itemsize // min(4, layout.copy_bytes(operand))
+        for operand, (side, copying) in enumerate(zip(layout.sides, layout.copying))
+    )
 
 
 def _thread_products(layout: Layout) -> _Work:
@@ -208,6 +195,8 @@ def seconds(layout: Layout, batch: int) -> float:
     else:
         leaving = layout.task_sums * (layout.warps * 3 + layout.tasks / 3)
     adding = blocks * leaving + 3 * 4 * parts * weights / (units * bandwidth * _L2_OVER_MEMORY)
-    if target.vendor == "amd" and not tiling.on_matrix_units and _has_bank_conflicts(layout):
-        summing *= _CONFLICTING_SLOWDOWN
+    if target.vendor == "amd" and has_bank_conflicts(layout):
+        summing *= _UNTIDY_SLOWDOWN
+    if target.vendor == "amd" and not (layout.loads_ahead and _registers_of_a_tile(layout) <= _MOST_REGISTERS_AHEAD):
+        summing *= _UNTIDY_SLOWDOWN
     return _LAUNCHES_SECONDS + (summing + adding) / clock
