@@ -258,7 +258,7 @@ def test_a_result_in_the_other_order_gets_the_gemm():
     assert not spec.plan(x, w, out=other_order).spec.direct
 
 
-def test_a_long_loop_over_channels_does_not_spill_without_buffer_loads(compiles):
+def test_a_long_loop_over_channels_does_not_spill_on_rdna(compiles):
     compiles("gfx1201")
     dy, w = pt.TensorSpec((32, 256, 7, 7, 7), F16), pt.TensorSpec((256, 1, 3, 3, 3), F16)
     plan = ConvBackwardData(padding=1, direct=True, target="gfx1201").plan(dy, w, input_shape=(32, 1, 7, 7, 7))

@@ -9,7 +9,8 @@ from pytile.ops.conv.weights.rules import why_unfit
 from pytile.ops.conv.weights.tiling import Halo, Layout, Problem, Tiling, four_axes, round_up
 
 _OFFERS = 6  # of each kind
-_MOST_PRODUCTS = {"nvidia": 1600, "amd": 800}  # that a thread's code spells out, which bounds the time to compile
+# That a thread's code spells out. It bounds the time to compile, and on AMD the registers.
+_MOST_PRODUCTS = {"nvidia": 1600, "amd": 500}
 _MOST_ROW_PRODUCTS = 256  # of a row of taps with one output, which bounds the time to trace
 _MOST_FRAGMENTS = 32  # of a warp's rows
 _SWEEPS = 3
