@@ -12,6 +12,7 @@ import pytest
 import pytile as pt
 from pytile import lang
 from pytile.runtime.device import find_device
+from pytile.targets import get_target
 from tests.amd_host.device import host_device
 
 F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
@@ -141,6 +142,14 @@ class Where:
         if self.is_host:
             return self._on_host(self._host, spec, args, kwargs)
         return self.spec(spec)(*args, mode=self.mode, **kwargs)
+
+    def has(self, feature):
+        return get_target(self.target).has(feature)
+
+    def require(self, feature):
+        """For a test that only some of its parameters tie to a feature, which a GPU may lack."""
+        if not self.has(feature):
+            pytest.skip(f"needs {feature}, which {self.target} lacks")
 
     def run_plan(self, plan, /, *args):
         """The plan must be for this target, and run nowhere else."""

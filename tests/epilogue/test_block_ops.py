@@ -7,6 +7,7 @@ import pytile as pt
 from pytile import epilogue as ep
 from pytile import lang
 from pytile.ops import Gemm, GroupedGemm
+from tests.gemm.formats import float8_of, skip_without_float8
 from tests.support import (
     BF16,
     COMP_V3,
@@ -122,7 +123,8 @@ def test_hopper_rotates_in_registers_and_stores_by_tma(pairing):
 
 
 def float8(where):
-    return np.dtype(pt.float8_e4m3fnuz) if where.target == "gfx942" else E4M3
+    skip_without_float8(where, "fp8")
+    return float8_of(where.target)
 
 
 def largest_code(dtype):

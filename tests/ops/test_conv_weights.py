@@ -108,6 +108,7 @@ def test_amds_source(where, kind):
 @each_kind
 @pytest.mark.parametrize("stages", [2, 3])
 def test_stages_are_reused(where, kind, stages):
+    where.require("async_copy")
     problem = Problem(3, 32, 32, (9, 10), (3, 3), padding=1, groups=16 if kind == THREADS else 2)
     problem.check(where, "weight", direct_tile=tile_2d(kind, bundles=4, stages=stages))
 
@@ -132,6 +133,8 @@ def test_infinities_and_nans_stay_where_the_reference_has_them(where, kind, stri
 @on("gfx942", "sm_90")
 @each_kind
 def test_tf32_rounds_the_operands_of_the_matrix_units_alone(where, kind):
+    if kind == MATRIX:
+        where.require("tf32")
     problem = Problem(2, 24, 36, (7, 8), (3, 3), padding=1, groups=3, dtype=F32)
     fields = {"direct_tile": tile_2d(kind, bundles=2), "precision": "tf32"}
     spec, operands, keywords = problem.call("weight", **fields)

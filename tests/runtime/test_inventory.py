@@ -44,6 +44,8 @@ def test_on_a_real_gpu_a_child_launches_what_its_parent_simulated():
 
 @pytest.mark.gpu
 def test_a_real_gpu_is_listed_as_its_driver_describes_it():
+    if find_device().target.vendor == "amd" and not os.path.exists("/dev/kfd"):
+        pytest.skip("Linux does not list this GPU, as under an emulator")
     try:
         card = inventory._amd_card() or inventory._nvidia_card()
     except inventory._Undecided:
