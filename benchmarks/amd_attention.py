@@ -60,20 +60,20 @@ def count_unmasked(function: Function, scores_of_a_wave: int) -> float:
     return loop.others * SCORES / scores_of_a_wave
 
 
-def make_plan(target: str, case: str, size: int, dtype: str, causal: bool = True) -> pt.Plan:
+def make_plan(target: str, case: str, size: int, dtype: str, causal: bool = True, key_heads: int = 8) -> pt.Plan:
     def spec_of(*shape: int) -> pt.TensorSpec:
         return pt.TensorSpec((*shape, size), dtype)
 
     attend = pt.ops.FmhaForward(causal="bottom_right" if causal else False, target=target)
-    q, k, keywords = spec_of(4, 16, LENGTH), spec_of(4, 4, LENGTH), {}
+    q, k, keywords = spec_of(4, 16, LENGTH), spec_of(4, key_heads, LENGTH), {}
     for_each_sequence = pt.TensorSpec((4,), "int32")
     if case.startswith("packed"):
-        q, k = spec_of(16, 4 * LENGTH), spec_of(4, 4 * LENGTH)
+        q, k = spec_of(16, 4 * LENGTH), spec_of(key_heads, 4 * LENGTH)
         keywords = {"q_offsets": for_each_sequence, "kv_offsets": for_each_sequence}
     if case in ("decode", "paged"):
         q, keywords = spec_of(4, 16, 1), {"key_lengths": for_each_sequence}
     if case == "paged":
-        k = pt.Paged(spec_of(1024, 4, 16), pt.TensorSpec((4, 256), "int32"))
+        k = pt.Paged(spec_of(1024, key_heads, 16), pt.TensorSpec((4, 256), "int32"))
     if case.endswith("backward"):
         return attend.backward().plan(q, k, k, q, pt.TensorSpec(q.shape[:-1], "float32"), q, **keywords)
     return attend.plan(q, k, k, **keywords)
@@ -83,7 +83,7 @@ def make_plan(target: str, case: str, size: int, dtype: str, causal: bool = True
 
 
 def count_own(target: str, kernel: str, size: int, dtype: str, causal: bool, compiler: str) -> float:
-    plan = make_plan(target, "forward" if kernel == "forward" else "backward", size, dtype, causal)
+    plan = make_plan(target, "forward" if kernel == "forward" else "backward", size, dtype, causal, key_heads=16)
     with compiling_with(compiler):
         functions = read_functions(plan.compile().assembly)
     (function,) = (function for name, function in functions.items() if name.endswith(kernel))
