@@ -52,7 +52,10 @@ def list_product_loops(function: Function) -> Iterator[Loop]:
         yield loop
         found = {id(each) for each in loop.instructions if each.name.startswith(KINDS["matrix"])}
         rest = [attrs.evolve(each, name="s_nop") if id(each) in found else each for each in function.instructions]
-        function = attrs.evolve(function, instructions=rest)
+        # With its products goes every way back over them, or an outer loop would pass for the next inner one.
+        first = next(at for at, each in enumerate(function.instructions) if id(each) in found)
+        successors = [[to for to in each if not to <= first < at] for at, each in enumerate(function.successors)]
+        function = Function(rest, successors)
 
 
 def count_unmasked(function: Function, scores_of_a_wave: int) -> float:

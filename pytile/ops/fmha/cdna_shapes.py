@@ -22,9 +22,10 @@ _SIMDS = 4  # of a compute unit
 
 # A thread's registers.
 _SHARED_REGISTERS = 256  # where two warps share a SIMD, so that one can multiply while the other computes
-_LONE_REGISTERS = 416  # that the compilers manage to use, of the 512 of a warp that is alone
+_LONE_REGISTERS = 432  # that the compilers manage to use, of the 512 of a warp that is alone
 _OTHER_REGISTERS = 32  # for addresses and the like
 _FETCHING_REGISTERS = 16  # for the addresses of tiles that pass through registers
+_PADDING_REGISTERS = 40  # for masked addresses, where a head is narrower than its rows in LDS
 _LEAST_OPERAND_REGISTERS = 32  # for what is on its way from LDS
 _FUNCTION_REGISTERS = 2  # for each score, where a function or dropout needs its position
 
@@ -150,7 +151,8 @@ class CdnaPass:
             on_its_way = _LEAST_OPERAND_REGISTERS + _FETCHING_REGISTERS + fetched * 3 // 2
         else:
             on_its_way = max(_LEAST_OPERAND_REGISTERS, 8 * max(sums) // instruction_size_for(cut.rows, cut.warps))
-        return of_rows + on_its_way + _OTHER_REGISTERS
+        is_padded = [problem.constants.size, problem.constants.value_size] != self._widths
+        return of_rows + on_its_way + _OTHER_REGISTERS + (_PADDING_REGISTERS if is_padded else 0)
 
     def count_blocks_per_cu(self, cut: Cut, stages: int, owns_keys: bool) -> int:
         """For which the compiler leaves registers. With two warps on a SIMD it keeps the sums in ordinary ones."""
