@@ -106,7 +106,7 @@ def list_shapes(case: GemmCase) -> list[TileGemmShape]:
 def lds_bytes(shape: TileGemmShape, case: GemmCase) -> int:
     problem, (m, n, k) = case.problem, shape.block_tile
     if is_microscaled(problem, shape, case.target):
-        return 2 * (int(m * k * a_bytes(problem, True)) + (m + n + 4 * VECTOR_BYTES) * k // BLOCK)
+        return 2 * (int(m * k * a_bytes(problem, True)) + (m + n + 4 * VECTOR_BYTES) * (k // BLOCK + 4))
     scales = 0
     if problem.quantization[0] and scales_each_step(problem):
         scales = max(m * k // problem.scale_depth(k), shape.num_warps * case.target.warp_size)

@@ -61,17 +61,27 @@ def _stage_a(item: WorkItem, view: lang.TensorView, parts: Parts, reader: lang.T
     return Staged(view, 0, writer, lang.allocate_lds(layout, view.dtype, "a", _STAGES), 1).with_gathered_rows(item)
 
 
+def _exponents_layout(rows: int, columns: int, along: int, vector: int) -> lang.TensorDescriptor:
+    """As they lie in memory, with pads that keep the lanes of a read or of a write in different banks."""
+    if along:  # where each lane writes a part of a word in another row, rows take an odd number of words
+        pad = 4 if vector < _EXPONENTS_IN_A_LOAD and columns % 8 == 0 else 0
+        return lang.make_naive_tensor_descriptor((rows, columns), (columns + pad, 1))
+    together = math.gcd(columns, max(1, 4 * lang.target().lds_banks // rows))  # they fill the banks once
+    lengths = rows, columns // together, together
+    memory = lang.make_naive_tensor_descriptor(lengths, (1, together * rows + 2 * VECTOR_BYTES, rows))
+    transforms = [lang.make_pass_through_transform(rows), lang.make_merge_transform(lengths[1:])]
+    return lang.transform_tensor_descriptor(memory, transforms, [(0,), (1, 2)], [(0,), (1,)])
+
+
 def _stage_exponents(view: lang.TensorView, side: int, parts: Parts) -> list[Staged]:
-    """They lie in LDS as they do in memory. Along the rows, a pad gives each of a wave's blocks banks of its own."""
     rows, columns = parts.block_tile[side], parts.block_tile[2] // BLOCK
     along = 0 if lang.vector_bytes(view, 1) > lang.vector_bytes(view, 2) else 1
-    strides = (columns, 1) if along else (1, rows + 2 * VECTOR_BYTES)
-    layout = lang.make_naive_tensor_descriptor((rows, columns), strides)
+    vector = min(_EXPONENTS_IN_A_LOAD, lang.vector_bytes(view, 1 + along))
+    layout = _exponents_layout(rows, columns, along, vector)
     lds = lang.allocate_lds(layout, view.dtype, f"{'ab'[side]}_exponents", _STAGES)
 
     # Loads of less than a word each get a piece of the tile. To pack their bytes, a thread would wait for them.
     threads = lang.num_warps(), lang.target().warp_size
-    vector = min(_EXPONENTS_IN_A_LOAD, lang.vector_bytes(view, 1 + along))
     width = columns
     if vector < _EXPONENTS_IN_A_LOAD:
         width = math.gcd(columns, vector * max(1, math.prod(threads) // rows))
