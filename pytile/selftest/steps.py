@@ -44,6 +44,8 @@ def _described(value: object) -> str:
         return f"pages of {_described(value.pages)}"
     if isinstance(value, list):
         return f"[{', '.join(map(_described, value))}]"
+    if hasattr(value, "unshuffle"):
+        return f"preshuffled {_described(value.unshuffle())}"
     return repr(value)
 
 

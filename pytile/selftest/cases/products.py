@@ -66,7 +66,7 @@ def _batched(inputs: Inputs) -> Call:
 
 
 def _prepared(inputs: Inputs) -> Call:
-    spec, (a, b) = ops.Gemm(), _operands(inputs, F16, (136, 384, 256))
+    spec, (a, b) = ops.Gemm(), _operands(inputs, F16, inputs.size((136, 400, 272), (256, 8192, 4096)))
     return Call.of(spec, a, spec.prepare(b)).giving(lambda: spec.reference(a, b))
 
 
@@ -131,7 +131,7 @@ def cases(target: pt.Target) -> Iterator[Case]:
     yield Case.of("gemm/stream-k", _sized, ops.Gemm(partitioner=pt.StreamKTilePartitioner()), (136, 72, 1000), "rc")
     yield Case.of("gemm/one-row", _one_row).timed("matmul")
     yield Case.of("gemm/batched", _batched)
-    yield Case.of("gemm/prepared", _prepared)
+    yield Case.of("gemm/prepared", _prepared).timed()
     yield Case.of("gemm/bias-gelu", _bias_and_gelu).timed("matmul_bias_gelu")
     yield Case.of("gemm/swiglu", _gated)
     yield Case.of("grouped-gemm/rows", _grouped_by_rows).timed("grouped_matmul")

@@ -11,7 +11,7 @@ from pytile.core.dtypes import BF16, E2M1, E8M0, F16, F32, I4, I8, U4, DType
 from pytile.selftest.case import Call, Case, Inputs, float8_types, unrounded_int8
 from pytile.selftest.cases.products import slack_of_sums, tiled_as_for
 
-_RAGGED = (72, 248, 384)  # M, N and K
+_RAGGED = (72, 240, 384)  # M, N and K; `prepare` preshuffles only a multiple of 16 columns
 _FEW_ROWS, _MANY_ROWS = 64, 2**17
 _MX_BLOCK = 32
 
@@ -57,7 +57,7 @@ def _mx_float8(codes: DType, inputs: Inputs) -> Call:
         scales = np.exp2(inputs.random.integers(-2, 3, (rows, k // _MX_BLOCK))).astype(E8M0)
         return pt.Quantized(inputs.normal(codes, rows, k), scales, block=(1, _MX_BLOCK))
 
-    return _of_both(matrix(m), matrix(n).mT, codes, inputs)
+    return _of_both(matrix(m), ops.Gemm().prepare(matrix(n).mT), codes, inputs)
 
 
 def _quantized_result(codes: DType, inputs: Inputs) -> Call:
