@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from unittest import mock
 
-from pytile.runtime.inspection.assembly import Function, Instruction, read_functions
+from pytile.runtime.inspection.assembly import WAVE_BARRIER, Function, Instruction, read_functions, reversed_edges
 
 # By the start of an instruction's name. The first that fits counts.
 KINDS = {
@@ -53,26 +53,47 @@ class Loop(NamedTuple):
         return any(map(_waits_for_all_loads, self.instructions))
 
 
-def _loops(function: Function) -> list[range]:
-    """From the target of each backward branch to the last branch that goes there."""
-    ends: dict[int, int] = {}
-    for at, successors in enumerate(function.successors):
-        ends |= {start: at + 1 for start in successors if start <= at}
-    return [range(start, end) for start, end in ends.items()]
+def _backward_branches(function: Function) -> dict[int, list[int]]:
+    """By a loop's first instruction, those that lead back to it. Blocks may lie anywhere, so this follows the paths."""
+    found: dict[int, list[int]] = {}
+    seen, path = {0}, {0: iter(function.successors[0])}  # a dict keeps the order of the path
+    while path:
+        at, successors = next(reversed(path.items()))
+        following = next(successors, None)
+        if following is None:
+            del path[at]
+        elif following in path:
+            found.setdefault(following, []).append(at)
+        elif following not in seen:
+            seen.add(following)
+            path[following] = iter(function.successors[following])
+    return found
+
+
+def _loops(function: Function) -> list[set[int]]:
+    """The positions of each loop's instructions."""
+    predecessors, loops = reversed_edges(function.successors), []
+    for first, pending in _backward_branches(function).items():
+        body = {first}
+        while pending:
+            if (at := pending.pop()) not in body:
+                body.add(at)
+                pending += predecessors[at]
+        loops.append(body)
+    return loops
 
 
 def hot_loop(function: Function) -> Loop | None:
     """Of the innermost loops that multiply, the one that does so most; failing those, of the ones that load."""
+
+    def as_loop(body: set[int]) -> Loop:
+        instructions = (function.instructions[at] for at in sorted(body))
+        return Loop([each for each in instructions if each.name != WAVE_BARRIER])
+
     for kind in ("matrix", "global load"):
-        work = {span: Loop(function.instructions[span.start : span.stop]).counts[kind] for span in _loops(function)}
-        spans = [span for span in work if work[span]]
-        # Spans that share all their work are one loop with two ways round, of which the longer has it all.
-        innermost = [
-            span for span in spans if not any(other.start in span and work[other] < work[span] for other in spans)
-        ]
-        if innermost:
-            span = max(innermost, key=lambda span: (work[span], len(span)))
-            return Loop([each for each in function.instructions[span.start : span.stop] if "_" in each.name])
+        working = [body for body in _loops(function) if as_loop(body).counts[kind]]
+        if innermost := [as_loop(body) for body in working if not any(other < body for other in working)]:
+            return max(innermost, key=lambda loop: loop.counts[kind])
     return None
 
 
