@@ -12,7 +12,7 @@ import pytile as pt
 from benchmarks.amd_loops import main_loop
 from pytile import lang
 from pytile.lang import load_tile, make_tile_window, store_tile
-from pytile.targets import TARGETS
+from pytile.targets import TARGETS, get_target
 from tests.support import (
     BF16,
     F16,
@@ -150,6 +150,8 @@ def test_any_dtype_and_order(where, dtype, orders):
 
 @on("gfx950", "sm_90")
 def test_a_long_sum_of_fp8_keeps_its_bits(where):
+    if np.dtype(pt.float8_e4m3fn) not in get_target(where.target).operand_dtypes:
+        pytest.skip(f"needs float8_e4m3fn, which {where.target} lacks")
     a, b = (abs(normal(*shape, dtype=F32)).astype(pt.float8_e4m3fn) for shape in ((64, 4096), (64, 4096)))
     out = where(multiply, a, b.T, np.empty((64, 64), F32), tile=(64, 64, 128))
     # Each of a call's four wgmmas cuts its sum to about 13 bits. That would add up over all 128 of them.
@@ -168,6 +170,9 @@ def test_an_operand_that_no_wide_copy_can_bring(where, stages):
     ("tile", "warps", "orders"), [((64, 128, 32), 8, "FC"), ((64, 512, 16), 8, "CF"), ((192, 24, 48), 4, "FC")]
 )
 def test_wgmma_takes_tiles_of_other_shapes(where, tile, warps, orders):
+    if tile[1] % 16:
+        where.require("ldmatrix")  # only NVIDIA has instructions of 8 columns
+
     def body(gemm, c, step, a, b):
         assert (gemm.instruction_family == "wgmma") == lang.target().has("wgmma")
         gemm(c, a, b)

@@ -134,6 +134,8 @@ def test_infinities_and_nans_stay_where_the_reference_has_them(where, kernel, di
 @on("gfx942", "sm_90")
 @each_kernel
 def test_tf32_rounds_the_operands_of_the_matrix_units_alone(where, kernel):
+    if kernel == "matrix":
+        where.require("tf32")
     problem = Problem(2, 24, 36, (7, 8), (3, 3), padding=1, groups=3, dtype=F32)
     spec, operands, _ = problem.call("forward", direct_tile=TILES[kernel], precision="tf32", target=where.target)
     assert spec.plan(*operands).spec.precision == {"fma": "exact", "matrix": "tf32"}[kernel]

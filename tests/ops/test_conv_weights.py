@@ -108,7 +108,8 @@ def test_amds_source(where, kind):
 @each_kind
 @pytest.mark.parametrize("stages", [2, 3])
 def test_stages_are_reused(where, kind, stages):
-    where.require("async_copy")
+    if where.target.startswith("gfx"):
+        pytest.skip("AMD's kernel has one stage")
     problem = Problem(3, 32, 32, (9, 10), (3, 3), padding=1, groups=16 if kind == THREADS else 2)
     problem.check(where, "weight", direct_tile=tile_2d(kind, bundles=4, stages=stages))
 
