@@ -348,7 +348,7 @@ def test_register_with_a_gathered_result(device):
 @on_both
 def test_register_with_prepared_weights(device):
     spec = ops.Gemm()
-    one, other = (spec.prepare(pt.quantize(torch.randn(64, n, device=device), pt.int4, (32, 1))) for n in (16, 24))
+    one, other = (spec.prepare(pt.quantize(torch.randn(64, n, device=device), pt.int4, (32, 1))) for n in (16, 32))
 
     def arguments(a, codes, scales):
         return {"a": a, "b": one.with_arrays(codes=codes, scales=scales)}

@@ -120,7 +120,7 @@ class Fetch:
         if kernel().target.vendor != "amd" or not is_narrow or not 1 < count <= _MOST_LOADED_APART:
             return []
         offset, mask = (in_runs(index, access.count, run) for index in (access.offset, access.mask))
-        if widest(Access(memory, offset, mask, count))[0].width > 1:
+        if widest(Access(memory, offset, 1, count))[0].width > 1:  # whatever the mask, so that all fetches are alike
             return []
         each = [[substitute(index, {slot_variable(count): at}) for index in (offset, mask)] for at in range(count)]
         return [self.load_runs(Access(memory, own_offset, own_mask, 1), 1) for own_offset, own_mask in each]
