@@ -359,3 +359,16 @@ def test_register_with_prepared_weights(device):
     assert torch.equal(compiled(a, *other.arrays.values()), spec(a, other))
     with pytest.raises(pt.SpecError, match="scales has the shape"):
         op(a, other.arrays["codes"], one.scales)
+
+
+def test_preshuffled_weights_pass_gradients_on_to_the_activations():
+    x, gemm = torch.randn(5, 32, dtype=torch.bfloat16, requires_grad=True), ops.Gemm(target="gfx942")
+    w_up, w_down = (torch.randn(2, n, k, dtype=torch.bfloat16) / 4 for n, k in ((32, 32), (32, 16)))
+    ids, weights = torch.tensor([[0], [1], [1], [0], [1]]), torch.ones(5, 1)
+    for_cdna = ops.FusedMoe(target="gfx942")
+    for run, given in [
+        (lambda w: pt.torch.function(gemm)(x, w), [(w_up[0],), (gemm.prepare(w_up[0]),)]),
+        (lambda *w: pt.torch.moe(x, *w, ids, weights), [(w_up, w_down), map(for_cdna.prepare, (w_up, w_down))]),
+    ]:
+        plain, prepared = (torch.autograd.grad(run(*each).sum(), x)[0] for each in given)
+        torch.testing.assert_close(prepared, plain)

@@ -6,12 +6,13 @@ from torch import Tensor
 
 from pytile.kernel.wrappers import Wrapper
 from pytile.quantization.form import form_spelt
+from pytile.quantization.preshuffled import Preshuffled
 from pytile.quantization.quantized import Quantized
 
 
-def taken_apart(weight: Tensor | Quantized) -> tuple[Tensor, list[Tensor], str]:
+def taken_apart(weight: Tensor | Quantized | Preshuffled) -> tuple[Tensor, list[Tensor], str]:
     """torch.compile traces this. A plain weight's format is ""."""
-    if not isinstance(weight, Quantized):
+    if not isinstance(weight, (Quantized, Preshuffled)):
         return weight, [], ""
     codes, *others = weight.arrays.values()
     return codes, others, " ".join(weight.arrays) + ":" + weight.form.spelling

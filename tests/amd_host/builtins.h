@@ -59,20 +59,14 @@ static inline host::Buffer __builtin_amdgcn_make_buffer_rsrc(void* base, short s
   return {(char*)base, bytes, flags};
 }
 
-// RDNA4 checks a raw buffer's range as RDNA3 does.
-static inline char* host_locate(host::Buffer buffer, unsigned offset, unsigned scalar, int bytes) {
-  const bool is_beyond = buffer.flags == 0x31004000 && offset >= buffer.bytes && offset + scalar >= offset;
-  return is_beyond && host::running_target() == host::gfx1201 ? nullptr : host::locate(buffer, offset, scalar, bytes);
-}
-
 #define HOST_BUFFER_ACCESS(bits, ...) \
   static inline auto __builtin_amdgcn_raw_buffer_load_b##bits(host::Buffer buffer, int offset, int scalar, int) { \
     __VA_ARGS__ value = {}; \
-    if (char* at = host_locate(buffer, offset, scalar, bits / 8)) __builtin_memcpy(&value, at, bits / 8); \
+    if (char* at = host::locate(buffer, offset, scalar, bits / 8)) __builtin_memcpy(&value, at, bits / 8); \
     return value; \
   } \
   static inline void __builtin_amdgcn_raw_buffer_store_b##bits(__VA_ARGS__ value, host::Buffer buffer, int offset, int scalar, int) { \
-    if (char* at = host_locate(buffer, offset, scalar, bits / 8)) __builtin_memcpy(at, &value, bits / 8); \
+    if (char* at = host::locate(buffer, offset, scalar, bits / 8)) __builtin_memcpy(at, &value, bits / 8); \
   }
 HOST_BUFFER_ACCESS(8, unsigned char)
 HOST_BUFFER_ACCESS(16, unsigned short)

@@ -263,7 +263,6 @@ char* locate(Buffer buffer, unsigned offset, unsigned scalar_offset, int bytes) 
   if (buffer.flags != (launch.target & CDNA ? 0x00020000 : 0x31004000)) fail("a buffer has the flags %#x", buffer.flags);
   const unsigned long start = (unsigned long)offset + scalar_offset;
   if (offset >= buffer.bytes) {
-    if (launch.target == gfx1201) fail("a buffer access relies on range checking, which is unconfirmed on gfx1201");
     if (start >> 32) fail("a buffer's offsets, %u and %u, wrap round", offset, scalar_offset);
     return nullptr;
   }

@@ -24,6 +24,8 @@ from pytile.gemm.pipelines.staging import Product, assign, block_gemm
 from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.gemm.work import GemmWork, WorkItem
 
+_REGISTERS_FOR_SLICES_OF_SCALES = 8
+
 
 class _Steps:
     """A work item's steps. Between two of them, the next tile's first slice is in registers."""
@@ -115,11 +117,15 @@ class GemmPipelineCompV6(SingleRolePipeline):
         return buffers * super().estimate_lds_bytes(shape, case)
 
     def estimate_spare_registers(self, shape: TileGemmShape, case: GemmCase) -> float:
+        if case.problem.is_scaled:  # sums that are scaled have to stay in the ordinary registers
+            return super().estimate_spare_registers(shape, case) - _REGISTERS_FOR_SLICES_OF_SCALES
         in_flight = self.tiles_in_flight or 1
         two_slices = min(1, 2 * cost.slice_depth(shape, case.dtype, case.target) / shape.block_tile[2])
         return cost.spare_registers(shape, case, two_slices, 0 if _is_direct(shape, case, in_flight) else in_flight)
 
     def estimate_cycles(self, shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64] | float:
+        if case.problem.is_scaled:
+            return super().estimate_cycles(shape, case, sizes)
         return cost.cycles(shape, case, sizes)
 
     def list_refinements(self, shape: TileGemmShape, traits: TileGemmTraits) -> Iterator[Refinement]:
@@ -141,4 +147,4 @@ def _serves_unasked(case: GemmCase) -> bool:
     """A plan refuses what its tile does not divide, so under a pad of False the tile stays the first release's."""
     traits = case.traits
     has_promise = False in (traits.pad_m, traits.pad_n, traits.pad_k)
-    return case.target.vendor == "amd" and not case.problem.is_scaled and not (has_promise and case.shape is None)
+    return case.target.vendor == "amd" and not (has_promise and case.shape is None)

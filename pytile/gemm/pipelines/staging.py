@@ -51,6 +51,7 @@ class Operand:
 
     def window(self, step: lang.Index, is_whole: bool = False) -> lang.TileWindow:
         """A tile that `is_whole` lies within K, and needs no mask along it."""
+        is_whole = is_whole and not lang.is_computed(self._view)  # whose fetches must all hold the same masks
         return self._item.window_on(self._view.in_bounds(2) if is_whole else self._view, self.side, step)
 
     def lds_window(self, stage: lang.Index = 0) -> lang.TileWindow:

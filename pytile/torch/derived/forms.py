@@ -14,7 +14,7 @@ from pytile.core.errors import SpecError
 from pytile.kernel.names import ListItem, Part
 from pytile.kernel.paged import Paged
 from pytile.kernel.wrappers import Gathered, PerGroup, Wrapper, outline_of
-from pytile.quantization.form import QuantizedForm, form_spelt
+from pytile.quantization.form import SpeltForm, form_spelt
 
 # A kind, such as "tensor" or "list", and then whatever that kind needs. It holds only strings, so it can be spelt out.
 Form: TypeAlias = "tuple[str, *tuple[Form | str, ...]]"
@@ -47,7 +47,7 @@ def _form_of(name: str, value: object, flat: Flat) -> Form:
         return "per group", _form_of(name, value.array, flat)
     if isinstance(value, Paged):
         return "paged", _form_of(name, value.pages, flat), _form_of(name, value.table, flat)
-    if isinstance(value, Wrapper) and isinstance(value.form, QuantizedForm):
+    if isinstance(value, Wrapper) and isinstance(value.form, SpeltForm):
         for array in value.arrays.values():
             _form_of(name, array, flat)
         return ("quantized", *[value.form.spelling, *value.arrays])
