@@ -127,18 +127,16 @@ def print_beside_triton(targets: Sequence[str], sizes: Sequence[int], dtypes: Se
 
 def waits_in_each_round(function: Function, loop: Loop) -> bool:
     """For all its loads. A branch back to code that precedes a loop makes that look like a part of it."""
-    inside = {id(each) for each in loop.instructions}
-    positions = [at for at, each in enumerate(function.instructions) if id(each) in inside]
-    span = range(positions[0], positions[-1] + 1)
-    for start in positions:
-        if Loop([function.instructions[start]]).waits_for_all_loads:
-            reached, frontier = set(), {start}
-            while frontier:
-                frontier = {after for at in frontier for after in function.successors[at] if after in span} - reached
-                reached |= frontier
-            if start in reached:
-                return True
-    return False
+    inside = {id(each) for each in loop.instructions if each.name.startswith(KINDS["matrix"])}
+    products = [at for at, each in enumerate(function.instructions) if id(each) in inside]
+    ways_back = [
+        (to, at)
+        for at, each in enumerate(function.successors)
+        for to in each
+        if to <= products[0] and at > products[-1]
+    ]
+    start, end = max(ways_back)
+    return Loop(function.instructions[start : end + 1]).waits_for_all_loads
 
 
 def list_faults(plan: pt.Plan, compiler: str) -> Iterator[str]:

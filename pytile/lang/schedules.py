@@ -7,6 +7,7 @@ starts the copies of a later step at the place in the body that `refill_position
 import abc
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from pytile.core.index import Index, as_index
 from pytile.ir import ops
@@ -174,6 +175,11 @@ class BarrierSchedule(Schedule):
         """The next round's barrier gives the stage up."""
 
 
+class _LookedUp(NamedTuple):
+    window: TileWindow
+    held_back: list[ops.Op]
+
+
 class StaggeredSchedule(BarrierSchedule):
     """For AMD, whose loads finish in order. Each window is loaded again as soon as it is written, so the wait for the
     next window leaves those loads in flight. The numbers of gathered rows are loaded as the round starts.
@@ -187,7 +193,7 @@ class StaggeredSchedule(BarrierSchedule):
         self._branch = open_scope(ops.If, as_index(self._count > 0, "a condition"))
         self._fetch(0)
         for step in range(self._ahead):
-            self._fill_from(step, self._sources_to_fetch(step + 1))
+            self._fill_from(step, self._look_up(step + 1))
 
     def _copy(self, step: Index) -> None:
         """A wait counts only the copies that stand in no branch, so past the end it copies the last step again."""
@@ -205,13 +211,25 @@ class StaggeredSchedule(BarrierSchedule):
         kernel().scopes[-1].body.append(branch)
         super().finish()
 
-    def _fill_from(self, step: Index, following: Sources) -> None:
+    def _look_up(self, step: Index) -> dict[Staging, _LookedUp]:
+        """Only the loads stay here. What uses them would wait, so it is held back until the window is loaded."""
+        found, sources, body = {}, self._sources_to_fetch(step), kernel().scopes[-1].body
+        for staging in self._fetched:
+            first = len(body)
+            window = staging.with_rows_looked_up(sources[staging])
+            end = max((at + 1 for at in range(first, len(body)) if isinstance(body[at], ops.Load)), default=len(body))
+            found[staging] = _LookedUp(window, body[end:])
+            del body[end:]
+        return found
+
+    def _fill_from(self, step: Index, following: dict[Staging, _LookedUp]) -> None:
         self._copy(step)
         for number, (staging, registers) in enumerate(self._fetched.items()):
             if number:
                 schedule_hint("sched_barrier", [0])
             staging.write(step % self._stages, registers)
-            staging.load(registers, following[staging])
+            kernel().scopes[-1].body.extend(following[staging].held_back)
+            staging.load(registers, following[staging].window)
 
     def refill_position(self, ops_of_round: Sequence[ops.Op], body_start: int) -> int:
         """RDNA has too few registers for a product's operands to wait behind the barrier."""
@@ -221,7 +239,7 @@ class StaggeredSchedule(BarrierSchedule):
                 at += 1
         return at
 
-    def _refill_from(self, step: Index, following: Sources) -> None:
+    def _refill_from(self, step: Index, following: dict[Staging, _LookedUp]) -> None:
         if kernel().target.warp_size == 32:
             schedule_hint("sched_barrier", [0])
         self._free_lone_stage()
@@ -229,9 +247,7 @@ class StaggeredSchedule(BarrierSchedule):
 
     def prepare_refill(self, step: Index) -> Callable[[], None]:
         filled = step + self._ahead
-        sources = self._sources_to_fetch(filled + 1)
-        following = {staging: staging.with_rows_looked_up(sources[staging]) for staging in self._fetched}
-        return functools.partial(self._refill_from, filled, following)
+        return functools.partial(self._refill_from, filled, self._look_up(filled + 1))
 
 
 class BulkSchedule(Schedule):
