@@ -52,14 +52,11 @@ def list_product_loops(function: Function) -> Iterator[Loop]:
         yield loop
         found = {id(each) for each in loop.instructions if each.name.startswith(KINDS["matrix"])}
         rest = [attrs.evolve(each, name="s_nop") if id(each) in found else each for each in function.instructions]
-        # With its products goes every way back over them, or an outer loop would pass for the next inner one.
-        first = next(at for at, each in enumerate(function.instructions) if id(each) in found)
-        successors = [[to for to in each if not to <= first < at] for at, each in enumerate(function.successors)]
-        function = Function(rest, successors)
+        function = attrs.evolve(function, instructions=rest)
 
 
 def count_unmasked(function: Function, scores_of_a_wave: int) -> float:
-    loop = min(list_product_loops(function), key=lambda loop: (-loop.counts["matrix"], loop.others))
+    loop = min(list_product_loops(function), key=lambda loop: loop.others)
     return loop.others * SCORES / scores_of_a_wave
 
 
@@ -125,26 +122,12 @@ def print_beside_triton(targets: Sequence[str], sizes: Sequence[int], dtypes: Se
 # ---- Faults ----
 
 
-def waits_in_each_round(function: Function, loop: Loop) -> bool:
-    """For all its loads. A branch back to code that precedes a loop makes that look like a part of it."""
-    inside = {id(each) for each in loop.instructions if each.name.startswith(KINDS["matrix"])}
-    products = [at for at, each in enumerate(function.instructions) if id(each) in inside]
-    ways_back = [
-        (to, at)
-        for at, each in enumerate(function.successors)
-        for to in each
-        if to <= products[0] and at > products[-1]
-    ]
-    start, end = max(ways_back)
-    return Loop(function.instructions[start : end + 1]).waits_for_all_loads
-
-
 def list_faults(plan: pt.Plan, compiler: str) -> Iterator[str]:
     with compiling_with(compiler):
         compiled, findings = plan.compile(), plan.explain().findings
     yield from (f"{each.cause} at {each.line}" for each in findings if each.cause in ("spill", "bank conflict"))
     for name, function in read_functions(compiled.assembly).items():
-        if any(waits_in_each_round(function, loop) for loop in list_product_loops(function)):
+        if any(loop.waits_for_all_loads for loop in list_product_loops(function)):
             yield f"{name} waits for all its loads"
 
 
