@@ -102,6 +102,8 @@ def test_cupy_on_its_current_stream(torch):
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_jax_in_and_out(platform):
     jax = pytest.importorskip("jax")
+    if platform == "gpu" and jax.default_backend() == "cpu":
+        pytest.skip("needs a JAX for the GPU")
     a, b = (jax.device_put(x.astype(BF16), jax.devices(platform)[0]) for x in (A, B))
     gemm = COMP_V3.replace(split_k=2)
     results = [gemm(a * scale, b) for scale in (1, 2, 4, 8)]  # the operands are dropped at once
