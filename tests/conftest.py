@@ -2,10 +2,10 @@ import argparse
 import collections
 import functools
 import gc
+import importlib.util
 import json
 import os
 import re
-import sys
 import zlib
 from pathlib import Path
 
@@ -74,9 +74,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def tensors_on_the_gpu():
+def tensors_on_the_gpu(request):
     """Where pytile has a GPU that PyTorch cannot use, a test is skipped when it first asks PyTorch for it."""
-    torch = sys.modules.get("torch")
+    has_gpu_tests = any(item.get_closest_marker("gpu") for item in request.session.items)
+    torch = importlib.import_module("torch") if has_gpu_tests and importlib.util.find_spec("torch") else None
     with pytest.MonkeyPatch.context() as patch:
         if torch and not torch.backends.cuda.is_built():
             patch.setattr(torch.cuda, "_lazy_init", functools.partial(pytest.skip, "needs a PyTorch for the GPU"))
