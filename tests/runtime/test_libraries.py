@@ -130,6 +130,8 @@ def test_jax_is_given_a_stream_whenever_a_gpus_array_is_looked_at(monkeypatch, d
 @pytest.mark.gpu
 def test_a_jax_call_returns_while_its_operand_is_still_being_computed():
     jax = pytest.importorskip("jax")
+    if jax.default_backend() == "cpu":
+        pytest.skip("needs a JAX for the GPU")
 
     @jax.jit
     def slowly(x, identity):
