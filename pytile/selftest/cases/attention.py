@@ -31,7 +31,7 @@ def _large_tiles(dtype: DType, size: int, causal: bool, inputs: Inputs) -> Call:
 
 def _backward(dtype: DType, size: int, causal: bool, atomic: bool, inputs: Inputs) -> Call:
     forward, (q, k, v) = ops.FmhaForward(causal=causal), _operands(inputs, dtype, size)
-    lse = np.empty(q.shape[:-1], F32)
+    lse = np.full(q.shape[:-1], np.nan, F32)
     o = forward(q, k, v, lse=lse, mode="gpu")  # so this case checks `lse` too
     return Call.of(forward.backward(atomic=atomic), q, k, v, o, lse, inputs.normal(dtype, *o.shape)).rounding_to(dtype)
 
