@@ -68,6 +68,7 @@ _SPELLINGS = {
         name: f"pt_{name}({{0}})"
         for name in ("abs", "exp2", "log2", "sqrt", "reciprocal", "floor", "rint", "sin", "cos")
     },
+    "fmax": "pt_fmax({0}, {1})",
     "max_of_many": "pt_max_of_many({})",
     "min_of_many": "pt_min_of_many({})",
     "unpack_float4": "pt_unpack_float4_to_float32(pt_word({0}, {1}), {2})[{3}]",

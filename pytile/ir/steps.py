@@ -19,6 +19,7 @@ FUNCTIONS = (
     *("exp2", "log2", "sqrt", "reciprocal", "floor", "rint", "round_to_tf32", "sin", "cos"),
     *("max_of_many", "min_of_many"),  # of any number of fp32 operands; a pass makes them
     "settle",  # as "copy", but the compiler moves no arithmetic across it; a pass makes it
+    "fmax",  # of two fp32 numbers; the other if one is NaN
     "unpack",  # of a wider element and a position in it, counted from the lowest bits
     "unpack_float4",  # as "unpack" to a 4-bit float, which is then widened; a pass makes it
     "pack",  # of all the narrower elements, the lowest bits first

@@ -96,6 +96,18 @@ def rint(x: Tile) -> Tile:
     return arithmetic("rint", x)
 
 
+@overload
+def fmax(a: Tile, b: Tile | float) -> Tile: ...
+@overload
+def fmax(a: np.ndarray, b: np.ndarray | float) -> np.ndarray: ...
+def fmax(a: Tile | np.ndarray, b: Tile | np.ndarray | float) -> Tile | np.ndarray:
+    """The larger of two, in fp32. Unlike `maximum` it passes over a NaN, which is quicker on AMD before gfx950."""
+    if not isinstance(a, Tile | Expr) and not isinstance(b, Tile | Expr):
+        return np.fmax(np.asarray(a, np.float64), np.asarray(b, np.float64))
+    assert not isinstance(a, np.ndarray) and not isinstance(b, np.ndarray)
+    return arithmetic("fmax", with_dtype(a, F32), with_dtype(b, F32))
+
+
 @_defined_by(lambda x: rounded_to_tf32(x.astype(F32)).astype(F64))
 def round_to_tf32(x: Tile) -> Tile:
     """The nearest fp32 that has only tf32's 10 bits of mantissa, ties to even."""

@@ -64,15 +64,12 @@ def includes(family: Family, other: Family) -> bool:
 #   "counted_waits"          a wait for copies counts instructions, at most 63, and not groups
 #   "warp_copy"              an asynchronous copy takes one LDS address for the warp, and reads through a buffer
 #   "barrier_orders_global"  every barrier orders global memory too
-#   "transposed_lds_reads"   a load of 8 or 16 bits from LDS may run across the layout's rows
 #   "float8_conversions"     AMD's instructions convert pairs of the 8-bit floats that the matrix instructions take
 #   "bfloat16_conversions"   one of them rounds a pair to bfloat16
 #   "scaled_conversions"     others convert 4-bit floats, and widen 4-bit and 8-bit floats straight to 16 bits
-#   "nan_maximum"            AMD's maximum and minimum have a form that gives NaN if an operand is NaN
 #   "row_xmask"              a lane reads any lane ^ n of its 16 as an operand, and the other 16 by one instruction
 #   "lane_swaps"             one instruction trades groups of 16 or 32 lanes between two registers
 #   "packed_atomics"         one instruction adds a pair of 16-bit floats to global memory
-#   "transposed_loads"       a load of 8 or 16 bits from global memory may run across the array's rows
 _AMD = frozenset({"scalar_registers", "counted_waits"})
 _CDNA = _AMD | {"buffer", "async_copy", "warp_copy"}
 # CDNA2 has atomic adds of floats too, but they are unconfirmed.

@@ -98,12 +98,17 @@ class Target:
         """Whether the source may use a feature.
 
         They are "buffer" (range-checked loads), "async_copy", "ldmatrix", "stmatrix", "tma" (and with it mbarriers,
-        roles and clusters), "wgmma" and "tf32" (matrix instructions of that precision).
+        roles and clusters), "wgmma", "tf32" (matrix instructions of that precision), "transposed_lds_reads" and
+        "transposed_loads" (AMD's, from LDS and from global memory), and "nan_maximum" (`lang.maximum` is one
+        instruction on AMD).
         """
         return self.family.has(feature)
 
     def matrix_shapes(self, dtype: DTypeLike, precision: str = "exact") -> tuple[tuple[int, int, int], ...]:
-        """(m, n, k) of each of one warp's matrix instructions for operands of a dtype, the preferred one first."""
+        """(m, n, k) of each of one warp's matrix instructions for operands of a dtype, the preferred one first.
+
+        `precision` is "exact", "tf32", or "microscaled" for those that `lang.MicroscaledGemm` takes.
+        """
         return tuple(instruction.shape for instruction in instructions(self, as_dtype(dtype), precision))
 
     def registers_per_thread(self, warps: int) -> int:

@@ -51,6 +51,13 @@ def test_a_function_traced_and_on_arrays(where, name):
         np.testing.assert_allclose(getattr(lang, name)(X.astype(float)), expected, rtol=1e-8, atol=1e-10)
 
 
+@on("gfx942", "host:gfx942")
+def test_fmax_passes_over_nan(where):
+    x, expected = np.array([np.nan, -1, 3, np.inf], F32), [0.5, 0.5, 3, np.inf]
+    assert elementwise(where, lambda x: lang.fmax(x, 0.5), x).tolist() == expected
+    assert lang.fmax(x, 0.5).tolist() == expected
+
+
 @on("gfx942")
 def test_integers_divide_as_in_python(where):
     x = np.array([-7, 7, -8, 0], np.int32)

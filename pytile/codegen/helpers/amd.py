@@ -157,6 +157,12 @@ PT_DEVICE double pt_sqrt(double x) { return __builtin_sqrt(x); }
 """,
     ),
     Helper(
+        names=["pt_fmax"],
+        text="""
+PT_DEVICE float pt_fmax(float a, float b) { return __builtin_fmaxf(a, b); }
+""",
+    ),
+    Helper(
         names=["pt_fma"],
         text="""
 PT_DEVICE float pt_fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

@@ -166,6 +166,12 @@ PT_DEVICE double pt_sqrt(double x) { return sqrt(x); }
 """,
     ),
     Helper(
+        names=["pt_fmax"],
+        text="""
+PT_DEVICE float pt_fmax(float a, float b) { return fmaxf(a, b); }
+""",
+    ),
+    Helper(
         names=["pt_fma"],
         text="""
 PT_DEVICE float pt_fma(float a, float b, float c) { return fmaf(a, b, c); }

@@ -132,21 +132,11 @@ class LanewiseSoftmax(OnlineSoftmax):
         """It starts from the least float, and so is never -inf."""
         return largest
 
-    def _extreme(self, op: str, tile: lang.Tile) -> lang.Tile:
-        """An instruction takes the "max" or the "min" of three, which chains use in full, and a tree does not."""
-        runs = lang.split(tile, tile.shape[1] // (4 * self._lanes), axis=1)
-        return lang.reduce(functools.reduce(lang.maximum if op == "max" else lang.minimum, runs), op, 1, keepdims=True)
-
     def _largest(self, scores: lang.Tile) -> lang.Tile:
-        """Before gfx950, comparing the bits is quicker than a maximum that keeps NaN. A NaN spoils its row anyway.
-
-        Floats with no sign are ordered as their bits are. If all have one, the largest has the least bits.
-        """
-        if lang.target().has("nan_maximum"):
-            return self._extreme("max", scores)
-        if_any_positive = self._extreme("max", lang.bitcast(scores, "int32"))
-        if_all_negative = lang.bitcast(self._extreme("min", lang.bitcast(scores, "uint32")), "int32")
-        return lang.bitcast(lang.where(if_any_positive >= 0, if_any_positive, if_all_negative), "float32")
+        """An instruction takes the largest of three, which chains use in full. A NaN spoils its row anyway."""
+        larger = lang.maximum if lang.target().has("nan_maximum") else lang.fmax
+        runs = lang.split(scores, scores.shape[1] // (4 * self._lanes), axis=1)
+        return super()._largest(functools.reduce(larger, runs))
 
     def _summed(self, powers: lang.Tile) -> lang.Tile:
         rows = powers.shape[0]

@@ -38,6 +38,7 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "mod": np.remainder,
     "max": np.maximum,
     "min": np.minimum,
+    "fmax": np.fmax,
     "max_of_many": lambda *numbers: functools.reduce(np.maximum, numbers),
     "min_of_many": lambda *numbers: functools.reduce(np.minimum, numbers),
     "lt": np.less,
