@@ -66,7 +66,7 @@ def test_a_plan_from_a_contiguous_a_takes_any_strides_and_sizes(where, gemm):
 @on("host:gfx942", "sm_90")
 @pytest.mark.parametrize("shape", [(40,), (9, 7, 40), (9, 7, 1), (7, 40), (9, 1, 40), (7, 1)], ids=str)
 def test_an_epilogues_array_keeps_its_place(where, shape):
-    gemm, d = COMP_V3 if where.is_host else WARP_SPECIALIZED, normal(*shape)
+    gemm, d = WARP_SPECIALIZED if where.has("wgmma") else COMP_V3, normal(*shape)
     c, slack = product(A, B)
     assert_close(where(gemm.replace(epilogue=lambda c, d: c + d), A, B, d=d), c + d, slack + fp32_steps(c, d))
 

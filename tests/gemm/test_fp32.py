@@ -6,7 +6,7 @@ import pytest
 import pytile as pt
 from pytile import lang
 from pytile.ops import BatchedContraction, ConvBackwardData, ConvBackwardWeight, ConvForward, Gemm, GroupedGemm
-from pytile.targets import TARGETS
+from pytile.targets import TARGETS, get_target
 from pytile.tuning import records
 from pytile.tuning.checking import Check
 from tests.support import (
@@ -48,7 +48,16 @@ def multistage(precision, tile=(64, 32, 16), stages=3, **fields):
     return Gemm(shape=shape, pipeline=pt.GemmPipelineMultistage(stages), precision=precision, **fields)
 
 
+def require_support(where, spec):
+    """The GPU may lack tf32, or have matrix units for fp32 in place of the outer products."""
+    if spec.precision == "tf32":
+        where.require("tf32")
+    elif spec.shape and spec.shape.warp_tile[2] == 1 and get_target(where.target).warp_size == 64:
+        pytest.skip(f"{where.target} multiplies fp32 by MFMA")
+
+
 def check(where, spec, a, b, order="C"):
+    require_support(where, spec)
     out = among_sentinels(a.shape[0], b.shape[1], dtype=F32, order=order)
     where(spec, a, b, out=out)
     assert_product(out, *as_multiplied(spec.precision, a, b))
@@ -97,6 +106,7 @@ def test_k_of_every_number_of_tiles_around_the_stages(where, stages, pad_k):
 )
 def test_every_schedule_with_an_epilogue(where, fields):
     gemm = multistage("exact", epilogue=lambda c, bias, residual: lang.relu(c + bias) + residual, **fields)
+    require_support(where, gemm)
     m = 64 * where.compute_units + 8
     (a, b), bias, residual = operands(m, 40, 88, F32), normal(40, dtype=F32), among_nan(normal(m, 40, dtype=F32))
     c, slack = product(a, b)
@@ -234,6 +244,9 @@ def test_convolutions(where, precision, pipeline, order, operator):
         ConvBackwardWeight: ((x, y), {"weight_shape": w.shape}),
     }[operator]
     conv = operator(padding=1, pipeline=pipeline(), precision=precision)
+    require_support(where, conv)
+    if pipeline is pt.GemmPipelineWarpSpecialized:
+        where.require("wgmma")
     first, second = as_multiplied(precision, *arrays)
     expected, size = (
         conv.reference(p.astype(F32), q.astype(F32), **keywords)

@@ -6,7 +6,7 @@ import pytest
 import pytile as pt
 from pytile import epilogue as ep
 from pytile.ops import Gemm, GroupedGemm
-from tests.gemm.formats import check, example_pipeline, gated, quantized, swiglu, weight
+from tests.gemm.formats import check, example_pipeline, gated, quantized, skip_without_float8, swiglu, weight
 from tests.support import (
     BF16,
     F16,
@@ -93,6 +93,7 @@ def test_a_quantized_weight_whose_blocks_straddle_the_halves(where, pairing):
 
 @amd_and_hopper
 def test_block_fp8(where):
+    skip_without_float8(where, "fp8")
     a, of_a = quantized("fp8", 40, 256, block=(1, 128), target=where.target)
     b, of_b = weight("fp8", 256, 2 * 144, 128, columns=128, target=where.target)
     sums, slack = product(of_a, of_b)

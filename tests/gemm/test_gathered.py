@@ -193,6 +193,7 @@ def check_experts(where, gemm, name, ends, m, n, k, run=None):
 @amd_and_hopper
 @pytest.mark.parametrize("name", [None, "uint4", "fp8"])
 def test_experts(where, name):
+    skip_without_float8(where, name)
     check_experts(where, GroupedGemm(), name, [10, 10, 77, 95], 100, 144, 160, where.crowded)
 
 

@@ -88,8 +88,8 @@ def test_a_share_of_one_drops_everything(where):
 @pytest.mark.gpu
 def test_a_graph_follows_the_seed_in_its_array():
     torch = pytest.importorskip("torch")
-    spec, graph = DROPPING.replace(), torch.cuda.CUDAGraph()
     arrays, seed = [torch.from_numpy(x).cuda() for x in probe(64, 64, 2, 2)], torch.tensor([0], device="cuda")
+    spec, graph = DROPPING.replace(), torch.cuda.CUDAGraph()
     out = spec(*arrays, seed=seed)
     with torch.cuda.graph(graph):
         spec(*arrays, seed=seed, out=out)
