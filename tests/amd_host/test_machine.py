@@ -14,7 +14,6 @@ from tests.amd_host.kernels import through_lds
 from tests.support import COMP_V3, F32, Where, normal, operands
 
 _PRELUDE = """
-PT_LDS char pt_lds_bytes[];
 #define lds ((int*)pt_lds_bytes)
 #define thread int(__builtin_amdgcn_workitem_id_x())
 #define flags (out[0] == 1201 ? 0x31004000 : 0x00020000)

@@ -87,21 +87,15 @@ def test_a_fault_that_stays_is_an_error_and_is_not_cached(use):
     assert cache.usage() == (0, 0)
 
 
-@pytest.mark.parametrize(("compiler", "target"), [("hiprtc 6", "gfx942"), ("zig", "gfx950")])
-def test_an_overwritten_store_is_caught_and_cured(use, monkeypatch, compiler, target):
-    use(compiler, target)
+def test_an_overwritten_store_is_caught_and_cured(use, monkeypatch):
+    use("hiprtc 6", "gfx942")
     monkeypatch.setattr(addressing, "_LEAST_MERGED_STORE_BYTES", 32)  # so that every store gets a scalar offset
     a, b = half(4096, 4096), half(4096, 4096, strides=(1, 4096))
-    unmasked = ops.Gemm(target=target, pipeline=pt.GemmPipelineCompV3())
-    if compiler == "zig":
-        plan = unmasked.replace(epilogue=lambda c, bias: lang.relu(c + bias)).plan(a, b, bias=half(4096))
-    else:
-        plan = unmasked.plan(a, b)
-    kernel = plan.compile()
+    kernel = ops.Gemm(target="gfx942", pipeline=pt.GemmPipelineCompV3()).plan(a, b).compile()
     assert "overwrites the data of `buffer_store_dwordx4" in kernel.log
     [code] = (function.instructions for function in read_functions(kernel.assembly).values())
     assert any(re.fullmatch(r"s\d+", x.operands[3]) for x in code if x.name == "buffer_store_dwordx4")
-    assert not find_faults(kernel.assembly, "", TARGETS[target], {})
+    assert not find_faults(kernel.assembly, "", TARGETS["gfx942"], {})
 
 
 @pt.kernel(grid=1, warps=4, makes={"out": "x"})

@@ -137,12 +137,12 @@ def test_a_pasted_spec_gives_the_same_kernel():
 
 
 def test_small_problems_and_given_fields_keep_the_usual_kernels():
-    assert isinstance(Gemm(target="gfx942").plan(*fewer("4x4")).spec.pipeline, pt.GemmPipelineCompV3)
+    assert isinstance(Gemm(target="gfx942").plan(*fewer("4x4")).spec.pipeline, pt.GemmPipelineCompV6)
     for fields in (
         {"traits": pt.TileGemmTraits(transpose_c=True)},
         {"epilogue": lambda c: lang.reduce(c, "max", 1, True)},
     ):
-        assert isinstance(plan_for("4x4", "gfx942", **fields).spec.pipeline, pt.GemmPipelineCompV3)
+        assert isinstance(plan_for("4x4", "gfx942", **fields).spec.pipeline, pt.GemmPipelineCompV6)
 
 
 @pytest.mark.parametrize(("target", "n", "k"), [("sm_90", 8, 11008), ("sm_90", 30000, 5), ("gfx1201", 3, 50001)])

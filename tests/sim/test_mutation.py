@@ -26,12 +26,15 @@ CHAINS = {
     "Default2D": ep.Default2DEpilogue(lambda c, d: c + d),
 }
 SHAPES = [pt.TileGemmShape((128, 128, 32), (2, 2, 1), (32, 32, 16)), pt.TileGemmShape((64, 128, 32), (4, 1, 1))]
+# With A alone in LDS, only so deep a tile reaches the part of it that the epilogue reads last.
+DEEP_SHAPE = pt.TileGemmShape((128, 128, 128), (2, 2, 1), (32, 32, 16))
 OPTIONS = pt.SimulationOptions(compute_units=1)
 
 
 def specs(pipeline, chain, persistent):
     traits = pt.TileGemmTraits(pad_m=True, pad_n=True, pad_k=True, persistent=persistent)
-    for target, shape in itertools.product(["gfx942", "sm_90"], SHAPES):
+    shapes = [DEEP_SHAPE] if isinstance(pipeline, pt.GemmPipelinePreshuffle) and persistent else SHAPES
+    for target, shape in itertools.product(["gfx942", "sm_90"], shapes):
         yield Gemm(shape=shape, pipeline=pipeline, epilogue=chain, traits=traits, target=target)
 
 
