@@ -36,16 +36,21 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """
 
 
+def skip_if_not_listed():
+    if find_device().target.vendor == "amd" and not os.path.exists("/dev/kfd"):
+        pytest.skip("Linux does not list this GPU, as under an emulator")
+
+
 @pytest.mark.gpu
 def test_on_a_real_gpu_a_child_launches_what_its_parent_simulated():
+    skip_if_not_listed()
     card = f"{find_device().target.name} {find_device().compute_units}"
     assert python("-c", SIMULATE_THEN_FORK, "launch").strip() == f"{card} | {card}"
 
 
 @pytest.mark.gpu
 def test_a_real_gpu_is_listed_as_its_driver_describes_it():
-    if find_device().target.vendor == "amd" and not os.path.exists("/dev/kfd"):
-        pytest.skip("Linux does not list this GPU, as under an emulator")
+    skip_if_not_listed()
     try:
         card = inventory._amd_card() or inventory._nvidia_card()
     except inventory._Undecided:
