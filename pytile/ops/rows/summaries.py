@@ -89,6 +89,9 @@ def moments_of(piece: Piece, x: Reader, g: Reader | None) -> Question:
         count = piece.count()
         share = lang.reciprocal(lang.maximum(count, 1.0))
         centre = _row_sums(piece, lambda chunk: [x(chunk)])[0] * share
+        if lang.target().vendor == "amd":
+            # Changes no value. LLVM would else fuse that product into `x - centre`, unrounded, unlike the one returned.
+            centre = lang.where(count > 0, centre, 0.0)
 
         def terms(chunk: Piece) -> list[lang.Tile]:
             near = chunk.padded_with(0.0, x(chunk) - centre)
