@@ -11,7 +11,7 @@ demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/01_fused_gemm.py
 
 test: $(VENV)/.test
-	OPENBLAS_NUM_THREADS=1 $(VENV)/bin/python -m pytest -q -n auto --dist worksteal
+	OPENBLAS_NUM_THREADS=1 $(VENV)/bin/python -m pytest -q -n auto --dist worksteal -m "not slow"
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .

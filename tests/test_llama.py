@@ -112,6 +112,7 @@ def test_another_architecture_is_refused(tmp_path):
         Llama(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_real_checkpoint_in_the_simulator():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

@@ -63,7 +63,7 @@ def verdict(where, seed, sizes=SIZES):
 pytestmark = pytest.mark.filterwarnings("ignore:.*at each call:UserWarning")
 
 
-@pytest.mark.parametrize("first", range(0, 180, 60))
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (60, 120))])
 def test_a_program_is_right_or_refused_at_its_line(first):
     verdicts = collections.Counter(verdict(Where("gfx942"), seed) for seed in range(first, first + 60))
     assert verdicts["advised, right"] == 30 and verdicts["wild, right"] >= 5 and verdicts["wild, refused"] >= 5

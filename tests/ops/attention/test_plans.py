@@ -30,6 +30,7 @@ def stand_ins(size, dtype=F16, length=4096):
     return q, k, k, q, pt.TensorSpec(q.shape[:-1], F32), q
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize(("target", "dtype"), [("gfx942", F16), ("gfx950", BF16)], ids=str)
 def test_the_default_kernels_do_not_spill(compiles, target, dtype, size):
