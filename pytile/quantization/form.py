@@ -23,7 +23,7 @@ from pytile.runtime.arrays import ArrayLayout
 _by_spelling: dict[str, "SpeltForm"] = {}
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)  # PyTorch 2.6's compiler cannot read an inherited slot
 class SpeltForm(Form):
     """A weight's form, with a string that stands for it in PyTorch's ops, which take only plain values."""
 
