@@ -17,12 +17,12 @@ from pytile.gemm.shape import TileGemmShape, TileGemmTraits
 from pytile.targets import Target
 
 _MOST_SLICE_REGISTERS = 32
-_REGISTERS_OF_A_KIND = 256  # CDNA has so many for accumulators, and as many for the rest
+REGISTERS_OF_A_KIND = 256  # CDNA has so many for accumulators, and as many for the rest
 _OTHER_REGISTERS = 56
 _COPY_BYTES = 16
-_SIMDS = 4
+SIMDS = 4
 
-_CACHE_GAIN = 4  # a compute unit fetches so many times its share of the memory's bandwidth
+CACHE_GAIN = 4  # a compute unit fetches so many times its share of the memory's bandwidth
 _UNHIDDEN_LDS_SHARE = 0.5
 _CYCLES_OF_A_STEP = 100
 
@@ -64,7 +64,7 @@ def spare_registers(shape: TileGemmShape, case: GemmCase, fragment_tiles: float,
     accumulator, others = single_role_cost.count_registers(shape, case, fragment_tiles, fetched_tiles)
     others += _OTHER_REGISTERS
     spare = single_role_cost.allowed_registers(shape, case) - accumulator - others
-    return min(spare, _REGISTERS_OF_A_KIND - others, _REGISTERS_OF_A_KIND - accumulator)
+    return min(spare, REGISTERS_OF_A_KIND - others, REGISTERS_OF_A_KIND - accumulator)
 
 
 def _multiplying_cycles(shape: TileGemmShape, case: GemmCase) -> float:
@@ -73,7 +73,13 @@ def _multiplying_cycles(shape: TileGemmShape, case: GemmCase) -> float:
     card = case.target.card
     own, usual = case.target.matrix_shapes(case.dtype, case.precision)[0], case.target.matrix_shapes("float16")[0]
     operations_of_a_cycle = card.matrix_rate / (card.clock * card.compute_units) * own[2] / usual[2]
-    return 2 * m * n * k / operations_of_a_cycle * _SIMDS / min(_SIMDS, shape.num_warps)
+    return 2 * m * n * k / operations_of_a_cycle * SIMDS / min(SIMDS, shape.num_warps)
+
+
+def effective_waves(shape: TileGemmShape, sizes: GemmSizes) -> NDArray[np.float64]:
+    """A last wave that leaves compute units idle leaves their power and bandwidth to the others."""
+    items = sizes.count_tiles(shape) * sizes.split_k
+    return np.maximum(1, (sizes.count_waves(shape) + items / sizes.compute_units) / 2)
 
 
 def cycles(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
@@ -81,20 +87,18 @@ def cycles(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np
     warps_m, warps_n = single_role_cost.warps_along(shape)
     k_bytes = k * case.dtype.itemsize
     card = case.target.card
-    issuing = min(_SIMDS, shape.num_warps)  # warps of one SIMD take turns
+    issuing = min(SIMDS, shape.num_warps)  # warps of one SIMD take turns
     memory_bytes_of_a_cycle = card.memory_bandwidth / card.clock
 
     # 1. These cards are limited by their power, so moving data slows the products even where it overlaps with them.
     # Adding it up gives the largest tile 60% of an MI325X's peak, which is what the best kernels are reported to reach.
     in_lds = (m * (1 + warps_n) + n * (1 + warps_m)) * k_bytes / (4 * case.target.lds_banks)
-    fetching = (m + n) * k_bytes * card.compute_units / (_CACHE_GAIN * memory_bytes_of_a_cycle)
+    fetching = (m + n) * k_bytes * card.compute_units / (CACHE_GAIN * memory_bytes_of_a_cycle)
     step = _multiplying_cycles(shape, case) + _UNHIDDEN_LDS_SHARE * in_lds + fetching
     step += single_role_cost.load_cycles(shape, case, issuing) + _CYCLES_OF_A_STEP
 
-    # 2. A last wave that leaves compute units idle leaves their power and bandwidth to the others.
-    items = sizes.count_tiles(shape) * sizes.split_k
-    waves = np.maximum(1, (sizes.count_waves(shape) + items / sizes.compute_units) / 2)
-    computing = waves * single_role_cost.item_cycles(shape, case, sizes, step, issuing)
+    # 2. The work items run in waves.
+    computing = effective_waves(shape, sizes) * single_role_cost.item_cycles(shape, case, sizes, step, issuing)
 
     # 3. Nothing is left to hide the writing of a split's partial sums, of 4 bytes each.
     results = sizes.m * (sizes.batch * sizes.n)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines import single_role_cost
+from pytile.gemm.pipelines.comp_v6_cost import CACHE_GAIN, REGISTERS_OF_A_KIND, SIMDS, effective_waves
 from pytile.gemm.pipelines.preshuffle_parts import (
     BAND,
     BLOCK,
@@ -32,16 +33,13 @@ _COLUMNS_AND_WARPS = ((256, (2, 4)), (256, (1, 8)), (128, (2, 4)), (128, (1, 8))
 _LARGER_SIDE = 32  # of an MFMA
 _LARGEST_TILE, _ITS_WARPS = (256, 256), (1, 4)  # whose sums fill the accumulation registers
 _VECTORS_OF_A_STEP = (2, 1)  # that a lane loads from each band of B
-_SIMDS = 4
 
-_CACHE_GAIN = 4  # a compute unit fetches so many times its share of the memory's bandwidth
 _UNHIDDEN_SHARE = 0.5  # of the cycles of LDS, and of vector instructions
 _CYCLES_OF_A_VECTOR_INSTRUCTION = 4
 _INSTRUCTIONS_FOR_A_CODE = 2
 _CYCLES_OF_A_STEP = 100
 
 # Registers of a thread.
-_REGISTERS_OF_A_KIND = 256  # CDNA has so many for accumulators, and as many for the rest
 _REGISTERS_OF_AN_EPILOGUE_ARRAY = 24
 _REGISTERS_FOR_EXPONENTS = 40
 _REGISTERS_FOR_SCALING = 20
@@ -175,9 +173,9 @@ def spare_registers(shape: TileGemmShape, case: GemmCase) -> float:
     others = max(others, _REGISTERS_OF_AN_EPILOGUE_ARRAY * (2 + len(problem.arrays) + len(problem.wide_arrays)))
     others += _OTHER_REGISTERS
     spare = single_role_cost.allowed_registers(shape, case) - accumulator - others
-    if scales_sums and single_role_cost.allowed_registers(shape, case) > _REGISTERS_OF_A_KIND:
+    if scales_sums and single_role_cost.allowed_registers(shape, case) > REGISTERS_OF_A_KIND:
         return -1
-    return min(spare, _REGISTERS_OF_A_KIND - others)
+    return min(spare, REGISTERS_OF_A_KIND - others)
 
 
 def _multiplying_cycles(shape: TileGemmShape, case: GemmCase, element: _Bytes) -> float:
@@ -187,7 +185,7 @@ def _multiplying_cycles(shape: TileGemmShape, case: GemmCase, element: _Bytes) -
     if is_microscaled(case.problem, shape, case.target):
         gain = 2 / max(element.a, element.multiplied)
     operations_of_a_cycle = gain * card.matrix_rate / (card.clock * card.compute_units)
-    return 2 * math.prod(shape.block_tile) / operations_of_a_cycle * _SIMDS / min(_SIMDS, shape.num_warps)
+    return 2 * math.prod(shape.block_tile) / operations_of_a_cycle * SIMDS / min(SIMDS, shape.num_warps)
 
 
 def cycles(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np.float64]:
@@ -195,7 +193,7 @@ def cycles(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np
     uses_exponents = is_microscaled(problem, shape, target)
     parts, element = Parts.of(shape, problem, uses_exponents), _element_bytes(case, uses_exponents)
     m_warps, n_warps = single_role_cost.warps_along(shape)
-    issuing = min(_SIMDS, shape.num_warps)  # warps of one SIMD take turns
+    issuing = min(SIMDS, shape.num_warps)  # warps of one SIMD take turns
 
     # 1. Converting B, which each warp along M does for itself, and scaling the sums.
     instructions = m_warps * n * k * _INSTRUCTIONS_FOR_A_CODE if element.multiplied != element.b else 0
@@ -207,11 +205,9 @@ def cycles(shape: TileGemmShape, case: GemmCase, sizes: GemmSizes) -> NDArray[np
     # along M finds most of its B in the cache.
     in_lds = m * k * element.a * (1 + n_warps) / (4 * target.lds_banks)
     fetched_bytes = (m * element.a + n * element.b * (3 + m_warps) / 4) * k
-    fetching = fetched_bytes * target.compute_units * target.card.clock / (_CACHE_GAIN * target.card.memory_bandwidth)
+    fetching = fetched_bytes * target.compute_units * target.card.clock / (CACHE_GAIN * target.card.memory_bandwidth)
     step = _multiplying_cycles(shape, case, element) + _UNHIDDEN_SHARE * (computing + in_lds) + fetching
 
-    # 3. A last wave that leaves compute units idle leaves their power and bandwidth to the others.
-    waves = np.maximum(
-        1, (sizes.count_waves(shape) + sizes.count_tiles(shape) * sizes.split_k / sizes.compute_units) / 2
-    )
+    # 3. The work items run in waves.
+    waves = effective_waves(shape, sizes)
     return waves * single_role_cost.item_cycles(shape, case, sizes, step + _CYCLES_OF_A_STEP, issuing)
