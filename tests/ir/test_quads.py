@@ -34,3 +34,21 @@ def test_lanes_that_part_do_not_trade():
     is_of_first_lanes = (rows % 8 == 0) & (columns % 8 < 4)
     out = copy.replace(target="sm_80")(x, np.empty_like(x), 2, lanes=2)
     assert np.array_equal(out, np.where(is_of_first_lanes, 2 * x, x))
+
+
+@pt.kernel(grid=1, warps=2)
+def double_while_lanes_remain(x, out: pt.InOut):
+    layout = lang.BlockGemm((32, 64, 16), x.dtype).c_distribution
+    tile = lang.load_tile(lang.make_tile_window(x, (32, 64)), distribution=layout)
+    left = lang.IndexVariable(2 - lang.lane_id())
+    for _ in lang.while_loop(lambda: left.get() > 0):
+        lang.store_tile(lang.make_tile_window(out, (32, 64), distribution=layout), 2 * tile)
+        left.set(0)
+
+
+@on("sm_80")
+def test_lanes_that_leave_a_loop_do_not_trade(where):
+    x = normal(32, 64)
+    rows, columns = np.indices(x.shape)
+    is_of_first_lanes = (rows % 8 == 0) & (columns % 8 < 4)
+    assert np.array_equal(where(double_while_lanes_remain, x, x.copy()), np.where(is_of_first_lanes, 2 * x, x))

@@ -4,15 +4,14 @@ Stored as they lie, those fill half of a 32-byte sector at a time, which costs a
 of its speed. So the four lanes of each quad first trade words, until each has 16 bytes that are neighbours.
 """
 
-from collections.abc import Iterable, Iterator
-
 import attrs
 
 from pytile.core.index import Index, Var, same
 from pytile.ir import ops
-from pytile.ir.passes.vectorize import lane_dependent, widest
+from pytile.ir.passes.vectorize import widest
+from pytile.ir.passes.whole_warps import map_in_whole_warps
 from pytile.ir.values import Access, Register, Tensor, lane_variable, slot_variable
-from pytile.ir.walk import mentioned, replace_variables, walk
+from pytile.ir.walk import replace_variables, walk
 from pytile.targets import Target
 
 _WIDTH = 8  # elements
@@ -44,20 +43,10 @@ def widen_stores_by_quads(body: tuple[ops.Op, ...], target: Target) -> tuple[ops
     if target.vendor != "nvidia" or all(op.origin.is_built_in for op in walk(body) if isinstance(op, ops.Store)):
         return body
     lane = lane_variable(target.warp_size)
-    per_lane = lane_dependent(body, lane)
-    opaque = per_lane - {lane}  # another lane's value of these cannot be worked out
 
-    def visit(block: Iterable[ops.Op]) -> Iterator[ops.Op]:
-        for op in block:
-            is_plain_store = isinstance(op, ops.Store) and op.combine == "set" and not op.origin.is_built_in
-            if isinstance(op, ops.Block) and per_lane.isdisjoint(mentioned(op)):  # so whole warps run its body
-                yield attrs.evolve(op, body=tuple(visit(op.body)))
-            elif isinstance(op, ops.Store) and is_plain_store and opaque.isdisjoint(mentioned(op)):
-                yield from widened(op)
-            else:
-                yield op
-
-    def widened(op: ops.Store) -> list[ops.Op]:
+    def widened(op: ops.Op) -> list[ops.Op]:
+        if not isinstance(op, ops.Store) or op.combine != "set" or op.origin.is_built_in:
+            return [op]
         access = _traded(op.access, lane)
         if access is None:
             return [op]
@@ -71,4 +60,4 @@ def widen_stores_by_quads(body: tuple[ops.Op, ...], target: Target) -> tuple[ops
             ops.Barrier("warp", origin=op.origin),
         ]
 
-    return tuple(visit(body))
+    return map_in_whole_warps(body, lane, widened)

@@ -9,16 +9,14 @@ Each 16 lanes load a box of 8 rows and 16 columns. A lane names half a row, and 
 """
 
 import math
-from collections.abc import Iterable, Iterator
 
 import attrs
 
 from pytile.core.evaluation import substitute
 from pytile.core.index import Index, Var, multiple_of, variables
 from pytile.ir import ops
-from pytile.ir.passes.vectorize import lane_dependent
+from pytile.ir.passes.whole_warps import map_in_whole_warps
 from pytile.ir.values import Access, Tensor, counted, lane_variable, slot_variable
-from pytile.ir.walk import steering
 from pytile.targets import Target
 
 _LANES = 32
@@ -56,17 +54,10 @@ def transpose_loads(body: tuple[ops.Op, ...], target: Target) -> tuple[ops.Op, .
     """Of those that `vectorize` left with single elements. The instruction has no form that streams."""
     if not target.has("transposed_loads"):
         return body
-    lane = lane_variable(target.warp_size)
-    per_lane = lane_dependent(body, lane)
-    opaque = per_lane - {lane}  # another lane's value of these cannot be worked out
 
-    def visit(block: Iterable[ops.Op]) -> Iterator[ops.Op]:
-        for op in block:
-            if isinstance(op, ops.Block) and per_lane.isdisjoint(steering(op)):  # so whole warps run its body
-                yield attrs.evolve(op, body=tuple(visit(op.body)))
-            elif isinstance(op, ops.Load) and not op.streaming and opaque.isdisjoint(steering(op)):
-                yield attrs.evolve(op, access=_transposed(op.access) or op.access)
-            else:
-                yield op
+    def transposed(op: ops.Op) -> list[ops.Op]:
+        if not isinstance(op, ops.Load) or op.streaming:
+            return [op]
+        return [attrs.evolve(op, access=_transposed(op.access) or op.access)]
 
-    return tuple(visit(body))
+    return map_in_whole_warps(body, lane_variable(target.warp_size), transposed)
