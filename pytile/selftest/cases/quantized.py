@@ -8,6 +8,7 @@ import pytile as pt
 from pytile import epilogue as ep
 from pytile import ops
 from pytile.core.dtypes import BF16, E2M1, E8M0, F16, F32, I4, I8, U4, DType
+from pytile.quantization.quantizer import Quantizer
 from pytile.selftest.case import Call, Case, Inputs, float8_types, unrounded_int8
 from pytile.selftest.cases.products import slack_of_sums, tiled_as_for
 
@@ -69,6 +70,16 @@ def _quantized_result(codes: DType, inputs: Inputs) -> Call:
     return call.giving(lambda: unrounded_int8(np.reshape(ops.Gemm().reference(a, b), (70, 4, 32))).reshape(70, 128))
 
 
+def _quantizing(codes: DType, block: tuple[int, int], inputs: Inputs) -> Call:
+    """The kernel that `pt.quantize` runs for an array on a GPU, which has to give the host's bits."""
+    x = inputs.normal(BF16, 150, 384)
+    on_host = pt.quantize(x, codes, block)
+    spec = Quantizer(
+        dtype=codes, block=block, stored_dtype=np.asarray(on_host.codes).dtype, packed_axis=on_host.packed_axis
+    )
+    return Call.of(spec, x).giving(lambda: tuple(map(np.asarray, on_host.arrays.values()))).exactly()
+
+
 def cases(target: pt.Target) -> Iterator[Case]:
     yield Case.of("quantized/uint4-prepared", _weights, F16, U4, 128, 16, True).timed()
     yield Case.of("quantized/int4-prepared", _weights, BF16, I4, 128, 150, True)
@@ -78,7 +89,10 @@ def cases(target: pt.Target) -> Iterator[Case]:
     yield Case.of("quantized/int8-result", _quantized_result, I8)
     yield Case.of("quantized/mxfp4-weights", _weights, BF16, E2M1, _MX_BLOCK, 40, True)
     yield Case.of("quantized/mxfp4", _both, E2M1, (1, _MX_BLOCK), (1, _MX_BLOCK)).timed()
+    yield Case.of("quantize/uint4", _quantizing, U4, (1, 128))
+    yield Case.of("quantize/mxfp4", _quantizing, E2M1, (1, _MX_BLOCK))
     for codes in float8_types(target)[:1]:
+        yield Case.of("quantize/float8", _quantizing, codes, (128, 128))
         yield Case.of("quantized/float8-weights", _weights, BF16, codes, 128, 40, True)
         yield Case.of("quantized/float8-blocks", _both, codes, (1, 128), (128, 128)).timed()
         yield Case.of("quantized/float8-result", _quantized_result, codes)
