@@ -49,9 +49,8 @@ def _of_one_role(body: tuple[ops.Op, ...]) -> dict[ops.Op, str]:
         if loops:
             found[rest[0]] = "The last steps"
         rest = rest[multiplies[-1] :]
-    elif (
-        rest and isinstance(rest[0], ops.If) and not stored_tensors(rest[:1])
-    ):  # a round that an unrolled loop has left
+    elif rest and isinstance(rest[0], ops.If) and not stored_tensors(rest[:1]):
+        # It is a round that an unrolled loop has left.
         found[rest[0]] = "The last steps"
         rest = rest[len(list(_own_ops(rest[:1]))) :]
     while rest and isinstance(rest[0], _ENDS_OF_A_STEP):

@@ -2,16 +2,19 @@
 
 A hint names one of a kind's variables. For a length, it has a typical value, and a long axis has no hint. For a stride,
 it has the place among the array's strides, from 1 for the shortest. One more says that an operand's copy follows the
-result's order. Hints decide only the speed.
+result's order, and another that a copy may be too large for AMD's buffers. Hints decide only the speed.
 """
 
-from collections.abc import Iterable, Mapping
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 from pytile import lang
 from pytile.core.checks import is_int
 from pytile.core.evaluation import evaluate
-from pytile.core.index import Index, Var, same, variables
+from pytile.core.index import Index, Var, maximum, same, variables
 from pytile.gemm.rounding import Rounding
+from pytile.kernel.kind import NARROW_BYTES
 from pytile.kernel.operator import Bucket
 from pytile.kernel.symbols import Symbols
 from pytile.layout.descriptor import memory_axes_of
@@ -21,6 +24,8 @@ Hints = tuple[tuple[str, int], ...]
 _PREFIX = "copied "  # of a bucket's name
 FOLLOWING_HINT = ("in the result's order", 1)
 FOLLOWING_BUCKET = _PREFIX + FOLLOWING_HINT[0]
+_LARGE_BUCKET = _PREFIX + "past a buffer"
+LINE_BYTES = 128  # to which a copy's rows are padded
 _SHORT = 256  # elements, up to which a copy's tile is fitted to an axis
 _LONG = 1 << 14  # stands for any other
 _TYPICAL_LENGTHS = [Rounding(grain=1, bits=3).largest(length) for length in range(_SHORT + 1)]
@@ -59,6 +64,26 @@ def hint_buckets(views: Iterable[lang.TensorView], is_folded: bool) -> dict[str,
     return buckets
 
 
+def _most_bytes_of_copy(view: lang.TensorView, is_folded: bool) -> Index:
+    """Whichever axis is padded. Batches that are folded into the rows are not."""
+    lengths = [length for length, _ in memory_axes_of(view.descriptor)]
+    padded = range(len(lengths))[-2:] if is_folded else range(len(lengths))
+    rows = sum(math.prod(lengths[:axis] + lengths[axis + 1 :]) for axis in padded)
+    return math.prod(lengths) * view.dtype.itemsize + rows * LINE_BYTES
+
+
+def _is_past_a_buffer(nbytes: int) -> int:
+    return int(nbytes >= NARROW_BYTES)
+
+
+def buffer_buckets(views: Sequence[lang.TensorView], is_folded: bool) -> dict[str, Bucket]:
+    """For the same arrays, on a target that has buffers."""
+    if not views:
+        return {}
+    most = functools.reduce(maximum, (_most_bytes_of_copy(view, is_folded) for view in views))
+    return {_LARGE_BUCKET: Bucket(most, _is_past_a_buffer)}
+
+
 def hints_in(sizes: Mapping[str, int]) -> Hints | None:
     """From the values of a call's buckets."""
     hints = [(name.removeprefix(_PREFIX), size) for name, size in sizes.items() if name.startswith(_PREFIX) and size]
@@ -70,6 +95,7 @@ class Typical:
 
     def __init__(self, hints: Hints | None, symbols: Symbols) -> None:
         self._hints = dict(hints or ())
+        self.has_hints = bool(hints)
         self.follows_result = FOLLOWING_HINT in (hints or ())
         self.lengths = frozenset(variable for size in symbols.sizes.values() for variable in variables(size))
 

@@ -21,7 +21,7 @@ from pytile.gemm.binding import (
     narrowed,
     needs_blocks,
 )
-from pytile.gemm.copy_hints import FOLLOWING_HINT, Hints, Typical, hint_buckets, hints_in, is_hints
+from pytile.gemm.copy_hints import FOLLOWING_HINT, Hints, Typical, buffer_buckets, hint_buckets, hints_in, is_hints
 from pytile.gemm.defaults import Defaults
 from pytile.gemm.elementwise import is_elementwise
 from pytile.gemm.folding import Fold, fold_batches, may_fold
@@ -352,7 +352,8 @@ class GemmOperator(Operator):
         defaults = self._defaults(symbols, target, {})
         names = dict(zip(("a", "b", "out"), (*self.operand_names, "out")))
         copied = [symbols.views[names[role]] for role in defaults.list_copied() if names[role] in symbols.views]
-        return defaults.buckets() | hint_buckets(copied, defaults.is_folded)
+        for_buffers = buffer_buckets(copied, defaults.is_folded) if target.has("buffer") else {}
+        return defaults.buckets() | hint_buckets(copied, defaults.is_folded) | for_buffers
 
     def _fold(self, symbols: Symbols, target: Target) -> Fold | None:
         """Where the batches can be folded, and none of the user's code would notice."""

@@ -10,20 +10,28 @@ import attrs
 
 from pytile import lang
 from pytile.core.index import Index, multiple_of, same
+from pytile.gemm.copy_hints import LINE_BYTES
 from pytile.gemm.matrices import GemmMatrices, quantization_of
 from pytile.gemm.operands import as_matrices, quantized_source_of
 from pytile.gemm.pipelines.warp_specialized_operands import lds_axis, why_gathered
 from pytile.gemm.pipelines.warp_specialized_turning import must_be_turned
 from pytile.gemm.problem import GemmProblem, arguments_of
 from pytile.gemm.quantization import Sides
-from pytile.gemm.realigner import Realigner, clear_before, copy_after, copy_before, typical_of, workspace_for
+from pytile.gemm.realigner import (
+    Realigner,
+    clear_before,
+    copy_after,
+    copy_before,
+    fits_a_buffer,
+    typical_of,
+    workspace_for,
+)
 from pytile.gemm.result_runs import ResultRun
 from pytile.lang.view import as_input, repeats_along, simplified
 from pytile.layout.affine import affine_form
 from pytile.layout.descriptor import StridedAxis
 
 Parts = Sequence[StridedAxis]  # the axes of memory that one axis of a matrix merges
-_LINE_BYTES = 128
 _SECTOR_BYTES = 32
 _VECTOR_BYTES = 16
 _SHORTEST_UNKNOWN_RUN = 3  # times its multiple; a contraction knows those that are powers of two
@@ -64,7 +72,7 @@ def _is_out_of_reach(view: lang.TensorView, is_beside_taps: bool, uses_tma: bool
         return True
     if is_beside_taps:  # K is padded tap by tap, so no box straddles two
         return lang.contiguous_axis(view) != lds_axis(view)
-    return why_gathered(view, (_USUAL_TILE_ROWS, _LINE_BYTES // view.dtype.itemsize)) is not None
+    return why_gathered(view, (_USUAL_TILE_ROWS, LINE_BYTES // view.dtype.itemsize)) is not None
 
 
 def _repeats_in_matrix(view: lang.TensorView) -> bool:
@@ -103,7 +111,7 @@ def _with_axes(view: lang.TensorView, axes: Parts) -> lang.TensorView:
 
 def _pitch(columns: Index, itemsize: int) -> Index:
     """Whole lines; or for a short row a power of two, so that it lies within one."""
-    line = _LINE_BYTES // itemsize
+    line = LINE_BYTES // itemsize
     pitch = lang.ceil_div(columns, line) * line
     for short in (line // 2, line // 4, line // 8):
         pitch = lang.where(columns <= short, short, pitch)
@@ -123,7 +131,8 @@ class _PlainMatrices:
         batches, rows, columns = view.shape
         pitch, vector = _pitch(columns, view.dtype.itemsize), _VECTOR_BYTES // view.dtype.itemsize
         distinct = [part for part in batch_parts if not same(part.stride, 0)]
-        space = workspace_for(realigner, view, (math.prod(length for length, _ in distinct), rows, pitch))
+        lengths = math.prod(length for length, _ in distinct), rows, pitch
+        space = workspace_for(realigner, view, lengths, is_narrow=fits_a_buffer(realigner, view, lengths))
 
         # 2. The two sides of the copy. A row that is several axes gets its zeros apart, as a copy of nothing.
         leading = _packed([*distinct, *row_parts], pitch)

@@ -8,10 +8,11 @@ import attrs
 
 from pytile import lang
 from pytile.core.errors import SpecError
-from pytile.core.index import Index, multiple_of, same
+from pytile.core.index import Index, Var, bounds, multiple_of, same
 from pytile.gemm.copy_hints import Typical
-from pytile.lang.trace import ProgramTrace
-from pytile.lang.view import as_input, simplified, start_of, tensor_of
+from pytile.kernel.kind import NARROW_BYTES
+from pytile.lang.trace import ProgramTrace, add_workspace
+from pytile.lang.view import as_input, is_computed, simplified, start_of, tensor_of
 from pytile.layout.affine import affine_form
 from pytile.layout.transforms import packed_strides
 
@@ -74,10 +75,30 @@ def _origin(realigner: Realigner, view: lang.TensorView) -> str:
     return realigner._origins.get(tensor_of(view).name, tensor_of(view).name)
 
 
-def workspace_for(realigner: Realigner, view: lang.TensorView, lengths: Sequence[Index]) -> lang.TensorView:
-    space = realigner._program.workspace(f"aligned_{_origin(realigner, view)}", view.dtype, lengths)
+def workspace_for(
+    realigner: Realigner, view: lang.TensorView, lengths: Sequence[Index], is_narrow: bool = False
+) -> lang.TensorView:
+    program, name = realigner._program, f"aligned_{_origin(realigner, view)}"
+    if is_narrow:
+        reason = f"the copy of {_origin(realigner, view)} takes {{}} bytes, and this kernel's must be under 1 GiB"
+        nbytes = math.prod(lengths) * view.dtype.itemsize
+        program.require_at_most(nbytes, NARROW_BYTES - 1, f"{reason}; make a plan for these sizes.")
+    space = add_workspace(program, name, view.dtype, lengths, wide=not is_narrow)
     realigner._origins[tensor_of(space).name] = _origin(realigner, view)
     return space
+
+
+def fits_a_buffer(realigner: Realigner, view: lang.TensorView, lengths: Sequence[Index]) -> bool:
+    """Whether a copy of these `lengths`, which is the view with padded rows, can be reached through AMD's buffers."""
+    if not realigner._program.target.has("buffer"):
+        return False
+    if bounds(math.prod(lengths) * view.dtype.itemsize)[1] < NARROW_BYTES:
+        return True
+    # A call whose copy might be too large has a hint for that. Any hints may be another call's, kept in a plan's spec.
+    has_arguments_rows = (
+        tensor_of(view).role != "workspace" and not is_computed(view) and isinstance(view.shape[-1], Var)
+    )
+    return has_arguments_rows and not realigner._typical.has_hints
 
 
 def _slowest_first(view: lang.TensorView, typical: Typical) -> list[int] | None:

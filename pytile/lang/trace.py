@@ -188,8 +188,8 @@ def require(feature: str, what: str) -> None:
         )
 
 
-def workspace_view(name: str, dtype: DType, lengths: Sequence[Index]) -> TensorView:
-    return TensorView(Tensor(name, dtype, "workspace", 16, wide=True), make_naive_tensor_descriptor_packed(lengths))
+def workspace_view(name: str, dtype: DType, lengths: Sequence[Index], wide: bool = True) -> TensorView:
+    return TensorView(Tensor(name, dtype, "workspace", 16, wide), make_naive_tensor_descriptor_packed(lengths))
 
 
 class ProgramTrace:
@@ -244,13 +244,7 @@ class ProgramTrace:
         if not isinstance(name, str):
             refuse(f"a workspace's name is {name!r}; give a string.")
         dtype = element_type(dtype, f"{here()}: the workspace {name}'s dtype")
-        if not isinstance(lengths, Sequence):
-            refuse(f"the workspace {name} has lengths={lengths!r}; give a tuple, with a length for each axis.")
-        for length in lengths:
-            self._require_length(name, length)
-        view = workspace_view(self._workspace_name(name), dtype, lengths)
-        self._workspaces.append(Workspace(tensor_of(view), math.prod(lengths)))
-        return view
+        return add_workspace(self, name, dtype, lengths, wide=True)
 
     def require_at_most(self, value: Index, most: int, reason: str) -> None:
         """Refuses, before anything is launched, each call for which the host expression `value` passes `most`.
@@ -354,6 +348,17 @@ class ProgramTrace:
         )
         body = ops.If(launch.block_ids[1] < y, body=launch.body, origin=launch.body[0].origin)
         return attrs.evolve(launch, grid=(x, ceil_div(y, 2) * 2, z), cluster=2, cluster_axis=1, body=(body,))
+
+
+def add_workspace(trace: ProgramTrace, name: str, dtype: DType, lengths: Sequence[Index], wide: bool) -> TensorView:
+    """The caller limits the bytes of one that is not `wide`."""
+    if not isinstance(lengths, Sequence):
+        refuse(f"the workspace {name} has lengths={lengths!r}; give a tuple, with a length for each axis.")
+    for length in lengths:
+        trace._require_length(name, length)
+    view = workspace_view(trace._workspace_name(name), dtype, lengths, wide)
+    trace._workspaces.append(Workspace(tensor_of(view), math.prod(lengths)))
+    return view
 
 
 def _unlike(taken: Collection[str], name: str, separator: str) -> str:

@@ -64,3 +64,13 @@ def test_only_a_large_product_chooses_it_and_the_plan_says_so(target):
         assert isinstance(large.spec.pipeline, pt.GemmPipelineWarpSpecialized) == (target == "sm_90")
     for other in [plan(Gemm(), 33), plan(Gemm(), 2048), plan(Gemm(traits=pt.TileGemmTraits(realign=False)), 2047)]:
         assert other.spec.traits.realign is False and other.workspace_bytes == 0
+
+
+def test_on_amd_a_copy_is_read_through_a_buffer_unless_it_might_outgrow_one():
+    gemm = REALIGNING.replace(target="gfx942")
+    b = pt.TensorSpec((257, 512), "float16")
+    small, padded_past_a_gib = (pt.TensorSpec((rows, 257), "float16") for rows in (512, 2_000_000))
+    plan = gemm.plan(small, b)
+    assert "pt_load_global" not in plan.source
+    for spec in (gemm, plan.spec):
+        assert "pt_load_global" in spec.plan(padded_past_a_gib, b).source
