@@ -90,12 +90,12 @@ def _row_major_layouts(
         yield make_xor_lds_descriptor(rows, columns, pack, layers, shifts)
 
 
-def _swizzled_by_half_lines(rows: int, columns: int, itemsize: int) -> TensorDescriptor:
-    """For rows of an odd multiple of 64 bytes. Neighbouring ones already start in different halves of 32 banks."""
-    pack, pieces = 16 // itemsize, 4
-    halves = columns // (pieces * pack)
-    memory = make_naive_tensor_descriptor_packed((rows, halves, pieces, pack))
-    transforms = [make_xor_transform((rows, pieces), (1,)), *map(make_pass_through_transform, (halves, pack))]
+def _swizzled_in_runs(rows: int, columns: int, itemsize: int, shifts: Sequence[int]) -> TensorDescriptor:
+    """For rows of an odd number of runs of 32 or 64 bytes. Neighbouring ones already start in different banks."""
+    pack, pieces = 16 // itemsize, math.gcd(columns * itemsize, 64) // 16
+    runs = columns // (pieces * pack)
+    memory = make_naive_tensor_descriptor_packed((rows, runs, pieces, pack))
+    transforms = [make_xor_transform((rows, pieces), shifts), *map(make_pass_through_transform, (runs, pack))]
     ids = [(0, 2), (1,), (3,)]
     return merge_dimensions(transform_tensor_descriptor(memory, transforms, ids, ids), [0], [1, 2, 3])
 
@@ -132,8 +132,8 @@ def with_fewest_conflicts(
     writers = _writers(given, itemsize, widths)
     if pad is None:
         layouts = list(_row_major_layouts(rows, columns, itemsize, target))
-        if target.vendor == "amd" and columns * itemsize % 128 == 64 and not is_power_of_two(columns):
-            layouts.append(_swizzled_by_half_lines(rows, columns, itemsize))
+        if target.vendor == "amd" and math.gcd(columns * itemsize, 128) in (32, 64) and not is_power_of_two(columns):
+            layouts += [_swizzled_in_runs(rows, columns, itemsize, shifts) for shifts in _SHIFTS]
     else:
         layouts = [make_naive_tensor_descriptor((rows, columns), (columns + pad, 1))]
     options = []

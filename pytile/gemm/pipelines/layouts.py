@@ -60,6 +60,8 @@ def by_columns(
 
     # Elements are written one by one. The pad gives the lanes that lie along K banks of their own.
     vector = 1 if is_direct else math.gcd(vector, depth)
+    if lang.target().vendor == "amd":  # a thread of a small tile may hold less than a vector
+        vector = math.gcd(vector, max(1, rows * depth // (lang.num_warps() * lang.target().warp_size)))
     lanes_along_k = math.gcd(_MOST_LANES_ALONG_K, depth // vector)
     layout = _columns(lengths, vector, _BANKS // lanes_along_k)
     warps, lanes_down = lang.num_warps(), lang.target().warp_size // lanes_along_k

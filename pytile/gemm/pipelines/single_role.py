@@ -13,7 +13,7 @@ from pytile import lang
 from pytile.fields import at_least, one_of, plain
 from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines.base import EpilogueFunction, GemmPipeline
-from pytile.gemm.pipelines.hints import interleave
+from pytile.gemm.pipelines.hints import interleave, keep_order_but_of_products
 from pytile.gemm.pipelines.scales import scale_bytes
 from pytile.gemm.pipelines.single_role_cost import spare_registers, stage_bytes
 from pytile.gemm.pipelines.staging import Operands, Product, assign, block_gemm
@@ -150,6 +150,19 @@ class GemmPipelineMem(SingleRolePipeline):
         self._multiply(work, operands, accumulator, frees_lds=False)
 
 
+def _refill(operands: Operands, fetched: list[lang.FetchedTile], step: lang.Index) -> None:
+    """Writes the tiles, and loads that step's in their place. On AMD, A's loads start before B's are waited for."""
+    if lang.target().vendor != "amd":
+        operands.write(fetched)
+        assign(fetched, operands.load(step))
+        return
+    step = operands.clamped(step)
+    for part, tile in zip(operands.parts, fetched):
+        part.write(tile.finish())
+        tile.assign(part.load(step))
+        keep_order_but_of_products()
+
+
 @attrs.frozen
 class GemmPipelineCompV3(SingleRolePipeline):
     """Two tiles in flight with one LDS buffer, which is enough because tile i is in registers when i + 1 overwrites it.
@@ -164,15 +177,13 @@ class GemmPipelineCompV3(SingleRolePipeline):
         operands = Operands(work, item)
         fetched = operands.load(0)
         reclaim_lds(work)
-        operands.write(fetched)
-        assign(fetched, operands.load(1))
+        _refill(operands, fetched, 1)
         lang.block_sync_lds()
         fragments = operands.read(gemm)
         lang.schedule_hint("sched_barrier", [0])
         for step in lang.range(item.steps - 1):
             lang.block_sync_lds()
-            operands.write(fetched)
-            assign(fetched, operands.load(step + 2))
+            _refill(operands, fetched, step + 2)
             gemm(accumulator, *fragments)
             lang.block_sync_lds()
             assign(fragments, operands.read(gemm))

@@ -51,11 +51,13 @@ def list_shapes(
 ) -> tuple[TileGemmShape, ...]:
     """Every usual block tile and arrangement of warps that agrees with `given`, with the first warp tile that fits."""
     is_cdna = target.warp_size == 64
+    # A lane of RDNA4 has only 8 bytes of an 8-bit operand, and reads of so few conflict.
+    reads_long_runs = is_cdna or (target.has("transposed_loads") and dtype.itemsize == 1)
     natives = target.matrix_shapes(dtype, precision)
     squares = []
     for m, n, k in natives:
         sixteen_bytes_a_lane = 16 * target.warp_size // (dtype.itemsize * m)
-        squares.append((max(m, n), max(m, n), max(k, sixteen_bytes_a_lane) if is_cdna else k))
+        squares.append((max(m, n), max(m, n), max(k, sixteen_bytes_a_lane) if reads_long_runs else k))
     lengths = (256, 128, 64, 32) if is_cdna else (128, 64, 32)
     usual_tiles = [(m, n, k_bytes // dtype.itemsize) for m in lengths for n in lengths for k_bytes in (128, 64)]
 

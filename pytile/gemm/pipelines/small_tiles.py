@@ -116,6 +116,8 @@ def fit_small_tiles(case: GemmCase, sizes: Sizes, units: int, may_split: bool) -
     # 1. Every tile and arrangement of warps.
     native_m, native_n, native_k = min(case.target.matrix_shapes(case.dtype, case.precision))
     depths = [nbytes // case.dtype.itemsize for nbytes in _K_BYTES]
+    if case.target.vendor == "amd":  # where a tile of another depth has bank conflicts if it is transposed
+        depths = [depth for depth in depths if depth.bit_count() == 1 or depth >= sizes["k"]]
     rows = [
         (m, n, k, warps_m, warps_n, filling)
         for m in _lengths(list(_ROWS), native_m, sizes["m"])

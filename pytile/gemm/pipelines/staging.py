@@ -124,17 +124,17 @@ class Operands:
         self.matrices = [Operand(work, item, side, stages, is_direct) for side in (0, 1)]
         self.parts: list[Operand | Scales] = [*self.matrices, *list_scales(work, item, stages)]
 
-    def _clamped(self, step: lang.Index) -> lang.Index:
+    def clamped(self, step: lang.Index) -> lang.Index:
         """A prefetch past the last tile fetches that one again, which keeps the loop free of branches and in bounds."""
         clamped: lang.Index = lang.let("prefetched", lang.minimum(step, lang.maximum(self.item.steps - 1, 0)))
         return clamped
 
     def load(self, step: lang.Index) -> list[lang.FetchedTile]:
-        step = self._clamped(step)
+        step = self.clamped(step)
         return [part.load(step) for part in self.parts]
 
     def copy(self, step: lang.Index, stage: lang.Index) -> None:
-        step = self._clamped(step)
+        step = self.clamped(step)
         for part in self.matrices:
             part.copy(step, stage)
         lang.commit_group("copy")

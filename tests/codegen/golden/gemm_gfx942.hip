@@ -275,16 +275,18 @@ void pytile_gemm(
     const auto b_offset = pt_function_of(i) { return 16 * (lane & 7) + 2 * (lane >> 3) * b_stride0_arg + 16 * warp * b_stride0_arg + 64 * b_stride0_arg * i
         + 2 * b_stride0_arg * n0_0; };
     pt_each(i, 4) pt_put(b_0, i, pt_load_buffer<16>(b_ptr, b_offset(i), b_inside(i)));
+    const int prefetched_0 = pt_min(pt_max(steps_0 - 1, 0), 1);
     const int a_b_lds_write_offset = 1024 * warp + 16 * ((lane & 7) ^ (lane >> 3)) + 128 * (lane >> 3);
     pt_each(i, 4) pt_store_lds(pt_take<16>(a_0, i), a_lds + (a_b_lds_write_offset + 4096 * i));  // LDS write #1
-    pt_each(i, 4) pt_store_lds(pt_take<16>(b_0, i), b_lds + (a_b_lds_write_offset + 4096 * i));  // LDS write #2
-    const int prefetched_0 = pt_min(pt_max(steps_0 - 1, 0), 1);
     unsigned a_1[16] = {};  // 32 x float16
     pt_each(i, 4) pt_put(a_1, i, pt_load_buffer<16>(a_ptr, a_offset(i) + 128 * prefetched_0, a_inside(i)));
+    pt_each(i, 16) a_0[i] = a_1[i];
+    pt_sched_barrier(12);
+    pt_each(i, 4) pt_store_lds(pt_take<16>(b_0, i), b_lds + (a_b_lds_write_offset + 4096 * i));  // LDS write #2
     unsigned b_1[16] = {};  // 32 x float16
     pt_each(i, 4) pt_put(b_1, i, pt_load_buffer<16>(b_ptr, b_offset(i) + 128 * prefetched_0, b_inside(i)));
-    pt_each(i, 16) a_0[i] = a_1[i];
     pt_each(i, 16) b_0[i] = b_1[i];
+    pt_sched_barrier(12);
     pt_block_sync();  // barrier #3
     unsigned a_2[32] = {};  // 64 x float16
     const auto a_b_lds_read_offset = pt_function_of(i) { return 16 * ((lane & 7) ^ (i & 7)); };
@@ -299,15 +301,17 @@ void pytile_gemm(
     #pragma unroll 1
     for (int step_0 = 0; step_0 < steps_0 - 1; step_0 += 1) {
       pt_block_sync();  // barrier #6
-      pt_each(i, 4) pt_store_lds(pt_take<16>(a_0, i), a_lds + (a_b_lds_write_offset + 4096 * i));  // LDS write #7
-      pt_each(i, 4) pt_store_lds(pt_take<16>(b_0, i), b_lds + (a_b_lds_write_offset + 4096 * i));  // LDS write #8
       const int prefetched_1 = pt_min(pt_max(steps_0 - 1, 0), step_0 + 2);
+      pt_each(i, 4) pt_store_lds(pt_take<16>(a_0, i), a_lds + (a_b_lds_write_offset + 4096 * i));  // LDS write #7
       unsigned a_3[16] = {};  // 32 x float16
       pt_each(i, 4) pt_put(a_3, i, pt_load_buffer_in_loop<16>(a_ptr, a_offset(i), a_inside(i), 1, 128 * prefetched_1));
+      pt_each(i, 16) a_0[i] = a_3[i];
+      pt_sched_barrier(12);
+      pt_each(i, 4) pt_store_lds(pt_take<16>(b_0, i), b_lds + (a_b_lds_write_offset + 4096 * i));  // LDS write #8
       unsigned b_3[16] = {};  // 32 x float16
       pt_each(i, 4) pt_put(b_3, i, pt_load_buffer_in_loop<16>(b_ptr, b_offset(i), b_inside(i), 1, 128 * prefetched_1));
-      pt_each(i, 16) a_0[i] = a_3[i];
       pt_each(i, 16) b_0[i] = b_3[i];
+      pt_sched_barrier(12);
       pt_each(i, 32) pt_mfma_f32_32x32x8f16(acc_0 + (32 * ((i >> 1) & 1) + 16 * (i & 1)), a_2 + (16 * ((i >> 1) & 1) + 2 * (i >> 2)),
           b_2 + (16 * (i & 1) + 2 * (i >> 2)));
       pt_block_sync();  // barrier #9
