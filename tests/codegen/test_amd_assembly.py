@@ -51,6 +51,13 @@ def test_the_default_gemm_uses_matrix_instructions_and_does_not_spill(compiled, 
     assert "buffer_load" in kernel.assembly and "buffer_store" in kernel.assembly
 
 
+@pytest.mark.parametrize("compiled", ["hiprtc"], indirect=True)
+def test_a_gate_on_the_largest_tile_does_not_spill(compiled):
+    gate = Gemm(epilogue=ep.GatedEpilogue(lambda gate, up: pt.lang.silu(gate) * up))
+    kernel = compiled(gate, "gfx942", pt.TensorSpec((8192, 4096), BF16), pt.TensorSpec((4096, 22016), BF16))
+    assert kernel.resources.spills == 0 and kernel.resources.registers > 256
+
+
 def test_a_float_add_is_a_compare_and_swap_loop_on_gfx90a(compiled):
     kernel = compiled(with_store("atomic_add"), "gfx90a", RAGGED, RAGGED, out=pt.TensorSpec((1000, 1000), F32))
     assert atomics(kernel) == {"global_atomic_cmpswap"}

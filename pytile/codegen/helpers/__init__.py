@@ -6,14 +6,15 @@ from pytile.codegen.helpers import (
     amd,
     amd_atomics,
     amd_lanes,
+    amd_memory,
     amd_numbers,
-    amd_transposed_loads,
+    amd_sync,
+    amd_transposed,
     arithmetic,
     integers,
     memory,
     nibbles,
     nvidia,
-    transposed_reads,
     trigonometry,
 )
 from pytile.codegen.helpers.record import Helper
@@ -31,13 +32,15 @@ def helpers_of(target: Target) -> list[Helper]:
             ]
         return [*nvidia.HELPERS, *nibbles.NVIDIA, *shared, memory.SHUFFLE]
     if target.has("transposed_lds_reads"):
-        shared += transposed_reads.HELPERS
+        shared += amd_transposed.LDS_READS
     if target.has("transposed_loads"):
-        shared += amd_transposed_loads.HELPERS
+        shared += amd_transposed.GLOBAL_LOADS
     flags = buffer_flags(target.family)
     text = f"\nconstexpr int pt_buffer_flags = {flags:#010x};  // the last word of a buffer's descriptor\n"
     own = [
         *amd.HELPERS,
+        *amd_memory.HELPERS,
+        *amd_sync.HELPERS,
         *amd_numbers.helpers(target),
         *amd_atomics.helpers(target),
         *nibbles.AMD,
