@@ -264,6 +264,8 @@ class Expressions(Indices):
         elif step.function in _CONVERSIONS:
             assert isinstance(first, Slot)
             value = _CONVERSIONS[step.function](*args, source=first.register.dtype, result=dtype)
+            if (step.function, first.register.dtype, dtype, self.target.vendor) == ("cast", F64, F32, "amd"):
+                value = f"pt_settle({value})"  # or LLVM 22 would skip this rounding on the way to float16
         elif isinstance(step, AssemblyStep):
             value = f"{self.names.bound[step]}({', '.join(args)})"
             if bit_count(dtype) == 4:

@@ -74,7 +74,9 @@ def exact_context(spec: OperatorBase, call: Call) -> ChoiceContext:
 
 
 def with_fields(spec: Spec, fields: Fields, target: Target) -> Spec:
-    return spec.replace(**{**fields, "target": target.name})
+    """A card's name is kept, since its architecture alone would stand for another card."""
+    names_this_card = spec.target is not None and get_target(spec.target) is target
+    return spec.replace(**{**fields, "target": spec.target if names_this_card else target.name})
 
 
 def _spelt_fields(spec: OperatorBase) -> Hashable:

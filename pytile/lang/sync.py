@@ -1,7 +1,7 @@
 """Synchronisation. It is always explicit, and the simulator checks that it is enough."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 
 import numpy as np
 
@@ -65,14 +65,19 @@ def wait_group(queue: str, pending: int = 0, tiles: Sequence[Tile] = ()) -> None
 def schedule_hint(name: str, *calls: Sequence[int]) -> None:
     """Advice that only AMD takes: "sched_barrier", "sched_group_barrier", "s_setprio", "s_barrier" or a wait.
 
-    Each of `calls` is one call's arguments. An "s_barrier" keeps the block's waves in step, and orders no memory.
+    Each of `calls` lists one call's arguments, as in `schedule_hint("s_setprio", [1])`. An "s_barrier" keeps the
+    block's waves in step, and orders no memory.
     "wait_for_lds" waits for the wave's LDS accesses, and "wait_for_loads" for all but so many of its newest loads. One
     such wait stands for the several that the compiler would place, and a kernel is as right without it.
     """
     arity = {"s_barrier": 0, "sched_barrier": 1, "sched_group_barrier": 3, "s_setprio": 1}
     arity |= {"wait_for_lds": 0, "wait_for_loads": 1}
+    if not all(isinstance(call, Sized) for call in calls):
+        refuse(f"schedule_hint got {name!r} with {calls}; put each call's arguments in a list, as in {list(calls)}.")
     if name not in arity or not all(len(call) == arity[name] and all(map(is_int, call)) for call in calls):
         refuse(f"schedule_hint got {name!r} with {calls}; the hints and their numbers of int arguments are {arity}.")
+    if name == "wait_for_loads" and any(pending < 0 for (pending,) in calls):
+        refuse(f"schedule_hint got {name!r} with {calls}; give the number of loads that may be in flight, 0 or more.")
     if not in_reference() and kernel().target.vendor == "amd":
         emit(ops.Hint, name, tuple(map(tuple, calls)))
 

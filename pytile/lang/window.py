@@ -397,6 +397,8 @@ def store_tile(window: TileWindow | ArrayWindow, tile: ValueOrArray, streaming: 
         return
     tile = _as_tile_for(window, as_value(tile))
     access, holders = _access_for_storing(window, tile, "store", is_atomic=False)
+    if streaming not in (False, True):
+        refuse(f"store_tile got streaming={streaming!r}; give True or False.")
     if streaming and isinstance(access.memory, LdsBuffer):
         refuse(f"streaming=True is for an array, and {access.memory.name} is in LDS, which has no cache; leave it out.")
     store_through(attrs.evolve(access, streams_out=bool(streaming)), tile, "set", holders)

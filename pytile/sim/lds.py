@@ -45,6 +45,7 @@ def _name(footprint: Footprint) -> str:
 class Lds:
     def __init__(self, nbytes: int, owner: Block) -> None:
         self.bytes = np.zeros(nbytes, np.uint8)
+        self.has_staggered_warps = False
         self._owner = owner
         self._records: dict[tuple[Footprint, Block], Record] = {}
         self._buffer_numbers: dict[LdsBuffer, int] = {}
@@ -126,6 +127,8 @@ class Lds:
             )
         elif one_block and thread // later.block.lanes == other // later.block.lanes:
             fault = "is unordered; put lang.warp_sync() or a barrier between them"
+        elif self.has_staggered_warps:
+            fault = "is unordered; under lang.staggered, end two phases between them, or else put a barrier there"
         else:
             fault = "is unordered; put a barrier between them"
 

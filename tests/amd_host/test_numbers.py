@@ -7,7 +7,7 @@ import pytest
 import pytile as pt
 from pytile import lang
 from pytile.targets import TARGETS
-from tests.support import BF16, F16, F32, on
+from tests.support import BF16, F16, F32, elementwise, on
 
 E2M1 = np.dtype(pt.float4_e2m1fn)
 OCP = tuple(map(np.dtype, (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)))
@@ -93,6 +93,12 @@ def test_every_code_is_widened_exactly(where):
     parts = [*float8, np.stack([codes & 15, codes >> 4], 1).ravel().view(E2M1), (codes & 15).view(E2M1)]
     for out in outs:
         assert_same(out, np.concatenate([part.astype(F32) for part in parts]).astype(out.dtype))
+
+
+@on("gfx942", "host:gfx942")
+def test_a_double_is_narrowed_through_float32(where):
+    just_past_a_tie = np.array([1 + 2**-11 + 2**-40])
+    assert elementwise(where, lambda x: x, just_past_a_tie, "float16").tolist() == [1]
 
 
 @on_amd

@@ -99,3 +99,4 @@ def test_the_defaults_follow_the_card(card, units, chiplets):
     plan = Gemm(target=card).plan(a, b)
     assert plan.grid in ((units, 1, 1), (2 * units, 1, 1))
     assert plan.spec.partitioner.group_num == chiplets
+    assert plan.spec.target == card

@@ -39,7 +39,7 @@ def test_two_phases_order_lds(where):
 
 @pytest.mark.parametrize("phases", [(1, 2), (2, 1)])
 def test_one_phase_does_not(phases):
-    with pytest.raises(pt.RaceError):
+    with pytest.raises(pt.RaceError, match="end two phases between them"):
         reverse_rows.replace(target="gfx942")(*arrays(), phases=phases)
 
 
@@ -66,3 +66,15 @@ def test_nothing_else_in_it_may_wait_for_other_warps(inside):
 def test_an_odd_number_of_warps_is_refused():
     with pytest.raises(pt.PytileError, match="use an even number"):
         reverse_rows.replace(target="gfx942", warps=1)(*arrays())
+
+
+@pytest.mark.parametrize(
+    ("hint", "advice"), [(("s_setprio", 1), r"in a list, as in \[1\]"), (("wait_for_loads", [-1]), "0 or more")]
+)
+def test_a_hint_with_wrong_arguments_is_refused(hint, advice):
+    @pt.kernel(grid=1, warps=1, target="gfx942")
+    def hinting(out: pt.InOut):
+        lang.schedule_hint(*hint)
+
+    with pytest.raises(pt.SpecError, match=advice):
+        hinting(np.zeros(1, "float32"))

@@ -16,7 +16,7 @@ LINE_TABLES = (
     "-mllvm",
     "-use-unknown-locations=Enable",
 )
-CAUTIOUS = "-DPT_CAUTIOUS"  # no scheduling hints, and wait states after wide stores; see codegen/helpers/amd.py
+CAUTIOUS = "-DPT_CAUTIOUS"  # no scheduling hints, and wait states after wide stores; see codegen/helpers
 
 
 def flags(target: Target) -> tuple[str, ...]:

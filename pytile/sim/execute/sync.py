@@ -59,6 +59,7 @@ def stagger(op: ops.Stagger, machine: Machine) -> Action:
         require_whole_team(threads, op)
         clocks, (early, late) = threads.block.clocks, np.split(threads.agents, 2)
         if op.starts:
+            threads.shared.lds.has_staggered_warps = True
             threads.shared.late_message = clocks.release_lds(late)
         else:
             clocks.acquire(early, threads.shared.late_message)
