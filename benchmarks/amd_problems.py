@@ -81,14 +81,42 @@ def convolutions(target: str) -> Iterator[Problem]:
             yield problem(note, ops.ConvBackwardWeight(**fields), x, y, weight_shape=w.shape)
 
 
+def _both_passes(
+    note: str, spec: ops.FmhaForward, q: pt.TensorSpec, k: pt.TensorSpec, **kwargs: object
+) -> Iterator[Problem]:
+    yield problem(note, spec, q, k, k, **kwargs)
+    yield problem(note, spec.backward(), q, k, k, q, array(*q.shape[:-1], dtype="float32"), q, **kwargs)
+
+
 def attention(target: str) -> Iterator[Problem]:
-    for size, causal in ((64, False), (128, False), (128, True), (256, True)):
-        q, spec = array(4, 16, 4096, size), ops.FmhaForward(causal=causal)
-        note = f"head {size} causal" if causal else f"head {size}"
-        yield problem(note, spec, q, q, q)
-        yield problem(note, spec.backward(), q, q, q, q, array(4, 16, 4096, dtype="float32"), q)
-    cache = array(16, 8, 8192, 128)
-    yield problem("decode", ops.FmhaForward(), array(16, 32, 1, 128), cache, cache)
+    plain, causal = ops.FmhaForward(), ops.FmhaForward(causal=True)
+    for size in (64, 128):
+        q = array(4, 16, 4096, size)
+        yield from _both_passes(f"head {size}", plain, q, q)
+    for size in (80, 96, 128, 160, 192, 256):
+        q = array(4, 16, 4096, size)
+        yield from _both_passes(f"head {size} causal", causal, q, q)
+
+    q, k, ends = array(4, 16, 4096, 128), array(4, 4, 4096, 128), array(4, dtype="int32")
+    packed = array(16, 16384, 128), array(4, 16384, 128)
+    yield from _both_passes("packed", causal, *packed, q_offsets=ends, kv_offsets=ends)
+    yield from _both_passes("window", causal.replace(window=(1024, 0)), q, k)
+    biased = plain.replace(score=lambda s, batch, head, query, key, bias: s + bias[head, query, key])
+    yield from _both_passes("bias", biased, q, k, bias=array(16, 4096, 4096))
+    alibi = causal.replace(score=lambda s, batch, head, query, key, slopes: s + slopes[head] * (key - query))
+    yield from _both_passes("ALiBi", alibi, q, k, slopes=array(16, dtype="float32"))
+    prefix = plain.replace(mask=lambda batch, head, query, key: (key <= query) | (key < 256))
+    yield from _both_passes("prefix mask", prefix, q, k)
+    documents = causal.replace(mask=lambda batch, head, query, key, ids: ids[batch, query] == ids[batch, key])
+    yield from _both_passes("document mask", documents, q, k, ids=array(4, 4096, dtype="int32"))
+
+    for size in (64, 128, 256):
+        q, cache, lengths = array(16, 32, 1, size), array(16, 8, 8192, size), array(16, dtype="int32")
+        pages = pt.Paged(array(8192, 8, 16, size), array(16, 512, dtype="int32"))
+        yield problem(f"decode {size}", plain, q, cache, cache)
+        yield problem(f"paged decode {size}", plain, q, pages, pages, key_lengths=lengths)
+    chunk, pages = array(16, 32, 512, 128), pt.Paged(array(8192, 8, 16, 128), array(16, 512, dtype="int32"))
+    yield problem("paged prefill", ops.FmhaForward(causal="bottom_right"), chunk, pages, pages, key_lengths=lengths)
 
 
 def experts(target: str) -> Iterator[Problem]:

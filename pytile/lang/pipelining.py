@@ -219,7 +219,7 @@ def pipelined(
 
         sources.require_unchanged_by(ops_of_round[body_start:], schedule.buffers)
         at = schedule.refill_position(ops_of_round, body_start)
-        ops_of_round[at:at] = refill
+        ops_of_round[at:at] = [*schedule.before_refill(ops_of_round[body_start:at]), *refill]
         schedule.leave(step)
 
     schedule.finish()

@@ -9,8 +9,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from pytile.core.dtypes import F32
 from pytile.core.index import Index, as_index
 from pytile.ir import ops
+from pytile.ir.passes.moved_loads import passed_on
 from pytile.ir.values import LdsBuffer, Mbarrier
 from pytile.ir.walk import operands, walk
 from pytile.lang import control
@@ -104,6 +106,10 @@ class Schedule(abc.ABC):
 
     @abc.abstractmethod
     def refill_position(self, ops_of_round: Sequence[ops.Op], body_start: int) -> int: ...
+
+    def before_refill(self, body_so_far: Sequence[ops.Op]) -> list[ops.Op]:
+        """What has to stand between that part of the body and the refill."""
+        return []
 
     @abc.abstractmethod
     def leave(self, step: Index) -> None: ...
@@ -218,7 +224,10 @@ class StaggeredSchedule(BarrierSchedule):
             first = len(body)
             window = staging.with_rows_looked_up(sources[staging])
             end = max((at + 1 for at in range(first, len(body)) if isinstance(body[at], ops.Load)), default=len(body))
-            found[staging] = _LookedUp(window, body[end:])
+            # Of a number that all lanes share, the compiler would make a scalar at once, unless it is settled first.
+            loads = [op for op in body[first:end] if isinstance(op, ops.Load)]
+            settled = [passed_on("settle", load.register, load.register, load) for load in loads]
+            found[staging] = _LookedUp(window, [*settled, *body[end:]])
             del body[end:]
         return found
 
@@ -238,6 +247,18 @@ class StaggeredSchedule(BarrierSchedule):
             while at < len(ops_of_round) and isinstance(ops_of_round[at], ops.Mma):
                 at += 1
         return at
+
+    def before_refill(self, body_so_far: Sequence[ops.Op]) -> list[ops.Op]:
+        """If the refill has a branch, the compiler would put the products off until after it, operands and all."""
+        if kernel().target.warp_size != 32:
+            return []
+        own = {op.register for op in body_so_far if isinstance(op, ops.Declare)}
+        sums = {op.accumulator: op.origin for op in body_so_far if isinstance(op, ops.Mma)}
+        return [
+            ops.ComputeNow(register, origin=origin)
+            for register, origin in sums.items()
+            if register not in own and register.dtype == F32
+        ]
 
     def _refill_from(self, step: Index, following: dict[Staging, _LookedUp]) -> None:
         if kernel().target.warp_size == 32:

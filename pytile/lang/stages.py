@@ -19,12 +19,19 @@ from pytile.lang.tile import Tile, make_tile
 from pytile.lang.trace import kernel
 from pytile.lang.view import contiguous_axis, is_input, memory_of, source_of
 from pytile.lang.window import TileWindow, load_tile, make_tile_window, vector_width
-from pytile.layout.descriptor import TensorDescriptor, make_naive_tensor_descriptor_packed, strided_axes
+from pytile.layout.descriptor import (
+    TensorDescriptor,
+    make_naive_tensor_descriptor,
+    make_naive_tensor_descriptor_packed,
+    merge_dimensions,
+    strided_axes,
+)
 from pytile.layout.distribution import TileDistribution, make_raked_distribution, regrouped
 from pytile.layout.swizzle import SWIZZLE_ROWS, make_panel_lds_descriptor
 
 _VECTOR_BYTES = 16
 _LEAST_ASYNC_BYTES = 4
+_LEAST_PADDED_ROW_BYTES = 256
 
 
 def _raked(lengths: tuple[int, ...], by_columns: bool, vector: int, pattern: str = "block_raked") -> TileDistribution:
@@ -43,6 +50,24 @@ def _expected_readers(window: TileWindow) -> tuple[TileDistribution, ...]:
     """Those of the products so far that could take the window."""
     wanted = (window.dtype, window.lengths)
     return tuple(reader for dtype, reader in kernel().operand_readers if (dtype, reader.lengths) == wanted)
+
+
+def _is_thin_on_rdna(window: TileWindow) -> bool:
+    """One matrix instruction's rows, and long ones. A swizzle would take a register for each of many addresses."""
+    target, (*rows, columns) = kernel().target, window.lengths
+    is_rdna = target.vendor == "amd" and target.warp_size == 32
+    return is_rdna and rows == [16] and window.dtype.itemsize == 2 and 2 * columns >= _LEAST_PADDED_ROW_BYTES
+
+
+def _padded_layout(columns: int) -> TensorDescriptor:
+    """For 16 rows of 16-bit elements. Each eight rows start in different banks, for the reads along them.
+
+    Neighbouring rows are half the banks apart, for writes of 64 bytes to each. Rows 8 apart, which a read down the
+    columns meets at once, are 32 bytes apart.
+    """
+    stride = columns + 8
+    digits = make_naive_tensor_descriptor((2, 4, 2, columns), (8 * stride + 16, stride, 4 * stride, 1))
+    return merge_dimensions(digits, [0, 1, 2], [3])
 
 
 class Staging:
@@ -80,6 +105,8 @@ class Staging:
             self._writer = choose_transposing_writer(self._writer, self._layout, itemsize, column_vectors)
         elif is_copied_by_warps or (suits_gfx950 and self._axis == 0):
             self._layout = make_async_lds_descriptor(self.lengths, itemsize, self._axis, readers[0])
+        elif has_whole_vectors and keeps_order and _is_thin_on_rdna(sample):
+            self._layout = _padded_layout(self.lengths[1])
         elif has_whole_vectors:
             readers = readers or (sample.distribution or default_distribution(self.lengths),)
             self._writer, self._layout = with_fewest_conflicts(

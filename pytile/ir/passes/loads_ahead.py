@@ -12,7 +12,7 @@ two rounds at a time, each with its own registers:
 Where a round has many loads, each starts only a few loads before its use, which for the first lie in the round before.
 
 This is only for pytile's own loops, and of those that multiply matrices, only if an inner loop does. A pipeline, like a
-user, says itself when it loads.
+user, says itself when it loads; user_reads.py deals with a user's function within one.
 """
 
 from collections import Counter
@@ -26,9 +26,11 @@ from pytile.core.index import Index, Var, as_index, bounds, maximum
 from pytile.core.origin import Origin
 from pytile.ir import ops
 from pytile.ir.loops import rounds
+from pytile.ir.passes.address_products import keep_address_products
 from pytile.ir.passes.duplicates import duplicate
-from pytile.ir.steps import Step
-from pytile.ir.values import LdsBuffer, Register, Slot, Tensor, counted, slot_variable
+from pytile.ir.passes.moved_loads import count_registers, holder_for, passed_on, reads_a_constant_array
+from pytile.ir.passes.user_reads import with_user_reads_early
+from pytile.ir.values import LdsBuffer, Register, Tensor
 from pytile.ir.walk import map_bodies, mentioned, stored_tensors, walk, written
 from pytile.targets import Target
 
@@ -54,15 +56,14 @@ def _is_a_streaming_loop(loop: ops.For) -> bool:
     return rounds(loop.start, loop.stop, loop.step)[1] > 1
 
 
-def _reads_a_constant_array(load: ops.Load, stored: set[Tensor]) -> bool:
-    """An input that is also passed as an output must read as it was, so that too may be read earlier."""
-    memory = load.access.memory
-    return isinstance(memory, Tensor) and memory not in stored and not memory.among
+def _is_a_pipeline(loop: ops.For) -> bool:
+    is_pytiles = loop.origin.is_built_in and not isinstance(loop, ops.While)
+    return is_pytiles and any(isinstance(op, ops.Mma) for op in loop.body)
 
 
 def _lead_of(loads: Sequence[ops.Load]) -> int:
     """How many loads lie between the start of one and its use."""
-    sizes = [load.access.count * -(-load.access.vector_bytes // 4) for load in loads]  # in registers
+    sizes = [count_registers(load) for load in loads]
     if sum(sizes) <= _MOST_REGISTERS:
         return len(loads)
     return 0 if max(sizes) > _MOST_REGISTERS else max(1, _USUAL_REGISTERS // max(sizes))
@@ -73,16 +74,7 @@ def _declarations(held: _Held) -> list[ops.Op]:
 
 
 def _held_in(loads: Iterable[ops.Load], suffix: str) -> _Held:
-    """Narrow elements that are loaded alone stay apart, since joining them would wait for them."""
-    return {
-        load: attrs.evolve(load.register, name=f"{load.register.name}_{suffix}", is_loose=load.access.width == 1)
-        for load in loads
-    }
-
-
-def _settled(result: Register, source: Register, origin: Origin) -> ops.Compute:
-    own = counted(slot_variable(source.slots))
-    return ops.Compute(source.slots, (Step(Slot(result, own), "settle", (Slot(source, own),), origin),), origin=origin)
+    return {load: holder_for(load, suffix) for load in loads}
 
 
 def _only_if(condition: object, body: Iterable[ops.Op], origin: Origin) -> Sequence[ops.Op]:
@@ -105,7 +97,7 @@ class _Loop:
         self._loads = [
             op
             for op in loop.body
-            if isinstance(op, ops.Load) and _reads_a_constant_array(op, stored)
+            if isinstance(op, ops.Load) and reads_a_constant_array(op, stored)
             if changed.isdisjoint(mentioned(op) - {op.register})
         ]
         self._lead = _lead_of(self._loads)
@@ -135,7 +127,7 @@ class _Loop:
         for original, op in zip(loop.body, copied):
             if isinstance(original, ops.Load) and isinstance(op, ops.Load) and original in held:
                 yield from next(still_to_start, ())
-                yield _settled(op.register, held[original], op.origin)
+                yield passed_on("settle", op.register, held[original], op)
             else:
                 yield op
 
@@ -147,7 +139,7 @@ class _Loop:
         own |= {register for op in computes for register in op.temporaries}
         for register in dict.fromkeys(step.result.register for op in computes for step in op.steps):
             if register not in own and register.dtype in (F32, I32):
-                yield _settled(register, register, self._loop.origin)
+                yield passed_on("settle", register, register, self._loop)
 
     def with_loads_ahead(self) -> Sequence[ops.Op]:
         loop = self._loop
@@ -195,7 +187,10 @@ def load_ahead(body: tuple[ops.Op, ...], target: Target) -> tuple[ops.Op, ...]:
         for op in block:
             if isinstance(op, ops.For) and _is_a_streaming_loop(op):
                 yield from _Loop(_with_stores_apart(op, stores), stored).with_loads_ahead()
+            elif isinstance(op, ops.For) and _is_a_pipeline(op):
+                yield from with_user_reads_early(op, stored)
             else:
                 yield op
 
-    return map_bodies(body, visit)
+    body = map_bodies(body, visit)
+    return keep_address_products(body) if target.warp_size == 32 else body

@@ -13,6 +13,7 @@ from pytile.ops.fmha.problem import Problem
 from pytile.ops.fmha.sequences import PagedView
 from pytile.ops.fmha.shape import LEAST_TILE, TileFmhaShape
 from pytile.ops.fmha.statistics import StatisticsArray
+from pytile.ops.fmha.tile_lists import count_list_bytes
 
 _STEPS = (32, 64, 128, 256)
 _WARPS = (1, 2, 4, 8)
@@ -123,11 +124,12 @@ class CdnaPass:
     def _count_bytes(self, cut: Cut, stages: int) -> int:
         """Of LDS, in the kernel that takes most."""
         row_bytes = [width * self.problem.dtype.itemsize for width in self._widths]
+        listed = count_list_bytes(self.problem, self.target)
         if not self.is_backward:
-            return stages * cut.columns * sum(row_bytes)
+            return listed + stages * cut.columns * sum(row_bytes)
         turned = 0 if stages > 1 else sum(row_bytes) if self.sums_dk_with_dv else row_bytes[0]
         statistics = 4 * count_statistics_rows(StatisticsArray.height_for(self.problem), cut.columns, cut.warps)
-        return stages * cut.columns * (sum(row_bytes) + turned + statistics)
+        return listed + stages * cut.columns * (sum(row_bytes) + turned + statistics)
 
     def _count_registers(self, cut: Cut, stages: int, owns_keys: bool) -> int:
         """Of a thread, roughly."""
@@ -143,6 +145,8 @@ class CdnaPass:
             scores += cut.columns  # for a statistic of each query
         if problem.score or problem.mask or problem.meaning.dropout:
             scores += _FUNCTION_REGISTERS * cut.columns
+        if problem.functions_read_arrays:  # whose elements are read before the products
+            scores += cut.columns
         of_rows = cut.rows * (owned // 2 + sum(sums) + scores) // threads
 
         # 2. What is on its way: fetched tiles and their addresses, or transposed reads for two steps of a whole sum.

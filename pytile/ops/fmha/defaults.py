@@ -25,8 +25,8 @@ _DECODING_STEP_BYTES = 8192  # of keys
 # One long sequence may stand among short ones. So a block that could get more keys than the first gets the second.
 _MOST_RAGGED_KEYS, _RAGGED_SPLIT_KEYS = 4096, 1024
 _FITTED_KEYS = 512  # up to which a step is cut to divide the keys evenly
-_SUMMED_TOGETHER = 256  # the most elements of dk and dv that a key may have in the registers of 32 lanes
 _MOST_RDNA_STEP_REGISTERS = 160  # for the sums, and twice for a prefetched tile, which also needs addresses
+_MOST_TWO_STAGE_SIZE = 128  # of a head, on RDNA
 _MOST_PORTABLE_WARPS = 8  # on a compute unit, by their registers
 
 Tile = tuple[int, int]
@@ -79,6 +79,15 @@ def _completed(
 
 def _portable_warps(rows: int, most: int) -> int:
     return next(warps for warps in range(most, 0, -1) if rows % (LEAST_TILE * warps) == 0)
+
+
+def _most_amd_stages(problem: Problem, target: pt.Target) -> int:
+    """With a second stage a step starts with its loads, so the wait for what a function reads leaves them in flight.
+
+    Its addresses take registers, which large heads do not leave.
+    """
+    has_room = max(problem.padded_sizes()) <= _MOST_TWO_STAGE_SIZE
+    return 2 if is_rdna(target) and problem.functions_read_arrays and has_room else 1
 
 
 def _splits(
@@ -179,7 +188,9 @@ def _list_portable_forward(
     for shape in [given] if given else map(TileFmhaShape, _portable_forward_tiles(problem, target, all_rows)):
         tile = rows, _ = shape.block_tile
         count_bytes = functools.partial(count_portable_forward_bytes, problem, target, tile)
-        most_stages = 1 if target.vendor == "amd" else 3 if rows <= _DECODING_ROWS else 2
+        most_stages = 3 if rows <= _DECODING_ROWS else 2
+        if target.vendor == "amd":
+            most_stages = _most_amd_stages(problem, target)
         shape = _completed(
             shape, _portable_warps(rows, 8 if target.has("wgmma") else 4), most_stages, count_bytes, target
         )
@@ -221,12 +232,6 @@ def list_forward(
 
 
 # ---- The backward pass ----
-
-
-def sums_dk_with_dv(problem: Problem, target: pt.Target) -> bool:
-    """Otherwise each has a kernel of its own."""
-    most = _SUMMED_TOGETHER // 2 if is_rdna(target) else _SUMMED_TOGETHER * target.warp_size // 32
-    return sum(problem.padded_sizes()) <= most
 
 
 def adds_dq_atomically(problem: Problem, pipeline: str, atomic: bool) -> bool:
@@ -287,9 +292,10 @@ def _portable_backward_tiles(problem: Problem, target: pt.Target, adds_dq: bool)
         tiles = tiles[1:]
     elif adds_dq and target.vendor == "nvidia" and size >= 64 and problem.dtype.itemsize == 2:
         tiles.insert(0, (32, 128))
-    if size % 64:  # four warps could not share a tile of dq
+    if size % 64 and (adds_dq or not is_rdna(target)):  # four warps could not share a tile of dq
         tiles = [tile for tile in tiles if tile not in [(16, 64), (32, 128)]]
-    fitting = [tile for tile in tiles if count_portable_backward_bytes(problem, target, tile, 1) <= target.lds_bytes]
+    count_bytes = functools.partial(count_portable_backward_bytes, problem, target, stages=1, adds_dq=adds_dq)
+    fitting = [tile for tile in tiles if count_bytes(tile) <= target.lds_bytes]
     return fitting or tiles[-1:]
 
 
@@ -298,10 +304,13 @@ def _list_portable_backward(
 ) -> Iterator[Choice]:
     target = context.target
     for shape in [given] if given else map(TileFmhaShape, _portable_backward_tiles(problem, target, adds_dq)):
-        count_bytes = functools.partial(count_portable_backward_bytes, problem, target, shape.block_tile)
+        count_bytes = functools.partial(
+            count_portable_backward_bytes, problem, target, shape.block_tile, adds_dq=adds_dq
+        )
         is_amd = target.vendor == "amd"
         warps = _portable_warps(shape.block_tile[1], 4 if is_amd else 8)
-        shape = _completed(shape, warps, 1 if is_amd else 2, count_bytes, target)
+        most_stages = _most_amd_stages(problem, target) if is_amd else 2
+        shape = _completed(shape, warps, most_stages, count_bytes, target)
         blocks = _portable_blocks_per_unit(shape, count_bytes(shape.stages or 1), target)
         yield Choice(PORTABLE, shape, _backward_splits(problem, context, shape, blocks))
 

@@ -14,6 +14,7 @@ from pytile.ops.fmha.array_gradients import ArrayGradients, Collector, Task, dif
 from pytile.ops.fmha.dropout import kept_scale, with_dropout
 from pytile.ops.fmha.epilogue import store_rows
 from pytile.ops.fmha.key_sums import KeySums
+from pytile.ops.fmha.owned import is_rdna
 from pytile.ops.fmha.problem import LOG2_E, Problem
 from pytile.ops.fmha.query_sums import QuerySums
 from pytile.ops.fmha.sequences import matrix_of, whole
@@ -139,7 +140,10 @@ class GradientStep:
         """
         work, mask = self.work, self.work.walk.mask
         if work.problem.score and work.needs_score_gradients:
-            weights, d_scores = self._through_function(products, d_probabilities())
+            # RDNA's compilers would read dP's operands before the branch that masks, and multiply them after it.
+            early = None if is_rdna(lang.target()) else d_probabilities()
+            hide_on_edge(mask, self.block, self.is_edge, products)
+            weights, d_scores = self._through_function(products, d_probabilities() if early is None else early)
             if "dv" in work.results:
                 use_weights(weights)
             return d_scores
@@ -154,7 +158,6 @@ class GradientStep:
         """A function and its slope may be anything where they are hidden, so a product of -inf marks those places."""
         work, function = self.work, self.work.problem.score
         assert function is not None
-        hide_on_edge(work.walk.mask, self.block, self.is_edge, products)
         position, names = work.tiling.position(self.block, products), self.collector.names if self.collector else []
         scores, pullback, reads = differentiate(function, names, products * work.problem.scale, position)
         probabilities = lang.where(products == -math.inf, 0.0, self._probabilities(scores))

@@ -24,7 +24,7 @@ from pytile.ops.fmha.gradients import BackwardPass
 from pytile.ops.fmha.hopper_backward import trace_hopper_backward
 from pytile.ops.fmha.hopper_forward import trace_hopper_forward
 from pytile.ops.fmha.key_sums import plan_key_sums
-from pytile.ops.fmha.portable_backward import trace_portable_backward
+from pytile.ops.fmha.portable_backward import sums_dk_with_dv, trace_portable_backward
 from pytile.ops.fmha.portable_forward import trace_portable_forward
 from pytile.ops.fmha.problem import Band, Meaning, Problem
 from pytile.ops.fmha.query_sums import plan_query_sums
@@ -293,7 +293,7 @@ class FmhaBackward(_Fmha):
 
         # 2. dk and dv.
         walk = plan_walk(program, of_keys, hides_spare_rows=True)
-        is_together = cdna.sums_dk_with_dv if self.pipeline == CDNA else defaults.sums_dk_with_dv(problem, target)
+        is_together = cdna.sums_dk_with_dv if self.pipeline == CDNA else sums_dk_with_dv(problem, target)
         first_task = task("add floats" if adds_dq else "find peaks")
         results = ("dk", "dv") if is_together else ("dk",)
         trace(program, BackwardPass(walk, statistics, sizes, results, key_sums, query_sums, first_task), warps, stages)

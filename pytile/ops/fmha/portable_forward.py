@@ -8,6 +8,7 @@ from pytile.ops.fmha.problem import Problem
 from pytile.ops.fmha.sequences import matrix_of
 from pytile.ops.fmha.softmax import OnlineSoftmax
 from pytile.ops.fmha.steps import Walk
+from pytile.ops.fmha.tile_lists import count_list_bytes
 from pytile.ops.fmha.tiling import Block
 
 _MOST_RDNA_REGISTERS = 112  # of a thread's 256, for the queries and the sums
@@ -30,7 +31,11 @@ def count_portable_forward_bytes(problem: Problem, target: pt.Target, tile: tupl
     staged = stages * (columns * sum(sizes) * itemsize + padding)
     exchanged = rows * (columns * itemsize + 16)  # where the probabilities have to change threads
     owned = 0 if _keeps_queries_in_registers(problem, target) else rows * (sizes[0] * itemsize + 16)
-    return owned + max(staged + exchanged, count_store_bytes(rows, sizes[1:], target, itemsize))
+    return (
+        owned
+        + count_list_bytes(problem, target)
+        + max(staged + exchanged, count_store_bytes(rows, sizes[1:], target, itemsize))
+    )
 
 
 def trace_portable_forward(program: pt.ProgramTrace, walk: Walk, epilogue: Epilogue, warps: int, stages: int) -> None:

@@ -143,6 +143,14 @@ class Problem:
         """Whether the largest product has the largest score, so that one multiply-add can scale and shift it."""
         return self.meaning.score is None and self.scale > 0
 
+    @property
+    def functions_read_arrays(self) -> bool:
+        return any(rank for _, rank in self.constants.ranks)
+
+    @property
+    def has_array_gradients(self) -> bool:
+        return any(f"d_{name}" in self.views for name, _ in self.constants.ranks)
+
     def _function(self, field: str, function: Callable[..., object] | None) -> UserFunction | None:
         return UserFunction(field, function, self.symbols, dict(self.constants.ranks)) if function else None
 

@@ -61,6 +61,10 @@ class Walk:
     def tiling(self) -> Tiling:
         return self.mask.tiling
 
+    @property
+    def is_alike_for_all_heads(self) -> bool:
+        return self.lists is None or not self.lists.is_per_head
+
     def _in_band(self, item: Item) -> Steps:
         top, columns = item.tile * self.tiling.rows, self.tiling.columns
         first, count = self.mask.reached_tiles(item.sequence, top)

@@ -16,6 +16,7 @@ import attrs
 import pytile as pt
 from pytile import lang
 from pytile.ops.fmha.mask import Mask
+from pytile.ops.fmha.problem import Problem
 from pytile.ops.fmha.sequences import MOST_POSITIONS, Sequence, read_index
 from pytile.ops.fmha.tiling import Block, Tiling, scalar
 
@@ -24,6 +25,16 @@ _BLOCKS_PER_UNIT = 16
 _THREADS_FOR_ELEMENTS = 256
 
 _Range = tuple[lang.Tile, lang.Tile]
+
+
+def _keeps_list_in_lds(target: pt.Target) -> bool:
+    """AMD's loads finish in order, so a step that waited for its entry would wait for all the tiles on their way."""
+    return target.vendor == "amd"
+
+
+def count_list_bytes(problem: Problem, target: pt.Target) -> int:
+    """Of LDS."""
+    return 4 * (1 + _ENTRIES) if problem.mask and _keeps_list_in_lds(target) else 0
 
 
 def _run_length(tiling: Tiling, sequence: Sequence) -> lang.Index:
@@ -49,6 +60,14 @@ class TileLists:
             tiling.slot_of(sequence, tile),
         )
 
+    def _copy_to_lds(self, place: tuple[lang.Index, ...], entries: lang.Index) -> lang.TensorView:
+        """Every loop over a list ends with a barrier, so nobody still reads the one before."""
+        copy, at = lang.allocate_lds((1 + _ENTRIES,), "int32", "tile_list"), _positions(0, 1 + _ENTRIES, MOST_POSITIONS)
+        listed = lang.gather(self.lists, *place, lang.where(at <= entries, at, -1))
+        lang.store_tile(lang.make_tile_window(copy, listed.shape), listed)
+        lang.block_sync_lds()
+        return copy
+
     def open(
         self, sequence: Sequence, head: lang.Index, tile: lang.Index
     ) -> tuple[lang.Index, Callable[[lang.Index], tuple[lang.Index, lang.Index]]]:
@@ -59,11 +78,13 @@ class TileLists:
         listed = read_index(self.lists, *place, 0, typical=self.tiling.typical_tiles)
         count = lang.bounded(lang.clip(listed, 0, tiles), 0, MOST_POSITIONS, "steps")
 
+        source = self.lists
+        if _keeps_list_in_lds(lang.target()):
+            source, place = self._copy_to_lds(place, lang.ceil_div(count, run)), ()
+
         def read(step: lang.Index) -> tuple[lang.Index, lang.Index]:
             # The portable loop looks ahead, at the first step even where there is none.
-            entry = read_index(
-                self.lists, *place, lang.where(step < count, 1 + step // run, 0), typical=2 * (step // run)
-            )
+            entry = read_index(source, *place, lang.where(step < count, 1 + step // run, 0), typical=2 * (step // run))
             entry = lang.clip(entry, 0, 2 * _ENTRIES)
             return lang.let("listed_tile", entry // 2 * run + step % run), entry % 2
 

@@ -58,6 +58,31 @@ def test_functions_dropout_and_sinks_with_their_gradients(where):
     check(where, spec, *arrays, gradients=("bias", "sinks"), backward=backward, **keywords)
 
 
+def reads_of_each_kind(s, batch, head, query, key, slopes, kinds, table):
+    """The same in every step; at a place that another read gives; and at one that the score gives."""
+    return s * slopes[head] + table[kinds[key]] + table[(s > 1e6) * 1]
+
+
+def in_one_document(batch, head, query, key, documents):
+    return documents[query] == documents[key]
+
+
+@on_cdna("gfx942", "host:gfx950")
+def test_what_functions_read_may_be_read_early(where):
+    spec = CDNA.replace(score=reads_of_each_kind, mask=in_one_document, shape=pt.TileFmhaShape((32, 32), 1))
+    arrays = {"slopes": normal(1, dtype=F32), "table": normal(3, dtype=F16)}
+    arrays |= {"kinds": np.arange(130, dtype=np.int32) % 3, "documents": np.arange(130, dtype=np.int32) // 75}
+    check(where, spec, *qkv(130, 130, 32, batch=1, heads=(1, 1)), atomic=(), **arrays)
+
+
+def test_functions_leave_the_loads_in_flight(compiles):
+    compiles("gfx942")
+    q, bias = pt.TensorSpec((4, 16, 4096, 64), F16), pt.TensorSpec((4096, 4096), F16)
+    spec = FmhaForward(score=lambda s, batch, head, query, key, bias: s + bias[query, key], mask=in_one_document)
+    plan = spec.replace(target="gfx942").plan(q, q, q, bias=bias, documents=pt.TensorSpec((4096,), "int32"))
+    assert not hot_loops(plan.compile().assembly)["pytile_fmha_forward"].waits_for_all_loads
+
+
 def test_only_what_a_buffer_reaches_is_copied_straight_to_lds():
     spec, (q, k, v) = FmhaForward(target="gfx950"), qkv(70, 90)
     long = pt.TensorSpec((2, 2, 2**22, 64), F16)
