@@ -133,10 +133,12 @@ class LanewiseSoftmax(OnlineSoftmax):
         return largest
 
     def _largest(self, scores: lang.Tile) -> lang.Tile:
-        """An instruction takes the largest of three, which chains use in full. A NaN spoils its row anyway."""
+        """An instruction takes the largest of three, which a lane's two chains use in full. A NaN spoils its row."""
         larger = lang.maximum if lang.target().has("nan_maximum") else lang.fmax
-        runs = lang.split(scores, scores.shape[1] // (4 * self._lanes), axis=1)
-        return super()._largest(functools.reduce(larger, runs))
+        rows, columns = scores.shape
+        runs = lang.split(lang.reshape(scores, (rows, -1, 4)), columns // (4 * self._lanes), axis=1)
+        pairs = [pair for run in runs for pair in lang.split(run, 2, axis=2)]
+        return super()._largest(lang.reshape(functools.reduce(larger, pairs), (rows, -1)))
 
     def _summed(self, powers: lang.Tile) -> lang.Tile:
         rows = powers.shape[0]
