@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeGuard
 
 import attrs
 
-from pytile.core.index import Index, Var, same
+from pytile.core.index import Index, Var
 from pytile.ir import ops
 from pytile.ir.passes.duplicates import duplicate
 from pytile.ir.passes.moved_loads import count_registers, holder_for, passed_on, reads_a_constant_array
@@ -89,62 +89,72 @@ def _started(load: ops.Load, address: _Address, holder: Register) -> list[ops.Op
     return [ops.Declare(holder, origin=load.origin), *moved]
 
 
+def _arrival(load: ops.Load, holder: Register) -> tuple[list[ops.Op], Register]:
+    """Ops by which the compiler must have waited for the load, and the register that has its elements after them."""
+    arrived = attrs.evolve(load.register, name=f"{load.register.name}_arrived")
+    return [ops.Declare(arrived, origin=load.origin), passed_on("settle", arrived, holder, load)], arrived
+
+
 class _Round:
     """Each address's old ops stay where they are, and the compiler drops them."""
 
     def __init__(self, loop: ops.For, stored: set[Tensor]) -> None:
         self._stored, self._registers = stored, 0
         self._changing = {loop.variable, *(value for op in walk(loop.body) for value in written(op))}
-        self._held: list[Register] = []  # what the round reads early
-        self.first_fetch = next((at for at, op in enumerate(loop.body) if _is_pipelines_fetch(op)), len(loop.body))
+        self._first_fetch = next((at for at, op in enumerate(loop.body) if _is_pipelines_fetch(op)), len(loop.body))
         self.before_loop: list[ops.Op] = []
-        self.before_fetch: list[ops.Op] = []
+        self._before_fetch: list[ops.Op] = []
+        self._done: list[ops.Op] = []  # the round so far, without the reads that have moved
+        for op in loop.body:
+            if _is_users_read(op, stored):
+                source = self._read_before_loop(op) or self._read_before_fetch(op, [], 1)
+                op = passed_on("copy", op.register, source, op) if source else op
+            elif isinstance(op, ops.If):
+                op = self._without_reads(op)
+            self._done.append(op)
 
-    def _move(self, load: ops.Load, before: Sequence[ops.Op], is_after_fetch: bool, condition: Index) -> ops.Op:
-        """Returns what takes the load's place."""
-        holder, address = holder_for(load, "early"), _address_of(load, before, self._stored)
-        is_one_for_sure = load.register.slots == 1 and same(condition, 1)
-        if is_one_for_sure and address and self._changing.isdisjoint(address.inputs):
-            # It is settled there, or the wait for it would be in the loop.
-            self.before_loop += [*_started(load, address, holder), passed_on("settle", holder, holder, load)]
-            return passed_on("copy", load.register, holder, load)
+    @property
+    def body(self) -> tuple[ops.Op, ...]:
+        return (*self._done[: self._first_fetch], *self._before_fetch, *self._done[self._first_fetch :])
 
+    def _read_before_loop(self, load: ops.Load) -> Register | None:
+        address = _address_of(load, self._done, self._stored)
+        if load.register.slots > 1 or not address or not self._changing.isdisjoint(address.inputs):
+            return None
+        holder = holder_for(load, "early")
+        waiting, arrived = _arrival(load, holder)  # or the wait would be in the loop
+        self.before_loop += [*_started(load, address, holder), *waiting]
+        return arrived
+
+    def _read_before_fetch(self, load: ops.Load, branch: Sequence[ops.Op], condition: Index) -> Register | None:
+        """`branch` has the ops before the load in a branch, which is taken under the condition."""
+        if len(self._done) <= self._first_fetch or self._registers + count_registers(load) > _MOST_REGISTERS:
+            return None
         masked = attrs.evolve(load, access=attrs.evolve(load.access, mask=load.access.mask & condition))
-        address = _address_of(masked, before[self.first_fetch :], self._stored)
-        if not (is_after_fetch and address) or self._registers + count_registers(load) > _MOST_REGISTERS:
-            return load
+        address = _address_of(masked, [*self._done[self._first_fetch :], *branch], self._stored)
+        if not address:
+            return None
+        holder, pin = holder_for(load, "early"), ops.Hint("sched_barrier", ((0,),), origin=load.origin)
         self._registers += count_registers(load)
         self._changing.add(holder)
-        self._held.append(holder)
-        self.before_fetch += [
-            *_started(masked, address, holder),
-            ops.Hint("sched_barrier", ((0,),), origin=load.origin),
-        ]
-        return passed_on("copy", load.register, holder, load)
+        self._before_fetch += [*_started(masked, address, holder), pin]
+        return holder
 
-    def without_reads(self, body: Sequence[ops.Op]) -> list[ops.Op]:
-        """Those in a branch, such as of a mask function, move too, and are masked where it is not taken."""
-        done: list[ops.Op] = []
-        for at, op in enumerate(body):
-            is_after_fetch = at > self.first_fetch
-            if _is_users_read(op, self._stored):
-                op = self._move(op, done, is_after_fetch, 1)
-            elif isinstance(op, ops.If):
-                branch, earlier = list[ops.Op](), len(self._held)
-                for inner in op.body:
-                    if _is_users_read(inner, self._stored):
-                        inner = self._move(inner, [*done, *branch], is_after_fetch, op.condition != 0)
-                    branch.append(inner)
-                # Otherwise the compiler would sink the loads into the branch again.
-                done += [passed_on("settle", holder, holder, op) for holder in self._held[earlier:]]
-                op = attrs.evolve(op, body=tuple(branch))
-            done.append(op)
-        return done
+    def _without_reads(self, branch: ops.If) -> ops.If:
+        """Its reads, such as a mask function's, move too, and are masked where it is not taken."""
+        body: list[ops.Op] = []
+        for op in branch.body:
+            if _is_users_read(op, self._stored) and (
+                holder := self._read_before_fetch(op, body, branch.condition != 0)
+            ):
+                waiting, arrived = _arrival(op, holder)  # or the compiler would sink the load into the branch again
+                self._done += waiting
+                op = passed_on("copy", op.register, arrived, op)
+            body.append(op)
+        return attrs.evolve(branch, body=tuple(body))
 
 
 def with_user_reads_early(loop: ops.For, stored: set[Tensor]) -> list[ops.Op]:
     """What stands before the loop, and then the loop."""
-    moves = _Round(loop, stored)
-    body = moves.without_reads(loop.body)
-    body[moves.first_fetch : moves.first_fetch] = moves.before_fetch
-    return [*moves.before_loop, attrs.evolve(loop, body=tuple(body))]
+    moved = _Round(loop, stored)
+    return [*moved.before_loop, attrs.evolve(loop, body=moved.body)]

@@ -70,8 +70,8 @@ def in_one_document(batch, head, query, key, documents):
 @on_cdna("gfx942", "host:gfx950")
 def test_what_functions_read_may_be_read_early(where):
     spec = CDNA.replace(score=reads_of_each_kind, mask=in_one_document, shape=pt.TileFmhaShape((32, 32), 1))
-    arrays = {"slopes": normal(1, dtype=F32), "table": normal(3, dtype=F16)}
-    arrays |= {"kinds": np.arange(130, dtype=np.int32) % 3, "documents": np.arange(130, dtype=np.int32) // 75}
+    arrays = {"slopes": normal(1, dtype=F16), "table": normal(3, dtype=F16)}
+    arrays |= {"kinds": np.arange(130, dtype=np.int32) % 3, "documents": np.int8(np.arange(130) // 75)}
     check(where, spec, *qkv(130, 130, 32, batch=1, heads=(1, 1)), atomic=(), **arrays)
 
 
