@@ -119,17 +119,6 @@ def list_configurations(name: str, rows: int) -> list[Configuration]:
     return [Configuration(*each) for each in tilings]
 
 
-def _without_false_loops(assembly: str) -> str:
-    """A block that LLVM has put at the end branches back, which would make a loop of all that lies between."""
-    lines, outside = [], set()
-    for line in assembly.splitlines():
-        if (label := re.match(r"(\.LBB\w+):", line)) and "Loop" not in line:
-            outside.add(label[1])
-        branch = re.match(r"\s+s_c?branch\w* (\.LBB\w+)", line)
-        lines.append("\ts_nop 0" if branch and branch[1] in outside else line)
-    return "\n".join(lines)
-
-
 def _count_triton(name: str, target: str, rows: int, each: Configuration) -> tuple[float, str]:
     """The count, and why the configuration is ruled out, if it is."""
     import triton_quantized as kernels
@@ -149,7 +138,7 @@ def _count_triton(name: str, target: str, rows: int, each: Configuration) -> tup
         pointers = (float8, float8, "fp32", "fp32", "bf16")
     options = {"num_warps": each.warps, "num_stages": 2, "matrix_instr_nonkdim": each.instruction}
     compiled = kernels.compile_for(target, kernel, pointers, constants, options | {"kpack": 1 + (target == "gfx942")})
-    assembly = _without_false_loops(compiled.asm["amdgcn"])
+    assembly = compiled.asm["amdgcn"]
     count = for_equal_work(assembly, rows, each.warps, each.tile)
     if compiled.metadata.shared > get_target(target).lds_bytes:
         return count, "passes the LDS"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pytile import lang
 from pytile.gemm.case import GemmCase, GemmSizes
 from pytile.gemm.pipelines import single_role_cost
 from pytile.gemm.pipelines.comp_v6_cost import CACHE_GAIN, REGISTERS_OF_A_KIND, SIMDS, effective_waves
@@ -21,8 +22,11 @@ from pytile.gemm.pipelines.preshuffle_parts import (
     Parts,
     a_bytes,
     is_microscaled,
+    joins_scales,
     microscaled_shapes,
+    reads_ahead,
     scales_each_step,
+    staged_scale_lengths,
     vector_bytes,
 )
 from pytile.gemm.problem import GemmProblem
@@ -32,6 +36,7 @@ _TILE_ROWS = (256, 128, 64, 32, 16)
 _COLUMNS_AND_WARPS = ((256, (2, 4)), (256, (1, 8)), (128, (2, 4)), (128, (1, 8)), (128, (1, 4)), (64, (1, 4)))
 _LARGER_SIDE = 32  # of an MFMA
 _LARGEST_TILE, _ITS_WARPS = (256, 256), (1, 4)  # whose sums fill the accumulation registers
+_LARGEST_SCALED_TILE, _SCALING_WARPS = (192, 256), (2, 4)  # whose sums stay in the ordinary registers, to be scaled
 _VECTORS_OF_A_STEP = (2, 1)  # that a lane loads from each band of B
 
 _UNHIDDEN_SHARE = 0.5  # of the cycles of LDS, and of vector instructions
@@ -77,16 +82,26 @@ def _usual_side(case: GemmCase, rows: int, columns: int) -> int:
     return _LARGER_SIDE if scales_rows and case.target.warp_size == 64 and min(rows, columns) >= _LARGER_SIDE else BAND
 
 
+def _step_depths(case: GemmCase) -> list[int]:
+    """Where nothing is converted, most vector instructions scale sums. A step of half a block would double them."""
+    problem, row_bytes = case.problem, case.target.warp_size // BAND * VECTOR_BYTES
+    depths = [int(count * row_bytes / _element_bytes(case, False).b) for count in _VECTORS_OF_A_STEP]
+    if not problem.scales_change_along_k or lang.is_computed(problem.b) or case.target.warp_size == 32:
+        return depths
+    return [k for k in depths if problem.scale_depth(k) == problem.scale_depth(max(depths))]
+
+
 def list_shapes(case: GemmCase) -> list[TileGemmShape]:
     given, has_exponents = case.shape, bool(microscaled_shapes(case.problem, case.target))
-    row_bytes = case.target.warp_size // BAND * VECTOR_BYTES
-    depths = [int(count * row_bytes / _element_bytes(case, False).b) for count in _VECTORS_OF_A_STEP]
+    depths = _step_depths(case)
     if given:
         arrangements = [given.block_warps[:2]] if given.block_warps else [(1, 8), (2, 4), (1, 4), (1, 2), (1, 1)]
         tilings = [(given.block_tile, warps, BAND) for warps in arrangements]
     else:
         usual = itertools.product(_TILE_ROWS, _COLUMNS_AND_WARPS, depths)
         tilings = [((m, n, k), warps, _usual_side(case, m // warps[0], n // warps[1])) for m, (n, warps), k in usual]
+        if _usual_side(case, *_LARGEST_SCALED_TILE) == _LARGER_SIDE:
+            tilings += [((*_LARGEST_SCALED_TILE, min(depths)), _SCALING_WARPS, _LARGER_SIDE)]
     if case.target.warp_size == 64 and (has_exponents or not case.problem.is_scaled):
         tiles = [given.block_tile] if given else [(*_LARGEST_TILE, k) for k in depths]
         tilings += [(tile, _ITS_WARPS, _LARGER_SIDE) for tile in tiles]
@@ -107,7 +122,8 @@ def lds_bytes(shape: TileGemmShape, case: GemmCase) -> int:
         return 2 * (int(m * k * a_bytes(problem, True)) + (m + n + 4 * VECTOR_BYTES) * (k // BLOCK + 4))
     scales = 0
     if problem.quantization[0] and scales_each_step(problem):
-        scales = max(m * k // problem.scale_depth(k), shape.num_warps * case.target.warp_size)
+        parts, threads = Parts.of(shape, problem, uses_exponents=False), shape.num_warps * case.target.warp_size
+        scales = math.prod(staged_scale_lengths(problem, parts, threads, bool(case.traits.pad_m)))
     return 2 * (m * k * case.dtype.itemsize + 4 * scales)
 
 
@@ -125,14 +141,17 @@ def _instruction_depth(shape: TileGemmShape, case: GemmCase) -> int:
 
 
 def _registers_for_b_scales(shape: TileGemmShape, case: GemmCase, parts: Parts) -> float:
-    """A part's, with its zeros, for two steps. Unless they are prepared, each has a load and an address."""
+    """With the zeros, for two steps. Unless they are prepared, each has a load and an address."""
     assert shape.warp_tile is not None
     of_b = case.problem.quantization[1]
     if of_b is None:
         return 0
+    if joins_scales(case.problem, parts) and not of_b.zeros:
+        return parts.across
     is_shared = not case.traits.transpose_c or case.problem.shares_one_scale(1, shape.block_tile[1], parts.tile[1])
     scales, zeros = 1 if is_shared else math.prod(shape.warp_tile[:2]) / case.target.warp_size, 1 if of_b.zeros else 0
-    return 3 * (max(1, scales / 2) + zeros) + 1 if of_b.is_preshuffled else 4 * (scales + zeros)
+    of_a_part = 3 * (max(1, scales / 2) + zeros) + 1 if of_b.is_preshuffled else 4 * (scales + zeros)
+    return of_a_part * parts.across * parts.blocks
 
 
 def spare_registers(shape: TileGemmShape, case: GemmCase) -> float:
@@ -152,19 +171,21 @@ def spare_registers(shape: TileGemmShape, case: GemmCase) -> float:
     a_loads, b_loads = 4 * a_step / a_vector, 4 * b_step / b_vector
     others = 2 * b_step + max(a_step, a_loads) + (a_loads + b_loads) * (1 if case.loads_by_buffer else 3)
 
-    # 2. Two rows of parts from LDS, and a block of B that has been converted.
-    others += 2 * a_copies * parts.tile[0] // m_warps * parts.tile[2] * element.a / register
+    # 2. One or two rows of parts from LDS, and a block of B that has been converted.
+    rows = 2 if reads_ahead(problem, shape, case.target) else 1
+    others += rows * a_copies * parts.tile[0] // m_warps * parts.tile[2] * element.a / register
     if element.multiplied != element.b:
         others += b_copies * n // n_warps * parts.tile[2] * element.multiplied / register
 
-    # 3. Two steps of scales and zeros, and the sums of two parts that wait for theirs.
+    # 3. Two steps of scales and zeros, and the sums that wait for theirs.
     accumulator = single_role_cost.accumulator_registers(shape, case.target)
     scales_sums = scales_each_step(problem) and not uses_exponents
     if uses_exponents:
         others += _REGISTERS_FOR_EXPONENTS
     if scales_sums:
-        others += _registers_for_b_scales(shape, case, parts) * parts.across * parts.blocks
-        others += 2 * max(SCALED_AT_ONCE, accumulator / (parts.down * parts.across))
+        others += _registers_for_b_scales(shape, case, parts)
+        sums_of_a_part = accumulator / (parts.down * parts.across)
+        others += math.ceil(SCALED_AT_ONCE / sums_of_a_part) * sums_of_a_part
         others += _REGISTERS_FOR_SCALING
     elif not uses_exponents and (parts.blocks > 1 or parts.tile[2] > _instruction_depth(shape, case)):
         others += _REGISTERS_FOR_CHAINS

@@ -7,7 +7,14 @@ from typing import NamedTuple
 from pytile import lang
 from pytile.gemm.pipelines import hints
 from pytile.gemm.pipelines.preshuffle_parts import VECTOR_BYTES, Parts, is_microscaled, scales_each_step
-from pytile.gemm.pipelines.preshuffle_products import ByBlockGemm, ByMicroscaledGemm, PartProduct, Sums, scales_of_all_k
+from pytile.gemm.pipelines.preshuffle_products import (
+    ByBlockGemm,
+    ByMicroscaledGemm,
+    PartProduct,
+    Reads,
+    Sums,
+    scales_of_all_k,
+)
 from pytile.gemm.pipelines.scales import scaled
 from pytile.gemm.pipelines.single_role import reclaim_lds
 from pytile.gemm.pipelines.staging import assign
@@ -66,14 +73,22 @@ class _Loop:
     def _write_a(self, stage: int) -> None:
         self._product.a.write(self._a.finish(), stage)
 
-    def _read_ahead(self, stage: int, chores: Sequence[_Chore]) -> Iterator[tuple[int, int, list[lang.Tile]]]:
-        """Each part's block, its place down, and what it needs from LDS. The first parts each carry a chore."""
-        following = self._product.read(stage, *self._places[0])
-        for number, (block, down) in enumerate(self._places):
-            tiles = following
+    def _read_ahead(self, stage: int) -> Iterator[list[lang.Tile]]:
+        """As a row of parts is handed over, the next one's reads have started."""
+        tiles = self._product.read(stage, *self._places[0])
+        for place in self._places[1:]:
             hints.await_reads()
-            if number + 1 < len(self._places):
-                following = self._product.read(stage, *self._places[number + 1])
+            following = self._product.read(stage, *place)
+            yield tiles
+            tiles = following
+        hints.await_reads()
+        yield tiles
+
+    def _rows_of_parts(self, stage: int, chores: Sequence[_Chore]) -> Reads:
+        """The first ones each carry a chore."""
+        when_needed = (self._product.read(stage, *place) for place in self._places)
+        reads = self._read_ahead(stage) if self._product.reads_ahead else when_needed
+        for number, ((block, down), tiles) in enumerate(zip(self._places, reads)):
             _stop_reordering()
             if number < len(chores):
                 chores[number].run()
@@ -99,12 +114,12 @@ class _Loop:
         lang.block_sync_lds()
         _await_all_but([self._a])
         self._write_scales(1 - stage)  # first, since the compiler would move loads past a branch round these
-        if len(self._places) <= len(chores):  # a tile so small waits for memory anyway
+        if len(self._places) < len(chores):  # a tile so small waits for memory anyway
             for chore in chores:
                 chore.run()
                 _stop_reordering()
             chores = []
-        self._product.multiply(self._sums, weights, self._read_ahead(stage, chores))
+        self._product.multiply(self._sums, weights, self._rows_of_parts(stage, chores))
         _stop_reordering()
         return following
 

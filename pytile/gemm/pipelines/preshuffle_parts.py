@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from pytile import lang
+from pytile.gemm.pipelines.single_role_cost import accumulator_registers
 from pytile.gemm.problem import GemmProblem
 from pytile.gemm.shape import TileGemmShape
 from pytile.targets import Target
@@ -14,7 +15,8 @@ Triple = tuple[int, int, int]
 BLOCK = 32  # elements along K that share an exponent
 VECTOR_BYTES = 16
 BAND = 16  # rows of a preshuffled weight whose vectors lie side by side
-SCALED_AT_ONCE = 8  # of a thread's sums, or a part's if those are more
+SCALED_AT_ONCE = 16  # of a thread's sums, or a part's if those are more
+_MOST_SUMS_BESIDE_TWO_ROWS = 64  # of a thread
 # Of a warp's share of a part.
 _LEAST_WORK = 8 * 16 * 16 * 64  # rows x columns x bytes of A; eight MFMAs last as long as a read from LDS takes
 _MOST_READ_AHEAD = 4096  # bytes of A, which take 16 registers
@@ -53,6 +55,15 @@ def scales_each_step(problem: GemmProblem) -> bool:
     the compiler from converting them all at once, and spilling.
     """
     return problem.scales_change_along_k or (problem.is_scaled and lang.is_computed(problem.b))
+
+
+def reads_ahead(problem: GemmProblem, shape: TileGemmShape, target: Target) -> bool:
+    """Whether a wave reads a row of parts from LDS while it multiplies the row before.
+
+    With many sums to scale it has no registers for that, and reads while it scales the row before.
+    """
+    has_many_sums = accumulator_registers(shape, target) > _MOST_SUMS_BESIDE_TWO_ROWS
+    return not (has_many_sums and scales_each_step(problem)) or is_microscaled(problem, shape, target)
 
 
 def a_bytes(problem: GemmProblem, uses_exponents: bool) -> float:
@@ -107,3 +118,24 @@ class Parts(NamedTuple):
     @property
     def blocks(self) -> int:
         return self.block_tile[2] // self.tile[2]
+
+
+def joins_scales(problem: GemmProblem, parts: Parts) -> bool:
+    """Whether A's scales take B's before they enter LDS. Otherwise every warp along N multiplies the same pairs."""
+    (_, n, k), (_, width, _) = parts
+    has_both = all(problem.quantization) and scales_each_step(problem)
+    return has_both and parts.blocks == 1 and k % parts.across == 0 and problem.shares_one_scale(1, n, width)
+
+
+def staged_scale_lengths(problem: GemmProblem, parts: Parts, threads: int, masks_rows: bool) -> tuple[int, int]:
+    """Of a step's scales of A in LDS. Unless every thread has one to write, the loop branches round the writes.
+
+    So each scale is repeated in several columns, and a tile of 192 rows takes 256, if those past M's end are masked.
+    """
+    (rows, _, _), (_, width, depth) = parts
+    if masks_rows:
+        rows = 1 << (rows - 1).bit_length()
+    wanted = lang.ceil_div(threads, rows * parts.blocks)
+    if joins_scales(problem, parts):
+        return rows, math.lcm(parts.across, math.gcd(wanted, depth, width))
+    return rows, parts.blocks * math.gcd(wanted, depth)

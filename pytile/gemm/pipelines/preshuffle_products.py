@@ -1,14 +1,23 @@
 """The two ways in which `GemmPipelinePreshuffle` multiplies the parts of a tile, and what each loads and stages."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from pytile import lang
+from pytile.gemm.pipelines import hints
 from pytile.gemm.pipelines.layouts import contiguous_in_memory, copy_distribution
 from pytile.gemm.pipelines.preshuffle_layout import with_fewer_conflicts
-from pytile.gemm.pipelines.preshuffle_parts import BLOCK, SCALED_AT_ONCE, VECTOR_BYTES, Parts, scales_each_step
-from pytile.gemm.quantization import GemmQuantization
+from pytile.gemm.pipelines.preshuffle_parts import (
+    BLOCK,
+    SCALED_AT_ONCE,
+    VECTOR_BYTES,
+    Parts,
+    joins_scales,
+    reads_ahead,
+    scales_each_step,
+    staged_scale_lengths,
+)
 from pytile.gemm.work import GemmWork, WorkItem
 
 _IS_MACHINERY = True
@@ -16,7 +25,7 @@ _STAGES = 2
 _EXPONENTS_IN_A_LOAD = 4
 
 Sums = list[list[lang.Tile]]  # by a part's place down and across
-Reads = Iterable[tuple[int, int, list[lang.Tile]]]  # for each part in turn: its block, its place down, and its `read`
+Reads = Iterable[tuple[int, int, list[lang.Tile]]]  # for each row of parts: its block, its place down, and its `read`
 
 
 class Staged(NamedTuple):
@@ -46,8 +55,9 @@ class Staged(NamedTuple):
         window = lang.make_tile_window(self.lds.stage(stage), tile.shape, (0, self.first_column))
         lang.store_tile_along(window, tile, self.along)
 
-    def read(self, reader: lang.TileDistribution, stage: int, parts: Parts, block: int, down: int) -> lang.Tile:
-        origin = down * parts.tile[0], block * self.lds.shape[1] // parts.blocks
+    def read(self, reader: lang.TileDistribution, stage: int, top: int, share: int, shares: int) -> lang.Tile:
+        """From the start of one of so many equal `shares` of the columns."""
+        origin = top, share * self.lds.shape[1] // shares
         return lang.load_tile(lang.make_tile_window(self.lds.stage(stage), reader.lengths, origin), distribution=reader)
 
 
@@ -90,17 +100,38 @@ def _stage_exponents(view: lang.TensorView, side: int, parts: Parts) -> list[Sta
     return [Staged(view, side, writer, lds, along, first) for first in range(0, columns, width)]
 
 
-def _stage_a_scales(item: WorkItem, of_a: GemmQuantization, parts: Parts) -> Staged:
-    """Each is repeated along K until every thread has one. Otherwise the loop would branch round their writes."""
-    rows, depth = parts.block_tile[0], parts.tile[2]
+def _stage_a_scales(work: GemmWork, item: WorkItem, parts: Parts) -> Staged:
+    of_a = work.problem.quantization[0]
+    assert of_a is not None
     threads = lang.num_warps(), lang.target().warp_size
-    copies = math.gcd(depth, lang.ceil_div(math.prod(threads), rows * parts.blocks))
-    columns = copies * parts.blocks
+    rows, columns = staged_scale_lengths(work.problem, parts, math.prod(threads), bool(work.traits.pad_m))
     lds = lang.allocate_lds(
         lang.make_naive_tensor_descriptor((rows, columns), (1, rows)), "float32", "a_scales", _STAGES
     )
     writer = lang.make_raked_distribution((columns, rows), *threads, 1).transposed()
-    return Staged(of_a.sampled(depth // copies).scales, 0, writer, lds, 0).with_gathered_rows(item)
+    return Staged(of_a.sampled(parts.block_tile[2] // columns).scales, 0, writer, lds, 0).with_gathered_rows(item)
+
+
+class _JoinedScales(NamedTuple):
+    """A's scales times B's, on their way to LDS. Each column there takes B's for an equal share of the tile's N."""
+
+    of_a: Staged
+    of_b: lang.TensorView  # with a column for each step
+
+    def fetch(self, item: WorkItem, step: lang.Index) -> lang.FetchedTile:
+        held = self.of_a.writer.reduced(0).transposed()
+        whole = item.window_on(self.of_b, 1, step, 1)
+        apart, (batch, top, left) = whole.lengths[0] // held.lengths[0], whole.origin
+        batches, rows, steps = self.of_b.shape
+        every = lang.make_embed_transform([lang.ceil_div(rows, apart)], [apart])
+        transforms = [lang.make_pass_through_transform(batches), every, lang.make_pass_through_transform(steps)]
+        sampled = self.of_b.transform(transforms, [[0], [1], [2]], [[0], [1], [2]])
+        a = self.of_a.fetch(item, step)
+        b = lang.fetch_tile(lang.make_tile_window(sampled, held.lengths, (batch, top // apart, left)), held)
+        return lang.FetchedTile([*a.tiles, *b.tiles], lambda: a.finish() * b.finish().T)
+
+    def write(self, tile: lang.Tile, stage: int) -> None:
+        self.of_a.write(tile, stage)
 
 
 def _fetch_parts(
@@ -139,7 +170,8 @@ def scales_of_all_k(work: GemmWork, item: WorkItem, sums: lang.Tile) -> list[lan
 
 class PartProduct(Protocol):
     a: Staged
-    staged_scales: list[Staged]
+    staged_scales: Sequence[Staged | _JoinedScales]
+    reads_ahead: bool
 
     def zeros(self) -> lang.Tile:
         """The sums of a part."""
@@ -166,8 +198,8 @@ def _add_scaled(total: lang.Tile, sums: lang.Tile, scale: lang.Tile, other: lang
 class ByBlockGemm:
     """B's codes are converted just before they are used.
 
-    Where scales change along K, a part's sums are scaled while the next is multiplied. That takes a few spare
-    registers, and not a second accumulator.
+    Where scales change along K, a wave takes turns at multiplying a few parts and at scaling their sums, while the
+    other wave of its SIMD has the matrix unit. That takes a few spare registers, and not a second accumulator.
     """
 
     def __init__(self, work: GemmWork, item: WorkItem, parts: Parts) -> None:
@@ -177,10 +209,16 @@ class ByBlockGemm:
             parts.tile, work.a.dtype, shape.block_warps, shape.warp_tile, work.traits.transpose_c, problem.precision
         )
         self._is_scaled = scales_each_step(problem)
+        self.reads_ahead = reads_ahead(problem, shape, lang.target())
         of_a, of_b = problem.quantization if self._is_scaled else (None, None)
         self.a = _stage_a(item, work.a, parts, self._gemm.a_distribution)
-        self.staged_scales = [_stage_a_scales(item, of_a, parts)] if of_a else []
+        self._a_scales = _stage_a_scales(work, item, parts) if of_a else None
         self._b_scales = of_b.sampled(parts.tile[2]).scales if of_b else None
+        self._joins_scales = joins_scales(problem, parts)
+        self.staged_scales: Sequence[Staged | _JoinedScales] = [self._a_scales] if self._a_scales else []
+        if self._joins_scales:
+            assert self._a_scales is not None and self._b_scales is not None
+            self.staged_scales, self._b_scales = [_JoinedScales(self._a_scales, self._b_scales)], None
 
     def zeros(self) -> lang.Tile:
         return lang.make_tile(self._gemm.c_distribution, "float32", 0, "acc") if self._is_scaled else self._gemm.zeros()
@@ -194,18 +232,20 @@ class ByBlockGemm:
         return fetched + _fetch_parts(self._item, self._b_scales, step, self._parts, held)
 
     def read(self, stage: int, block: int, down: int) -> list[lang.Tile]:
-        """A's elements, and then any scales."""
-        gemm = self._gemm
-        held = _scale_distribution(self._work, 0, gemm.c_distribution)
-        scales = [each.read(held, stage, self._parts, block, down) for each in self.staged_scales]
-        return [self.a.read(gemm.a_distribution, stage, self._parts, block, down), *scales]
+        """A's elements, and then any scales: A's for the whole row, or the joined ones of each part."""
+        gemm, parts, top = self._gemm, self._parts, down * self._parts.tile[0]
+        scales = []
+        if self._a_scales:
+            held = _scale_distribution(self._work, 0, gemm.c_distribution)
+            joined = [(across, parts.across) for across in range(parts.across)]
+            shares = joined if self._joins_scales else [(block, parts.blocks)]
+            scales = [self._a_scales.read(held, stage, top, *share) for share in shares]
+        return [self.a.read(gemm.a_distribution, stage, top, block, parts.blocks), *scales]
 
     def multiply(self, sums: Sums, weights: list[lang.FetchedTile], reads: Reads) -> None:
         gemm, parts = self._gemm, self._parts
-        # Parts that are still to be scaled. The older ones' sums are ready by the time that the newest are under way.
-        older: list[list[lang.Tile]] = []
-        newest: list[list[lang.Tile]] = []
-        for block, down, (a, *a_scales) in reads:
+        unscaled: list[list[lang.Tile]] = []
+        for block, down, (a, *staged) in reads:
             if down == 0:
                 first, first_scale = block * parts.across, (parts.blocks + block) * parts.across
                 b = [each.finish() for each in weights[first : first + parts.across]]
@@ -214,19 +254,25 @@ class ByBlockGemm:
                 if not self._is_scaled:
                     gemm(total, a, b[across])
                     continue
+                if len(unscaled) * gemm.c_distribution.slots >= SCALED_AT_ONCE:
+                    for each in unscaled:
+                        _add_scaled(*each)
+                    lang.schedule_hint("sched_barrier", [0])  # so that the next sums take the same registers
+                    unscaled = []
+                if across == 0 and not self.reads_ahead:
+                    hints.await_reads()
                 of_block = gemm.zeros()
                 gemm(of_block, a, b[across])
-                newest.append([total, of_block, *a_scales, *b_scales[across : across + 1]])
-                if len(newest) * gemm.c_distribution.slots >= SCALED_AT_ONCE or across + 1 == parts.across:
-                    for each in older:
-                        _add_scaled(*each)
-                    older, newest = newest, []
-        for each in older:
+                scales = [staged[across]] if self._joins_scales else [*staged, *b_scales[across : across + 1]]
+                unscaled.append([total, of_block, *scales])
+        for each in unscaled:
             _add_scaled(*each)
 
 
 class ByMicroscaledGemm:
     """Both operands stay codes, and the matrix instruction takes their exponents."""
+
+    reads_ahead = True
 
     def __init__(self, work: GemmWork, item: WorkItem, parts: Parts) -> None:
         of_a, of_b = work.problem.quantization
@@ -240,7 +286,7 @@ class ByMicroscaledGemm:
         self._b = of_b.codes
         self._a_exponents = _stage_exponents(of_a.exponents, 0, parts)
         self._b_exponents = _stage_exponents(of_b.exponents, 1, parts)
-        self.staged_scales = [*self._a_exponents, *self._b_exponents]
+        self.staged_scales: Sequence[Staged | _JoinedScales] = [*self._a_exponents, *self._b_exponents]
 
     def zeros(self) -> lang.Tile:
         return self._gemm.zeros()
@@ -250,11 +296,11 @@ class ByMicroscaledGemm:
 
     def read(self, stage: int, block: int, down: int) -> list[lang.Tile]:
         """A's codes and exponents; and with a block's first part, B's exponents."""
-        gemm = self._gemm
-        tiles = [self.a.read(gemm.a_distribution, stage, self._parts, block, down)]
-        tiles.append(self._a_exponents[0].read(gemm.a_scale_distribution, stage, self._parts, block, down))
+        gemm, top, blocks = self._gemm, down * self._parts.tile[0], self._parts.blocks
+        tiles = [self.a.read(gemm.a_distribution, stage, top, block, blocks)]
+        tiles.append(self._a_exponents[0].read(gemm.a_scale_distribution, stage, top, block, blocks))
         if down == 0:
-            tiles.append(self._b_exponents[0].read(gemm.b_scale_distribution, stage, self._parts, block, 0))
+            tiles.append(self._b_exponents[0].read(gemm.b_scale_distribution, stage, 0, block, blocks))
         return tiles
 
     def multiply(self, sums: Sums, weights: list[lang.FetchedTile], reads: Reads) -> None:
