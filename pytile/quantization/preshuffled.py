@@ -1,6 +1,7 @@
 """A plain weight in the order of preshuffling.py, as `prepare` gives it on CDNA."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NoReturn
 
 import attrs
 import numpy as np
@@ -59,8 +60,12 @@ class PreshuffledForm(SpeltForm):
         return matrix_array(values["bands"], self.k_axis, self.itemsize)
 
 
+def _no_array(complaint: str) -> str:
+    return f"{complaint} a preshuffled weight, which is no array; call its unshuffle() for a plain copy."
+
+
 class Preshuffled(Wrapper):
-    """A plain weight whose elements lie in an order of pytile's own. It goes wherever a `pt.Quantized` does."""
+    """A plain weight whose elements lie in an order of pytile's own. It goes where a `pt.Quantized` does."""
 
     form: PreshuffledForm
 
@@ -90,6 +95,22 @@ class Preshuffled(Wrapper):
     def unshuffle(self) -> object:
         """The matrix as a new plain array, of the same library and on the same device."""
         return unshuffled(self.arrays["bands"], self.form.k_axis)
+
+    # ---- Uses that need an array ----
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        """NumPy would otherwise take it for an array of one object."""
+        raise SpecError(_no_array("NumPy cannot read"))
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., object], *args: object, **kwargs: object) -> NoReturn:
+        raise SpecError(_no_array(f"PyTorch's {function.__name__} cannot read"))
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise SpecError(_no_array("you cannot index"))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_no_array(f"there is no {name!r} in"))
 
     def __repr__(self) -> str:
         return f"Preshuffled(shape={self.shape}, dtype={self.dtype})"

@@ -4,7 +4,7 @@ import copy
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self, cast
+from typing import NoReturn, Self, cast
 
 import attrs
 
@@ -246,6 +246,10 @@ class Quantized(Wrapper):
     def dequantize(self) -> object:
         """The matrix as a new row-major array of float32, of the codes' library and on their device."""
         return convert(Dequantizer(), self)[0]
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        """NumPy would otherwise take it for an array of one object."""
+        raise SpecError(f"NumPy cannot read {self}, which is no array; call its dequantize() for the values.")
 
     def __repr__(self) -> str:
         order = ", reordered" if self._why_reordered else ""

@@ -126,7 +126,25 @@ def test_what_a_prepared_weight_refuses():
     refusal(FOR_CDNA, "a is bfloat16 and b is float16", normal(4, 32, dtype=BF16), ready)
 
 
+@pytest.mark.parametrize("use", [np.asarray, np.sum, lambda w: normal(4, 32) @ w, lambda w: w[0], lambda w: w.T])
+def test_a_prepared_weight_is_not_taken_for_an_array(use):
+    with pytest.raises((pt.SpecError, AttributeError), match=r"call its unshuffle\(\)"):
+        use(FOR_CDNA.prepare(normal(32, 16)))
+
+
+def test_pytorch_does_not_take_a_prepared_weight_for_a_tensor():
+    torch = pytest.importorskip("torch")
+    plain = torch.ones(32, 32, dtype=torch.float16)
+    with pytest.raises(pt.SpecError, match=r"PyTorch's linear cannot read .* unshuffle\(\)"):
+        torch.nn.functional.linear(plain, FOR_CDNA.prepare(plain))
+
+
 # ---- Quantized weights ----
+
+
+def test_a_quantized_weight_is_not_taken_for_an_array():
+    with pytest.raises(pt.SpecError, match=r"call its dequantize\(\)"):
+        np.asarray(weight("int4", 32, 16)[0])
 
 
 @pytest.mark.parametrize(
@@ -225,6 +243,26 @@ def test_both_operands_scaled_in_groups_of_rows(where, a_block):
     expected, slack = map(np.concatenate, zip(*parts))
     out = where(gemm, a, FOR_CDNA.prepare(b), offsets=ends, out=np.empty((50, 48), F32))
     assert np.all(abs(out - expected) <= slack + 2.0**-22 * abs(expected))
+
+
+@pytest.mark.parametrize(("where", "columns"), [("gfx942", 32), ("host:gfx950", 64)], indirect=["where"])
+def test_both_operands_scaled_in_blocks_under_a_tile_of_192_rows(where, columns):
+    """The two scales are joined on their way to LDS, and a wave has too many sums to read ahead."""
+    shape = pt.TileGemmShape((192, 64, 64), (2, 1, 1), (32, 32, 32))
+    gemm = where.spec(Gemm(pipeline=PRESHUFFLE, shape=shape))
+    a, of_a = quantized("fp8", 200, 160, block=(1, 64), target=where.target)
+    b, of_b = weight("fp8", 160, 80, 64, columns=columns, target=where.target)
+    check(where.crowded, gemm, a, gemm.prepare(b), *product(of_a, of_b))
+
+
+def test_the_default_for_block_fp8_has_a_lean_loop(compiles):
+    compiles("gfx950")
+    codes, gemm = pt.TensorSpec((8192, 8192), FP8), Gemm(target="gfx950")
+    a, b = (pt.Quantized(codes, pt.TensorSpec((8192 // rows, 64), F32), block=(rows, 128)) for rows in (1, 128))
+    compiled = gemm.plan(a, gemm.prepare(b.mT)).compile()
+    loop = main_loop(compiled.assembly)
+    assert compiled.resources.spills == 0 and not loop.waits_for_all_loads
+    assert loop.others < 12 * loop.counts["matrix"]  # Triton's has 12 for each
 
 
 # ---- MXFP4 and MXFP8 ----
