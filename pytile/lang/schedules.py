@@ -229,6 +229,8 @@ class StaggeredSchedule(BarrierSchedule):
             settled = [passed_on("settle", load.register, load.register, load) for load in loads]
             found[staging] = _LookedUp(window, [*settled, *body[end:]])
             del body[end:]
+            if loads and kernel().target.warp_size == 32:  # or the wait for these may be for the next window's too
+                schedule_hint("sched_barrier", [0])
         return found
 
     def _fill_from(self, step: Index, following: dict[Staging, _LookedUp]) -> None:

@@ -1,4 +1,4 @@
-"""In the portable kernels, for each row that an item owns, a sum of the steps' tiles by weights."""
+"""In the portable backward pass, for each row that an item owns, a sum of the steps' tiles by weights."""
 
 from pytile import lang
 from pytile.ops.fmha.owned import is_rdna
@@ -14,10 +14,6 @@ class PortableSums:
         self._width = _RDNA_STRIP if is_rdna(lang.target()) and size > _MOST_RDNA_WHOLE_SIZE else size
         self._gemm = lang.make_gemm((rows, self._width, columns), dtype, block_warps=(lang.num_warps(), 1))
         self._strips = [self._gemm.zeros() for _ in range(size // self._width)]
-
-    def scale(self, factors: lang.Tile) -> None:
-        for strip in self._strips:
-            strip *= factors
 
     def add(self, weights: lang.Tile, turned: lang.TileWindow) -> None:
         """`turned` is [size, column]."""
