@@ -172,6 +172,12 @@ def print_beside_triton(targets: Sequence[str], names: Sequence[str], lists_all:
 # ---- Faults ----
 
 
+def prepared_experts(name: str, target: str, shape: tuple[int, ...]) -> object:
+    """Of [E, N, K]. `FusedMoe.prepare` takes no plain `TensorSpec`, which cannot be transposed."""
+    ready = GroupedGemm(target=target).prepare(weight(name, target, shape))
+    return matrix(name, target, shape, is_weight=True) if isinstance(ready, pt.TensorSpec) else ready.mT
+
+
 def list_problems(name: str, target: str, rows: int) -> Iterator[Problem]:
     gemm, grouped, moe = Gemm(target=target), GroupedGemm(target=target), FusedMoe(target=target)
     ragged = SIZE + 32  # which no tile's K divides
@@ -182,7 +188,7 @@ def list_problems(name: str, target: str, rows: int) -> Iterator[Problem]:
     yield problem("groups", grouped, a, experts, offsets=pt.TensorSpec((EXPERTS,), "int32"))
     if name in WEIGHTS_ONLY:
         shapes = (EXPERTS, SIZE // 2, SIZE), (EXPERTS, SIZE, SIZE // 4)
-        up, down = (moe.prepare(matrix(name, target, shape, is_weight=True)) for shape in shapes)
+        up, down = (prepared_experts(name, target, shape) for shape in shapes)
         yield problem("experts", moe, a, up, down, *(pt.TensorSpec((rows, 2), each) for each in ("int32", "float32")))
 
 
