@@ -12,6 +12,11 @@ def _vectors(tiles: list[lang.Tile]) -> int:
     return sum(lang.ceil_div(tile.distribution.slots * tile.dtype.itemsize, 16) for tile in tiles if tile.distribution)
 
 
+def _end_with(groups: list[tuple[int, int]]) -> None:
+    lang.schedule_hint("sched_group_barrier", *((mask, count, 0) for mask, count in groups if count > 0))
+    lang.schedule_hint("sched_barrier", [0])
+
+
 def interleave(
     gemm: Product, fetched: list[lang.FetchedTile], fragments: list[lang.Tile], reads_first: bool = False
 ) -> None:
@@ -25,9 +30,7 @@ def interleave(
     mfmas_per_load = (gemm.instruction_count - len(reading)) // loads
     loading = [((LDS_WRITE, 1), (MFMA, 1), (GLOBAL_READ, 1), (MFMA, mfmas_per_load - 1))] * loads
     phases = [*reading, *loading] if reads_first else [*loading, *reading]
-    groups = [group for phase in phases for group in phase]
-    lang.schedule_hint("sched_group_barrier", *((mask, count, 0) for mask, count in groups if count > 0))
-    lang.schedule_hint("sched_barrier", [0])
+    _end_with([group for phase in phases for group in phase])
 
 
 def start_reads_first(gemm: Product) -> None:
@@ -43,11 +46,6 @@ def keep_order_but_of_products() -> None:
 def await_reads() -> None:
     """Starts a stretch with one wait for its operands, which were read long before, in place of one for each."""
     lang.schedule_hint("wait_for_lds", [])
-
-
-def _end_with(groups: list[tuple[int, int]]) -> None:
-    lang.schedule_hint("sched_group_barrier", *((mask, count, 0) for mask, count in groups if count > 0))
-    lang.schedule_hint("sched_barrier", [0])
 
 
 def _reading(gemm: Product, reads: int, products: int) -> list[tuple[int, int]]:
