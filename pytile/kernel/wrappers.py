@@ -36,7 +36,8 @@ def outline_of(name: str, array: object) -> ArrayLayout:
         return ArrayLayout.of(array)
     library = library_owning(array)
     if library is None:
-        raise SpecError(f"{name} is a {type(array).__name__}; pass a NumPy array or a tensor.")
+        cure = "its unshuffle()" if hasattr(array, "unshuffle") else "a NumPy array or a tensor"
+        raise SpecError(f"{name} is a {type(array).__name__}; pass {cure}.")
     return library.outline(name, array)
 
 
@@ -162,7 +163,8 @@ def _check_gathered(array: object, rows: object) -> None:
             f"Gathered: rows is {indices.dtype} of the shape {indices.shape}; pass a vector of int32 or int64."
         )
     if isinstance(array, Gathered) or (isinstance(array, Wrapper) and not array.form.is_quantized):
-        raise SpecError(f"Gathered got a {array.form.title}; pass an array, or a pt.Quantized.")
+        cure = "its unshuffle()" if hasattr(array, "unshuffle") else "an array, or a pt.Quantized"
+        raise SpecError(f"Gathered got a {array.form.title}; pass {cure}.")
     if not isinstance(array, Wrapper) and not outline_of("Gathered: array", array).shape:
         raise SpecError("Gathered: array has no axes, and so no rows; pass a vector or a matrix.")
 
