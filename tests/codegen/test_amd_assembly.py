@@ -58,6 +58,11 @@ def test_a_gate_on_the_largest_tile_does_not_spill(compiled):
     assert kernel.resources.spills == 0 and kernel.resources.registers > 256
 
 
+def test_the_largest_tile_of_float8_does_not_spill(compiled):
+    a, b = (pt.TensorSpec((8192, 8192), "float8_e4m3fn", strides) for strides in ((8192, 1), (1, 8192)))
+    assert compiled(Gemm(), "gfx950", a, b).resources.spills == 0
+
+
 def test_a_float_add_is_a_compare_and_swap_loop_on_gfx90a(compiled):
     kernel = compiled(with_store("atomic_add"), "gfx90a", RAGGED, RAGGED, out=pt.TensorSpec((1000, 1000), F32))
     assert atomics(kernel) == {"global_atomic_cmpswap"}

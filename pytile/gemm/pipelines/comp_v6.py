@@ -103,7 +103,8 @@ class GemmPipelineCompV6(SingleRolePipeline):
     def list_candidates(self, case: GemmCase) -> Iterable[tuple[TileGemmShape, Self]]:
         if case.pipeline_is_open and not _serves_unasked(case):
             return []
-        return [(shape, self._filled(shape, case)) for shape, _ in super().list_candidates(case)]
+        shapes = [_with_best_warp_tile(shape, case) for shape, _ in super().list_candidates(case)]
+        return [(shape, self._filled(shape, case)) for shape in shapes]
 
     def _filled(self, shape: TileGemmShape, case: GemmCase) -> Self:
         in_flight = self.tiles_in_flight or (2 if _is_direct(shape, case, in_flight=2) else 1)
@@ -141,6 +142,16 @@ class GemmPipelineCompV6(SingleRolePipeline):
 
 def _is_direct(shape: TileGemmShape, case: GemmCase, in_flight: int) -> bool:
     return all(cost.copies_directly(each, shape, case.traits, case.target, in_flight) for each in case.problems)
+
+
+def _with_best_warp_tile(shape: TileGemmShape, case: GemmCase) -> TileGemmShape:
+    """With gfx950's larger instruction for 8-bit floats, LLVM spills the sums of the largest tiles after the loop."""
+    is_open = case.shape is None or case.shape.warp_tile is None
+    is_plain_float8 = case.dtype.name.startswith("float8") and _is_direct(shape, case, in_flight=2)
+    if not is_open or not is_plain_float8:
+        return shape
+    smaller = max(each for each in case.target.matrix_shapes(case.dtype) if each[0] == 16)
+    return attrs.evolve(shape, warp_tile=smaller) if shape.block_tile[2] % smaller[2] == 0 else shape
 
 
 def _serves_unasked(case: GemmCase) -> bool:
