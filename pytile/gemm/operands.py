@@ -12,7 +12,7 @@ from typing import NamedTuple
 import attrs
 
 from pytile import lang
-from pytile.core.dtypes import BF16, E8M0, F16, F32, FLOAT8, I8, DType
+from pytile.core.dtypes import BF16, E2M1, E8M0, F16, F32, FLOAT8, I8, DType
 from pytile.gemm.operand_functions import OperandFunction, applied_to
 from pytile.gemm.quantization import GemmQuantization, Sides
 from pytile.lang.sources import Indirection, gathered_along
@@ -119,8 +119,9 @@ def _stored(view: lang.TensorView, source: QuantizedSource) -> lang.TensorView |
 
 
 def _exponents(view: lang.TensorView, source: QuantizedSource) -> lang.TensorView | None:
-    """The array of scales, with the view's axes, if the format is MXFP4 or MXFP8."""
+    """The array of scales, with the view's axes, if the format is MXFP4, with two codes to a byte, or MXFP8."""
     is_microscaled = source.scales.dtype == E8M0 and _bare_type(view) in FORMAT_NUMBERS
+    is_microscaled &= source.encoding.code_dtype != E2M1 or source.encoding.packed_axis is not None
     block = source.encoding.block if _own_axis(view, 2) == -1 else source.encoding.block[::-1]
     if source is not source_of(view) or not is_microscaled or block != (1, MICROSCALED_BLOCK):
         return None

@@ -51,6 +51,8 @@ class MicroscaledGemm:
                 f"lang.MicroscaledGemm needs a matrix instruction that takes scales, which gfx950 has and {target} "
                 "lacks; convert the codes for a lang.BlockGemm, and scale each block's sums."
             )
+        if warp_tile is None and isinstance(block_tile, Sequence) and len(block_tile) == 3 and block_tile[2] % 128:
+            warp_tile = min(choices, key=lambda choice: choice.shape[2]).shape
         tiling = make_tiling(block_tile, formats[0], choices, block_warps, warp_tile, transpose_c)
         instruction = with_formats(tiling.instruction, *(formats[side] for side in tiling.sides))
         self._tiling = tiling = tiling._replace(instruction=instruction)

@@ -323,6 +323,12 @@ def test_microscaled_operands_that_cannot_be_loaded_in_vectors_are_converted():
     check(Where("gfx950"), gemm, pt.Gathered(a, rows), b, *product(a_values[rows], b_values))
 
 
+def test_mxfp4_with_a_byte_for_each_code_is_converted():
+    codes = normal(32, 128).astype(pt.float4_e2m1fn)
+    a = pt.Quantized(codes, np.full((32, 4), 2, pt.float8_e8m0fnu), block=(1, 32))
+    assert_product(Gemm(target="gfx950", out_dtype=F32)(a, a.mT), 2 * f64(codes), 2 * f64(codes).T)
+
+
 @only("gfx950", "host:gfx950")
 def test_the_ends_of_e8m0_in_the_scaled_instruction(where):
     """Each row has one code that is not 0, in the second of its blocks."""

@@ -88,3 +88,13 @@ def test_add_scaled_converts_and_broadcasts(where):
     where(scale_and_add, total, sums, scales)
     np.testing.assert_allclose(total, 1 + sums * scales.astype(float), rtol=1e-6)
     refusal(where.spec(scale_and_add), "three tiles, the first of float32", sums.copy(), sums, scales)
+
+
+def test_a_tile_64_deep_gets_the_instruction_that_fits_it():
+    @pt.kernel(grid=1, warps=1, target="gfx950")
+    def shallow(out: pt.Out):
+        gemm = lang.MicroscaledGemm((32, 32, 64), (FP4, FP4))
+        assert gemm.a_scale_distribution.lengths == (32, 2)
+        lang.store_tile(lang.make_tile_window(out, (32, 32)), gemm.zeros())
+
+    assert not shallow(np.ones((32, 32), F32)).any()
