@@ -132,6 +132,8 @@ def with_fewest_conflicts(
     writers = _writers(given, itemsize, widths)
     if pad is None:
         layouts = list(_row_major_layouts(rows, columns, itemsize, target))
+        if target.lds_banks > 32:  # whose wide reads pair lanes with neighbouring pieces of different rows
+            layouts += _row_major_layouts(rows, columns, itemsize, target, piece_bytes=32, keys=[(0,)])
         if target.vendor == "amd" and math.gcd(columns * itemsize, 128) in (32, 64) and not is_power_of_two(columns):
             layouts += [_swizzled_in_runs(rows, columns, itemsize, shifts) for shifts in _SHIFTS]
     else:

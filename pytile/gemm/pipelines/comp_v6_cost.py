@@ -19,6 +19,7 @@ from pytile.targets import Target
 _MOST_SLICE_REGISTERS = 32
 REGISTERS_OF_A_KIND = 256  # CDNA has so many for accumulators, and as many for the rest
 _OTHER_REGISTERS = 56
+_REGISTERS_FOR_DOUBLED_FRAGMENTS = 8  # RDNA3's, which both halves of a wave hold
 _COPY_BYTES = 16
 SIMDS = 4
 
@@ -62,7 +63,7 @@ def copies_directly(
 def spare_registers(shape: TileGemmShape, case: GemmCase, fragment_tiles: float, fetched_tiles: int) -> float:
     """With so many K tiles held as the matrix instruction's operands, and so many on their way from memory."""
     accumulator, others = single_role_cost.count_registers(shape, case, fragment_tiles, fetched_tiles)
-    others += _OTHER_REGISTERS
+    others += _OTHER_REGISTERS + (_REGISTERS_FOR_DOUBLED_FRAGMENTS if max(case.fragment_copies) == 2 else 0)
     spare = single_role_cost.allowed_registers(shape, case) - accumulator - others
     return min(spare, REGISTERS_OF_A_KIND - others, REGISTERS_OF_A_KIND - accumulator)
 
