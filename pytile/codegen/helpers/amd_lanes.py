@@ -13,8 +13,8 @@ _WITHIN_ROWS_BY_PATTERNS = (
 )
 _ACROSS_ROWS_BY_PERMLANE = "__builtin_amdgcn_permlanex16(bits, bits, 0x76543210, 0xfedcba98, false, false);"
 _ACROSS_ROWS_BY_SWAPS = (
-    "(XOR == 16 ? __builtin_amdgcn_permlane16_swap(bits, bits, false, false)\n"
-    "                               : __builtin_amdgcn_permlane32_swap(bits, bits, false, false))[!(lane & XOR)];"
+    "[&](auto both) { return lane & XOR ? both[0] : both[1]; }(\n"
+    "        XOR == 16 ? __builtin_amdgcn_permlane16_swap(bits, bits, false, false) : __builtin_amdgcn_permlane32_swap(bits, bits, false, false));"
 )
 _ACROSS_ROWS_BY_CROSSBAR = "XOR == 16 ? __builtin_amdgcn_ds_swizzle(bits, 16 << 10 | 31) : __builtin_amdgcn_ds_bpermute(4 * (lane ^ XOR), bits);"
 
