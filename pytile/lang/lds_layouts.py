@@ -90,6 +90,14 @@ def _row_major_layouts(
         yield make_xor_lds_descriptor(rows, columns, pack, layers, shifts)
 
 
+def _layouts_for_rows(rows: int, columns: int, itemsize: int, target: Target) -> list[TensorDescriptor]:
+    """For a reader that runs along them."""
+    layouts = list(_row_major_layouts(rows, columns, itemsize, target))
+    if target.lds_banks > 32:  # whose wide reads take neighbouring pieces of different rows together
+        layouts += _row_major_layouts(rows, columns, itemsize, target, piece_bytes=32, keys=[(0,)])
+    return layouts
+
+
 def _swizzled_in_runs(rows: int, columns: int, itemsize: int, shifts: Sequence[int]) -> TensorDescriptor:
     """For rows of an odd number of runs of 32 or 64 bytes. Neighbouring ones already start in different banks."""
     pack, pieces = 16 // itemsize, math.gcd(columns * itemsize, 64) // 16
@@ -131,9 +139,7 @@ def with_fewest_conflicts(
     rows, columns = given.lengths
     writers = _writers(given, itemsize, widths)
     if pad is None:
-        layouts = list(_row_major_layouts(rows, columns, itemsize, target))
-        if target.lds_banks > 32:  # whose wide reads pair lanes with neighbouring pieces of different rows
-            layouts += _row_major_layouts(rows, columns, itemsize, target, piece_bytes=32, keys=[(0,)])
+        layouts = _layouts_for_rows(rows, columns, itemsize, target)
         if target.vendor == "amd" and math.gcd(columns * itemsize, 128) in (32, 64) and not is_power_of_two(columns):
             layouts += [_swizzled_in_runs(rows, columns, itemsize, shifts) for shifts in _SHIFTS]
     else:
@@ -202,7 +208,7 @@ def _best_for_reader(
         return _cycles(layout, reader, itemsize, target, writing=False)
 
     if _runs_along_rows(reader):
-        return min(_row_major_layouts(rows, columns, itemsize, target), key=cycles)
+        return min(_layouts_for_rows(rows, columns, itemsize, target), key=cycles)
     # Lanes that read down the columns lie side by side in a row. Of two layouts that are as fast, the one with wider
     # pieces and a simpler key takes fewer registers for addresses.
     layouts = [make_naive_tensor_descriptor_packed((rows, columns))]

@@ -13,10 +13,18 @@ _WITHIN_ROWS_BY_PATTERNS = (
 )
 _ACROSS_ROWS_BY_PERMLANE = "__builtin_amdgcn_permlanex16(bits, bits, 0x76543210, 0xfedcba98, false, false);"
 _ACROSS_ROWS_BY_SWAPS = (
-    "[&](auto both) { return lane & XOR ? both[0] : both[1]; }(\n"
-    "        XOR == 16 ? __builtin_amdgcn_permlane16_swap(bits, bits, false, false) : __builtin_amdgcn_permlane32_swap(bits, bits, false, false));"
+    "pt_partners(XOR == 16 ? __builtin_amdgcn_permlane16_swap(bits, bits, false, false)\n"
+    "                                          : __builtin_amdgcn_permlane32_swap(bits, bits, false, false), lane & XOR);"
 )
 _ACROSS_ROWS_BY_CROSSBAR = "XOR == 16 ? __builtin_amdgcn_ds_swizzle(bits, 16 << 10 | 31) : __builtin_amdgcn_ds_bpermute(4 * (lane ^ XOR), bits);"
+
+_PARTNERS = Helper(
+    names=["pt_partners"],
+    text="""
+// Of the two words that a swap gives, the other lane's. An index would take more instructions.
+template <class T> PT_DEVICE unsigned pt_partners(T swapped, bool is_upper) { return is_upper ? swapped[0] : swapped[1]; }
+""",
+)
 
 
 def helpers(target: Target) -> list[Helper]:
@@ -27,6 +35,7 @@ def helpers(target: Target) -> list[Helper]:
         across_rows = _ACROSS_ROWS_BY_SWAPS if target.has("lane_swaps") else _ACROSS_ROWS_BY_CROSSBAR
     word = Helper(
         names=["pt_dpp", "pt_exchange_word"],
+        needs=["pt_partners"] if target.has("lane_swaps") else [],
         text=f"""
 // The word of the lane whose number differs in the bit XOR. Within a row of 16, the next instruction can often fetch it itself.
 template <int CONTROL> PT_DEVICE unsigned pt_dpp(int bits) {{ return __builtin_amdgcn_update_dpp(0, bits, CONTROL, 15, 15, true); }}
@@ -50,4 +59,4 @@ template <int XOR, class T> PT_DEVICE T pt_exchange(T value, int lane) {
 }
 """,
     )
-    return [word, value]
+    return [_PARTNERS, word, value]

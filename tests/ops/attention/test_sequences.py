@@ -43,7 +43,8 @@ def test_nan_in_one_packed_sequence_stays_there(where, pipeline):
     out, lse = among_nan(clean["out"]), among_nan(clean["lse"])
     where.crowded(kept(where, spec), q, k, v, out=out, lse=lse, **keywords)
     for atomic in BOTH if where.is_gpu else (True,):
-        backward = kept(where, spec.backward(pipeline=pipeline, atomic=atomic, gradients=("sinks",)))
+        own = "portable" if atomic and pipeline == "cdna" else pipeline  # which has no atomics
+        backward = kept(where, spec.backward(pipeline=own, atomic=atomic, gradients=("sinks",)))
         results = dict(zip(("dq", "dk", "dv"), where.crowded(backward, q, k, v, out, lse, do, **keywords)))
         results |= {"out": out.copy(), "lse": lse.copy()}
         for name, result in results.items():
