@@ -43,6 +43,7 @@ def with_store(op):
     return Gemm(shape=pt.TileGemmShape((16, 16, 16), (1, 1, 1), (16, 16, 16)), epilogue=chain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", AMD)
 def test_the_default_gemm_uses_matrix_instructions_and_does_not_spill(compiled, target):
     kernel = compiled(Gemm(), target, RAGGED, RAGGED)

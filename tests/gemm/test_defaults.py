@@ -14,6 +14,7 @@ def matrices(size, dtype, orders):
     return [pt.TensorSpec((size, size), dtype, (size, 1) if order == "C" else (1, size)) for order in orders]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("size", "dtype", "orders"),
@@ -25,6 +26,7 @@ def test_no_default_spills(compiles, target, size, dtype, orders):
     assert Gemm(target=target).plan(*matrices(size, dtype, orders)).compile().resources.spills == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_no_fused_default_spills(compiles, target):
     compiles(target)

@@ -258,6 +258,7 @@ def test_convolutions(where, precision, pipeline, order, operator):
 # ---- Defaults and tuning ----
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "precision"), [*((name, "exact") for name in TARGETS), *((name, "tf32") for name in WITH_TF32)]
 )

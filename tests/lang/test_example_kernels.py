@@ -64,6 +64,7 @@ def test_attention_on_arrays_that_tma_cannot_read(where):
     np.testing.assert_allclose(where(ATTENTION["attention"], q, q, q), ATTENTION["reference"](q, q, q), atol=4e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_they_compile_without_spills(compiles, target):
     compiles(target)

@@ -358,6 +358,7 @@ def test_offsets_past_2_to_the_31(target):
     assert_close(out, spec.reference(x[-1:], w), 2.0**-18 * spec.reference(abs(x[-1:]), abs(w)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @each_direction
 def test_it_compiles_without_spills(compiles, target, direction):

@@ -212,6 +212,7 @@ LAYERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_narrow_groups_get_it_by_default_and_without_spills(compiles, target):
     compiles(target)

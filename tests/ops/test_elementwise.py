@@ -64,6 +64,7 @@ def test_every_target(where):
     check_both(where, [(21, 72), (72,), (21, 1)], BF16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_large_backward_pass_compiles_without_spills(target):
     whole, bias = pt.TensorSpec((40000, 65536), BF16), pt.TensorSpec((65536,), BF16)

@@ -30,6 +30,7 @@ def assert_compiles_and_fits(plan, name):
     return compiled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHERS)
 def test_a_default_gemm_a_convolution_and_a_permute_compile(compiles, name):
     compiles(name)

@@ -28,6 +28,7 @@ def check(plan):
     assert re.search(r"ld\.global\S*\.v4|load_dwordx4|load_b128", kernel.assembly)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CALLS)
 def test_it_compiles_with_wide_loads_and_no_spills(compiles, name, target):

@@ -42,6 +42,7 @@ def default_plans(target, rows, length, dtype=BF16):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_the_default_kernels_do_not_spill(compiles, target):
     compiles(target)
@@ -50,6 +51,7 @@ def test_the_default_kernels_do_not_spill(compiles, target):
         assert plan.compile().resources.spills == 0, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [target for target in TARGETS if target not in ("sm_90", "gfx942")])
 def test_they_compile_for_the_other_targets(compiles, target):
     compiles(target)
