@@ -5,7 +5,7 @@ import pytest
 
 import pytile as pt
 from pytile import lang
-from tests.support import BF16, F16, among_sentinels, assert_only_wrote, normal, on
+from tests.support import BF16, F16, among_sentinels, assert_only_wrote, normal, on, places
 
 
 @pt.kernel(grid=1, warps=2)
@@ -46,7 +46,7 @@ def double_while_lanes_remain(x, out: pt.InOut):
         left.set(0)
 
 
-@on("sm_80")
+@pytest.mark.parametrize("where", places("sm_80", needs="ldmatrix"), indirect=True)
 def test_lanes_that_leave_a_loop_do_not_trade(where):
     x = normal(32, 64)
     rows, columns = np.indices(x.shape)

@@ -5,7 +5,7 @@ import pytest
 
 import pytile as pt
 from pytile import lang
-from tests.support import F16, F32, normal, on
+from tests.support import F16, F32, normal, on, places
 
 X = normal(64, 64)
 
@@ -71,7 +71,7 @@ def _copy_straight_to_lds(x, out):
     lang.store_tile(window(out), lang.load_tile(staged))
 
 
-@on("gfx942", "sm_80")
+@pytest.mark.parametrize("where", places("gfx942", "sm_80", needs="async_copy"), indirect=True)
 def test_an_asynchronous_copy_fills_its_layout(where):
     assert np.array_equal(where(run, X, np.empty_like(X), _copy_straight_to_lds), X.T)
 
