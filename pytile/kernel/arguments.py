@@ -230,7 +230,7 @@ def _cure(wrapped: Wrapped) -> str:
         return "it is for the epilogue of a GroupedGemm with offsets"
     if isinstance(wrapped.form, PagedForm):
         return "pass a plain array, with each sequence's pages copied side by side"
-    if "bands" in wrapped.layouts and not wrapped.form.is_quantized:
+    if wrapped.is_preshuffled:
         return "pass its unshuffle()"
     return "pass its dequantize()" if wrapped.form.is_quantized else "pass a copy, array[rows]"
 

@@ -29,7 +29,7 @@ def parts_of(name: str, named: Mapping[str, T]) -> dict[str, T]:
 
 def _wrapped_view(who: str, name: str, view: View, wrapped: Wrapped) -> WrappedView:
     tags, title = wrapped.form.describe(wrapped.layouts).strides, wrapped.form.title
-    if view.role != "input" and "bands" in wrapped.layouts and not wrapped.form.is_quantized:
+    if view.role != "input" and wrapped.is_preshuffled:
         raise SpecError(f"{name} is a {title}, which {who} cannot write; pass a plain array, such as its unshuffle().")
     if view.role != "input" and wrapped.form != GatheredForm(None):
         raise SpecError(f"{name} is a quantized array, which {who} cannot write; see ep.QuantizeOp.")

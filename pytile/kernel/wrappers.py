@@ -102,6 +102,11 @@ class Wrapped:
     form: Form
     layouts: Mapping[str, ArrayLayout]
 
+    @property
+    def is_preshuffled(self) -> bool:
+        """Whether it is a plain weight from `prepare`, whose `unshuffle()` gives an array."""
+        return "bands" in self.layouts and not self.form.is_quantized
+
 
 @attrs.frozen
 class GatheredForm(Form):
